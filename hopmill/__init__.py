@@ -1,0 +1,1 @@
+"""What `pipeline` and `trainer` have in common. It imports neither."""

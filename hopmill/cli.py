@@ -1,0 +1,61 @@
+"""The options and the error handling that both commands share."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hopmill.errors import HopmillError
+from hopmill.progress import say
+
+
+class Commands(click.Group):
+    """Turns an expected failure into a message and an exit status."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HopmillError as error:
+            say(f"Error: {error}")
+            sys.exit(error.exit_status)
+        except BrokenPipeError:
+            raise  # Click ends quietly on this one, as `| head` expects.
+        except OSError as error:
+            say(f"Error: {error}\nFinished work is kept. Fix this, then repeat the command.")
+            sys.exit(1)
+        except KeyboardInterrupt:
+            say("Stopped. Finished work is kept.")
+            sys.exit(1)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+HELP_OPTIONS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+root_option = click.option(
+    "--root",
+    type=click.Path(file_okay=False, path_type=Path),
+    envvar="HOPMILL_ROOT",
+    default="data",
+    metavar="DIR",
+    help="The folder that holds all datasets. Default: $HOPMILL_ROOT, else ./data.",
+)
+config_option = click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A YAML file of settings, laid over the defaults.",
+)
+set_option = click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="One setting, laid over --config. May be repeated.",
+)
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON object on standard output."
+)

@@ -1,0 +1,81 @@
+"""Where datasets, bundles and runs live under the root."""
+
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from hopmill.errors import InputError
+from hopmill.files import write_text
+
+SYNTHETIC_PREFIX = "synthetic:"
+
+
+def dataset_name(dataset: str) -> str:
+    """The folder name for a value of --dataset."""
+    if dataset.startswith(SYNTHETIC_PREFIX):
+        preset, *keys = dataset.removeprefix(SYNTHETIC_PREFIX).replace(" ", "").split(",")
+        return "-".join(["synthetic", preset, *sorted(key.replace("=", "") for key in keys)])
+    path = Path(dataset).expanduser()
+    if path.name in ("", "..", "raw"):
+        path = path.resolve()
+    # Every OGB dataset has a raw/ folder, so that name would tell none apart.
+    return path.parent.name if path.name == "raw" else path.name.removesuffix(".zip")
+
+
+def check_name(name: str, option: str) -> str:
+    if not re.fullmatch(r"[^./\\][^/\\]{0,119}", name):
+        raise InputError(
+            f"{name!r} cannot name a folder. Give {option} a name of at most 120 characters, "
+            "with no slash and no leading dot."
+        )
+    return name
+
+
+def bundle_name(kind: str, variant: str | None) -> str:
+    return kind if variant is None else f"{kind}-{check_name(variant, '--variant')}"
+
+
+@dataclass(frozen=True)
+class DatasetFolder:
+    """`<root>/<name>`."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def raw(self) -> Path:
+        return self.path / "raw"
+
+    @property
+    def store(self) -> Path:
+        return self.path / "store"
+
+    @property
+    def bundles(self) -> Path:
+        return self.path / "bundles"
+
+    @property
+    def runs(self) -> Path:
+        return self.path / "runs"
+
+    def bundle(self, kind: str, variant: str | None) -> Path:
+        return self.bundles / bundle_name(kind, variant)
+
+    def rebuild_marker(self, kind: str, variant: str | None) -> Path:
+        """Exists while the bundle is out of date and its replacement is unfinished."""
+        return self.bundles / f".{bundle_name(kind, variant)}.rebuilding"
+
+    def mark_finished(self) -> None:
+        # The time is the file's content because copying a root resets modification times.
+        write_text(self.bundles / ".finished", str(time.time_ns()))
+
+
+def latest_dataset(root: Path) -> DatasetFolder | None:
+    """The dataset whose pipeline most recently ended with a bundle."""
+    stamps = root.glob("*/bundles/.finished")
+    latest = max(stamps, key=lambda stamp: int(stamp.read_text()), default=None)
+    return None if latest is None else DatasetFolder(latest.parent.parent)

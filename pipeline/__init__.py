@@ -1,0 +1,1 @@
+"""Streams a graph through Zarr stores into bundles, inside a memory budget, resumably."""

@@ -1,0 +1,103 @@
+"""`pipeline generate`: a synthetic graph as raw files, written a block at a time."""
+
+import io
+import shutil
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from numpy.typing import NDArray
+from zlib_ng import gzip_ng
+
+from hopmill.errors import InputError
+from hopmill.files import rename, replacing, write_text
+from hopmill.layout import SYNTHETIC_PREFIX
+from hopmill.progress import progress
+from pipeline.sources.base import RawGraph, Table
+from pipeline.sources.synthetic import SyntheticSource
+
+BLOCK_VALUES = 1 << 21
+
+Blocks = Iterable[NDArray[Any]]
+Reader = Callable[[Table], Blocks]
+
+
+def generate(dataset: str, folder: Path, layout: str, compress: bool) -> None:
+    if not dataset.startswith(SYNTHETIC_PREFIX):
+        raise InputError(f"{dataset} is not a synthetic graph. Try synthetic:demo.")
+    graph, folder = SyntheticSource(dataset).graph, folder.resolve()
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty. Name a new or empty folder.")
+    staging = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    shape = graph.shape
+    edge_passes = 2 if layout == "ogb-binary" else 1
+    rows = edge_passes * shape.edges + 2 * shape.nodes + shape.targets
+
+    with progress("generating", rows, "rows") as advance:
+
+        def read(table: Table) -> Iterator[NDArray[Any]]:
+            start, size = 0, max(BLOCK_VALUES // table.columns, 1)
+            while len(block := table.read(start, start + size)):
+                yield block
+                start += len(block)
+                advance(len(block))
+
+        if layout == "ogb-binary":
+            _write_binary(staging / "raw", graph, read, compress)
+        else:
+            _write_text(staging / "raw", graph, read)
+        for split, table in graph.splits.items():
+            _write_csv(staging / "split" / "random" / f"{split.name.lower()}.csv.gz", read(table))
+    write_text(staging / "RELEASE_v1.txt", f"A synthetic graph, made by Hopmill: {dataset}\n")
+    rename(staging, folder)
+
+
+def _write_text(raw: Path, graph: RawGraph, read: Reader) -> None:
+    _write_csv(raw / "edge.csv.gz", read(graph.edges))
+    _write_csv(raw / "node-feat.csv.gz", read(graph.features))
+    _write_csv(raw / "node-label.csv.gz", read(graph.labels))
+    _write_csv(raw / "num-node-list.csv.gz", [np.array([[graph.shape.nodes]])])
+    _write_csv(raw / "num-edge-list.csv.gz", [np.array([[graph.shape.edges]])])
+
+
+def _write_binary(raw: Path, graph: RawGraph, read: Reader, compress: bool) -> None:
+    shape = graph.shape
+    # All the sources, and then all the targets.
+    endpoints = (block[:, side] for side in (0, 1) for block in read(graph.edges))
+    arrays = {
+        "edge_index": ("<i8", (2, shape.edges), endpoints),
+        "node_feat": ("<f4", (shape.nodes, shape.features), read(graph.features)),
+        "num_nodes_list": ("<i8", (1,), [np.array([shape.nodes])]),
+        "num_edges_list": ("<i8", (1,), [np.array([shape.edges])]),
+    }
+    _write_npz(raw / "data.npz", arrays, compress)
+    labels = {"node_label": ("<f4", (shape.nodes, 1), read(graph.labels))}
+    _write_npz(raw / "node-label.npz", labels, compress)
+
+
+def _write_csv(path: Path, blocks: Blocks) -> None:
+    options = pyarrow.csv.WriteOptions(include_header=False)
+    with replacing(path) as file, gzip_ng.GzipNGFile("", "wb", 2, file, mtime=0) as packed:
+        for block in blocks:
+            text = io.BytesIO()
+            table = pa.table({str(index): column for index, column in enumerate(block.T)})
+            pyarrow.csv.write_csv(table, text, options)
+            packed.write(text.getvalue())
+
+
+def _write_npz(
+    path: Path, arrays: Mapping[str, tuple[str, tuple[int, ...], Blocks]], compress: bool
+) -> None:
+    method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+    with replacing(path) as file, zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:
+        for key, (dtype, shape, blocks) in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                header = {"descr": dtype, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for block in blocks:
+                    member.write(np.ascontiguousarray(block, dtype).data)

@@ -1,0 +1,87 @@
+"""stages.yaml, with a dataset's overrides, --config and --set laid over it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from pydantic import ByteSize, Field
+
+from hopmill.errors import InputError
+from hopmill.settings import (
+    Settings,
+    SettingsT,
+    check_known,
+    flatten,
+    parse_assignments,
+    read_yaml,
+    validate,
+)
+
+# A wheel holds the file inside the package, and a checkout at its top.
+_PACKED = Path(__file__).with_name("stages.yaml")
+STAGES_FILE = _PACKED if _PACKED.exists() else _PACKED.parent.with_name("stages.yaml")
+
+
+class StoreSettings(Settings):
+    chunk_bytes: ByteSize = Field(ge=256, le=1 << 30)
+    keep_bytes: ByteSize
+
+
+@dataclass(frozen=True)
+class Config:
+    needs: Mapping[str, Sequence[str]]
+    values: Mapping[str, Any]  # By full name, such as "csr.direction".
+
+    def section(self, name: str, model: type[SettingsT]) -> SettingsT:
+        prefix = f"{name}."
+        own = {
+            key.removeprefix(prefix): value
+            for key, value in self.values.items()
+            if key.startswith(prefix)
+        }
+        return validate(model, own, prefix)
+
+    def order(self, wanted: Iterable[str]) -> list[str]:
+        """The wanted stages, or else all, each after those it needs."""
+        graph: dict[str, Sequence[str]] = {}
+        waiting = list(wanted) or list(self.needs)
+        for stage in waiting:
+            check_known(stage, self.needs, "stage")
+            if stage not in graph:
+                graph[stage] = self.needs[stage]
+                waiting += graph[stage]
+        return list(TopologicalSorter(graph).static_order())
+
+
+def load_config(dataset: str, file: Path | None, assignments: Iterable[str]) -> Config:
+    declared = read_yaml(STAGES_FILE)
+    needs = {name: stage["needs"] for name, stage in declared["stages"].items()}
+    values = _layer(declared, dataset, needs)
+    layers = [_layer(read_yaml(file), dataset, needs)] if file else []
+    for layer in (*layers, parse_assignments(assignments)):
+        for key in layer:
+            check_known(key, values, "setting")
+        values |= layer
+    return Config(needs, values)
+
+
+def _layer(
+    document: Mapping[str, Any], dataset: str, needs: Mapping[str, Sequence[str]]
+) -> dict[str, Any]:
+    """A file's settings by full name. `stages: {csr: {settings: ...}}` may be just `csr: ...`."""
+    general, particular = {}, {}
+    for key, value in flatten(document).items():
+        match key.split("."):
+            case ["stages", stage, "needs"]:
+                if value != needs.get(stage):
+                    raise InputError(f"{key} cannot be changed: it says what the stage reads.")
+            case ["stages", stage, "settings", name] | ["stages", stage, name]:
+                general[f"{stage}.{name}"] = value
+            case ["datasets", *_]:
+                if key.startswith(prefix := f"datasets.{dataset}."):
+                    particular[key.removeprefix(prefix)] = value
+            case _:
+                general[key] = value
+    return general | particular

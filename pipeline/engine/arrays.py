@@ -1,0 +1,224 @@
+"""Zarr arrays whose chunks are written once, flushed, and never read without their checksum.
+
+Zarr writes each array's metadata, and any Zarr reader opens the result. The chunk files are moved
+here, straight between disk and NumPy memory, because Zarr does not flush, takes a missing chunk for
+zeros, and makes copies that the memory budget could not account for.
+
+A chunk is a Zarr shard of uncompressed pages: its rows in order, zeros up to a page boundary, and
+the page index. Pages past the last row are absent, so a chunk takes only the room of the rows it
+has. That lets one regular array hold blocks of unequal length, such as those of a CSR.
+"""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from hopmill.files import replacing
+
+PAGE_BYTES = 1 << 16
+ABSENT_PAGE = np.iinfo(np.uint64).max
+
+
+def floor_power_of_two(value: float) -> int:
+    return 1 << max(int(value), 1).bit_length() - 1
+
+
+def ceil_power_of_two(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+class ArrayLayout(BaseModel, frozen=True):
+    """A vector, or a matrix when it has `columns`. A chunk is a block of rows by a lane."""
+
+    dtype: str
+    rows: int
+    block_rows: int  # A power of two, so that pages divide it.
+    columns: int | None = None
+    lane_columns: int | None = None  # Default: all the columns.
+
+    @classmethod
+    def ragged(
+        cls, dtype: str, blocks: int, max_rows: int, columns: int | None = None
+    ) -> "ArrayLayout":
+        """Blocks of up to `max_rows` rows each. Block b starts at row b * block_rows."""
+        block_rows = ceil_power_of_two(max_rows)
+        return cls(dtype=dtype, rows=blocks * block_rows, block_rows=block_rows, columns=columns)
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.rows, self.block_rows)
+
+    @property
+    def lanes(self) -> int:
+        return ceil_div(self.columns or 1, self.lane_columns or self.columns or 1)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of one row of one chunk."""
+        return () if self.columns is None else (self.lane_columns or self.columns,)
+
+    @property
+    def row_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * (self.row_shape or (1,))[0]
+
+    @property
+    def page_rows(self) -> int:
+        return min(self.block_rows, floor_power_of_two(PAGE_BYTES / self.row_bytes))
+
+    def bounds(self, block: int) -> tuple[int, int]:
+        return block * self.block_rows, min((block + 1) * self.block_rows, self.rows)
+
+    def zarr_metadata(self) -> bytes:
+        import zarr  # Slow to import, and a run with nothing to do has no use for it.
+        from zarr.codecs import BytesCodec, ShardingCodec
+
+        files: dict[str, Any] = {}
+        zarr.create_array(
+            files,
+            shape=(self.rows,) if self.columns is None else (self.rows, self.columns),
+            dtype=self.dtype,
+            chunks=(self.block_rows, *self.row_shape),
+            serializer=ShardingCodec(
+                chunk_shape=(self.page_rows, *self.row_shape), index_codecs=[BytesCodec()]
+            ),
+            compressors=None,
+            fill_value=0,
+            chunk_key_encoding={"name": "v2", "separator": "."},
+        )
+        return bytes(files["zarr.json"].to_bytes())
+
+
+class ChunkRecord(BaseModel, frozen=True):
+    """A chunk's rows, cut into segments that can each be read and checked alone."""
+
+    offsets: list[int]
+    checksums: list[str]
+
+
+class UnreadableChunksError(Exception):
+    """Chunks are freed, missing or damaged. The runner rebuilds them and tries again."""
+
+    def __init__(self, chunks: Sequence[Path]) -> None:
+        super().__init__(chunks)
+        self.chunks = chunks
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    path: Path
+    layout: ArrayLayout
+    # The build's chunk records, by "<array>/<chunk>". It grows as units finish.
+    records: Mapping[str, ChunkRecord] = field(repr=False)
+
+    def write(
+        self, block: int, rows: NDArray[Any], lane: int = 0, offsets: Sequence[int] = ()
+    ) -> dict[str, ChunkRecord]:
+        """Write one chunk, and return its entry for the unit's receipt."""
+        layout, path = self.layout, self._chunk_path(block, lane)
+        rows = np.ascontiguousarray(rows, dtype=layout.dtype)
+        assert rows.shape[1:] == layout.row_shape
+        assert len(rows) <= layout.block_rows
+        if len(rows):
+            page_bytes = layout.page_rows * layout.row_bytes
+            pages = ceil_div(len(rows), layout.page_rows)
+            index = np.full((layout.block_rows // layout.page_rows, 2), ABSENT_PAGE, "<u8")
+            index[:pages, 0], index[:pages, 1] = np.arange(pages) * page_bytes, page_bytes
+            with replacing(path) as file:
+                file.write(rows.data)
+                file.write(bytes(pages * page_bytes - rows.nbytes) + index.tobytes())
+        offsets = offsets or (0, len(rows))
+        checksums = [_checksum(rows[start:stop]) for start, stop in pairwise(offsets)]
+        return {_key(path): ChunkRecord(offsets=list(offsets), checksums=checksums)}
+
+    def offsets(self, block: int, lane: int = 0) -> list[int]:
+        return self._record(self._chunk_path(block, lane)).offsets
+
+    def read(
+        self,
+        block: int,
+        lane: int = 0,
+        segment: int | None = None,
+        out: NDArray[Any] | None = None,
+    ) -> NDArray[Any]:
+        """The rows of a chunk, or of one of its segments."""
+        path = self._chunk_path(block, lane)
+        record = self._record(path)
+        offsets, checksums = record.offsets, record.checksums
+        if segment is not None:
+            offsets, checksums = offsets[segment : segment + 2], checksums[segment : segment + 1]
+        first, count = offsets[0], offsets[-1] - offsets[0]
+        if out is None:
+            out = np.empty((count, *self.layout.row_shape), self.layout.dtype)
+        assert len(out) == count
+        if count:
+            try:
+                file: io.BufferedReader = path.open("rb")
+            except FileNotFoundError:
+                raise UnreadableChunksError([path]) from None
+            with file:
+                file.seek(first * self.layout.row_bytes)
+                whole = file.readinto(out.data) == out.nbytes
+            found = [_checksum(out[a - first : b - first]) for a, b in pairwise(offsets)]
+            if not whole or found != checksums:
+                raise UnreadableChunksError([path])
+        return out
+
+    def absent_chunks(self) -> list[Path]:
+        paths = (
+            self._chunk_path(block, lane)
+            for block in range(self.layout.blocks)
+            for lane in range(self.layout.lanes)
+        )
+        return [
+            path
+            for path in paths
+            if (record := self.records.get(_key(path))) is None
+            or (record.offsets[-1] and not path.exists())
+        ]
+
+    def chunk_files(self) -> list[Path]:
+        return list(self.path.glob("[0-9]*"))
+
+    def checksums(self) -> list[list[str]]:
+        return [
+            self._record(self._chunk_path(block, lane)).checksums
+            for block in range(self.layout.blocks)
+            for lane in range(self.layout.lanes)
+        ]
+
+    def _chunk_path(self, block: int, lane: int) -> Path:
+        return self.path / (f"{block}" if self.layout.columns is None else f"{block}.{lane}")
+
+    def _record(self, path: Path) -> ChunkRecord:
+        if (record := self.records.get(_key(path))) is None:
+            raise UnreadableChunksError([path])
+        return record
+
+
+def _key(chunk: Path) -> str:
+    return f"{chunk.parent.name}/{chunk.name}"
+
+
+def _checksum(rows: NDArray[Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(rows.data)
+
+
+def join_lanes(lanes: Iterable[NDArray[Any]], columns: int) -> NDArray[Any]:
+    """Put the same rows of each lane side by side, without the last lane's padding."""
+    first, *rest = lanes
+    if not rest:
+        return first
+    *middle, last = rest
+    return np.hstack([first, *middle, last[:, : columns - len(rest) * first.shape[1]]])

@@ -1,0 +1,53 @@
+"""The memory budget. It decides how much runs at once, and never what a unit computes."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+
+from hopmill.errors import InputError
+from hopmill.sizes import format_bytes
+
+# The interpreter, the libraries, and Numba while it compiles.
+BASELINE_BYTES = 330_000_000
+# The share of the available memory that is the default budget. The rest caches files.
+DEFAULT_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a phase holds at its peak: once for all its tasks, and for each running task."""
+
+    shared_bytes: int = 0
+    task_bytes: int = 0
+
+    def peak_bytes(self, workers: int) -> int:
+        return BASELINE_BYTES + self.shared_bytes + workers * self.task_bytes
+
+
+@dataclass(frozen=True)
+class Budget:
+    memory_bytes: int
+    workers: int
+
+    def allows(self, memory: Memory, workers: int) -> bool:
+        return memory.peak_bytes(workers) <= self.memory_bytes
+
+    def workers_for(self, memory: Memory) -> int:
+        """As many workers as fit."""
+        if not self.allows(memory, 1):
+            raise InputError(
+                f"A memory budget of {format_bytes(self.memory_bytes)} is too small for this "
+                f"graph. The least that works is --memory {format_bytes(memory.peak_bytes(1))}."
+            )
+        return max(count for count in range(1, self.workers + 1) if self.allows(memory, count))
+
+
+def return_freed_memory() -> None:
+    """Have glibc hand each large block back when it is freed.
+
+    By default it raises this threshold as it goes and keeps blocks of up to 32 MB for each thread,
+    so that resident memory outgrows the memory in use.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)

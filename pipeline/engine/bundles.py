@@ -1,0 +1,145 @@
+"""Writes a bundle in resumable units, beside its final place, and then swaps it in whole."""
+
+import io
+import shutil
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from zlib_ng import zlib_ng
+
+from hopmill.errors import InputError
+from hopmill.files import flush, rename, replacing, write_text
+from pipeline.engine.arrays import StoredArray
+from pipeline.engine.budget import Memory
+from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.stage import Phase, Task
+from trainer.bundle import MANIFEST_NAME, Bundle, FileRecord, Manifest
+
+UNIT_PREFIX = "bundle-"
+STAGING_PREFIX = ".partial-"
+REPLACED_PREFIX = ".replaced-"
+BLOCKS_PER_UNIT = 8
+
+
+@dataclass(frozen=True)
+class BundleArray:
+    """A .npy file, made of consecutive blocks of rows."""
+
+    dtype: str
+    row_shape: tuple[int, ...]
+    block_rows: Sequence[int]
+    produce: Callable[[int], Iterable[NDArray[Any]]]  # A block's rows, in pieces of any size.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(self.block_rows), *self.row_shape)
+
+    @property
+    def header(self) -> bytes:
+        buffer = io.BytesIO()
+        descr = np.lib.format.dtype_to_descr(np.dtype(self.dtype))
+        np.lib.format.write_array_header_1_0(
+            buffer, {"descr": descr, "fortran_order": False, "shape": self.shape}
+        )
+        return buffer.getvalue()
+
+    def offset(self, block: int) -> int:
+        row_bytes = np.dtype(self.dtype).itemsize * int(np.prod(self.row_shape))
+        return len(self.header) + sum(self.block_rows[:block]) * row_bytes
+
+    @property
+    def size_bytes(self) -> int:
+        return self.offset(len(self.block_rows))
+
+    def units(self, name: str) -> dict[str, range]:
+        blocks = range(len(self.block_rows))
+        return {
+            f"{UNIT_PREFIX}{name}-{first}": blocks[first : first + BLOCKS_PER_UNIT]
+            for first in blocks[::BLOCKS_PER_UNIT]
+        }
+
+
+def bundle_problem(path: Path, fingerprint: str) -> str | None:
+    """Why `path` is not the whole bundle with this fingerprint, or None when it is."""
+    if not path.exists():
+        return "its bundle is missing"
+    try:
+        is_same = Bundle(path).manifest.fingerprint == fingerprint
+    except InputError:
+        return "its bundle is damaged"
+    return None if is_same else "its bundle is from other settings or data"
+
+
+def write_bundle(
+    path: Path,
+    build: Build,
+    arrays: Mapping[str, BundleArray],
+    description: Mapping[str, Any],
+    memory: Memory,
+    reads: Sequence[StoredArray],
+) -> Generator[Phase, None, None]:
+    """`description` holds the manifest's fields, but for the fingerprint and the files."""
+    if bundle_problem(path, build.fingerprint) is None:
+        return
+    staging = path.with_name(STAGING_PREFIX + build.fingerprint)
+    tasks = []
+    for name, array in arrays.items():
+        file = staging / f"{name}.npy"
+        if not file.exists() or file.stat().st_size != array.size_bytes:
+            build.revoke(array.units(name))
+            with replacing(file) as new:
+                new.write(array.header)
+                new.truncate(array.size_bytes)
+        tasks += [
+            Task.single(unit, _write_blocks, file, array, blocks)
+            for unit, blocks in array.units(name).items()
+        ]
+    yield Phase("bundle", tasks, memory, reads)
+
+    files = {f"{name}.npy": _file_record(name, array, build) for name, array in arrays.items()}
+    manifest = Manifest(fingerprint=build.fingerprint, files=files, **description)
+    write_text(staging / MANIFEST_NAME, manifest.model_dump_json(indent=2) + "\n")
+    for stray in staging.glob(".*"):
+        stray.unlink()
+    replaced = path.with_name(REPLACED_PREFIX + path.name)
+    if path.exists():
+        shutil.rmtree(replaced, ignore_errors=True)
+        rename(path, replaced)
+    rename(staging, path)
+
+
+def sweep(bundles: Path, live_fingerprints: Collection[str]) -> None:
+    """Delete replaced bundles, and unfinished ones whose build has gone."""
+    for path in bundles.glob(".*"):
+        abandoned = path.name.removeprefix(STAGING_PREFIX) not in (path.name, *live_fingerprints)
+        if abandoned or path.name.startswith(REPLACED_PREFIX):
+            shutil.rmtree(path)
+
+
+def _write_blocks(unit: str, path: Path, array: BundleArray, blocks: range) -> Receipt:
+    crc32 = 0
+    with path.open("r+b") as file:
+        file.seek(array.offset(blocks.start))
+        for block in blocks:
+            if array.block_rows[block]:
+                for piece in array.produce(block):
+                    data = np.ascontiguousarray(piece, array.dtype).data
+                    crc32 = zlib_ng.crc32(data, crc32)
+                    file.write(data)
+        assert file.tell() == array.offset(blocks.stop)
+        flush(file)
+    return Receipt(unit=unit, result={"crc32": crc32})
+
+
+def _file_record(name: str, array: BundleArray, build: Build) -> FileRecord:
+    crc32 = zlib_ng.crc32(array.header)
+    for unit, blocks in array.units(name).items():
+        size_bytes = array.offset(blocks.stop) - array.offset(blocks.start)
+        crc32 = zlib_ng.crc32_combine(crc32, build.receipts[unit].result["crc32"], size_bytes)
+    return FileRecord(
+        shape=array.shape, dtype=array.dtype, size_bytes=array.size_bytes, crc32=crc32
+    )

@@ -1,0 +1,103 @@
+"""What the engine asks of a stage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Concatenate, ParamSpec
+
+from pipeline.engine.arrays import StoredArray
+from pipeline.engine.budget import Memory
+from pipeline.engine.builds import Build, Outcome, Receipt
+
+Inputs = Mapping[str, Build]
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True)
+class Task:
+    """Computes some units, and returns a receipt for each. It must be safe to run twice."""
+
+    units: Sequence[str]
+    run: Callable[[], Sequence[Receipt]]
+    stream: str | None = None  # Tasks of one stream run one at a time, in order.
+
+    @classmethod
+    def single(
+        cls,
+        unit: str,
+        compute: Callable[Concatenate[str, P], Receipt],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> "Task":
+        """The task of one unit, which calls `compute(unit, ...)`."""
+        return cls([unit], lambda: [compute(unit, *args, **kwargs)])
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Tasks that may run together. Those whose units are all done are skipped."""
+
+    title: str
+    tasks: Sequence[Task]
+    memory: Memory
+    reads: Sequence[StoredArray] = ()  # Checked first, so that one repair restores all it needs.
+    prepare: Sequence[Callable[[], None]] = ()  # Fills the memory that the tasks share.
+
+
+Phases = Generator[Phase, None, Outcome]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A stage's cost, from the graph's counts alone."""
+
+    units: int
+    memory: Sequence[Memory]  # Of each kind of phase.
+    peak_disk_bytes: int  # The most that it adds to the disk at any time.
+    final_disk_bytes: int  # What it has added in the end, less what it has freed.
+    core_seconds: float
+
+
+class Stage(ABC):
+    name: ClassVar[str]
+    format_version: ClassVar[int]
+    bundle_kind: ClassVar[str | None] = None
+
+    @property
+    @abstractmethod
+    def needs(self) -> Sequence[str]:
+        """The stages whose builds it reads."""
+
+    @abstractmethod
+    def identity_settings(self) -> dict[str, Any]:
+        """The settings that change its result, by their full names."""
+
+    @abstractmethod
+    def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
+        """A fingerprint for each thing that it reads."""
+
+    @abstractmethod
+    def estimate(self) -> Estimate: ...
+
+    @abstractmethod
+    def phases(self, build: Build, inputs: Inputs) -> Phases:
+        """Yield each phase. The generator resumes only when that phase is complete.
+
+        After a crash or a repair it starts again from the top, and must plan the same units.
+        """
+
+    @abstractmethod
+    def describe(self, facts: Mapping[str, Any]) -> str:
+        """One line about a finished build."""
+
+    @abstractmethod
+    def tidy(self, build: Build, inputs: Inputs) -> None:
+        """Free what the finished build has no more use for. Called on every run."""
+
+    def check_can_run(self) -> None:  # noqa: B027
+        """Raise if something outside the store that it needs has gone."""
+
+    @property
+    @abstractmethod
+    def bundle_path(self) -> Path | None: ...

@@ -1,0 +1,89 @@
+"""Which stages are done, partial, stale or missing, and why. Changes nothing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pipeline.engine.builds import Build, Identity
+from pipeline.engine.bundles import bundle_problem
+from pipeline.engine.stage import Inputs, Stage
+from pipeline.engine.store import Store
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    state: Literal["done", "partial", "stale", "missing"]
+    reasons: Sequence[str] = ()  # How it differs from the build that it would replace.
+    units_done: int = 0
+    units_total: int | None = None  # Unknown until the stage has started.
+    build: Build | None = None
+
+
+def identify(stage: Stage, inputs: Inputs) -> Identity:
+    return Identity(
+        stage=stage.name,
+        format_version=stage.format_version,
+        settings=stage.identity_settings(),
+        inputs=stage.input_fingerprints(inputs),
+    )
+
+
+def unfinished_reason(stage: Stage, build: Build) -> str | None:
+    """Why a finished build still has work to do, if it has."""
+    return bundle_problem(stage.bundle_path, build.fingerprint) if stage.bundle_path else None
+
+
+def survey(stages: Sequence[Stage], store: Store) -> dict[str, StageStatus]:
+    statuses: dict[str, StageStatus] = {}
+    inputs: dict[str, Build] = {}
+    for stage in stages:
+        status = statuses[stage.name] = _status(stage, store, inputs, statuses)
+        if status.build is not None and status.build.record.outcome is not None:
+            inputs[stage.name] = status.build
+    return statuses
+
+
+def _status(
+    stage: Stage, store: Store, inputs: Inputs, earlier: Mapping[str, StageStatus]
+) -> StageStatus:
+    # Without any build to compare with, there is no need to hash what the stage would read.
+    if not store.has_any(stage.name):
+        return StageStatus("missing")
+    previous = store.previous(stage.name)
+    if waiting := [name for name in stage.needs if name not in inputs]:
+        if previous is None:
+            return StageStatus("missing")
+        reasons = _setting_changes(previous.record.identity.settings, stage.identity_settings())
+        return StageStatus(
+            "stale", [*reasons, *(f"{name} is {earlier[name].state}" for name in waiting)]
+        )
+
+    identity = identify(stage, inputs)
+    reasons = [] if previous is None else _changes(previous.record.identity, identity)
+    build = store.find(identity)
+    if build is None:
+        return StageStatus("stale" if reasons else "missing", reasons)
+    total = build.record.units_total
+    if not build.record.finished:
+        done = len(build.receipts)
+        return StageStatus("partial", reasons, done, max(total, done), build)
+    if problem := unfinished_reason(stage, build):
+        return StageStatus("stale", reasons or [problem], 0, total, build)
+    return StageStatus("done", (), total, total, build)
+
+
+def _changes(old: Identity, new: Identity) -> list[str]:
+    changes = _setting_changes(old.settings, new.settings)
+    names = sorted(old.inputs.keys() | new.inputs.keys())
+    changes += [f"{name} changed" for name in names if old.inputs.get(name) != new.inputs.get(name)]
+    if old.format_version != new.format_version:
+        changes.append(f"its format was version {old.format_version}, now {new.format_version}")
+    return changes
+
+
+def _setting_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key} was {old.get(key)}, now {value}".replace("True", "true").replace("False", "false")
+        for key, value in new.items()
+        if old.get(key) != value
+    ]

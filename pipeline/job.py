@@ -1,0 +1,78 @@
+"""One dataset, one set of settings and one budget: what `run`, `plan` and `status` act on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hopmill.layout import check_name
+from hopmill.progress import say
+from hopmill.sizes import format_bytes
+from pipeline.config import load_config
+from pipeline.dataset import Dataset
+from pipeline.engine import limits
+from pipeline.engine.budget import BASELINE_BYTES, DEFAULT_SHARE, Budget
+from pipeline.engine.store import Store
+from pipeline.engine.survey import StageStatus, survey
+from pipeline.stages import STAGES
+from pipeline.stages.base import Context
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that the three commands share."""
+
+    dataset: str
+    root: Path
+    stages: Sequence[str] = ()
+    name: str | None = None
+    variant: str | None = None
+    config: Path | None = None
+    assignments: Sequence[str] = ()
+    memory_bytes: int | None = None
+    workers: int | None = None
+
+
+class Job:
+    def __init__(self, request: Request, budget: Budget) -> None:
+        self.budget = budget
+        self.variant = None if request.variant is None else check_name(request.variant, "--variant")
+        self.dataset = Dataset(request.dataset, request.root, request.name)
+        config = load_config(self.dataset.settings_name, request.config, request.assignments)
+        context = Context(self.dataset, config, budget, self.variant)
+        # Every stage is made, so that a bad setting is refused whichever stages are wanted.
+        stages = {name: STAGES[name](context) for name in config.needs}
+        self.stages = [stages[name] for name in config.order(request.stages)]
+
+    def survey(self) -> tuple[Store, dict[str, StageStatus]]:
+        store = Store(self.dataset.folder.store, STAGES, self.variant)
+        return store, survey(self.stages, store)
+
+    def report(self, stages: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "dataset": self.dataset.folder.name,
+            "variant": self.variant,
+            "settings": {
+                key: value
+                for stage in self.stages
+                for key, value in stage.identity_settings().items()
+            },
+            "stages": stages,
+        }
+
+
+def choose_budget(request: Request, is_run: bool) -> Budget:
+    """A run is held to this machine's limit. A plan may be meant for another machine."""
+    memory_bytes, limit_bytes = request.memory_bytes, limits.memory_limit_bytes()
+    if memory_bytes is None:
+        share_bytes = int(DEFAULT_SHARE * limits.available_memory_bytes())
+        memory_bytes = max(share_bytes, min(2 * BASELINE_BYTES, int(0.95 * limit_bytes)))
+    elif memory_bytes > limit_bytes:
+        allowed_bytes = int(DEFAULT_SHARE * limit_bytes)
+        say(
+            f"Warning: --memory {format_bytes(memory_bytes)} is more than this process's limit of "
+            f"{format_bytes(limit_bytes)}. A run here uses {format_bytes(allowed_bytes)}."
+        )
+        if is_run:
+            memory_bytes = allowed_bytes
+    return Budget(memory_bytes, request.workers or limits.core_limit())

@@ -1,0 +1,98 @@
+"""From blocks of edges to blocks of CSR rows.
+
+Between the two, an entry is one integer, `local_row << COLUMN_BITS | column`. Sorting these orders
+a block by row and column at once, and NumPy's vectorised sort does that faster than a kernel can.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.kernels import kernel
+
+COLUMN_BITS = 36
+MAX_NODES = 1 << COLUMN_BITS
+MAX_BLOCK_ROWS = 1 << 63 - COLUMN_BITS
+
+Indices = NDArray[np.signedinteger[Any]]
+
+
+@kernel
+def count_entries(
+    edges: Indices, out: bool, into: bool, bin_bits: int, counts: NDArray[np.int64]
+) -> None:
+    """Add to `counts` the entries that fall in each bin of 2^bin_bits rows.
+
+    edges: (edges, 2). With `out` an edge is an entry in its source's row, and with `into` in its
+    target's. Self loops make no entry.
+    """
+    for edge in range(len(edges)):
+        source, target = edges[edge, 0], edges[edge, 1]
+        if source != target:
+            counts[source >> bin_bits] += out
+            counts[target >> bin_bits] += into
+
+
+@kernel
+def scatter_entries(
+    edges: Indices,
+    out: bool,
+    into: bool,
+    bin_bits: int,
+    block_of_bin: NDArray[np.int32],
+    block_starts: NDArray[np.int64],
+    cursors: NDArray[np.int64],
+    entries: NDArray[np.int64],
+) -> None:
+    """Write each entry at its row block's cursor, and advance the cursor."""
+    for edge in range(len(edges)):
+        source, target = edges[edge, 0], edges[edge, 1]
+        if source == target:
+            continue
+        if out:
+            block = block_of_bin[source >> bin_bits]
+            entries[cursors[block]] = (source - block_starts[block]) << COLUMN_BITS | target
+            cursors[block] += 1
+        if into:
+            block = block_of_bin[target >> bin_bits]
+            entries[cursors[block]] = (target - block_starts[block]) << COLUMN_BITS | source
+            cursors[block] += 1
+
+
+@kernel
+def compress_entries(
+    entries: NDArray[np.int64], indptr: NDArray[np.int64], indices: Indices
+) -> None:
+    """Fill a block's CSR from its sorted entries, without repeats. `indptr` starts as zeros."""
+    nnz, previous = 0, -1
+    for entry in entries:
+        if entry != previous:
+            previous = entry
+            indices[nnz] = entry & (MAX_NODES - 1)
+            nnz += 1
+            indptr[(entry >> COLUMN_BITS) + 1] = nnz
+    for row in range(1, len(indptr)):
+        indptr[row] = max(indptr[row], indptr[row - 1])
+
+
+@kernel
+def copy_rows(indptr: NDArray[np.int64], indices: Indices, rows: Indices, out: Indices) -> None:
+    """Copy the entries of `rows` to `out`, one row after another."""
+    filled = 0
+    for row in rows:
+        entries = indices[indptr[row] : indptr[row + 1]]
+        destination = out[filled:]
+        for entry in range(len(entries)):
+            destination[entry] = entries[entry]
+        filled += len(entries)
+
+
+@kernel
+def mark_neighbours(
+    indptr: NDArray[np.int64], indices: Indices, rows: Indices, marks: NDArray[np.uint8]
+) -> None:
+    """Set the bit of each neighbour of `rows`, in little-endian bit order."""
+    for row in rows:
+        for node in indices[indptr[row] : indptr[row + 1]]:
+            marks[node >> 3] |= 1 << (node & 7)

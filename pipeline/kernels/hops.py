@@ -1,0 +1,157 @@
+"""One hop: each output row is a scaled sum of rows of a slab.
+
+The work is random reads, so speed is a matter of how many are in flight. The inner loop is written
+in LLVM's own form to get what Numba does not give: a prefetch of the row some entries ahead, and a
+sum that stays in vector registers because its width is a constant.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from pipeline.kernels import kernel
+from pipeline.kernels.csr import Indices
+
+LINE_BYTES = 64
+LINE_COLUMNS = LINE_BYTES // 4
+TILE_COLUMNS = 128  # A wider slab is summed in tiles, as wider sums would spill from registers.
+TILE_WIDTHS = (1, 2, 4, 8, *range(LINE_COLUMNS, TILE_COLUMNS + 1, LINE_COLUMNS))
+# Entries are summed in float32 in runs of this many, and the runs in float64. A hub's error then
+# stays that of a short row, where a plain float32 sum of a million entries can be off by 1%.
+RUN_ENTRIES = 128
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def padded_width(columns: int) -> int:
+    """The narrowest slab for so many columns in which no row straddles more lines than it must."""
+    if columns < LINE_COLUMNS:
+        return next(width for width in TILE_WIDTHS if width >= columns)
+    return -(-columns // LINE_COLUMNS) * LINE_COLUMNS
+
+
+def aligned_zeros(size: int) -> NDArray[np.float32]:
+    """A vector that starts on a cache line. Its memory is untouched until it is written."""
+    buffer = np.zeros(size + LINE_COLUMNS, np.float32)
+    return buffer[-buffer.ctypes.data % LINE_BYTES // 4 :][:size]
+
+
+def _prefetch_distance(width: int) -> int:
+    """In entries. Narrow rows are summed sooner, so their reads must start further ahead."""
+    return 16 if width > 2 * LINE_COLUMNS else 48
+
+
+def _emit_add_rows(
+    _typing: Any, total: Any, slab: Any, column: Any, indices: Any, start: Any, stop: Any
+) -> Any:
+    """total[tile] += slab[indices[start:stop], tile].sum(0), for the tile starting at `column`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        total, slab, indices = (
+            context.make_array(signature.args[position])(context, builder, arguments[position])
+            for position in (0, 1, 3)
+        )
+        column, start, stop = (arguments[position] for position in (2, 4, 5))
+        i32, i64, byte_pointer = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+        slab_width = builder.extract_value(slab.shape, 1)
+        columns_left = builder.sub(slab_width, column)
+        last_entry = builder.sub(indices.nitems, i64(1))
+        prefetch = cgutils.get_or_insert_function(
+            builder.module,
+            ir.FunctionType(ir.VoidType(), [byte_pointer, i32, i32, i32]),
+            "llvm.prefetch.p0",
+        )
+
+        def minimum(left: Any, right: Any) -> Any:
+            return builder.select(builder.icmp_signed("<", left, right), left, right)
+
+        def tile_of(entry: Any) -> Any:
+            node = builder.sext(builder.load(builder.gep(indices.data, [entry])), i64)
+            return builder.gep(slab.data, [builder.add(builder.mul(node, slab_width), column)])
+
+        def load(pointer: Any, vector_type: Any) -> Any:
+            return builder.load(builder.bitcast(pointer, vector_type.as_pointer()), align=4)
+
+        tile_width = minimum(columns_left, i64(TILE_COLUMNS))
+        for width in TILE_WIDTHS:
+            floats, doubles = (
+                ir.VectorType(kind(), width) for kind in (ir.FloatType, ir.DoubleType)
+            )
+            with builder.if_then(builder.icmp_signed("==", tile_width, i64(width))):
+                running = cgutils.alloca_once_value(builder, floats(None))
+                with cgutils.for_range(builder, stop, start=start) as loop:
+                    ahead = builder.add(loop.index, i64(_prefetch_distance(width)))
+                    upcoming = builder.bitcast(tile_of(minimum(ahead, last_entry)), byte_pointer)
+                    for offset in range(0, 4 * width, LINE_BYTES):
+                        # For reading, into the second-level cache, as data.
+                        line = builder.gep(upcoming, [i64(offset)])
+                        builder.call(prefetch, [line, i32(0), i32(2), i32(1)])
+                    row = load(tile_of(loop.index), floats)
+                    builder.store(builder.fadd(builder.load(running), row), running)
+                tile = builder.bitcast(builder.gep(total.data, [column]), doubles.as_pointer())
+                run_sum = builder.fpext(builder.load(running), doubles)
+                builder.store(builder.fadd(load(tile, doubles), run_sum), tile, align=8)
+
+    return types.void(total, slab, types.int64, indices, types.int64, types.int64), generate
+
+
+_add_rows: Any = intrinsic(_emit_add_rows)
+
+
+@kernel
+def propagate(
+    indptr: NDArray[np.int64],
+    indices: Indices,
+    nodes: NDArray[np.int64],
+    self_loops: bool,
+    row_scale: NDArray[np.float64],
+    slab: NDArray[np.float32],
+    out: NDArray[np.float32],
+) -> bool:
+    """Row i of `out` becomes row_scale[i] * (the sum of its neighbours' rows of `slab`).
+
+    indptr: (rows + 1,). nodes: (rows,), the node of each row, which `self_loops` adds to the sum.
+    slab: (n, padded_width(lanes * lane_columns)), contiguous. out: (lanes, rows, lane_columns).
+    A column's result does not depend on the slab's width. Returns False if any value overflowed.
+    """
+    lanes, rows, lane_columns = out.shape
+    width = slab.shape[1]
+    total = np.empty(width, np.float64)
+    overflowed = False
+    for row in range(rows):
+        for column in range(width):
+            total[column] = 0.0
+        for column in range(0, width, TILE_COLUMNS):
+            if self_loops:
+                _add_rows(total, slab, column, nodes, row, row + 1)
+            for start in range(indptr[row], indptr[row + 1], RUN_ENTRIES):
+                stop = min(start + RUN_ENTRIES, indptr[row + 1])
+                _add_rows(total, slab, column, indices, start, stop)
+        scale = row_scale[row]
+        for lane in range(lanes):
+            for column in range(lane_columns):
+                # An unsigned index spares Numba's check for negative ones, so this vectorises.
+                value = total[np.uint64(lane * lane_columns + column)] * scale
+                overflowed |= not abs(value) <= FLOAT32_MAX
+                out[lane, row, column] = value
+    return not overflowed
+
+
+@kernel
+def fill_slab(
+    values: NDArray[np.float32],
+    nodes: NDArray[np.int64],
+    node_scale: NDArray[np.float32],
+    first_column: int,
+    slab: NDArray[np.float32],
+) -> None:
+    """slab[nodes, first_column:...] = values * node_scale[nodes]. An empty scale means ones."""
+    for row in range(len(nodes)):
+        node = nodes[row]
+        scale = node_scale[node] if len(node_scale) else np.float32(1)
+        for column in range(values.shape[1]):
+            slab[node, np.uint64(first_column + column)] = values[row, column] * scale

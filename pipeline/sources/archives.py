@@ -1,0 +1,230 @@
+"""Bytes at any offset of a file, of a zip member, or of a member of a member.
+
+Python's `zipfile` lists the members, but cannot read them as ingest must. Its readers inflate from
+the start again on every backward seek, and cannot be forked, whereas an array stored by columns
+needs a place in the stream for each column.
+"""
+
+import copy
+import io
+import os
+import struct
+import threading
+import zipfile
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from zlib_ng import zlib_ng
+
+from hopmill.errors import InputError
+
+INPUT_BYTES = 1 << 15
+OUTPUT_BYTES = 1 << 20
+CURSOR_BYTES = 3 * INPUT_BYTES  # Its window, its tables, and input that it has yet to use.
+MAX_CHECKPOINTS = 128
+LOCAL_HEADER = struct.Struct("<4s22xHH")
+InflateError = cast(type[Exception], zlib_ng.error)  # Its stub declares an instance.
+
+
+class DamagedFileError(InputError):
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name} {problem}. Download or copy it again, then repeat the command.")
+
+
+class Bytes(ABC):
+    name: str
+    size: int
+    sequential: bool
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the buffer, which must not reach past the end."""
+
+    def read(self, offset: int, size: int) -> bytearray:
+        buffer = bytearray(max(min(size, self.size - offset), 0))
+        self.read_into(offset, memoryview(buffer))
+        return buffer
+
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(_Reader(self))
+
+    def check(self) -> None:  # noqa: B027
+        """Compare with the stated checksum, if reading does not already do that."""
+
+
+class FileBytes(Bytes):
+    sequential = False
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.name, self.size = path, str(path), path.stat().st_size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(buffer) < len(buffer):
+                raise DamagedFileError(self.name, "became shorter while it was being read")
+
+
+class _Member(Bytes):
+    def __init__(self, archive: Bytes, info: zipfile.ZipInfo) -> None:
+        self.name, self.size = f"{archive.name}/{info.filename}", info.file_size
+        self._archive, self._info = archive, info
+
+    @cached_property
+    def _start(self) -> int:
+        """Where its data begins in the archive."""
+        info = self._info
+        if (
+            info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            or info.flag_bits & 1
+        ):
+            raise InputError(
+                f"{self.name} is encrypted, or packed by a method other than deflate. "
+                "Unpack the archive, and use the folder."
+            )
+        header = self._archive.read(max(info.header_offset, 0), LOCAL_HEADER.size)
+        if len(header) == LOCAL_HEADER.size:
+            magic, name_size, extra_size = LOCAL_HEADER.unpack(header)
+            start: int = info.header_offset + LOCAL_HEADER.size + name_size + extra_size
+            if magic == b"PK\3\4" and start + info.compress_size <= self._archive.size:
+                return start
+        raise DamagedFileError(self.name, "is not where its archive's index says")
+
+    def _compare(self, crc32: int) -> None:
+        if crc32 != self._info.CRC:
+            raise DamagedFileError(self.name, "is damaged: its checksum is wrong")
+
+
+class _Stored(_Member):
+    def __init__(self, archive: Bytes, info: zipfile.ZipInfo) -> None:
+        super().__init__(archive, info)
+        self.sequential = archive.sequential
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._archive.read_into(self._start + offset, buffer)
+
+    def check(self) -> None:
+        crc32, buffer = 0, memoryview(bytearray(OUTPUT_BYTES))
+        for offset in range(0, self.size, OUTPUT_BYTES):
+            piece = buffer[: self.size - offset]
+            self.read_into(offset, piece)
+            crc32 = zlib_ng.crc32(piece, crc32)
+        self._compare(crc32)
+
+
+@dataclass
+class _Cursor:
+    inflater: Any = field(default_factory=lambda: zlib_ng.decompressobj(-zlib_ng.MAX_WBITS))
+    consumed: int = 0
+    position: int = 0
+    crc32: int = 0  # Of everything before `position`, so whichever cursor ends can check it all.
+
+    def fork(self) -> "_Cursor":
+        forked = copy.copy(self)
+        forked.inflater = self.inflater.copy()
+        return forked
+
+
+class _Deflated(_Member):
+    """Keeps a cursor wherever a read ended, so that many forward readers each pay only once."""
+
+    sequential = True
+
+    def __init__(self, archive: Bytes, info: zipfile.ZipInfo) -> None:
+        super().__init__(archive, info)
+        self._cursors: dict[int, _Cursor] = {}
+        # These bound the cost of a seek back, as when a zip inside this member is listed.
+        self._checkpoints = [_Cursor()]
+        self._checkpoint_bytes = max(self.size // MAX_CHECKPOINTS, 16 * OUTPUT_BYTES)
+        self._lock = threading.Lock()
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if not buffer:
+            return
+        cursor = self._take_cursor(offset)
+        while cursor.position < offset:
+            self._inflate(cursor, offset - cursor.position)
+        while (filled := cursor.position - offset) < len(buffer):
+            data = self._inflate(cursor, len(buffer) - filled)
+            buffer[filled : filled + len(data)] = data
+        if cursor.position == self.size:
+            self._compare(cursor.crc32)
+        else:
+            with self._lock:
+                self._cursors[cursor.position] = cursor
+
+    def _take_cursor(self, offset: int) -> _Cursor:
+        with self._lock:
+            if offset in self._cursors:
+                return self._cursors.pop(offset)
+            known = (*self._cursors.values(), *self._checkpoints)
+            behind = (cursor for cursor in known if cursor.position <= offset)
+            return max(behind, key=lambda cursor: cursor.position).fork()
+
+    def _inflate(self, cursor: _Cursor, most: int) -> bytes:
+        packed = cursor.inflater.unconsumed_tail
+        if not packed:
+            size = min(INPUT_BYTES, self._info.compress_size - cursor.consumed)
+            packed = self._archive.read(self._start + cursor.consumed, size)
+            cursor.consumed += size
+        try:
+            data: bytes = cursor.inflater.decompress(packed, min(most, OUTPUT_BYTES))
+        except InflateError as error:
+            raise DamagedFileError(
+                self.name, f"is damaged after byte {cursor.position:,}"
+            ) from error
+        if not data and (not packed or cursor.inflater.eof):
+            raise DamagedFileError(
+                self.name, f"is cut off at byte {cursor.position:,} of {self.size:,}"
+            )
+        cursor.position += len(data)
+        cursor.crc32 = zlib_ng.crc32(data, cursor.crc32)
+        with self._lock:
+            if cursor.position >= self._checkpoints[-1].position + self._checkpoint_bytes:
+                self._checkpoints.append(cursor.fork())
+        return data
+
+
+def zip_members(archive: Bytes) -> dict[str, Bytes]:
+    try:
+        with zipfile.ZipFile(archive.open()) as listing:
+            infos = listing.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+        raise DamagedFileError(
+            archive.name,
+            f"is cut off or is no zip file: its {archive.size:,} bytes do not end in an index",
+        ) from error
+    return {
+        info.filename: (_Stored if info.compress_type == zipfile.ZIP_STORED else _Deflated)(
+            archive, info
+        )
+        for info in infos
+        if not info.is_dir()
+    }
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, source: Bytes) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(self._source.size - self._position, 0)]
+        self._source.read_into(self._position, view)
+        self._position += len(view)
+        return len(view)

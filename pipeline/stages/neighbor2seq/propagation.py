@@ -1,0 +1,202 @@
+"""Takes one slab of columns at a time through all the hops.
+
+Columns are independent. A slab holds some lanes of the previous hop, for every node, and the CSR
+streams past it. A unit is one hop of one lane of one row block. It writes the target rows, which go
+into the bundle, apart from the other rows, which only the next hop reads and which are then freed.
+
+P is never formed: P Z = diag(row scale) (A + I) diag(node scale) Z.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hopmill.errors import InputError
+from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
+from pipeline.engine.budget import Budget, Memory
+from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.stage import Phase, Task
+from pipeline.kernels.csr import Indices, copy_rows
+from pipeline.kernels.hops import aligned_zeros, fill_slab, padded_width, propagate
+from pipeline.stages.csr import StoredCsr
+from pipeline.stages.neighbor2seq.reach import Depths
+from pipeline.stages.neighbor2seq.sizing import Sizing
+
+Slab = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """A lane of the features or, without an index, the column of ones whose hops are the mass."""
+
+    index: int | None
+    columns: int
+
+    def name(self, hop: int) -> str:
+        return f"hop{hop}-{'mass' if self.index is None else f'lane{self.index}'}"
+
+    def targets(self, hop: int) -> str:
+        return f"{self.name(hop)}-targets"
+
+    def others(self, hop: int) -> str:
+        return f"{self.name(hop)}-others"
+
+
+MASS = Lane(None, 1)
+
+
+def feature_lanes(features: ArrayLayout) -> list[Lane]:
+    return [Lane(index, features.row_shape[0]) for index in range(features.lanes)]
+
+
+class Propagation:
+    def __init__(
+        self, build: Build, csr: StoredCsr, features: StoredArray, depths: Depths, sizing: Sizing
+    ) -> None:
+        self._build, self._csr, self._features = build, csr, features
+        self._depths, self._sizing, self._settings = depths, sizing, sizing.settings
+        self._hops = range(1, self._settings.hops + 1)
+        self._node_scale = np.empty(0, np.float32)
+
+    def phases(self, budget: Budget) -> Generator[Phase, None, None]:
+        lanes = feature_lanes(self._features.layout)
+        self._declare([MASS, *lanes])
+        if self._settings.operator == "symmetric":
+            self._node_scale = np.empty(len(self._depths), np.float32)
+            for block in self._csr.blocks:
+                self._node_scale[self._csr.rows(block)] = self._scale(self._csr.degrees(block))
+
+        per_slab = self._sizing.lanes_per_slab(budget)
+        memory = self._sizing.hop_memory(per_slab)
+        buffer = aligned_zeros(len(self._depths) * padded_width(per_slab * lanes[0].columns))
+        # The mass is quick, and under `walk` the likeliest to overflow.
+        slabs = {"the mass": [MASS]}
+        for first in range(0, len(lanes), per_slab):
+            last = min((first + per_slab) * lanes[0].columns, self._sizing.geometry.shape.features)
+            slabs[f"columns {first * lanes[0].columns}-{last - 1}"] = lanes[first:][:per_slab]
+        for title, slab_lanes in slabs.items():
+            for hop in self._hops:
+                # A run under another budget may have left these lanes at different hops.
+                if behind := [lane for lane in slab_lanes if not self._is_done(lane, hop)]:
+                    yield self._phase(f"hop {hop} of {title}", hop, behind, buffer, memory)
+                if hop > 1:
+                    self._build.free(lane.others(hop - 1) for lane in slab_lanes)
+
+    def _declare(self, lanes: Sequence[Lane]) -> None:
+        layouts: dict[str, ArrayLayout] = {}
+        blocks, most_rows = len(self._csr.blocks), self._sizing.block_rows
+        for lane in lanes:
+            layout = ArrayLayout.ragged("float32", blocks, most_rows, lane.columns)
+            layouts |= {lane.targets(hop): layout for hop in self._hops}
+            layouts |= {lane.others(hop): layout for hop in self._hops[:-1]}
+        self._build.declare(layouts)
+
+    def _is_done(self, lane: Lane, hop: int) -> bool:
+        return all(_unit(lane, hop, block) in self._build.receipts for block in self._csr.blocks)
+
+    def _phase(
+        self, title: str, hop: int, lanes: Sequence[Lane], buffer: Slab, memory: Memory
+    ) -> Phase:
+        nodes, width = len(self._depths), padded_width(len(lanes) * lanes[0].columns)
+        slab = buffer[: nodes * width].reshape(nodes, width)
+        tasks = []
+        for block in self._csr.blocks:
+            units = {lane: _unit(lane, hop, block) for lane in lanes}
+            units = {lane: unit for lane, unit in units.items() if unit not in self._build.receipts}
+            run = partial(self._run_block, hop, block, lanes, units, slab)
+            tasks.append(Task(list(units.values()), run))
+
+        loads: list[Callable[[], None]]
+        if hop == 1:
+            blocks = range(self._features.layout.blocks)
+            loads = [partial(self._load_features, block, lanes, slab) for block in blocks]
+            reads = [self._features]
+        else:
+            loads = [partial(self._load_hop, hop - 1, b, lanes, slab) for b in self._csr.blocks]
+            names = [name for lane in lanes for name in self._arrays(lane, hop - 1)]
+            reads = [self._build.array(name) for name in names]
+        return Phase(title, tasks, memory, reads, loads)
+
+    def _arrays(self, lane: Lane, hop: int) -> list[str]:
+        return [lane.targets(hop), lane.others(hop)][: 1 if hop == self._settings.hops else 2]
+
+    def _row_sets(self, hop: int, block: int) -> Iterator[NDArray[np.int64]]:
+        """The block's rows in each of the hop's arrays."""
+        depths = self._depths[self._csr.rows(block)]
+        yield np.flatnonzero(depths == 0)
+        if hop < self._settings.hops:
+            yield np.flatnonzero((depths > 0) & (depths <= self._settings.hops - hop))
+
+    def _load_features(self, block: int, lanes: Sequence[Lane], slab: Slab) -> None:
+        nodes = np.arange(*self._features.layout.bounds(block))
+        for position, lane in enumerate(lanes):
+            if lane.index is None:
+                values = np.ones((len(nodes), 1), np.float32)
+            else:
+                values = self._features.read(block, lane.index)
+            fill_slab(values, nodes, self._node_scale, position * lane.columns, slab)
+
+    def _load_hop(self, hop: int, block: int, lanes: Sequence[Lane], slab: Slab) -> None:
+        for which, rows in enumerate(self._row_sets(hop, block)):
+            nodes = rows + self._csr.row_starts[block]
+            for position, lane in enumerate(lanes):
+                values = self._build.array(self._arrays(lane, hop)[which]).read(block)
+                fill_slab(values, nodes, self._node_scale, position * lane.columns, slab)
+
+    def _run_block(
+        self, hop: int, block: int, lanes: Sequence[Lane], units: dict[Lane, str], slab: Slab
+    ) -> list[Receipt]:
+        row_sets = list(self._row_sets(hop, block))
+        is_needed = any(len(rows) for rows in row_sets)
+        graph = self._csr.read(block) if is_needed else None
+        chunks: dict[Lane, dict[str, ChunkRecord]] = {lane: {} for lane in units}
+        for which, rows in enumerate(row_sets):
+            out = np.empty((len(lanes), len(rows), lanes[0].columns), np.float32)
+            if graph is not None:
+                self._multiply(hop, block, *graph, rows, slab, out)
+            offsets = [*range(0, len(rows), self._sizing.segment_rows), len(rows)]
+            for lane, values in zip(lanes, out, strict=True):
+                if lane in units:
+                    array = self._build.array(self._arrays(lane, hop)[which])
+                    chunks[lane] |= array.write(block, values, offsets=offsets)
+        return [Receipt(unit=unit, chunks=chunks[lane]) for lane, unit in units.items()]
+
+    def _multiply(
+        self,
+        hop: int,
+        block: int,
+        indptr: NDArray[np.int64],
+        indices: Indices,
+        rows: NDArray[np.int64],
+        slab: Slab,
+        out: NDArray[np.float32],
+    ) -> None:
+        degrees = np.diff(indptr)[rows]
+        if len(rows) < len(indptr) - 1:
+            # The kernel prefetches along `indices`, which must then hold only what it will read.
+            selected = np.empty(degrees.sum(), indices.dtype)
+            copy_rows(indptr, indices, rows, selected)
+            indptr, indices = np.concatenate([[0], degrees.cumsum()]), selected
+        nodes, self_loops = rows + self._csr.row_starts[block], self._settings.self_loops
+        if not propagate(indptr, indices, nodes, self_loops, self._scale(degrees), slab, out):
+            node = nodes[np.isfinite(out).all(axis=(0, 2)).argmin()]
+            advice = (
+                f"Counts of walks grow with every hop: use --set neighbor2seq.hops={hop - 1}, or "
+                "--set neighbor2seq.operator=symmetric or mean, which stay in range."
+                if self._settings.operator == "walk"
+                else "Scale the features down."
+            )
+            raise InputError(f"Hop {hop} of node {node} is too large for float32. {advice}")
+
+    def _scale(self, degrees: NDArray[np.int64]) -> NDArray[np.float64]:
+        """D to the operator's power, with 0 where a row is empty."""
+        power = {"walk": 0.0, "symmetric": -0.5, "mean": -1.0}[self._settings.operator]
+        sums = (degrees + self._settings.self_loops).astype(np.float64)
+        return np.power(sums, power, out=sums, where=sums > 0)
+
+
+def _unit(lane: Lane, hop: int, block: int) -> str:
+    return f"{lane.name(hop)}-{block}"

@@ -1,0 +1,69 @@
+"""Which rows each hop needs: hop l of L, only the nodes within L - l steps of a target."""
+
+from collections.abc import Generator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
+from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.stage import Phase, Task
+from pipeline.kernels.csr import mark_neighbours
+from pipeline.stages.csr import StoredCsr
+from pipeline.stages.neighbor2seq.sizing import Sizing
+
+UNREACHED = np.iinfo(np.uint8).max
+MAX_UNITS_PER_STEP = 16  # Each writes a bit for every node.
+
+Depths = NDArray[np.uint8]
+
+
+def reach_steps(hops: int, targets: int, nodes: int) -> range:
+    """Hop 1 reads the features of every node, so the farthest step is not needed."""
+    return range(1, hops if targets < nodes else 0)
+
+
+def block_groups(blocks: int) -> list[range]:
+    size = ceil_div(blocks, MAX_UNITS_PER_STEP)
+    return [range(first, min(first + size, blocks)) for first in range(0, blocks, size)]
+
+
+def find_depths(
+    build: Build, csr: StoredCsr, depths: Depths, steps: range, sizing: Sizing
+) -> Generator[Phase, None, None]:
+    """Breadth-first search from the nodes of depth 0, which fills in `depths`."""
+    groups = block_groups(len(csr.blocks))
+    layout = ArrayLayout.ragged("uint8", len(groups), ceil_div(len(depths), 8))
+    build.declare({f"reach{step}": layout for step in steps})
+    for step in steps:
+        marks = build.array(f"reach{step}")
+        tasks = [
+            Task.single(f"reach{step}-{index}", _mark, csr, blocks, depths, step, marks, index)
+            for index, blocks in enumerate(groups)
+        ]
+        yield Phase(f"finding the rows {step} from a target", tasks, sizing.reach_memory)
+        _deepen(depths, step, marks)
+
+
+def _mark(
+    unit: str,
+    csr: StoredCsr,
+    blocks: range,
+    depths: Depths,
+    step: int,
+    out: StoredArray,
+    index: int,
+) -> Receipt:
+    marks = np.zeros(ceil_div(len(depths), 8), np.uint8)
+    for block in blocks:
+        if len(frontier := np.flatnonzero(depths[csr.rows(block)] == step - 1)):
+            mark_neighbours(*csr.read(block), frontier, marks)
+    return Receipt(unit=unit, chunks=out.write(index, marks))
+
+
+def _deepen(depths: Depths, step: int, marks: StoredArray) -> None:
+    union = marks.read(0)
+    for index in range(1, marks.layout.blocks):
+        union |= marks.read(index)
+    reached = np.unpackbits(union, count=len(depths), bitorder="little").view(bool)
+    np.minimum(depths, step, out=depths, where=reached)

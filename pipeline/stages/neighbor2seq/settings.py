@@ -1,0 +1,14 @@
+from typing import Literal
+
+from pydantic import Field
+
+from hopmill.settings import Settings
+
+MAX_HOPS = 100
+
+
+class Neighbor2SeqSettings(Settings):
+    hops: int = Field(ge=0, le=MAX_HOPS)
+    operator: Literal["walk", "symmetric", "mean"]
+    self_loops: bool
+    rows: Literal["split", "all"]

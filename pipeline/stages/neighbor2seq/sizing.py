@@ -1,0 +1,56 @@
+"""The memory of each kind of phase, and the widest slab that the budget allows."""
+
+from dataclasses import dataclass
+
+from pipeline.engine.arrays import ceil_div
+from pipeline.engine.budget import Budget, Memory
+from pipeline.kernels.hops import padded_width
+from pipeline.stages.geometry import Geometry
+from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
+
+# A task's lists of rows and nodes, their degrees, offsets and scales.
+BOOKKEEPING_BYTES_PER_ROW = 80
+
+
+@dataclass(frozen=True)
+class Sizing:
+    geometry: Geometry
+    settings: Neighbor2SeqSettings
+    block_rows: int  # Of the largest CSR block.
+    block_entries: int
+
+    @property
+    def segment_rows(self) -> int:
+        """The bundle is put together so many rows at a time, each with all its columns."""
+        return self.geometry.features.block_rows
+
+    @property
+    def reach_memory(self) -> Memory:
+        nodes = self.geometry.shape.nodes
+        return Memory(shared_bytes=3 * nodes, task_bytes=nodes // 8 + self._block_bytes(copies=1))
+
+    def hop_memory(self, lanes: int) -> Memory:
+        geometry = self.geometry
+        columns = lanes * geometry.lane_columns
+        node_bytes = 4 * padded_width(columns) + 1 + 4 * (self.settings.operator == "symmetric")
+        load_bytes = geometry.features.block_rows * (geometry.features.row_bytes + 8)
+        compute_bytes = self._block_bytes(copies=2) + self.block_rows * 4 * columns
+        return Memory(geometry.shape.nodes * node_bytes, max(load_bytes, compute_bytes))
+
+    @property
+    def bundle_memory(self) -> Memory:
+        features = self.geometry.features
+        rows_bytes = 3 * self.segment_rows * features.row_bytes * features.lanes
+        mass_bytes = self.block_rows * (8 * self.settings.hops + BOOKKEEPING_BYTES_PER_ROW)
+        task_bytes = max(rows_bytes, mass_bytes, 2 * self.geometry.chunk_bytes)
+        return Memory(shared_bytes=2 * self.geometry.shape.nodes, task_bytes=task_bytes)
+
+    def lanes_per_slab(self, budget: Budget) -> int:
+        """As few slabs as leave room for every worker that fits, and those of even width."""
+        lanes, workers = self.geometry.features.lanes, budget.workers_for(self.hop_memory(1))
+        most = max(n for n in range(1, lanes + 1) if budget.allows(self.hop_memory(n), workers))
+        return ceil_div(lanes, ceil_div(lanes, most))
+
+    def _block_bytes(self, copies: int) -> int:
+        entry_bytes = copies * self.block_entries * self.geometry.index_bytes
+        return entry_bytes + self.block_rows * BOOKKEEPING_BYTES_PER_ROW

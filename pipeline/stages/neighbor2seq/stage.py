@@ -1,0 +1,128 @@
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.engine.arrays import ceil_div
+from pipeline.engine.builds import Build, Outcome
+from pipeline.engine.bundles import BLOCKS_PER_UNIT, write_bundle
+from pipeline.engine.stage import Estimate, Inputs, Phases
+from pipeline.stages.base import Context, GraphStage
+from pipeline.stages.csr import StoredCsr, effective_settings, most_entries
+from pipeline.stages.geometry import Geometry
+from pipeline.stages.ingest import ingested_shape
+from pipeline.stages.neighbor2seq.bundle import hop_arrays
+from pipeline.stages.neighbor2seq.propagation import Propagation
+from pipeline.stages.neighbor2seq.reach import UNREACHED, block_groups, find_depths, reach_steps
+from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
+from pipeline.stages.neighbor2seq.sizing import Sizing
+from pipeline.stages.targets import Targets
+
+CORE_SECONDS_PER_ENTRY = 6e-9  # For each slab and hop.
+CORE_SECONDS_PER_ENTRY_COLUMN = 0.25e-9
+CORE_SECONDS_PER_BYTE_WRITTEN = 2.5e-9
+
+
+class Neighbor2Seq(GraphStage):
+    name = "neighbor2seq"
+    format_version = 1
+    bundle_kind = "hops"
+    settings: Neighbor2SeqSettings
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.settings = context.config.section(self.name, Neighbor2SeqSettings)
+
+    def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
+        ingested = inputs["ingest"].outcome.outputs
+        return {
+            "the graph": inputs["csr"].outcome.outputs["graph"],
+            **{f"the {name}": ingested[name] for name in ("features", "labels", "split")},
+        }
+
+    def estimate(self) -> Estimate:
+        """Takes every row to be needed, but in the last hop."""
+        shape, hops = self.context.dataset.shape, self.settings.hops
+        geometry = self.geometry(shape)
+        entries = most_entries(geometry, effective_settings(self.context))
+        block_entries = min(geometry.csr_block_entries, entries)
+        sizing = Sizing(geometry, self.settings, geometry.csr_block_rows, block_entries)
+        fits = self.context.budget.allows(sizing.hop_memory(1), workers=1)
+        per_slab = sizing.lanes_per_slab(self.context.budget) if fits else 1
+        targets = shape.nodes if self.settings.rows == "all" else shape.targets
+
+        lanes, lane_bytes = geometry.features.lanes, geometry.features.row_bytes
+        target_bytes = hops * targets * (lanes * lane_bytes + 4)
+        other_bytes = (shape.nodes - targets) * lane_bytes  # Of one lane and hop.
+        scratch_bytes = min(max(hops - 1, 0), 2) * per_slab * other_bytes
+        bundle_bytes = targets * ((hops + 1) * (shape.features + 1) * 4 + 20 + shape.label_columns)
+        is_kept = target_bytes <= self.store_settings.keep_bytes
+        full_hops = max(hops - 1 + targets / shape.nodes, 0)
+        written_bytes = target_bytes + bundle_bytes + max(hops - 1, 0) * lanes * other_bytes
+        seconds_per_entry = (ceil_div(lanes, per_slab) + 1) * CORE_SECONDS_PER_ENTRY
+        seconds_per_entry += shape.features * CORE_SECONDS_PER_ENTRY_COLUMN
+        return Estimate(
+            units=self._units(geometry, geometry.expected_csr_blocks(entries), targets),
+            memory=[sizing.reach_memory, sizing.hop_memory(per_slab), sizing.bundle_memory],
+            peak_disk_bytes=target_bytes + max(scratch_bytes, bundle_bytes),
+            final_disk_bytes=bundle_bytes + is_kept * target_bytes,
+            core_seconds=full_hops * entries * seconds_per_entry
+            + written_bytes * CORE_SECONDS_PER_BYTE_WRITTEN,
+        )
+
+    def phases(self, build: Build, inputs: Inputs) -> Phases:
+        ingest, csr, hops = inputs["ingest"], StoredCsr.of(inputs["csr"]), self.settings.hops
+        geometry, features = self.geometry(ingested_shape(ingest)), ingest.array("features")
+        largest = (int(np.diff(starts).max()) for starts in (csr.row_starts, csr.entry_starts))
+        sizing = Sizing(geometry, self.settings, *largest)
+        targets = Targets(ingest, self.name, self.settings.rows)
+        build.expect_units(self._units(geometry, len(csr.blocks), targets.total))
+
+        depths = np.where(targets.mask, np.uint8(0), np.uint8(UNREACHED))
+        steps = reach_steps(hops, targets.total, len(depths))
+        yield from find_depths(build, csr, depths, steps, sizing)
+        yield from Propagation(build, csr, features, depths, sizing).phases(self.context.budget)
+
+        assert self.bundle_path is not None
+        settings = {
+            key: value
+            for source in (*inputs.values(), build)
+            for key, value in source.record.identity.settings.items()
+        }
+        yield from write_bundle(
+            self.bundle_path,
+            build,
+            targets.node_arrays(csr) | hop_arrays(build, csr, features, targets, hops),
+            {"kind": self.bundle_kind, "settings": settings, **targets.describe_task()},
+            sizing.bundle_memory,
+            [build.array(name) for name in _target_arrays(build)],
+        )
+        facts = {"targets": targets.total, "hops": hops, "operator": self.settings.operator}
+        return Outcome(outputs={"hops": build.fingerprint}, facts=facts)
+
+    def tidy(self, build: Build, inputs: Inputs) -> None:
+        build.free(_target_arrays(build), self.store_settings.keep_bytes)
+
+    def describe(self, facts: Mapping[str, Any]) -> str:
+        return (
+            f"Hops 0 to {facts['hops']} of {facts['targets']:,} nodes, operator "
+            f"{facts['operator']}, in {self.bundle_path}."
+        )
+
+    def _units(self, geometry: Geometry, blocks: int, targets: int) -> int:
+        hops, steps = (
+            self.settings.hops,
+            reach_steps(self.settings.hops, targets, geometry.shape.nodes),
+        )
+        # The bundle: later hops, mass, nodes and degrees; then the arrays that ingest cut up.
+        bundle_blocks = [blocks] * (hops + 3)
+        bundle_blocks += [geometry.features.blocks, geometry.labels.blocks, geometry.split.blocks]
+        return (
+            len(steps) * len(block_groups(blocks))
+            + hops * (geometry.features.lanes + 1) * blocks
+            + sum(ceil_div(count, BLOCKS_PER_UNIT) for count in bundle_blocks)
+        )
+
+
+def _target_arrays(build: Build) -> list[str]:
+    return [name for name in build.record.arrays if name.endswith("-targets")]

@@ -1,0 +1,95 @@
+"""Checks the numbers that a source gives, and converts them to the store's types.
+
+Each function takes a block of a table and the block's first row, so that an error has its place.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hopmill.errors import InputError
+from pipeline.sources.base import Table
+from trainer.bundle import NO_LABEL
+
+MAX_CLASSES = 100_000
+
+
+def _first(mask: NDArray[np.bool_]) -> tuple[int, int]:
+    row, column = divmod(int(mask.argmax()), mask.shape[1])
+    return row, column
+
+
+def _show(value: Any) -> str:
+    return "NaN or empty" if np.isnan(value) else f"{value:.15g}"
+
+
+def _fractional(values: NDArray[Any]) -> NDArray[np.bool_] | bool:
+    """True for NaN too."""
+    return values.dtype.kind == "f" and np.floor(values) != values
+
+
+def known_nodes(
+    table: Table, start: int, values: NDArray[Any], nodes: int, drop: bool = False, advice: str = ""
+) -> NDArray[Any]:
+    """The rows whose values are all nodes. Any other row is an error, unless it may be dropped."""
+    if np.any(fractional := _fractional(values)):
+        row, column = _first(np.asarray(fractional))
+        raise InputError(
+            f"{table.place(start + row)}: the node is {_show(values[row, column])}, and must be "
+            "a whole number."
+        )
+    if not values.size or (int(values.min() >= 0) and values.max().item() < nodes):
+        return values
+    unknown = (values < 0) | (values >= np.int64(nodes))
+    if drop:
+        kept: NDArray[Any] = values[~unknown.any(axis=1)]
+        return kept
+    row, column = _first(unknown)
+    raise InputError(
+        f"{table.place(start + row)}: node {_show(values[row, column])} is outside 0..{nodes - 1}, "
+        f"as the graph has {nodes:,} nodes.{advice}"
+    )
+
+
+def finite_features(table: Table, start: int, values: NDArray[Any]) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):
+        features = values.astype(np.float32, copy=False)
+    # Both are NaN if any value is, and neither needs a temporary array.
+    if not (np.isfinite(features.min()) and np.isfinite(features.max())):
+        row, column = _first(~np.isfinite(features))
+        raise InputError(
+            f"{table.place(start + row)}: node {start + row}'s feature in column {column} "
+            f"(counting from 0) is {_show(values[row, column])}. Features must be finite numbers "
+            "that fit float32."
+        )
+    return features
+
+
+def is_binary(features: NDArray[np.float32]) -> bool:
+    # The first row nearly always settles it for real-valued features.
+    return all(((rows == 0) | (rows == 1)).all() for rows in (features[:1], features))
+
+
+def class_labels(table: Table, start: int, values: NDArray[Any]) -> NDArray[np.int32]:
+    labels = np.where(np.isnan(values), np.int64(NO_LABEL), values)
+    wrong = (labels < NO_LABEL) | (labels >= MAX_CLASSES) | _fractional(labels)
+    if wrong.any():
+        row, _ = _first(wrong)
+        raise InputError(
+            f"{table.place(start + row)}: the label is {_show(values[row, 0])}. A class is a whole "
+            f"number from 0 to {MAX_CLASSES - 1:,}, and no label is written nan or -1."
+        )
+    return labels[:, 0].astype(np.int32)
+
+
+def multiple_labels(table: Table, start: int, values: NDArray[Any]) -> NDArray[np.int8]:
+    unlabelled = (np.isnan(values) | (values == NO_LABEL)).all(axis=1, keepdims=True)
+    wrong = (values != 0) & (values != 1) & ~unlabelled
+    if wrong.any():
+        row, column = _first(wrong)
+        raise InputError(
+            f"{table.place(start + row)}: the label in column {column} (counting from 0) is "
+            f"{_show(values[row, column])}. With several columns each is 0 or 1, or all are nan."
+        )
+    return np.where(unlabelled, np.int8(NO_LABEL), values == 1)

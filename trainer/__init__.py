@@ -1,0 +1,1 @@
+"""Trains node classifiers on the bundles that `pipeline` writes."""

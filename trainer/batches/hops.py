@@ -1,0 +1,31 @@
+"""Batches of hop sequences, gathered from mapped files."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from trainer.batches import Batch, Rows
+from trainer.bundle import Bundle
+
+
+class HopBatches:
+    """Inputs are the hops, (batch, hops + 1, features), and their mass, (batch, hops + 1)."""
+
+    def __init__(self, bundle: Bundle, hops: int) -> None:
+        self._hops = [bundle.array(f"hop_{hop}") for hop in range(hops + 1)]
+        self._mass = bundle.array("hop_mass")
+
+    def __call__(
+        self, rows: Rows, batch_size: int, rng: np.random.Generator | None = None
+    ) -> Iterator[Batch]:
+        order = rows if rng is None else rng.permutation(rows)
+        # Equal batches: a last batch of a few rows would take a full step on a noisy gradient.
+        for chosen in np.array_split(order, max(math.ceil(len(rows) / batch_size), 1)):
+            yield self._gather(np.sort(chosen))  # Ascending rows read each file forwards.
+
+    def _gather(self, rows: Rows) -> Batch:
+        hops = np.stack([hop[rows] for hop in self._hops], axis=1)
+        mass = self._mass[rows, : len(self._hops)]
+        return Batch(rows, (torch.from_numpy(hops), torch.from_numpy(mass)))

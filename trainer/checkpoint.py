@@ -1,0 +1,71 @@
+"""A trained model on disk: tensors and plain values, so it loads with `weights_only=True`."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from hopmill.errors import InputError
+from hopmill.files import replacing
+from trainer.bundle import Bundle, Manifest
+from trainer.models import MODELS
+from trainer.models.base import Model
+
+FORMAT_VERSION = 1
+
+
+def save_state(path: Path, state: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        torch.save({"format_version": FORMAT_VERSION, **state}, file)
+
+
+def load_state(path: Path) -> dict[str, Any]:
+    try:
+        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        version = state.pop("format_version")
+    except (RuntimeError, EOFError, OSError, KeyError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not a Hopmill checkpoint. Delete it and repeat "
+            "the `trainer fit` that made it."
+        ) from error
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has a newer format, version {version}. Upgrade Hopmill.")
+    return state
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: str
+    settings: dict[str, Any]
+    manifest: dict[str, Any]  # Of the bundle it was trained on.
+    weights: dict[str, torch.Tensor]
+    seed: int
+    valid: float
+    best_epoch: int
+    epochs: int
+
+    def save(self, path: Path) -> None:
+        save_state(path, vars(self))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(**load_state(path))
+
+    @property
+    def trained_on(self) -> Manifest:
+        return Manifest.model_validate(self.manifest)
+
+    def restore(self, bundle: Bundle, device: torch.device) -> Model:
+        """The model, once it is clear that `bundle` holds the inputs it learned from."""
+        model_type = MODELS[self.model]
+        model = model_type(model_type.settings_type(**self.settings), self.trained_on)
+        model.load_state_dict(self.weights)
+        differences = model.input_differences(self.trained_on, bundle.manifest)
+        if differences:
+            raise InputError(
+                f"{bundle.path} does not suit this run's model: {'; '.join(differences)}. "
+                "Build the bundle with the run's settings, or train on it."
+            )
+        return model.to(device)

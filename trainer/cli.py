@@ -1,0 +1,155 @@
+"""The `trainer` command. Heavy imports wait inside the commands, so that --help is instant."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hopmill.cli import (
+    HELP_OPTIONS,
+    Commands,
+    config_option,
+    json_option,
+    print_json,
+    root_option,
+    set_option,
+)
+from hopmill.errors import HopmillError, InputError
+
+bundle_option = click.option(
+    "--bundle",
+    "bundle_path",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="A bundle's folder, wherever it is.",
+)
+device_option = click.option("--device", help="Such as cpu or cuda:1. Default: CUDA when present.")
+run_argument = click.argument("run_name", metavar="[RUN]", required=False)
+
+
+@click.group(cls=Commands, context_settings=HELP_OPTIONS)
+@click.version_option(package_name="hopmill")
+def main() -> None:
+    """Train node classifiers on the bundles that `pipeline run` writes."""
+
+
+@main.command()
+@click.option("--dataset", metavar="NAME", help="Default: the one most recently finished.")
+@click.option("--variant", metavar="V", help="Use the bundle of `pipeline run --variant V`.")
+@bundle_option
+@root_option
+@click.option("--model", default="conv", metavar="M", help="conv (the default) or attn.")
+@config_option
+@set_option
+@click.option(
+    "--seed", type=click.IntRange(0, 2**32), default=0, metavar="N", help="The first seed."
+)
+@click.option(
+    "--seeds", type=click.IntRange(1), default=1, metavar="COUNT", help="How many to train."
+)
+@device_option
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="RUN",
+    help="The run's folder; give it again to resume. Default: a new one in the dataset's runs/.",
+)
+@json_option
+def fit(
+    dataset: str | None,
+    variant: str | None,
+    bundle_path: Path | None,
+    root: Path,
+    model: str,
+    config: Path | None,
+    assignments: tuple[str, ...],
+    seed: int,
+    seeds: int,
+    device: str | None,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    """Train a model, choose its epoch on the validation split, and score it."""
+    _require_torch()
+    from hopmill.settings import check_known, parse_assignments, read_yaml
+    from trainer.bundle import Bundle
+    from trainer.datasets import find_bundle, find_dataset, owner_of
+    from trainer.devices import choose_device
+    from trainer.fit import Fit
+    from trainer.models import MODELS
+    from trainer.runs import Run, new_run
+
+    check_known(model, MODELS, "model")
+    if bundle_path is None:
+        folder = find_dataset(root, dataset)
+        bundle_path = find_bundle(folder, MODELS[model].bundle_kind, variant)
+    elif dataset is None and variant is None:
+        folder = owner_of(root, bundle_path)
+    else:
+        raise InputError("Give either --bundle, or --dataset and --variant.")
+    overrides = (read_yaml(config) if config else {}) | parse_assignments(assignments)
+    job = Fit(Bundle(bundle_path), model, overrides, choose_device(device))
+    run = Run(out) if out else new_run(folder, model)
+    _report(job.run(run, range(seed, seed + seeds), root), as_json)
+
+
+@main.command()
+@run_argument
+@bundle_option
+@root_option
+@device_option
+@json_option
+def evaluate(
+    run_name: str | None, bundle_path: Path | None, root: Path, device: str | None, as_json: bool
+) -> None:
+    """Score RUN, by default the latest, on the validation and test splits."""
+    _require_torch()
+    from trainer.devices import choose_device
+    from trainer.evaluate import evaluate
+    from trainer.runs import find_finished_run
+
+    run = find_finished_run(root, run_name)
+    _report(evaluate(run, run.open_bundle(bundle_path), choose_device(device)), as_json)
+
+
+@main.command()
+@run_argument
+@bundle_option
+@root_option
+@device_option
+@click.option(
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A .parquet or .csv file.",
+)
+def predict(
+    run_name: str | None, bundle_path: Path | None, root: Path, device: str | None, output: Path
+) -> None:
+    """Write the prediction of RUN, by default the latest, for each node of the bundle."""
+    _require_torch()
+    from trainer.devices import choose_device
+    from trainer.predict import predict
+    from trainer.runs import find_finished_run
+
+    run = find_finished_run(root, run_name)
+    count = predict(run, run.open_bundle(bundle_path), choose_device(device), output)
+    click.echo(f"Wrote {count:,} predictions of {run.path} to {output}.")
+
+
+def _require_torch() -> None:
+    if find_spec("torch") is None:
+        raise HopmillError(
+            "The trainer needs PyTorch. Install Hopmill with its extra, hopmill[trainer], or run:\n"
+            "  pip install torch"
+        )
+
+
+def _report(result: dict[str, Any], as_json: bool) -> None:
+    from trainer.evaluate import summarise
+
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(summarise(result))

@@ -1,0 +1,36 @@
+"""The settings of training that every model shares."""
+
+import math
+from typing import Self
+
+from pydantic import Field
+
+from hopmill.settings import Settings
+
+# Below this many rows, a step's fixed cost outweighs its arithmetic.
+MIN_BATCH_SIZE = 64
+MAX_BATCH_SIZE = 8192
+PATIENCE_STEPS = 400
+MIN_PATIENCE = 8
+MAX_PATIENCE = 60
+
+
+class TrainSettings(Settings):
+    learning_rate: float = Field(default=2e-3, gt=0)
+    weight_decay: float = Field(default=0.01, ge=0)
+    averaging: float = Field(default=0.98, ge=0, lt=1)
+    epochs: int = Field(default=500, ge=1)
+    batch_size: int | None = Field(default=None, ge=1)
+    patience: int | None = Field(default=None, ge=1)
+
+    def adapted(self, num_train: int) -> Self:
+        """Fill in the batch size and the patience that suit a training set of this size.
+
+        The batch grows with the square root of the set, so a larger set takes both larger and more
+        steps. Patience is a roughly constant number of steps, counted in epochs.
+        """
+        power_of_two = 2 ** round(math.log2(4 * math.sqrt(num_train)))
+        batch_size = self.batch_size or min(max(power_of_two, MIN_BATCH_SIZE), MAX_BATCH_SIZE)
+        epochs = math.ceil(PATIENCE_STEPS / math.ceil(num_train / batch_size))
+        patience = self.patience or min(max(epochs, MIN_PATIENCE), MAX_PATIENCE)
+        return self.model_copy(update={"batch_size": batch_size, "patience": patience})

@@ -1,0 +1,52 @@
+"""Finds the bundle that `trainer fit` is meant to train on."""
+
+import shlex
+from pathlib import Path
+
+from hopmill.errors import InputError
+from hopmill.layout import DatasetFolder, dataset_name, latest_dataset
+from hopmill.progress import say
+
+
+def find_dataset(root: Path, dataset: str | None) -> DatasetFolder:
+    if dataset is None:
+        latest = latest_dataset(root)
+        if latest is None:
+            raise InputError(
+                f"No finished dataset is under {root}. Give --root or --bundle, or make one:\n"
+                "  pipeline run --dataset synthetic:demo"
+            )
+        say(f"Using {latest.name}, the dataset most recently finished under {root}.")
+        return latest
+    folder = DatasetFolder(root / dataset_name(dataset))
+    if not folder.path.is_dir():
+        names = sorted(bundles.parent.name for bundles in root.glob("*/bundles"))
+        raise InputError(
+            f"No dataset named {folder.name} is under {root}, which has "
+            f"{', '.join(names) or 'none'}. To make it:\n"
+            f"  pipeline run --dataset {shlex.quote(dataset)}"
+        )
+    return folder
+
+
+def find_bundle(folder: DatasetFolder, kind: str, variant: str | None) -> Path:
+    path = folder.bundle(kind, variant)
+    if folder.rebuild_marker(kind, variant).exists():
+        raise InputError(
+            f"A rebuild of {path} was started and not finished. Repeat that `pipeline run` or, "
+            f"to train on the old bundle, give --bundle {shlex.quote(str(path))}."
+        )
+    if not path.is_dir():
+        variants = sorted(
+            other.name.removeprefix(f"{kind}-") for other in folder.bundles.glob(f"{kind}-*")
+        )
+        advice = f", or give one of its variants: {', '.join(variants)}" if variants else ""
+        raise InputError(f"{path} does not exist. Finish `pipeline run` for {folder.name}{advice}.")
+    return path
+
+
+def owner_of(root: Path, bundle: Path) -> DatasetFolder:
+    """The dataset that keeps the runs on a bundle that was named by its path."""
+    bundle = bundle.resolve()
+    in_dataset = bundle.parent.name == "bundles"
+    return DatasetFolder(root / (bundle.parent.parent.name if in_dataset else bundle.name))

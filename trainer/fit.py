@@ -1,0 +1,118 @@
+"""`trainer fit`: trains each seed of a run, then scores the run."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hopmill import locks
+from hopmill.errors import InputError
+from hopmill.files import write_json
+from hopmill.progress import say
+from hopmill.settings import validate
+from trainer.bundle import Bundle, Split
+from trainer.checkpoint import Checkpoint, load_state, save_state
+from trainer.devices import describe_hardware
+from trainer.evaluate import evaluate, scorable_rows
+from trainer.metrics import METRICS
+from trainer.models import MODELS
+from trainer.runs import Run, RunRecord, reference
+from trainer.training import Training
+
+REPORT_INTERVAL_S = 5.0
+
+
+class Fit:
+    """Checks all that it can on construction, so that a refused run leaves no folder behind."""
+
+    def __init__(
+        self, bundle: Bundle, model: str, overrides: Mapping[str, Any], device: torch.device
+    ) -> None:
+        self._bundle, self._model, self._device = bundle, model, device
+        settings = validate(MODELS[model].settings_type, overrides)
+        MODELS[model](settings, bundle.manifest)  # Refuses settings that the bundle cannot serve.
+        bundle.verify()
+        self._train_rows = bundle.labelled_rows(Split.TRAIN)
+        self._valid_rows = scorable_rows(bundle, Split.VALID)
+        if len(bundle.manifest.classes) < 2:
+            raise InputError(f"The labels in {bundle.path} have fewer than two classes.")
+        if not len(self._train_rows):
+            raise InputError(f"{bundle.path} has no labelled training node.")
+        if not len(self._valid_rows):
+            raise InputError(
+                f"{bundle.path} has no labelled validation nodes, or they are all of one class "
+                "out of two. They are needed to choose the model: change the split."
+            )
+        self._settings = settings.adapted(len(self._train_rows))
+
+    def run(self, run: Run, seeds: Sequence[int], root: Path) -> dict[str, Any]:
+        with locks.writing(run.path):
+            run.begin(
+                RunRecord(
+                    model=self._model,
+                    settings=self._settings.model_dump(),
+                    seeds=list(seeds),
+                    bundle_fingerprint=self._bundle.manifest.fingerprint,
+                    bundle=reference(self._bundle.path, run.path, root),
+                )
+            )
+            say(
+                f"Training {self._model} on {len(self._train_rows):,} nodes, on {self._device}, "
+                f"in batches of {self._settings.batch_size:,}.\n"
+                f"If this stops, repeat the command with --out {run.path} to go on."
+            )
+            for seed in seeds:
+                if run.checkpoint_path(seed).exists():
+                    say(f"seed {seed}: already trained")
+                else:
+                    self._train(run, seed)
+                run.resume_path(seed).unlink(missing_ok=True)
+            result = evaluate(run, self._bundle, self._device)
+            result["hardware"] = describe_hardware(self._device)
+            write_json(run.metrics_path, result)
+        run.mark_latest(root)
+        return result
+
+    def _train(self, run: Run, seed: int) -> None:
+        manifest = self._bundle.manifest
+        torch.manual_seed(seed)
+        model = MODELS[self._model](self._settings, manifest)
+        model.fit_scaling(self._bundle, self._train_rows)
+        model.to(self._device)
+        training = Training(
+            model, self._settings, self._bundle, self._train_rows, self._valid_rows, seed
+        )
+        if run.resume_path(seed).exists():
+            training.load_state_dict(load_state(run.resume_path(seed)))
+            say(f"seed {seed}: resuming after epoch {len(training.history.epochs)}")
+
+        history, metric = training.history, METRICS[manifest.task]
+        reported = time.monotonic()
+        while not training.finished:
+            training.run_epoch()
+            if time.monotonic() - reported >= REPORT_INTERVAL_S:
+                save_state(run.resume_path(seed), training.state_dict())
+                reported, last = time.monotonic(), history.epochs[-1]
+                say(
+                    f"seed {seed}, epoch {len(history.epochs)}: loss {last['train_loss']:.4f}, "
+                    f"valid {metric} {last['valid']:.4f}"
+                )
+
+        checkpoint = Checkpoint(
+            model=self._model,
+            settings=self._settings.model_dump(),
+            manifest=manifest.model_dump(),
+            weights=history.best_weights,
+            seed=seed,
+            valid=history.epochs[history.best_epoch]["valid"],
+            best_epoch=history.best_epoch + 1,
+            epochs=len(history.epochs),
+        )
+        write_json(run.history_path(seed), history.epochs)
+        checkpoint.save(run.checkpoint_path(seed))
+        say(
+            f"seed {seed}: kept epoch {checkpoint.best_epoch} of {checkpoint.epochs}, "
+            f"valid {metric} {checkpoint.valid:.4f}"
+        )

@@ -1,0 +1,49 @@
+"""What the training loop needs of a model."""
+
+from abc import ABC, abstractmethod
+from itertools import zip_longest
+from typing import ClassVar
+
+from torch import nn
+
+from trainer.batches import Batches, Rows
+from trainer.bundle import Bundle, Manifest
+from trainer.config import TrainSettings
+
+
+class Model(nn.Module, ABC):
+    """Maps a batch's inputs to logits, (batch, classes)."""
+
+    bundle_kind: ClassVar[str]
+    settings_type: ClassVar[type[TrainSettings]]
+    input_settings: ClassVar[tuple[str, ...]]  # The pipeline's, that give its inputs their meaning.
+
+    def __init__(self, settings: TrainSettings, manifest: Manifest) -> None:
+        """Size the layers for the bundle that `manifest` describes."""
+        super().__init__()
+
+    @abstractmethod
+    def batches(self, bundle: Bundle) -> Batches:
+        """The source of this model's inputs."""
+
+    @abstractmethod
+    def fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
+        """Measure the inputs' statistics. They are buffers, so the checkpoint keeps them."""
+
+    def input_differences(self, trained_on: Manifest, offered: Manifest) -> list[str]:
+        """Why the trained model cannot read the offered bundle. Empty when it can."""
+        if offered.kind != trained_on.kind:
+            return [f"it is a {offered.kind} bundle, not a {trained_on.kind} one"]
+        differences = [
+            f"{key} is {offered.settings[key]}, not {trained_on.settings[key]}"
+            for key in self.input_settings
+            if offered.settings[key] != trained_on.settings[key]
+        ]
+        for found, expected in zip_longest(offered.feature_names, trained_on.feature_names):
+            if found != expected:
+                differences.append(
+                    f"it has {len(offered.feature_names)} features and the model "
+                    f"{len(trained_on.feature_names)}, starting to differ at {expected or found}"
+                )
+                break
+        return differences

@@ -1,0 +1,130 @@
+"""A run's folder: its settings, one checkpoint a seed, and its metrics."""
+
+import os
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from hopmill.errors import InputError
+from hopmill.files import write_text
+from hopmill.layout import DatasetFolder
+from trainer.bundle import Bundle
+
+LATEST_RUN_NAME = ".latest-run"
+
+
+class RunRecord(BaseModel):
+    model: str
+    settings: dict[str, Any]
+    seeds: list[int]
+    bundle_fingerprint: str
+    bundle: str
+
+    def identity(self) -> dict[str, Any]:
+        """What must agree for a second `fit` to be the same run."""
+        return {"model": self.model, "bundle": self.bundle_fingerprint, **self.settings}
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics_path = path / "metrics.json"
+        self._record_path = path / "settings.json"
+
+    def checkpoint_path(self, seed: int) -> Path:
+        return self.path / f"seed-{seed}" / "checkpoint.pt"
+
+    def resume_path(self, seed: int) -> Path:
+        return self.path / f"seed-{seed}" / "resume.pt"
+
+    def history_path(self, seed: int) -> Path:
+        return self.path / f"seed-{seed}" / "history.json"
+
+    def exists(self) -> bool:
+        return self._record_path.is_file()
+
+    def record(self) -> RunRecord:
+        try:
+            return RunRecord.model_validate_json(self._record_path.read_bytes())
+        except ValidationError as error:
+            raise InputError(f"{self._record_path} is not the record of a run.") from error
+
+    def begin(self, record: RunRecord) -> None:
+        """Start the run or take it up again. Never writes over anything else."""
+        if self.exists():
+            earlier = self.record()
+            old, new = earlier.identity(), record.identity()
+            changes = [
+                f"{key} was {old.get(key)}, and is now {value}"
+                for key, value in new.items()
+                if old.get(key) != value
+            ]
+            if not set(earlier.seeds) <= set(record.seeds):
+                changes.append(f"its seeds were {earlier.seeds}, and are now {record.seeds}")
+            if changes:
+                raise InputError(
+                    f"{self.path} holds another run: {'; '.join(changes)}. Give another --out."
+                )
+        elif any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            raise InputError(f"{self.path} holds other files. Give --out a new or empty folder.")
+        write_text(self._record_path, record.model_dump_json(indent=2))
+
+    def open_bundle(self, named: Path | None) -> Bundle:
+        """The bundle at `named`, or else the very one that the run trained on."""
+        record = self.record()
+        path = named or Path(os.path.normpath(self.path.resolve() / record.bundle))
+        if named is None and not path.is_dir():
+            raise InputError(f"This run's bundle is no longer at {path}. Give it with --bundle.")
+        bundle = Bundle(path)
+        if named is None and bundle.manifest.fingerprint != record.bundle_fingerprint:
+            raise InputError(
+                f"{path} has been rebuilt since this run trained on it. Train again or, to apply "
+                "the run to it anyway, give it with --bundle."
+            )
+        bundle.verify()
+        return bundle
+
+    def mark_latest(self, root: Path) -> None:
+        write_text(root / LATEST_RUN_NAME, reference(self.path, root, root))
+
+
+def reference(target: Path, start: Path, root: Path) -> str:
+    """A path to `target` from `start` that stays true when the root is moved."""
+    target, start, root = target.resolve(), start.resolve(), root.resolve()
+    move_together = target.is_relative_to(root) and start.is_relative_to(root)
+    return os.path.relpath(target, start) if move_together else str(target)
+
+
+def new_run(folder: DatasetFolder, model: str) -> Run:
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{model}"
+    for attempt in count(1):
+        path = folder.runs / (name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return Run(path)
+
+
+def find_finished_run(root: Path, name: str | None) -> Run:
+    """The run at a path, or with a name under the root, or else the latest."""
+    if name is None:
+        if not (root / LATEST_RUN_NAME).is_file():
+            raise InputError(f"No run has finished under {root}. Start with `trainer fit`.")
+        name = str(root.resolve() / (root / LATEST_RUN_NAME).read_text())
+    run = Run(Path(name))
+    if not run.exists():
+        matches = [path for path in root.glob("*/runs/*") if path.name == name]
+        if len(matches) > 1:
+            raise InputError(f"Several runs are named {name}: {', '.join(map(str, matches))}.")
+        if not matches or not (run := Run(matches[0])).exists():
+            raise InputError(f"{name} is neither a run's folder nor a run's name under {root}.")
+    if not all(run.checkpoint_path(seed).is_file() for seed in run.record().seeds):
+        raise InputError(
+            f"{run.path} has not finished. Repeat its `trainer fit` with --out {run.path}."
+        )
+    return run

@@ -1,0 +1,121 @@
+"""The training loop of one seed."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.swa_utils import AveragedModel
+
+from hopmill.errors import HopmillError
+from trainer.batches import Rows
+from trainer.bundle import Bundle
+from trainer.config import TrainSettings
+from trainer.inference import score_rows
+from trainer.metrics import METRICS, mean_loss
+from trainer.models.base import Model
+
+
+@dataclass
+class History:
+    """One entry an epoch, and the weights of the epoch that validated best."""
+
+    epochs: list[dict[str, float]] = field(default_factory=list)
+    best_epoch: int = 0
+    best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+class Training:
+    """Trains on the training rows and chooses on the validation rows. It is given no others."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: TrainSettings,
+        bundle: Bundle,
+        train_rows: Rows,
+        valid_rows: Rows,
+        seed: int,
+    ) -> None:
+        assert settings.batch_size is not None, "settings must be adapted first"
+        assert settings.patience is not None
+        self.history = History()
+        self._model, self._bundle, self._seed = model, bundle, seed
+        self._train_rows, self._valid_rows = train_rows, valid_rows
+        self._batch_size, self._patience = settings.batch_size, settings.patience
+        self._max_epochs = settings.epochs
+        self._device = next(model.parameters()).device
+        self._optimizer = torch.optim.AdamW(
+            model.parameters(),
+            lr=settings.learning_rate,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        # A moving average of the weights is what gets validated and kept: it has less of the
+        # steps' noise, so that the best epoch is less often just the luckiest.
+        self._averaged = AveragedModel(
+            model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(settings.averaging)
+        )
+
+    @property
+    def finished(self) -> bool:
+        epochs = len(self.history.epochs)
+        return epochs >= min(self._max_epochs, self.history.best_epoch + 1 + self._patience)
+
+    def run_epoch(self) -> None:
+        history, task = self.history, self._bundle.manifest.task
+        train_loss = self._train(epoch=len(history.epochs))
+        averaged = self._averaged.module
+        assert isinstance(averaged, Model)
+        valid = score_rows(averaged, self._bundle, self._valid_rows)
+        history.epochs.append(
+            {"train_loss": train_loss, "valid_loss": valid["loss"], "valid": valid[METRICS[task]]}
+        )
+        best = history.epochs[history.best_epoch]
+        if _rank(history.epochs[-1]) >= _rank(best):
+            history.best_epoch = len(history.epochs) - 1
+            history.best_weights = {
+                name: value.to("cpu", copy=True) for name, value in averaged.state_dict().items()
+            }
+
+    def _train(self, epoch: int) -> float:
+        # Seeded for each epoch, so that a resumed run sees the same batches and dropout.
+        rng = np.random.default_rng([self._seed, epoch])
+        torch.manual_seed(int(rng.integers(2**63)))
+        task, labels = self._bundle.manifest.task, self._bundle.array("labels")
+        total = torch.zeros((), device=self._device)
+        self._model.train()
+        for batch in self._model.batches(self._bundle)(self._train_rows, self._batch_size, rng):
+            logits = self._model(*(tensor.to(self._device) for tensor in batch.inputs))
+            loss = mean_loss(task, logits, torch.from_numpy(labels[batch.rows]).to(self._device))
+            self._optimizer.zero_grad()
+            loss.backward()
+            self._optimizer.step()
+            self._averaged.update_parameters(self._model)
+            total += loss.detach() * len(batch.rows)
+        if not math.isfinite(total.item()):
+            raise HopmillError(
+                f"The loss is no longer finite in epoch {epoch + 1}. Lower learning_rate or, "
+                "with inputs=raw, use fewer hops."
+            )
+        return total.item() / len(self._train_rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self._model.state_dict(),
+            "averaged": self._averaged.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "history": vars(self.history),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._model.load_state_dict(state["model"])
+        self._averaged.load_state_dict(state["averaged"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self.history = History(**state["history"])
+
+
+def _rank(epoch: dict[str, float]) -> tuple[float, float]:
+    # A small validation set often ties on the metric.
+    return epoch["valid"], -epoch["valid_loss"]
