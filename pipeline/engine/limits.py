@@ -10,10 +10,10 @@ import psutil
 PROC = Path("/proc/self")
 
 
-def memory_limit_bytes(proc: Path = PROC) -> int:
+def memory_limit_bytes() -> int:
     """The most that this process could use before it is killed."""
     limits = [psutil.virtual_memory().total]
-    for group in _cgroups("memory", proc):
+    for group in _cgroups("memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     # SLURM counts in MiB, and writes 0 for "the whole node".
     limits.append(_slurm("SLURM_MEM_PER_NODE") << 20)
@@ -25,10 +25,10 @@ def available_memory_bytes() -> int:
     return min(memory_limit_bytes(), psutil.virtual_memory().available)
 
 
-def core_limit(proc: Path = PROC) -> int:
+def core_limit() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
-    for group in _cgroups("cpu", proc):
+    for group in _cgroups("cpu"):
         version_1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
         for quota_and_period in (_numbers(group / "cpu.max"), version_1):
             if len(quota_and_period) == 2:
@@ -37,12 +37,12 @@ def core_limit(proc: Path = PROC) -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def _cgroups(controller: str, proc: Path) -> Iterator[Path]:
+def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroups, v1 and v2, and of their parents."""
-    if not (proc / "cgroup").exists():
+    if not (PROC / "cgroup").exists():
         return
-    memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
-    for line in (proc / "mountinfo").read_text().splitlines():
+    memberships = [line.split(":", 2) for line in (PROC / "cgroup").read_text().splitlines()]
+    for line in (PROC / "mountinfo").read_text().splitlines():
         fields = line.split()
         mounted, mount_point = fields[3], Path(fields[4])
         file_system, options = fields[fields.index("-") + 1], fields[-1].split(",")

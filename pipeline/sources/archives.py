@@ -65,7 +65,9 @@ class FileBytes(Bytes):
         with self.path.open("rb") as file:
             file.seek(offset)
             if file.readinto(buffer) < len(buffer):
-                raise DamagedFileError(self.name, "became shorter while it was being read")
+                raise InputError(
+                    f"{self.name} changed while it was being read. Repeat the command."
+                )
 
 
 class _Member(Bytes):

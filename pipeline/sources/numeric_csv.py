@@ -77,6 +77,8 @@ class CsvTable:
             return False
         self._first_row += len(self._parsed)
         parsed = _parse(text, self.columns)
+        if parsed is None:  # Arrow skips only the blank lines that are quite empty.
+            parsed = _parse(b"\n".join(filter(bytes.strip, text.splitlines())), self.columns)
         if parsed is None:
             raise InputError(self._find_bad_line())
         self._parsed = parsed
@@ -108,7 +110,7 @@ class CsvTable:
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         """The lines that are not blank, each with its number."""
         lines = (line for text in self._texts() for line in text.splitlines())
-        return ((number, line) for number, line in enumerate(lines, start=1) if line)
+        return ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
 
     def _texts(self) -> Iterator[bytes]:
         """The text in pieces that end where a line ends."""
@@ -138,7 +140,7 @@ def _parse(text: bytes, columns: int) -> NDArray[np.float64] | None:
     import pyarrow as pa  # Only text input pays for this import, in time and in memory.
     from pyarrow import csv
 
-    if not text.strip(b"\r\n"):
+    if not text.strip():
         return np.empty((0, columns))
     names = [str(column) for column in range(columns)]
     pool = pa.system_memory_pool()  # Arrow's own pool keeps what it frees.

@@ -1,0 +1,63 @@
+"""What the benchmarks share: scratch space, whole processes, and targets."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from pipeline.engine.limits import core_limit
+
+PRODUCTS = "synthetic:products,features=128"
+
+
+@contextmanager
+def scratch(needed_gb: int) -> Iterator[Path]:
+    """A folder under $TMPDIR that is deleted afterwards."""
+    memory_gib = psutil.virtual_memory().total / 2**30
+    print(f"{platform.machine()}, {core_limit()} cores, {memory_gib:.0f} GiB", flush=True)
+    with tempfile.TemporaryDirectory(prefix="hopmill-") as folder:
+        if shutil.disk_usage(folder).free < needed_gb * 10**9:
+            sys.exit(f"This needs {needed_gb} GB free in {folder}. Point TMPDIR elsewhere.")
+        yield Path(folder)
+
+
+@dataclass(frozen=True)
+class Finished:
+    report: Any  # None if it was killed.
+    seconds: float
+    peak_bytes: int
+
+
+class Command:
+    """`pipeline` or `trainer` as a process. Its peak counts this one's, which must stay small."""
+
+    def __init__(self, program: str, *arguments: object) -> None:
+        self._started = time.monotonic()
+        command = [sys.executable, "-m", program, *map(str, arguments), "--json"]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
+
+    def finish(self) -> Finished:
+        output = self.process.stdout.read()
+        _, status, usage = os.wait4(self.process.pid, 0)
+        self.process.returncode = os.waitstatus_to_exitcode(status)
+        if self.process.returncode > 0:
+            sys.exit(f"{self.process.args} failed.")
+        report = json.loads(output) if output else None
+        return Finished(report, time.monotonic() - self._started, usage.ru_maxrss * 1024)
+
+
+def conclude(targets: dict[str, bool]) -> None:
+    for target, is_met in targets.items():
+        print(f"{'met' if is_met else 'MISSED'}: {target}")
+    sys.exit(0 if all(targets.values()) else 1)

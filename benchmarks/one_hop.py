@@ -1,0 +1,84 @@
+"""One hop, A @ X, in memory, beside SciPy and torch's `embedding_bag`.
+
+python -m benchmarks.one_hop
+"""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from benchmarks.harness import PRODUCTS, Command, conclude, scratch
+from pipeline.engine.builds import Build
+from pipeline.engine.limits import core_limit
+from pipeline.kernels.hops import LINE_COLUMNS, aligned_zeros, propagate
+from pipeline.sources.synthetic import SyntheticSource
+from pipeline.stages.csr import StoredCsr
+
+ROUNDS = 7
+SCIPY_ROUNDS = 2
+MOST_RATIO = 1.15
+
+
+def main() -> None:
+    with scratch(needed_gb=5) as root:
+        options = ["--dataset", PRODUCTS, "--name", "graph", "--root", root]
+        Command("pipeline", "run", "--stage", "csr", *options).finish()
+        csr = StoredCsr.of(Build.open(root / "graph" / "store" / "csr"))
+        blocks = [csr.read(block) for block in csr.blocks]
+    graph = SyntheticSource(PRODUCTS).graph
+    nodes, columns = graph.shape.nodes, graph.shape.features
+    # All three read the same aligned features, and each allocates its own output.
+    features = aligned_zeros(nodes * columns).reshape(nodes, columns)
+    features[:] = graph.features.read(0, nodes)
+    indices = np.concatenate([block_indices for _, block_indices in blocks])
+    degrees = np.concatenate([np.diff(block_indptr) for block_indptr, _ in blocks])
+    indptr = np.concatenate([[0], degrees.cumsum()]).astype(np.int32)
+    matrix = sparse.csr_array((np.ones(len(indices), np.float32), indices, indptr))
+    tensors = [torch.from_numpy(array) for array in (indices, features, indptr[:-1])]
+    torch.set_num_threads(core_limit())
+
+    def one_block(block: int) -> np.ndarray:
+        rows = np.arange(csr.row_starts[block], csr.row_starts[block + 1])
+        out = np.empty((columns // LINE_COLUMNS, len(rows), LINE_COLUMNS), np.float32)
+        assert propagate(*blocks[block], rows, False, np.ones(len(rows)), features, out)
+        return out
+
+    def hopmill() -> list[np.ndarray]:
+        with ThreadPoolExecutor(core_limit()) as pool:
+            return list(pool.map(one_block, csr.blocks))
+
+    peers = {
+        "Hopmill": hopmill,
+        "embedding_bag": lambda: torch.nn.functional.embedding_bag(*tensors, mode="sum"),
+        "SciPy": lambda: matrix @ features,
+    }
+    ours, expected = np.vstack([np.hstack(list(out)) for out in hopmill()]), peers["SciPy"]()
+    for found in (ours, peers["embedding_bag"]().numpy()):
+        assert (np.abs(found - expected).max(axis=1) <= 1e-5 * degrees).all()
+    del ours, expected, found
+
+    seconds = {name: [] for name in peers}
+    for round_number in range(ROUNDS):  # In turns, so that a slow spell falls on all alike.
+        for name, multiply in peers.items():
+            if name != "SciPy" or round_number < SCIPY_ROUNDS:
+                started = time.perf_counter()
+                result = multiply()
+                seconds[name].append(time.perf_counter() - started)
+                del result
+
+    print(f"{PRODUCTS}: {nodes:,} nodes, {len(indices):,} entries")
+    ratios = {
+        name: median(times) / median(seconds["embedding_bag"]) for name, times in seconds.items()
+    }
+    for name, times in seconds.items():
+        spread = f"{min(times):.2f} to {max(times):.2f}"
+        print(f"{name:<14} {median(times):6.2f} s ({spread}), ratio {ratios[name]:.2f}")
+    conclude({f"at most {MOST_RATIO} times embedding_bag": ratios["Hopmill"] <= MOST_RATIO})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Runs the two commands: in this process, for speed, or as real processes."""
+
+import hashlib
+import json
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+from click.testing import CliRunner
+
+from pipeline.cli import main as pipeline
+from pipeline.stages.neighbor2seq.sizing import Sizing
+from trainer.cli import main as trainer
+
+# Cuts a graph of a hundred nodes into several blocks and lanes, as a large one is.
+SMALL_CHUNKS = {"store.chunk_bytes": 2048}
+PROGRAMS = {"pipeline": pipeline, "trainer": trainer}
+
+
+def assignments(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+class Hopmill:
+    def __init__(self, root):
+        self.root = root
+
+    def invoke(self, program, *arguments, status=0):
+        result = CliRunner().invoke(
+            PROGRAMS[program],
+            [*map(str, arguments)],
+            env={"HOPMILL_ROOT": str(self.root)},
+            catch_exceptions=False,
+        )
+        assert status in (None, result.exit_code), result.output
+        return result
+
+    def pipeline(self, command, dataset, *options, settings=None, status=0):
+        """The JSON report or, when the command is meant to fail, its message."""
+        settings = assignments(SMALL_CHUNKS | (settings or {}))
+        arguments = [command, "--dataset", dataset, "--json", *settings, *options]
+        return self._outcome(self.invoke("pipeline", *arguments, status=status))
+
+    def run(self, dataset, *options, **keywords):
+        return self.pipeline("run", dataset, *options, **keywords)
+
+    def states(self, dataset, *options, **keywords):
+        report = self.pipeline("status", dataset, *options, **keywords)
+        return {name: stage["state"] for name, stage in report["stages"].items()}
+
+    def trainer(self, *arguments, settings=None, status=0):
+        options = [*assignments(settings or {}), "--json"]
+        return self._outcome(self.invoke("trainer", *arguments, *options, status=status))
+
+    def least_budget(self, dataset, **keywords):
+        """The budget that the refusal of a smaller one names."""
+        message = self.pipeline("plan", dataset, "--memory", "1MB", status=2, **keywords)
+        return re.search(r"works is --memory (\S+)\.", message)[1]
+
+    def start(self, program, *arguments, **keywords):
+        command = [sys.executable, "-m", program, *map(str, arguments), "--root", str(self.root)]
+        return subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **keywords
+        )
+
+    def bundle(self, name="toy", variant=None):
+        return self.root / name / "bundles" / (f"hops-{variant}" if variant else "hops")
+
+    def store(self, name="toy"):
+        return self.root / name / "store"
+
+    @staticmethod
+    def _outcome(result):
+        if result.exit_code:
+            assert result.stdout == ""
+            return result.stderr
+        return json.loads(result.stdout)
+
+
+def ran(report):
+    """The stages that ran any unit."""
+    return [name for name, stage in report["stages"].items() if stage["units_run"]]
+
+
+def digests(folder):
+    return {
+        str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+
+
+@contextmanager
+def slabs_of(lanes):
+    """What a tight budget does to a large graph. A toy's whole slab is smaller than any margin."""
+    with mock.patch.object(Sizing, "lanes_per_slab", return_value=lanes):
+        yield

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from scipy import sparse
+
+from pipeline.kernels.csr import COLUMN_BITS, compress_entries
+from pipeline.kernels.hops import aligned_zeros, padded_width, propagate
+from pipeline.stages.csr import cut_blocks
+
+
+def multiply(matrix, values, lane_columns, index_dtype=np.int32):
+    rows, (nodes, columns) = matrix.shape[0], values.shape
+    slab = aligned_zeros(nodes * padded_width(columns)).reshape(nodes, -1)
+    slab[:, :columns] = values
+    out = np.full((columns // lane_columns, rows, lane_columns), np.nan, np.float32)
+    indptr, indices = matrix.indptr.astype(np.int64), matrix.indices.astype(index_dtype)
+    assert propagate(indptr, indices, np.arange(rows), False, np.ones(rows), slab, out)
+    return np.hstack(list(out))
+
+
+@pytest.mark.parametrize("index_dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("columns", [1, 2, 3, 7, 9, *range(16, 129, 16), 144, 400])
+def test_every_slab_width_matches_scipy(columns, index_dtype):
+    rng = np.random.default_rng(columns)
+    dense = rng.random((60, 500)) < rng.choice([0, 0.01, 0.3, 1], size=(60, 1))
+    matrix, values = sparse.csr_array(dense.astype(float)), rng.random((500, columns), np.float32)
+    product = multiply(matrix, values, min(columns, 16), index_dtype)
+    np.testing.assert_allclose(product, matrix @ values, rtol=1e-6)
+
+
+def test_a_hub_of_a_million_neighbours_loses_no_more_than_a_short_row():
+    values = np.full((1_000_000, 1), 0.1, np.float32)
+    assert abs(values.cumsum(dtype=np.float32)[-1] / 100_000 - 1) > 5e-3  # A plain sum's error.
+    hub = sparse.csr_array(np.ones((1, len(values))))
+    assert multiply(hub, values, 1)[0, 0] == pytest.approx(100_000, rel=2e-6)
+
+
+def test_columns_past_32_bits_survive_sorting():
+    entries = np.array([2**33 + 5, 2**33 + 5, 2 << COLUMN_BITS | 2**35])
+    indptr, indices = np.zeros(5, np.int64), np.zeros(3, np.int64)
+    compress_entries(entries, indptr, indices)
+    assert indptr.tolist() == [0, 1, 1, 2, 2]
+    assert indices[:2].tolist() == [2**33 + 5, 2**35]
+
+
+def test_blocks_respect_both_limits_and_isolate_a_hub():
+    entries = np.array([4, 4, 4, 50, 0, 0, 0, 0, 1])
+    assert cut_blocks(entries, most_entries=10, most_bins=3).tolist() == [0, 2, 3, 4, 7, 9]
+
+
+def test_blocks_are_cut_correctly_past_32_bit_offsets():
+    assert cut_blocks(np.full(6, 2**29), most_entries=2**30, most_bins=9).tolist() == [0, 2, 4, 6]

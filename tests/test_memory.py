@@ -1,0 +1,104 @@
+"""The budget, and the limits that its default follows."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from pydantic import ByteSize, TypeAdapter
+
+from pipeline.engine import limits
+from tests.support.commands import assignments
+
+GB = 10**9
+# A process's peak counts that of the one it was forked from, so a small one has to start it.
+PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "pipeline", *sys.argv[1:]], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux")
+def test_the_least_budget_holds_with_features_larger_than_it(hopmill, tmp_path):
+    dataset = "synthetic:products,nodes=500000,edges=4000000,features=256,targets=9000"
+    chosen = {"store.chunk_bytes": "16MiB", "neighbor2seq.operator": "symmetric"}
+    least = hopmill.least_budget(dataset, settings=chosen)
+    options = ["--dataset", dataset, "--root", hopmill.root, "--memory", least]
+    peak_bytes = subprocess.check_output(
+        [sys.executable, "-c", PRINT_PEAK, "run", *options, *assignments(chosen)],
+        env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cold")},  # Compiling counts too.
+    )
+    assert int(peak_bytes) <= TypeAdapter(ByteSize).validate_python(least) < 500_000 * 256 * 4
+
+
+def test_a_budget_too_small_is_refused_before_any_work(hopmill, raw):
+    assert "The least that works is --memory" in hopmill.run(raw, "--memory", "1MB", status=2)
+    assert set(hopmill.states(raw).values()) == {"missing"}
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """A host of 64 GB and 32 cores, and a function that puts this process in a cgroup."""
+    memory = SimpleNamespace(total=64 * GB, available=60 * GB)
+    monkeypatch.setattr(limits.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
+    monkeypatch.setattr(limits, "PROC", tmp_path)
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+
+    def join(version, files, mounted="/"):
+        groups = "0::/jobs/1" if version == 2 else "4:memory:/jobs/1\n3:cpu,cpuacct:/jobs/1"
+        kinds = ["cgroup2 none rw"] if version == 2 else ["cgroup x memory", "cgroup x cpu,cpuacct"]
+        mounts = (f"30 20 0:5 {mounted} {tmp_path}/fs rw shared:4 - {kind}\n" for kind in kinds)
+        (tmp_path / "cgroup").write_text(groups)
+        (tmp_path / "mountinfo").write_text("".join(mounts))
+        (tmp_path / "fs/jobs/1").mkdir(parents=True)
+        for name, content in files.items():
+            (tmp_path / "fs" / name).write_text(f"{content}\n")
+
+    return join
+
+
+@pytest.mark.parametrize(
+    ("version", "files", "mounted"),
+    [
+        (2, {"jobs/1/memory.max": 2 * GB}, "/"),
+        (2, {"jobs/1/memory.max": "max", "jobs/memory.max": 2 * GB}, "/"),
+        (1, {"jobs/1/memory.limit_in_bytes": 2**63, "jobs/memory.limit_in_bytes": 2 * GB}, "/"),
+        (1, {"memory.limit_in_bytes": 2 * GB}, "/jobs/1"),
+    ],
+)
+def test_a_cgroup_bounds_the_budget(hopmill, raw, host, version, files, mounted):
+    host(version, files, mounted)
+    assert GB < hopmill.pipeline("plan", raw)["memory_budget_bytes"] < 2 * GB
+    lines = hopmill.invoke("pipeline", "run", "--dataset", raw, "--memory", "8GB").stderr.split(
+        "\n"
+    )
+    assert "8GB is more than this process's limit of 2GB" in lines[0]
+    assert "budget 1.5GB" in lines[1]
+
+
+@pytest.mark.parametrize(
+    ("version", "files", "cores"),
+    [
+        (2, {"jobs/cpu.max": "250000 100000"}, 3),
+        (2, {"jobs/1/cpu.max": "max 100000"}, 32),
+        (1, {"jobs/cpu.cfs_quota_us": 400000, "jobs/cpu.cfs_period_us": 100000}, 4),
+        (1, {"jobs/cpu.cfs_quota_us": -1, "jobs/cpu.cfs_period_us": 100000}, 32),
+    ],
+)
+def test_a_cgroup_bounds_the_workers(host, version, files, cores):
+    host(version, files)
+    assert limits.core_limit() == cores
+
+
+def test_slurm_bounds_both(host, monkeypatch):
+    assert (limits.memory_limit_bytes(), limits.core_limit()) == (64 * GB, 32)
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "4")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "1024")
+    assert (limits.memory_limit_bytes(), limits.core_limit()) == (4 * 2**30, 4)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "2")
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2048")
+    assert (limits.memory_limit_bytes(), limits.core_limit()) == (2 * 2**30, 2)

@@ -1,0 +1,74 @@
+"""stages.yaml, its overlays, and `plan`."""
+
+import pytest
+
+from pipeline.config import STAGES_FILE, load_config
+from pipeline.stages import STAGES
+
+
+def test_stages_yaml_declares_the_stages_that_exist():
+    config = load_config("toy", None, [])
+    assert config.order([]) == list(STAGES)
+    assert config.order(["csr"]) == ["ingest", "csr"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "neighbor2seq: {hops: 5, operator: mean}",
+        "neighbor2seq.hops: 5\nneighbor2seq.operator: mean",
+        "stages: {neighbor2seq: {settings: {hops: 5, operator: mean}}}",
+        "datasets: {ogbn-products: {neighbor2seq: {hops: 5}}, other: {neighbor2seq: {hops: 9}}}\n"
+        "neighbor2seq: {hops: 4, operator: mean}",
+    ],
+)
+def test_set_overlays_config_which_overlays_the_defaults(hopmill, tmp_path, text):
+    (config := tmp_path / "mine.yaml").write_text(text)
+    chosen = {"neighbor2seq.operator": "symmetric"}
+    found = hopmill.pipeline("status", "ogbn-products", "--config", config, settings=chosen)
+    names = ("hops", "operator", "self_loops")
+    assert [found["settings"][f"neighbor2seq.{name}"] for name in names] == [5, "symmetric", True]
+
+
+def test_a_copy_of_stages_yaml_is_a_valid_config():
+    assert load_config("ogbn-products", STAGES_FILE, []) == load_config("ogbn-products", None, [])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--set", "neighbor2seq.hop=2"], "Did you mean neighbor2seq.hops?"),
+        (["--set", "direction=in"], "Did you mean csr.direction?"),
+        (["--set", "neighbor2seq.operator=sum"], "'walk', 'symmetric' or 'mean'"),
+        (["--set", "neighbor2seq.hops=-1", "--stage", "ingest"], "neighbor2seq.hops cannot be"),
+        (["--set", "hops"], "KEY=VALUE"),
+        (["--stage", "neighbour2seq"], "Did you mean neighbor2seq?"),
+        (["--memory", "lots"], "such as 8GB"),
+        (["--variant", "../up"], "--variant"),
+        (["--name", ".."], "--name"),
+    ],
+)
+def test_bad_usage_is_explained(hopmill, options, message):
+    assert message in hopmill.run("synthetic:demo", *options, status=2)
+    assert not hopmill.root.exists()
+
+
+@pytest.mark.parametrize(("size", "expected"), [("2GB", 2 * 10**9), ("1.5GiB", 3 * 2**29)])
+def test_sizes(hopmill, raw, size, expected):
+    assert hopmill.pipeline("plan", raw, "--memory", size)["memory_budget_bytes"] == expected
+
+
+def test_plan_sizes_papers100m_before_it_is_downloaded(hopmill):
+    plan = hopmill.pipeline("plan", "ogbn-papers100M", "--memory", "16GB", "--workers", 2)
+    nodes, edges = 111_059_956, 1_615_685_872
+    assert nodes * 16 * 4 < plan["peak_memory_bytes"] <= 16 * 10**9
+    assert plan["peak_disk_bytes"] > nodes * 128 * 4 + 2 * edges * 4
+    assert not hopmill.root.exists()
+
+
+def test_plan_counts_the_units_that_run(hopmill, raw):
+    planned, report = hopmill.pipeline("plan", raw), hopmill.run(raw)
+    assert planned["stages"]["ingest"]["units_total"] == report["stages"]["ingest"]["units_run"]
+    assert hopmill.pipeline("plan", raw)["peak_disk_bytes"] == 0
+    text = hopmill.invoke("pipeline", "plan", "--dataset", raw).stdout
+    assert "stale: store.chunk_bytes was 2048, now 16777216" in text

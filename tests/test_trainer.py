@@ -1,0 +1,224 @@
+"""`trainer fit`, `evaluate` and `predict`, on bundles that the pipeline wrote."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn import metrics
+
+from tests.support.commands import Hopmill
+from tests.support.graphs import flip_byte, random_graph, real_folder
+from tests.test_resume import failing_after
+from trainer import fit, training
+
+QUICK = {"epochs": 4, "hidden": 16}
+
+
+@pytest.fixture
+def ready(hopmill, raw):
+    hopmill.run(raw)
+    return hopmill
+
+
+def weights_of(run, seed=0):
+    return torch.load(Path(run) / f"seed-{seed}" / "checkpoint.pt", weights_only=True)["weights"]
+
+
+def predictions(hopmill, path, *options):
+    hopmill.invoke("trainer", "predict", "--output", path, *options)
+    return (pd.read_csv if path.suffix == ".csv" else pd.read_parquet)(path).set_index("id")
+
+
+@pytest.mark.parametrize("model", ["conv", "attn"])
+def test_the_hops_are_what_it_learns_from(hopmill, model):
+    dataset = "synthetic:demo,nodes=4000"
+    hopmill.run(dataset, settings={"store.chunk_bytes": "1MB"})
+    with_hops, alone = (
+        hopmill.trainer("fit", "--dataset", dataset, "--model", model, settings=chosen)["test"]
+        for chosen in ({"epochs": 15}, {"epochs": 15, "hops": 0})
+    )
+    assert with_hops > 0.8
+    assert alone < 0.55
+
+
+def test_default_settings_serve_coras_140_training_nodes(hopmill):
+    hopmill.run(real_folder("cora"), settings={"store.chunk_bytes": "16MiB"})
+    assert hopmill.trainer("fit")["test"] > 0.78
+
+
+def test_fit_evaluate_and_predict_agree(ready, graph, tmp_path):
+    result = ready.trainer("fit", "--seed", 5, "--seeds", 3, settings=QUICK)
+    assert result == json.loads((Path(result["run"]) / "metrics.json").read_text())
+    assert [entry["seed"] for entry in result["seeds"]] == [5, 6, 7]
+    assert result["test"] == pytest.approx(np.mean([entry["test"] for entry in result["seeds"]]))
+    assert result["parameters"] > 4 * 40 * 16
+    assert result["hardware"]["device"]
+    for name in ([], [result["run"]], [Path(result["run"]).name]):
+        assert ready.trainer("evaluate", *name)["seeds"] == result["seeds"]
+
+    best, test = max(result["seeds"], key=lambda entry: entry["valid"]), graph.splits["test"]
+    for name in ("out.csv", "out.parquet"):
+        table = predictions(ready, tmp_path / name)
+        assert list(table) == ["prediction", "probability"]
+        assert np.mean(table["prediction"][test] == graph.labels[test, 0]) == best["test"]
+        assert table["probability"].between(1 / 3, 1).all()
+
+
+def test_two_classes_give_roc_auc_and_the_positive_class_probability(hopmill, tmp_path):
+    graph = random_graph(0, classes=2, targets=120)
+    hopmill.run(graph.write_csv(tmp_path / "toy"))
+    result, test = hopmill.trainer("fit", settings=QUICK), graph.splits["test"]
+    table = predictions(hopmill, tmp_path / "out.csv").loc[test]
+    truth = graph.labels[test, 0], table["probability"]
+    assert (result["metric"], result["positive_class"]) == ("roc_auc", 1)
+    assert result["test"] == pytest.approx(metrics.roc_auc_score(*truth))
+    assert result["test_average_precision"] == pytest.approx(
+        metrics.average_precision_score(*truth)
+    )
+    assert (table["prediction"] == (table["probability"] > 0.5)).all()
+
+
+def test_several_labels_give_micro_f1_and_a_column_a_class(hopmill, graph, tmp_path):
+    graph.labels = (graph.features[:, :3] > 0).astype(float)
+    graph.labels[[graph.splits["train"][0], graph.splits["test"][0]]] = np.nan
+    hopmill.run(graph.write_csv(tmp_path / "toy"))
+    result, test = hopmill.trainer("fit", settings=QUICK), graph.splits["test"][1:]
+    table = predictions(hopmill, tmp_path / "out.parquet").loc[test]
+    chosen = table[[f"probability_{name}" for name in range(3)]].to_numpy() > 0.5
+    assert result["metric"] == "micro_f1"
+    expected = metrics.f1_score(graph.labels[test], chosen, average="micro")
+    assert result["test"] == pytest.approx(expected)
+    lists = [row.nonzero()[0].tolist() for row in chosen]
+    assert [list(row) for row in table["prediction"]] == lists
+    predictions(hopmill, tmp_path / "out.csv")
+    text = pd.read_csv(tmp_path / "out.csv", index_col="id", converters={"prediction": str})
+    assert text.loc[test, "prediction"].tolist() == [";".join(map(str, row)) for row in lists]
+
+
+def test_test_labels_have_no_effect_on_the_model(ready, graph, raw):
+    first = ready.trainer("fit", settings={"hidden": 16, "patience": 3})
+    graph.labels[graph.splits["test"]] = (graph.labels[graph.splits["test"]] + 1) % 3
+    ready.run(graph.write_csv(raw))
+    second = ready.trainer("fit", settings={"hidden": 16, "patience": 3})
+    assert first["test_loss"] != second["test_loss"]
+    torch.testing.assert_close(weights_of(first["run"]), weights_of(second["run"]), rtol=0, atol=0)
+
+
+def test_it_stops_early_and_keeps_the_epoch_that_validated_best(ready):
+    result = ready.trainer("fit", settings={"hidden": 16, "patience": 5})
+    history = json.loads((Path(result["run"]) / "seed-0" / "history.json").read_text())
+    (seed,) = result["seeds"]
+    assert len(history) == seed["epochs"] == seed["best_epoch"] + 5
+    assert result["valid"] == max(epoch["valid"] for epoch in history)
+    assert result["valid_loss"] == history[seed["best_epoch"] - 1]["valid_loss"]
+
+
+def test_fewer_hops_train_as_on_a_bundle_of_fewer_hops(ready, raw):
+    ready.run(raw, "--variant", "one", settings={"neighbor2seq.hops": 1})
+    cut = ready.trainer("fit", settings=QUICK | {"hops": 1})
+    short = ready.trainer("fit", "--dataset", "toy", "--variant", "one", settings=QUICK)
+    torch.testing.assert_close(weights_of(cut["run"]), weights_of(short["run"]), rtol=0, atol=0)
+
+
+def test_an_interrupted_fit_resumes_to_the_same_weights(ready, tmp_path, monkeypatch):
+    expected = ready.trainer("fit", "--seeds", 2, settings=QUICK)
+    command = ["fit", "--seeds", 2, "--out", tmp_path / "run"]
+    with monkeypatch.context() as patch:
+        patch.setattr(fit, "REPORT_INTERVAL_S", 0)
+        patch.setattr(training, "score_rows", failing_after(6, training.score_rows, OSError()))
+        ready.trainer(*command, settings=QUICK, status=1)
+    assert "has not finished" in ready.trainer("evaluate", tmp_path / "run", status=2)
+    with monkeypatch.context() as patch:  # Only the last two epochs are left to run.
+        patch.setattr(training, "score_rows", failing_after(2, training.score_rows, OSError()))
+        assert ready.trainer(*command, settings=QUICK)["seeds"] == expected["seeds"]
+    assert "epochs was 4, and is now 5" in ready.trainer(
+        *command, settings=QUICK | {"epochs": 5}, status=2
+    )
+
+
+def test_a_bare_fit_takes_the_dataset_most_recently_finished(ready, raw):
+    ready.run(raw, "--name", "later")
+    assert Path(ready.trainer("fit", settings=QUICK)["run"]).parts[-3] == "later"
+    ready.run(raw)
+    assert "Using toy" in ready.invoke("trainer", "fit", "--set", "epochs=1").stderr
+
+
+def test_a_bundle_and_a_root_can_each_be_moved(ready, tmp_path):
+    expected = ready.trainer("fit", settings=QUICK)["seeds"]
+    copy = shutil.copytree(ready.bundle(), tmp_path / "alone")
+    moved = Hopmill(shutil.move(ready.root, tmp_path / "moved"))
+    assert moved.trainer("evaluate")["seeds"] == expected
+    assert ready.trainer("fit", "--bundle", copy, settings=QUICK)["seeds"] == expected
+
+
+def test_a_run_is_applied_only_to_a_bundle_that_suits_it(ready, raw, tmp_path):
+    ready.trainer("fit", settings=QUICK)
+    ready.run(raw, settings={"neighbor2seq.rows": "all"})
+    assert "has been rebuilt" in ready.trainer("evaluate", status=2)
+    assert len(predictions(ready, tmp_path / "out.csv", "--bundle", ready.bundle())) == 120
+
+    narrow = random_graph(0, features=39).write_csv(tmp_path / "narrow")
+    for dataset, chosen, message in [
+        (raw, {"neighbor2seq.operator": "mean"}, "neighbor2seq.operator is mean, not walk"),
+        (raw, {"neighbor2seq.hops": 2}, "the model reads 3"),
+        (narrow, {}, "39 features and the model 40"),
+    ]:
+        bundle = ready.run(dataset, settings=chosen)["bundles"]["hops"]
+        assert message in ready.trainer("evaluate", "--bundle", bundle, status=2)
+
+
+@pytest.mark.parametrize("name", ["hop_2.npy", "labels.npy", "manifest.json"])
+@pytest.mark.parametrize(
+    "damage", [os.unlink, lambda p: os.truncate(p, 140), lambda p: flip_byte(p, -2)]
+)
+def test_a_damaged_bundle_is_refused_by_name(ready, name, damage):
+    damage(ready.bundle() / name)
+    assert name in ready.trainer("fit", status=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--set", "hops=4"], "the bundle holds only 3"),
+        (["--set", "hiden=4"], "Did you mean hidden?"),
+        (["--set", "kernel_size=4"], "must be odd"),
+        (["--model", "atn"], "Did you mean attn?"),
+        (["--dataset", "other"], "which has toy"),
+        (["--variant", "other"], "hops-other does not exist"),
+        (["--device", "abacus"], "--device cpu"),
+    ],
+)
+def test_bad_usage_is_explained_and_leaves_no_run(ready, options, message):
+    assert message in ready.trainer("fit", *options, status=2)
+    assert not (ready.root / "toy" / "runs").exists()
+
+
+def test_out_never_writes_among_other_files(ready, raw):
+    assert "holds other files" in ready.trainer("fit", "--out", raw, status=2)
+
+
+@pytest.mark.parametrize(("split", "message"), [("train", "training"), ("valid", "validation")])
+def test_a_split_without_labels_is_explained(hopmill, graph, tmp_path, split, message):
+    graph.labels[graph.splits[split]] = np.nan
+    hopmill.run(graph.write_csv(tmp_path / "toy"))
+    assert f"no labelled {message}" in hopmill.trainer("fit", status=2)
+
+
+def test_hidden_test_labels_give_no_test_score(hopmill, graph, tmp_path):
+    graph.labels[graph.splits["test"]] = np.nan
+    hopmill.run(graph.write_csv(tmp_path / "toy"))
+    assert hopmill.trainer("fit", settings=QUICK)["test"] is None
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize("model", ["conv", "attn"])
+def test_cuda_is_used_and_its_checkpoint_scores_the_same_on_a_cpu(ready, model):
+    result = ready.trainer("fit", "--model", model, settings=QUICK)
+    assert result["hardware"]["device"] == torch.cuda.get_device_name()
+    on_cpu = ready.trainer("evaluate", "--device", "cpu")
+    assert on_cpu["test_loss"] == pytest.approx(result["test_loss"], rel=1e-2)
