@@ -52,6 +52,8 @@ def test_conv_follows_its_equation(size):
 
     def convolve(sequence, layer):
         kernel, bias = (weights[f"convolutions.{layer}.{part}"] for part in ("weight", "bias"))
+        kernel, bias = 0.1 * kernel, 0.1 * bias
+        kernel[:, :, size // 2] += np.eye(6)
         padded = np.pad(sequence, [(0, 0), (size // 2, size // 2), (0, 0)])
         return bias + sum(padded[:, tap : tap + 4] @ kernel[:, :, tap].T for tap in range(size))
 
@@ -66,7 +68,7 @@ def test_attn_follows_its_equation(positional):
         for pair in range(3):
             angle = hop / 10_000 ** (2 * pair / 6)
             keys[:, hop, 2 * pair : 2 * pair + 2] += np.sin(angle), np.cos(angle)
-    attention = np.exp(keys @ weights["query"])[:, :, None]
+    attention = np.exp(keys @ weights["query"] / np.sqrt(6))[:, :, None]
     expected = classify(weights, (attention * keys).sum(axis=1) / attention.sum(axis=1))
     np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-4)
 

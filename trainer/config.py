@@ -16,7 +16,7 @@ MAX_PATIENCE = 60
 
 
 class TrainSettings(Settings):
-    learning_rate: float = Field(default=2e-3, gt=0)
+    learning_rate: float = Field(default=1e-3, gt=0)
     weight_decay: float = Field(default=0.01, ge=0)
     averaging: float = Field(default=0.98, ge=0, lt=1)
     epochs: int = Field(default=500, ge=1)

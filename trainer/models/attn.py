@@ -25,7 +25,9 @@ class Attn(SequenceModel):
 
     def forward(self, hops: Tensor, mass: Tensor) -> Tensor:
         keys = self.encode(hops, mass) + self.positions
-        weights = (keys @ self.query).softmax(dim=1)  # (batch, hops + 1)
+        # Unscaled, the softmax settles on one hop before the others have learned anything.
+        query = self.query * len(self.query) ** -0.5
+        weights = (keys @ query).softmax(dim=1)  # (batch, hops + 1)
         logits: Tensor = self.classifier((weights.unsqueeze(-1) * keys).sum(dim=1))
         return logits
 

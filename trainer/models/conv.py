@@ -18,6 +18,24 @@ class ConvSettings(SequenceSettings):
         return kernel_size
 
 
+class NearIdentityConv(nn.Conv1d):
+    """A convolution whose kernel is the identity plus GAIN times its weights, which start at zero.
+
+    It can learn any kernel, but leaves the identity slowly. With few labels the model then stays
+    close to a plain mean of the hops, which generalises better than a random start.
+    """
+
+    GAIN = 0.1
+
+    def __init__(self, channels: int, kernel_size: int) -> None:
+        super().__init__(channels, channels, kernel_size, padding=kernel_size // 2)
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.add(super().forward(input), alpha=self.GAIN)
+
+
 class Conv(SequenceModel):
     """logits = classifier(mean over l of conv(relu(conv(h)))_l), convolving along the hops."""
 
@@ -27,9 +45,7 @@ class Conv(SequenceModel):
         super().__init__(settings, manifest)
         hidden, kernel_size = settings.hidden, settings.kernel_size
         self.convolutions = nn.Sequential(
-            nn.Conv1d(hidden, hidden, kernel_size, padding=kernel_size // 2),
-            nn.ReLU(),
-            nn.Conv1d(hidden, hidden, kernel_size, padding=kernel_size // 2),
+            NearIdentityConv(hidden, kernel_size), nn.ReLU(), NearIdentityConv(hidden, kernel_size)
         )
 
     def forward(self, hops: Tensor, mass: Tensor) -> Tensor:

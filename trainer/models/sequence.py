@@ -20,13 +20,16 @@ from trainer.models.base import Model
 from trainer.models.scaling import HopScaling
 
 SCALING_BATCH_SIZE = 1024
+# LayerNorm cancels the first maps' scale, so a small start costs nothing, and leaves less noise in
+# the weights of features that few training nodes have.
+INITIAL_SCALE = 0.1
 
 
 class SequenceSettings(TrainSettings):
     hops: int | None = Field(default=None, ge=0)
     inputs: Literal["scaled", "raw"] = "scaled"
     hidden: int = Field(default=128, ge=1)
-    dropout: float = Field(default=0.5, ge=0, lt=1)
+    dropout: float = Field(default=0.6, ge=0, lt=1)
     input_dropout: float = Field(default=0.0, ge=0, lt=1)
 
 
@@ -51,7 +54,7 @@ class SequenceModel(Model):
             self.scaling = HopScaling(length, width, manifest.binary_features)
             width += 1
         # One tensor for all hops' linear maps makes them a single batched product.
-        bound = 1 / math.sqrt(width)
+        bound = INITIAL_SCALE / math.sqrt(width)
         self.weight = nn.Parameter(torch.empty(length, width, settings.hidden))
         self.bias = nn.Parameter(torch.empty(length, settings.hidden))
         nn.init.uniform_(self.weight, -bound, bound)
