@@ -215,10 +215,9 @@ def _checksum(rows: NDArray[Any]) -> str:
     return xxhash.xxh3_64_hexdigest(rows.data)
 
 
-def join_lanes(lanes: Iterable[NDArray[Any]], columns: int) -> NDArray[Any]:
-    """Put the same rows of each lane side by side, without the last lane's padding."""
-    first, *rest = lanes
-    if not rest:
-        return first
-    *middle, last = rest
-    return np.hstack([first, *middle, last[:, : columns - len(rest) * first.shape[1]]])
+def join_lanes(lanes: Iterable[NDArray[Any]], out: NDArray[Any]) -> NDArray[Any]:
+    """Put the same rows of each lane side by side in `out`, without the last lane's padding."""
+    for index, lane in enumerate(lanes):
+        columns = out[:, index * lane.shape[1] :][:, : lane.shape[1]]
+        columns[:] = lane[:, : columns.shape[1]]
+    return out

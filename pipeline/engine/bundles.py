@@ -32,7 +32,9 @@ class BundleArray:
     dtype: str
     row_shape: tuple[int, ...]
     block_rows: Sequence[int]
-    produce: Callable[[int], Iterable[NDArray[Any]]]  # A block's rows, in pieces of any size.
+    produce: Callable[
+        [int], Iterable[NDArray[Any]]
+    ]  # A block's rows, in pieces that may share a buffer.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -24,6 +24,7 @@ TILE_WIDTHS = (1, 2, 4, 8, *range(LINE_COLUMNS, TILE_COLUMNS + 1, LINE_COLUMNS))
 # Entries are summed in float32 in runs of this many, and the runs in float64. A hub's error then
 # stays that of a short row, where a plain float32 sum of a million entries can be off by 1%.
 RUN_ENTRIES = 128
+PREFETCH_ENTRIES = 96  # Measured: 64 to 256 are alike at every width, and 16 is slower.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -38,11 +39,6 @@ def aligned_zeros(size: int) -> NDArray[np.float32]:
     """A vector that starts on a cache line. Its memory is untouched until it is written."""
     buffer = np.zeros(size + LINE_COLUMNS, np.float32)
     return buffer[-buffer.ctypes.data % LINE_BYTES // 4 :][:size]
-
-
-def _prefetch_distance(width: int) -> int:
-    """In entries. Narrow rows are summed sooner, so their reads must start further ahead."""
-    return 16 if width > 2 * LINE_COLUMNS else 48
 
 
 def _emit_add_rows(
@@ -84,7 +80,7 @@ def _emit_add_rows(
             with builder.if_then(builder.icmp_signed("==", tile_width, i64(width))):
                 running = cgutils.alloca_once_value(builder, floats(None))
                 with cgutils.for_range(builder, stop, start=start) as loop:
-                    ahead = builder.add(loop.index, i64(_prefetch_distance(width)))
+                    ahead = builder.add(loop.index, i64(PREFETCH_ENTRIES))
                     upcoming = builder.bitcast(tile_of(minimum(ahead, last_entry)), byte_pointer)
                     for offset in range(0, 4 * width, LINE_BYTES):
                         # For reading, into the second-level cache, as data.

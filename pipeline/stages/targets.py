@@ -38,7 +38,8 @@ class Targets:
         def produce(block: int) -> Iterator[NDArray[Any]]:
             mask = self.mask[slice(*layout.bounds(block))]
             lanes = (array.read(block, lane).compress(mask, axis=0) for lane in range(layout.lanes))
-            yield join_lanes(lanes, layout.columns or 1)
+            out = np.empty((np.count_nonzero(mask), layout.columns or 1), dtype)
+            yield join_lanes((lane.reshape(len(out), -1) for lane in lanes), out)
 
         starts = [*range(0, layout.rows, layout.block_rows), layout.rows]
         row_shape = () if layout.columns is None else (layout.columns,)

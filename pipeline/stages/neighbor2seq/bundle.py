@@ -24,8 +24,12 @@ def hop_arrays(
 
     def later_hop(hop: int, block: int) -> Iterator[NDArray[Any]]:
         arrays = [build.array(lane.targets(hop)) for lane in lanes]
-        for segment in range(len(arrays[0].offsets(block)) - 1):
-            yield join_lanes((array.read(block, segment=segment) for array in arrays), columns)
+        sizes = np.diff(arrays[0].offsets(block))
+        buffer = np.empty((sizes.max(), columns), np.float32)
+        for segment, size in enumerate(sizes):
+            yield join_lanes(
+                (array.read(block, segment=segment) for array in arrays), buffer[:size]
+            )
 
     def mass(block: int) -> Iterator[NDArray[Any]]:
         later = [build.array(MASS.targets(hop)).read(block) for hop in range(1, hops + 1)]

@@ -21,8 +21,8 @@ class Sizing:
 
     @property
     def segment_rows(self) -> int:
-        """The bundle is put together so many rows at a time, each with all its columns."""
-        return self.geometry.features.block_rows
+        """The bundle is put together so many rows at a time: few enough to stay in cache."""
+        return max(self.geometry.features.block_rows // 16, 1)
 
     @property
     def reach_memory(self) -> Memory:
@@ -40,7 +40,7 @@ class Sizing:
     @property
     def bundle_memory(self) -> Memory:
         features = self.geometry.features
-        rows_bytes = 3 * self.segment_rows * features.row_bytes * features.lanes
+        rows_bytes = features.block_rows * (features.row_bytes * (features.lanes + 3) + 8)
         mass_bytes = self.block_rows * (8 * self.settings.hops + BOOKKEEPING_BYTES_PER_ROW)
         task_bytes = max(rows_bytes, mass_bytes, 2 * self.geometry.chunk_bytes)
         return Memory(shared_bytes=2 * self.geometry.shape.nodes, task_bytes=task_bytes)
