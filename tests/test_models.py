@@ -9,10 +9,10 @@ from sklearn import metrics
 
 from trainer.batches import Batch
 from trainer.bundle import Manifest
-from trainer.config import TrainSettings
 from trainer.metrics import score
 from trainer.models import MODELS
 from trainer.models.scaling import HopScaling
+from trainer.models.sequence import SequenceSettings
 
 MANIFEST = Manifest(
     kind="hops",
@@ -31,7 +31,9 @@ def random_model(name, **settings):
     """The model, its parameters as NumPy, some hops, and their first layer done by hand."""
     torch.manual_seed(0)
     model_type = MODELS[name]
-    model = model_type(model_type.settings_type(hidden=6, inputs="raw", **settings), MANIFEST)
+    model = model_type(
+        model_type.settings_type(hidden=6, inputs="raw", dropout=0.5, **settings), MANIFEST
+    )
     weights = {key: p.data.normal_().double().numpy() for key, p in model.named_parameters()}
     hops, encoded = torch.randn(9, 4, 5), []
     for hop in range(4):
@@ -116,9 +118,10 @@ def test_metrics_match_scikit_learn(seed, rows, levels):
     assert ours("multiclass", logits, labels[:, 1])["accuracy"] == pytest.approx(accuracy)
 
 
-def test_batch_size_and_patience_adapt_unless_they_are_set():
-    small, large = TrainSettings().adapted(140), TrainSettings().adapted(1_200_000)
+def test_batch_size_patience_and_dropout_adapt_unless_they_are_set():
+    small, large = SequenceSettings().adapted(140), SequenceSettings().adapted(1_200_000)
     assert small.batch_size < 140 < 2048 <= large.batch_size
     assert small.patience > 4 * large.patience
-    given = TrainSettings(batch_size=7, patience=9).adapted(1000)
-    assert (given.batch_size, given.patience) == (7, 9)
+    assert (small.dropout, large.dropout) == (0.85, 0.26)
+    given = SequenceSettings(batch_size=7, patience=9, dropout=0).adapted(1000)
+    assert (given.batch_size, given.patience, given.dropout) == (7, 9, 0)

@@ -32,7 +32,6 @@ class Fit:
     ) -> None:
         self._bundle, self._model, self._device = bundle, model, device
         settings = validate(MODELS[model].settings_type, overrides)
-        MODELS[model](settings, bundle.manifest)  # Refuses settings that the bundle cannot serve.
         bundle.verify()
         self._train_rows = bundle.labelled_rows(Split.TRAIN)
         self._valid_rows = scorable_rows(bundle, Split.VALID)
@@ -46,6 +45,7 @@ class Fit:
                 "out of two. They are needed to choose the model: change the split."
             )
         self._settings = settings.adapted(len(self._train_rows))
+        MODELS[model](self._settings, bundle.manifest)  # Refuses what the bundle cannot serve.
 
     def run(self, run: Run, seeds: Sequence[int], root: Path) -> dict[str, Any]:
         with locks.writing(run.path):

@@ -4,7 +4,7 @@ Liu and Ji, "Neighbor2Seq: Deep Learning on Massive Graphs by Transforming Neigh
 """
 
 import math
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from pydantic import Field
@@ -29,8 +29,14 @@ class SequenceSettings(TrainSettings):
     hops: int | None = Field(default=None, ge=0)
     inputs: Literal["scaled", "raw"] = "scaled"
     hidden: int = Field(default=128, ge=1)
-    dropout: float = Field(default=0.6, ge=0, lt=1)
+    dropout: float | None = Field(default=None, ge=0, lt=1)
     input_dropout: float = Field(default=0.0, ge=0, lt=1)
+
+    def adapted(self, num_train: int) -> Self:
+        """Dropout also falls with the training set: from 0.85 at 140 nodes to 0.27 at a million."""
+        falling = round(min(max(0.85 - 0.15 * math.log10(num_train / 140), 0.25), 0.85), 2)
+        dropout = falling if self.dropout is None else self.dropout
+        return super().adapted(num_train).model_copy(update={"dropout": dropout})
 
 
 class SequenceModel(Model):
@@ -62,6 +68,7 @@ class SequenceModel(Model):
         self.norm_gain = nn.Parameter(torch.ones(length, settings.hidden))
         self.norm_bias = nn.Parameter(torch.zeros(length, settings.hidden))
         self.input_dropout = nn.Dropout(settings.input_dropout)
+        assert settings.dropout is not None, "settings must be adapted first"
         self.dropout = nn.Dropout(settings.dropout)
         self.classifier = nn.Linear(settings.hidden, len(manifest.classes))
 
