@@ -17,17 +17,21 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except HopmillError as error:
-            say(f"Error: {error}")
-            sys.exit(error.exit_status)
-        except BrokenPipeError:
-            raise  # Click ends quietly on this one, as `| head` expects.
-        except OSError as error:
-            say(f"Error: {error}\nFinished work is kept. Fix this, then repeat the command.")
-            sys.exit(1)
         except KeyboardInterrupt:
             say("Stopped. Finished work is kept.")
             sys.exit(1)
+        except Exception as error:
+            if (expected := self.explain(error)) is None:
+                raise
+            say(f"Error: {expected}")
+            sys.exit(expected.exit_status)
+
+    def explain(self, error: Exception) -> HopmillError | None:
+        """None for what is click's to handle, as a broken pipe is, or a fault of ours."""
+        if isinstance(error, OSError | MemoryError) and not isinstance(error, BrokenPipeError):
+            cause = str(error) or type(error).__name__
+            return HopmillError(f"{cause}\nFinished work is kept. Fix this, and run it again.")
+        return error if isinstance(error, HopmillError) else None
 
 
 def print_json(value: object) -> None:

@@ -1,5 +1,6 @@
 """Where datasets, bundles and runs live under the root."""
 
+import os
 import re
 import time
 from dataclasses import dataclass
@@ -11,12 +12,17 @@ from hopmill.files import write_text
 SYNTHETIC_PREFIX = "synthetic:"
 
 
+def user_path(text: str) -> Path:
+    # Path.expanduser would raise for an unknown user. This way the path simply does not exist.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def dataset_name(dataset: str) -> str:
     """The folder name for a value of --dataset."""
     if dataset.startswith(SYNTHETIC_PREFIX):
         preset, *keys = dataset.removeprefix(SYNTHETIC_PREFIX).replace(" ", "").split(",")
         return "-".join(["synthetic", preset, *sorted(key.replace("=", "") for key in keys)])
-    path = Path(dataset).expanduser()
+    path = user_path(dataset)
     if path.name in ("", "..", "raw"):
         path = path.resolve()
     # Every OGB dataset has a raw/ folder, so that name would tell none apart.
@@ -34,6 +40,15 @@ def check_name(name: str, option: str) -> str:
 
 def bundle_name(kind: str, variant: str | None) -> str:
     return kind if variant is None else f"{kind}-{check_name(variant, '--variant')}"
+
+
+def outdated_marker(bundle: Path) -> Path:
+    """Exists while the bundle is out of date and its replacement is unfinished."""
+    return bundle.with_name(f".{bundle.name}.outdated")
+
+
+def mark_outdated(bundle: Path) -> None:
+    write_text(outdated_marker(bundle), "")
 
 
 @dataclass(frozen=True)
@@ -65,17 +80,13 @@ class DatasetFolder:
     def bundle(self, kind: str, variant: str | None) -> Path:
         return self.bundles / bundle_name(kind, variant)
 
-    def rebuild_marker(self, kind: str, variant: str | None) -> Path:
-        """Exists while the bundle is out of date and its replacement is unfinished."""
-        return self.bundles / f".{bundle_name(kind, variant)}.rebuilding"
-
     def mark_finished(self) -> None:
         # The time is the file's content because copying a root resets modification times.
-        write_text(self.bundles / ".finished", str(time.time_ns()))
+        write_text(self.bundles / ".finished", f"{time.time_ns():020}")
 
 
 def latest_dataset(root: Path) -> DatasetFolder | None:
     """The dataset whose pipeline most recently ended with a bundle."""
     stamps = root.glob("*/bundles/.finished")
-    latest = max(stamps, key=lambda stamp: int(stamp.read_text()), default=None)
+    latest = max(stamps, key=Path.read_bytes, default=None)
     return None if latest is None else DatasetFolder(latest.parent.parent)

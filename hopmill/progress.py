@@ -3,55 +3,61 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from hopmill.sizes import format_duration
 
 LOG_INTERVAL_S = 15.0
+BAR_DELAY_S = 0.3  # Work that ends sooner would only flicker.
+
+# Shared by all work, so that a long series of short pieces is not silent.
+_last_said = time.monotonic()
 
 
 def say(message: str) -> None:
+    global _last_said
+    _last_said = time.monotonic()
     print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(title: str, total: int, noun: str) -> Iterator[Callable[[int], None]]:
     """Yield a function that takes how many more of `total` are done."""
-    started = last_logged = time.monotonic()
-    done = 0
+    started, done, is_terminal = time.monotonic(), 0, sys.stderr.isatty()
+    draw: Callable[[int, str], None] | None = None
 
     def pace() -> str:
         rate = done / max(time.monotonic() - started, 1e-9)
         left = format_duration((total - done) / rate) if rate else "unknown time"
-        return f"{done:,}/{total:,} {noun}, {rate:,.1f} a second, {left} left"
+        return f"{done:,}/{total:,} {noun}, {rate:,.{int(rate < 100)}f}/s, {left} left"
 
-    def log(count: int) -> None:
-        nonlocal done, last_logged
+    def advance(count: int) -> None:
+        nonlocal done, draw
         done += count
-        if time.monotonic() - last_logged >= LOG_INTERVAL_S:
-            last_logged = time.monotonic()
-            say(f"{title}: {pace()}")
+        if not is_terminal:
+            if time.monotonic() - _last_said >= LOG_INTERVAL_S:
+                say(f"{title}: {pace()}")
+        elif time.monotonic() - started >= BAR_DELAY_S:
+            draw = draw or stack.enter_context(_bar(title, total))
+            draw(done, pace())
 
-    if not sys.stderr.isatty():
-        yield log
-        return
+    with ExitStack() as stack:
+        yield advance
 
+
+@contextmanager
+def _bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
+    console = Console(stderr=True)
     with Progress(
         TextColumn("{task.description}", markup=False),
-        BarColumn(),
+        BarColumn(bar_width=max(min(console.width - len(title) - 50, 40), 4)),
         TextColumn("{task.fields[pace]}", markup=False),
-        console=Console(stderr=True),
+        console=console,
         transient=True,
         redirect_stdout=False,
     ) as bar:
         task = bar.add_task(title, total=total, pace="")
-
-        def draw(count: int) -> None:
-            nonlocal done
-            done += count
-            bar.update(task, completed=done, pace=pace())
-
-        yield draw
+        yield lambda done, pace: bar.update(task, completed=done, pace=pace)

@@ -1,6 +1,6 @@
 """stages.yaml, with a dataset's overrides, --config and --set laid over it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -59,7 +59,7 @@ def load_config(dataset: str, file: Path | None, assignments: Iterable[str]) -> 
     declared = read_yaml(STAGES_FILE)
     needs = {name: stage["needs"] for name, stage in declared["stages"].items()}
     values = _layer(declared, dataset, needs)
-    layers = [_layer(read_yaml(file), dataset, needs)] if file else []
+    layers = [_layer(read_yaml(file), dataset, needs, values)] if file else []
     for layer in (*layers, parse_assignments(assignments)):
         for key in layer:
             check_known(key, values, "setting")
@@ -68,10 +68,14 @@ def load_config(dataset: str, file: Path | None, assignments: Iterable[str]) -> 
 
 
 def _layer(
-    document: Mapping[str, Any], dataset: str, needs: Mapping[str, Sequence[str]]
+    document: Mapping[str, Any],
+    dataset: str,
+    needs: Mapping[str, Sequence[str]],
+    known: Collection[str] | None = None,
 ) -> dict[str, Any]:
     """A file's settings by full name. `stages: {csr: {settings: ...}}` may be just `csr: ...`."""
-    general, particular = {}, {}
+    general: dict[str, Any] = {}
+    particular = {}
     for key, value in flatten(document).items():
         match key.split("."):
             case ["stages", stage, "needs"]:
@@ -79,9 +83,10 @@ def _layer(
                     raise InputError(f"{key} cannot be changed: it says what the stage reads.")
             case ["stages", stage, "settings", name] | ["stages", stage, name]:
                 general[f"{stage}.{name}"] = value
-            case ["datasets", *_]:
-                if key.startswith(prefix := f"datasets.{dataset}."):
-                    particular[key.removeprefix(prefix)] = value
+            case ["datasets", *dotted_name, stage, name]:
+                check_known(f"{stage}.{name}", general if known is None else known, "setting")
+                if ".".join(dotted_name) == dataset:
+                    particular[f"{stage}.{name}"] = value
             case _:
                 general[key] = value
     return general | particular

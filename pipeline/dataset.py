@@ -7,7 +7,14 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from hopmill.errors import InputError
-from hopmill.layout import SYNTHETIC_PREFIX, DatasetFolder, check_name, dataset_name
+from hopmill.layout import (
+    SYNTHETIC_PREFIX,
+    DatasetFolder,
+    check_name,
+    dataset_name,
+    mark_outdated,
+    user_path,
+)
 from hopmill.settings import check_known
 from pipeline.catalog import KNOWN_DATASETS
 from pipeline.engine.records import fingerprint, read_record, write_record
@@ -24,6 +31,7 @@ class DatasetRecord(BaseModel):
     settings_name: str
     contents: dict[str, str]
     shape: GraphShape
+    outputs: dict[str, str]  # Ingest's fingerprints, which are the same for any layout.
 
 
 class Dataset:
@@ -34,21 +42,23 @@ class Dataset:
         self._record_path = self.folder.store / "dataset.json"
         self._record = read_record(self._record_path, DatasetRecord)
         self._hashes = RawHashes(self.folder.store / "raw-hashes.json")
-        # OGB's loader names its folders with an underscore.
-        is_known = own_name.replace("_", "-") in KNOWN_DATASETS
-        self.settings_name = own_name.replace("_", "-") if is_known else own_name
+        self.settings_name = own_name
         self._origin = self._find_origin(argument, own_name)
-        self.source = self._open(self._origin)
         if self._record and self._record.origin == self._origin:
             self.settings_name = self._record.settings_name
+        # OGB's loader names its folders with an underscore.
+        names = (known.replace("_", "-") for known in (own_name, self.folder.name))
+        self.settings_name = next(filter(KNOWN_DATASETS.get, names), self.settings_name)
+        self._found = self._open(self._origin)
+        self.source = self._found if self._found and not self._found.missing else None
 
     @cached_property
     def shape(self) -> GraphShape:
-        """The graph's counts, from the raw files' headers if they are there."""
-        if self.source is not None:
-            return self.source.graph.shape
-        if self._record is not None:
+        """The graph's counts. Opening an archive can take a pass over it, so known ones serve."""
+        if self._record is not None and self._record.contents == self.contents:
             return self._record.shape
+        if self._found is not None:
+            return self.require_source().graph.shape
         if self.settings_name not in KNOWN_DATASETS:
             raise self._absent()
         counts = KNOWN_DATASETS[self.settings_name].counts
@@ -57,17 +67,16 @@ class Dataset:
     @cached_property
     def contents(self) -> dict[str, str]:
         """A fingerprint of each raw file. Once they are removed, those they had."""
+        record, contents = self._record, self._hash(self._found) if self._found else {}
+        is_same_place = record is not None and (
+            record.origin == self._origin
+            or Path(record.origin).parts[:1] == Path(self._origin).parts[:1] == (self.folder.name,)
+        )
         if self.source is None:
-            if self._record is None or self._record.origin != self._origin:
-                raise self._absent()
-            return self._record.contents
-        hashes = self._hashes.of(raw_files(self.source))
-        contents = {
-            name: hashes[content] if isinstance(content, Path) else fingerprint(content)
-            for name, content in self.source.contents.items()
-        }
-        record = self._record
-        if record and record.origin != self._origin and record.contents != contents:
+            if record and is_same_place and contents.items() <= record.contents.items():
+                return record.contents
+            raise self._absent()
+        if record and not is_same_place and record.contents != contents:
             raise InputError(
                 f"{self.folder.path} holds a dataset from {self._show(record.origin)}, and "
                 f"{self._show(self._origin)} has other content. Give it a name of its own with "
@@ -80,29 +89,44 @@ class Dataset:
             raise self._absent()
         return self.source
 
-    def changed_file(self) -> Path | None:
-        """A raw file that has been written to since it was hashed."""
-        return self._hashes.first_changed(raw_files(self.require_source()))
+    def check_unchanged(self) -> None:
+        """Raise if a raw file has been written to since it was hashed."""
+        if changed := self._hashes.first_changed(raw_files(self.require_source())):
+            raise InputError(f"{changed} changed while it was being read. Repeat the command.")
 
-    def remember(self, shape: GraphShape) -> None:
-        record = DatasetRecord(
+    def remember(self, shape: GraphShape, outputs: dict[str, str]) -> None:
+        old = self._record
+        if old and old.contents != self.contents and old.outputs != outputs:
+            # The data has changed, so even the bundles that this run leaves alone are out of date.
+            for bundle in self.folder.bundles.glob("[!.]*"):
+                mark_outdated(bundle)
+        self._record = DatasetRecord(
             origin=self._origin,
             settings_name=self.settings_name,
             contents=self.contents,
             shape=shape,
+            outputs=outputs,
         )
-        if record != self._record:
-            write_record(self._record_path, record)
-            self._record = record
+        if self._record != old:
+            write_record(self._record_path, self._record)
 
     def save_hashes(self) -> None:
         self._hashes.save()
 
+    def _hash(self, source: Source) -> dict[str, str]:
+        hashes = self._hashes.of(raw_files(source))
+        return {
+            name: hashes[content] if isinstance(content, Path) else fingerprint(content)
+            for name, content in source.contents.items()
+        }
+
     def _find_origin(self, argument: str, own_name: str) -> str:
         if argument.startswith(SYNTHETIC_PREFIX):
             return argument
-        path, under_root = Path(argument).expanduser(), self._root / own_name
-        if path.exists() and path.resolve() != under_root.resolve():
+        path, under_root = user_path(argument), self._root / own_name
+        is_elsewhere = path.exists() and path.resolve() != under_root.resolve()
+        # A folder that merely has the name of a dataset under the root does not hide it.
+        if is_elsewhere and (argument != own_name or not under_root.exists() or find_source(path)):
             return self._origin_of(path)
         if argument != own_name and not path.exists():
             # A path that is gone is fine if it is the one that was ingested.
@@ -143,6 +167,8 @@ class Dataset:
         return origin if origin.startswith(SYNTHETIC_PREFIX) else str(self._root / origin)
 
     def _absent(self) -> InputError:
+        if self._found is not None:
+            return InputError(f"{self._found.missing}. Restore it, then repeat the command.")
         location = self._root / self._origin
         is_own_folder = location.parent == self._root
         where = DatasetFolder(location).raw if is_own_folder else location

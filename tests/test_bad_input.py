@@ -97,6 +97,7 @@ def test_a_missing_or_cut_file_is_named_and_restoring_it_is_enough(
     hopmill, refused, graph, raw, name
 ):
     if name.endswith(".npz"):
+        shutil.rmtree(raw)
         graph.write_binary(raw)
     content = (raw / name).read_bytes()
     (raw / name).unlink()
@@ -185,13 +186,21 @@ def test_a_pickled_split_is_never_run(refused, raw, tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     torch.save({"train": MakesAFolder()}, raw / "split/random/split_dict.pt")
+    refused(raw, "Two files hold the same thing", "split_dict.pt", "train.csv.gz")
+    (raw / "split/random/train.csv.gz").unlink()
     refused(raw, "split_dict.pt", "mkdir")
     assert not (tmp_path / "made").exists()
 
 
 def test_two_splits_are_ambiguous(refused, raw):
     shutil.copytree(raw / "split/random", raw / "split/time")
-    refused(raw, "must hold one folder", "random, time")
+    refused(raw, "holds several splits", "random", "time")
+
+
+@pytest.mark.parametrize("name", ["node-label.csv", "data.npz"])
+def test_a_file_in_two_forms_is_ambiguous(refused, raw, name):
+    (raw / "raw" / name).touch()
+    refused(raw, "Two files hold the same thing", name)
 
 
 def test_an_absent_known_dataset_says_where_to_get_it_and_put_it(hopmill, refused):
@@ -203,5 +212,6 @@ def test_an_absent_known_dataset_says_where_to_get_it_and_put_it(hopmill, refuse
 def test_what_is_no_dataset(refused, tmp_path):
     refused("ogbn-papers100m", "Did you mean ogbn-papers100M?")
     refused(tmp_path / "nowhere", "does not exist")
+    refused("~nobody-by-this-name/graph", "does not exist")
     (tmp_path / "empty").mkdir()
     refused(tmp_path / "empty", "holds no dataset")

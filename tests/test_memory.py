@@ -10,6 +10,7 @@ from pydantic import ByteSize, TypeAdapter
 
 from pipeline.engine import limits
 from tests.support.commands import assignments
+from tests.support.graphs import random_graph
 
 GB = 10**9
 # A process's peak counts that of the one it was forked from, so a small one has to start it.
@@ -20,17 +21,32 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux")
-def test_the_least_budget_holds_with_features_larger_than_it(hopmill, tmp_path):
-    dataset = "synthetic:products,nodes=500000,edges=4000000,features=256,targets=9000"
-    chosen = {"store.chunk_bytes": "16MiB", "neighbor2seq.operator": "symmetric"}
+def peak_and_least_budget(hopmill, dataset, chosen, cache):
+    if sys.platform != "linux":
+        pytest.skip("ru_maxrss is in KiB only on Linux")
+    chosen = chosen | {"store.chunk_bytes": "16MiB"}
     least = hopmill.least_budget(dataset, settings=chosen)
     options = ["--dataset", dataset, "--root", hopmill.root, "--memory", least]
     peak_bytes = subprocess.check_output(
         [sys.executable, "-c", PRINT_PEAK, "run", *options, *assignments(chosen)],
-        env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cold")},  # Compiling counts too.
+        env=os.environ | {"NUMBA_CACHE_DIR": str(cache)},  # Compiling counts too.
     )
-    assert int(peak_bytes) <= TypeAdapter(ByteSize).validate_python(least) < 500_000 * 256 * 4
+    return int(peak_bytes), TypeAdapter(ByteSize).validate_python(least)
+
+
+def test_the_least_budget_holds_with_features_larger_than_it(hopmill, tmp_path):
+    dataset = "synthetic:products,nodes=500000,edges=4000000,features=256,targets=9000"
+    chosen = {"neighbor2seq.operator": "symmetric"}
+    peak_bytes, budget_bytes = peak_and_least_budget(hopmill, dataset, chosen, tmp_path / "cold")
+    assert peak_bytes <= budget_bytes < 500_000 * 256 * 4
+
+
+def test_the_least_budget_holds_with_the_widest_text(hopmill, tmp_path):
+    graph = random_graph(0, nodes=40, features=100_000)
+    graph.features = (graph.features > 0).astype(int)
+    raw = graph.write_csv(tmp_path / "toy")
+    peak_bytes, budget_bytes = peak_and_least_budget(hopmill, raw, {}, tmp_path / "cold")
+    assert peak_bytes <= budget_bytes
 
 
 def test_a_budget_too_small_is_refused_before_any_work(hopmill, raw):

@@ -30,6 +30,11 @@ def test_set_overlays_config_which_overlays_the_defaults(hopmill, tmp_path, text
     assert [found["settings"][f"neighbor2seq.{name}"] for name in names] == [5, "symmetric", True]
 
 
+def test_a_misspelt_key_is_an_error_even_under_another_dataset(hopmill, tmp_path):
+    (config := tmp_path / "mine.yaml").write_text("datasets: {other: {csr: {directoin: in}}}")
+    assert "csr.direction?" in hopmill.run("synthetic:demo", "--config", config, status=2)
+
+
 def test_a_copy_of_stages_yaml_is_a_valid_config():
     assert load_config("ogbn-products", STAGES_FILE, []) == load_config("ogbn-products", None, [])
 

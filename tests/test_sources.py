@@ -54,6 +54,24 @@ def test_a_known_dataset_is_found_however_it_was_unpacked(hopmill, graph, raw, p
     assert_bundle_matches(hopmill.bundle(PAPERS), graph)
 
 
+def test_a_raw_folder_that_is_a_link(hopmill, graph, raw, tmp_path):
+    (tmp_path / "disk").mkdir()
+    (raw / "raw").symlink_to(shutil.move(raw / "raw", tmp_path / "disk"))
+    hopmill.run(raw)
+    assert_bundle_matches(hopmill.bundle(), graph)
+
+
+def test_a_known_name_given_by_name_brings_its_settings(hopmill, raw):
+    assert hopmill.run(raw, "--name", "ogbn-products")["settings"]["neighbor2seq.hops"] == 7
+
+
+def test_an_ingested_archive_is_not_opened_again(hopmill, graph, tmp_path, monkeypatch):
+    archive = zip_up(graph.write_binary(tmp_path / "toy"), tmp_path / "toy.zip")
+    hopmill.run(archive)
+    monkeypatch.setattr(archives._Deflated, "_inflate", None)
+    assert ran(hopmill.run(archive, settings={"neighbor2seq.hops": 2})) == ["neighbor2seq"]
+
+
 SAVED_FORMS = {
     "byte-order mark": lambda text: codecs.BOM_UTF8 + text,
     "CRLF": lambda text: text.replace(b"\n", b"\r\n"),
@@ -85,6 +103,7 @@ def test_another_layout_of_the_same_graph_is_ingested_and_nothing_more(hopmill, 
         path.with_suffix("").write_bytes(gzip.decompress(path.read_bytes()))
         path.unlink()
     assert ran(hopmill.run(raw)) == ["ingest"]
+    shutil.rmtree(raw)
     assert ran(hopmill.run(graph.write_binary(raw, "F"))) == ["ingest"]
 
 

@@ -13,7 +13,7 @@ import zarr
 from hopmill import locks
 from pipeline.stages import ingest
 from tests.support.commands import Hopmill, digests, ran, slabs_of
-from tests.support.graphs import flip_byte, random_graph
+from tests.support.graphs import flip_byte, random_graph, set_line
 from tests.support.oracle import adjacency, assert_bundle_matches
 
 ALL = ["ingest", "csr", "neighbor2seq"]
@@ -103,19 +103,57 @@ def test_a_file_that_changes_during_ingest_is_not_trusted(hopmill, graph, raw, m
     original = gzip.decompress((raw / "raw/node-label.csv.gz").read_bytes())
     (raw / "raw/node-label.csv.gz").unlink()
     (raw / "raw/node-label.csv").write_bytes(original)
-    layouts = ingest._layouts
+    write_split = ingest._write_split
 
-    def meddle(geometry):
-        if (hopmill.store() / "ingest").exists():
-            (raw / "raw/node-label.csv").write_bytes(b"9\n" * graph.nodes)
-        return layouts(geometry)
+    def meddle(*arguments):
+        receipt = write_split(*arguments)
+        (raw / "raw/node-label.csv").write_bytes(b"9\n" * graph.nodes)
+        return receipt
 
     with monkeypatch.context() as patch:
-        patch.setattr(ingest, "_layouts", meddle)
-        assert "changed while it was being read" in hopmill.run(raw, status=2)
+        patch.setattr(ingest, "_write_split", meddle)
+        assert "changed while it was being read" in hopmill.run(raw, "--workers", 1, status=2)
+    assert not list(hopmill.store().glob("ingest/receipts/split*"))
     (raw / "raw/node-label.csv").write_bytes(original)
     hopmill.run(raw)
     assert_bundle_matches(hopmill.bundle(), graph)
+
+
+def test_new_data_outdates_every_bundle_even_if_only_ingest_runs(hopmill, graph, raw):
+    hopmill.run(raw)
+    hopmill.run(raw, "--variant", "other")
+    graph.labels = (graph.labels + 1) % 3
+    hopmill.run(graph.write_csv(raw), "--stage", "ingest")
+    assert "is out of date" in hopmill.trainer("fit", status=2)
+    hopmill.run(raw)
+    hopmill.trainer("fit", settings={"epochs": 1})
+    assert "is out of date" in hopmill.trainer("fit", "--variant", "other", status=2)
+
+
+def test_removing_only_the_large_raw_files(hopmill, graph, raw):
+    hopmill.run(raw)
+    (raw / "raw/node-feat.csv.gz").unlink()
+    assert ran(hopmill.run(raw, settings={"neighbor2seq.hops": 2})) == ["neighbor2seq"]
+    set_line(raw / "raw/node-label.csv.gz", 1, "7")
+    assert "node-feat.csv.gz is missing" in hopmill.run(raw, status=2)
+
+
+def test_a_dataset_is_the_same_by_its_name_and_by_its_own_raw_folder(
+    hopmill, graph, tmp_path, monkeypatch
+):
+    hopmill.run(graph.write_csv(hopmill.root / "toy") / "raw")
+    set_line(hopmill.root / "toy/raw/node-label.csv.gz", 1, "7")
+    (tmp_path / "toy").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert ran(hopmill.run("toy")) == ["ingest", "neighbor2seq"]
+
+
+def test_a_bundle_that_is_a_link_is_replaced_and_its_target_left(hopmill, graph, raw, tmp_path):
+    hopmill.run(raw)
+    hopmill.bundle().symlink_to(shutil.move(hopmill.bundle(), tmp_path / "disk"))
+    hopmill.run(raw, settings=INWARDS)
+    assert_bundle_matches(hopmill.bundle(), graph, "in")
+    assert_bundle_matches(tmp_path / "disk", graph)
 
 
 def test_variants_share_what_agrees_and_outlive_the_default(hopmill, graph, raw):

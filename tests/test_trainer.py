@@ -69,18 +69,20 @@ def test_fit_evaluate_and_predict_agree(ready, graph, tmp_path):
         assert table["probability"].between(1 / 3, 1).all()
 
 
-def test_two_classes_give_roc_auc_and_the_positive_class_probability(hopmill, tmp_path):
+@pytest.mark.parametrize("negative", [0, 1])
+def test_two_classes_give_roc_auc_and_the_positive_class_probability(hopmill, tmp_path, negative):
     graph = random_graph(0, classes=2, targets=120)
+    graph.labels += negative
     hopmill.run(graph.write_csv(tmp_path / "toy"))
     result, test = hopmill.trainer("fit", settings=QUICK), graph.splits["test"]
     table = predictions(hopmill, tmp_path / "out.csv").loc[test]
-    truth = graph.labels[test, 0], table["probability"]
-    assert (result["metric"], result["positive_class"]) == ("roc_auc", 1)
+    truth = graph.labels[test, 0] - negative, table["probability"]
+    assert (result["metric"], result["positive_class"]) == ("roc_auc", negative + 1)
     assert result["test"] == pytest.approx(metrics.roc_auc_score(*truth))
     assert result["test_average_precision"] == pytest.approx(
         metrics.average_precision_score(*truth)
     )
-    assert (table["prediction"] == (table["probability"] > 0.5)).all()
+    assert (table["prediction"] == negative + (table["probability"] > 0.5)).all()
 
 
 def test_several_labels_give_micro_f1_and_a_column_a_class(hopmill, graph, tmp_path):
@@ -96,7 +98,7 @@ def test_several_labels_give_micro_f1_and_a_column_a_class(hopmill, graph, tmp_p
     lists = [row.nonzero()[0].tolist() for row in chosen]
     assert [list(row) for row in table["prediction"]] == lists
     predictions(hopmill, tmp_path / "out.csv")
-    text = pd.read_csv(tmp_path / "out.csv", index_col="id", converters={"prediction": str})
+    text = pd.read_csv(tmp_path / "out.csv", dtype={"prediction": str}).set_index("id").fillna("")
     assert text.loc[test, "prediction"].tolist() == [";".join(map(str, row)) for row in lists]
 
 
@@ -196,6 +198,22 @@ def test_a_damaged_bundle_is_refused_by_name(ready, name, damage):
 def test_bad_usage_is_explained_and_leaves_no_run(ready, options, message):
     assert message in ready.trainer("fit", *options, status=2)
     assert not (ready.root / "toy" / "runs").exists()
+
+
+def test_a_damaged_checkpoint_is_refused_by_name(ready):
+    path = Path(ready.trainer("fit", settings=QUICK)["run"]) / "seed-0" / "checkpoint.pt"
+    flip_byte(path, path.stat().st_size // 2)
+    assert f"{path} is damaged" in ready.trainer("evaluate", status=2)
+
+
+def test_a_model_too_large_for_memory_names_the_settings(ready):
+    assert "batch_size, or hidden" in ready.trainer("fit", settings={"hidden": 10**13}, status=1)
+
+
+def test_labels_of_minus_one_and_one_are_explained(hopmill, graph, tmp_path):
+    graph.labels = np.where(graph.labels > 0, 1, -1)
+    hopmill.run(graph.write_csv(tmp_path / "toy"))
+    assert "-1 means no label" in hopmill.trainer("fit", status=2)
 
 
 def test_out_never_writes_among_other_files(ready, raw):

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from zlib_ng import zlib_ng
 
 from hopmill.errors import InputError
+from hopmill.progress import progress
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -75,13 +76,11 @@ class Bundle:
 
     def verify(self) -> None:
         """Read every file once and compare its checksum with the manifest's."""
-        for name, record in self.manifest.files.items():
-            crc32 = 0
-            with (self.path / name).open("rb") as file:
-                while block := file.read(1 << 20):
-                    crc32 = zlib_ng.crc32(block, crc32)
-            if crc32 != record.crc32:
-                raise BundleError(self.path / name, "is damaged: its checksum has changed")
+        with progress("checking the bundle", len(self.manifest.files), "files") as advance:
+            for name, record in self.manifest.files.items():
+                if file_crc32(self.path / name, 0, record.size_bytes) != record.crc32:
+                    raise BundleError(self.path / name, "is damaged: its checksum has changed")
+                advance(1)
 
     def array(self, name: str) -> NDArray[Any]:
         """Map `<name>.npy`, read-only."""
@@ -92,6 +91,15 @@ class Bundle:
         # An unlabelled row of a multi-label task has NO_LABEL in every column.
         first_column = labels if labels.ndim == 1 else labels[:, 0]
         return np.flatnonzero((self.array("split") == split) & (first_column != NO_LABEL))
+
+
+def file_crc32(path: Path, start: int, stop: int) -> int:
+    crc32 = 0
+    with path.open("rb") as file:
+        file.seek(start)
+        while block := file.read(min(stop - file.tell(), 1 << 19)):
+            crc32 = zlib_ng.crc32(block, crc32)
+    return crc32
 
 
 def _read_manifest(path: Path) -> Manifest:

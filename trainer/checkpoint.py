@@ -1,6 +1,6 @@
 """A trained model on disk: tensors and plain values, so it loads with `weights_only=True`."""
 
-import pickle
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -23,9 +23,13 @@ def save_state(path: Path, state: dict[str, Any]) -> None:
 
 def load_state(path: Path) -> dict[str, Any]:
     try:
+        # torch.load reads the zip without checking its checksums.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
         state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         version = state.pop("format_version")
-    except (RuntimeError, EOFError, OSError, KeyError, pickle.UnpicklingError) as error:
+    except Exception as error:  # A damaged zip or pickle can raise anything.
         raise InputError(
             f"{path} is damaged, or is not a Hopmill checkpoint. Delete it and repeat "
             "the `trainer fit` that made it."

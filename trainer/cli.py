@@ -1,5 +1,6 @@
 """The `trainer` command. Heavy imports wait inside the commands, so that --help is instant."""
 
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,15 @@ device_option = click.option("--device", help="Such as cpu or cuda:1. Default: C
 run_argument = click.argument("run_name", metavar="[RUN]", required=False)
 
 
-@click.group(cls=Commands, context_settings=HELP_OPTIONS)
+class TrainerCommands(Commands):
+    def explain(self, error: Exception) -> HopmillError | None:
+        # Torch has a class for this on CUDA, and on the CPU only the words.
+        if re.search("out of memory|can't allocate memory", str(error)):
+            return HopmillError("Out of memory. Lower the setting batch_size, or hidden.")
+        return super().explain(error)
+
+
+@click.group(cls=TrainerCommands, context_settings=HELP_OPTIONS)
 @click.version_option(package_name="hopmill")
 def main() -> None:
     """Train node classifiers on the bundles that `pipeline run` writes."""

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from hopmill.errors import InputError
-from hopmill.layout import DatasetFolder, dataset_name, latest_dataset
+from hopmill.layout import DatasetFolder, dataset_name, latest_dataset, outdated_marker
 from hopmill.progress import say
 
 
@@ -31,10 +31,11 @@ def find_dataset(root: Path, dataset: str | None) -> DatasetFolder:
 
 def find_bundle(folder: DatasetFolder, kind: str, variant: str | None) -> Path:
     path = folder.bundle(kind, variant)
-    if folder.rebuild_marker(kind, variant).exists():
+    if outdated_marker(path).exists():
         raise InputError(
-            f"A rebuild of {path} was started and not finished. Repeat that `pipeline run` or, "
-            f"to train on the old bundle, give --bundle {shlex.quote(str(path))}."
+            f"{path} is out of date: a rebuild was started and not finished. Finish `pipeline run` "
+            "for it, with the new settings or the old. Or, to train on it as it is, give "
+            f"--bundle {shlex.quote(str(path))}."
         )
     if not path.is_dir():
         variants = sorted(

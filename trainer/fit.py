@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from hopmill import locks
@@ -35,10 +36,14 @@ class Fit:
         bundle.verify()
         self._train_rows = bundle.labelled_rows(Split.TRAIN)
         self._valid_rows = scorable_rows(bundle, Split.VALID)
-        if len(bundle.manifest.classes) < 2:
-            raise InputError(f"The labels in {bundle.path} have fewer than two classes.")
         if not len(self._train_rows):
             raise InputError(f"{bundle.path} has no labelled training node.")
+        labels = bundle.array("labels")
+        if labels.ndim == 1 and np.ptp(labels[self._train_rows]) == 0:
+            raise InputError(
+                f"The training nodes in {bundle.path} are all of one class. Note that a label "
+                "of -1 means no label."
+            )
         if not len(self._valid_rows):
             raise InputError(
                 f"{bundle.path} has no labelled validation nodes, or they are all of one class "

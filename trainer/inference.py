@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hopmill.progress import progress
 from trainer.batches import Rows
 from trainer.bundle import Bundle
 from trainer.metrics import score
@@ -19,8 +20,10 @@ def infer(model: Model, bundle: Bundle, rows: Rows) -> Iterator[tuple[Rows, Tens
     """Yield each batch's rows and logits, on the CPU."""
     device = next(model.parameters()).device
     model.eval()
-    for batch in model.batches(bundle)(rows, BATCH_SIZE):
-        yield batch.rows, model(*(tensor.to(device) for tensor in batch.inputs)).cpu()
+    with progress("predicting", len(rows), "nodes") as advance:
+        for batch in model.batches(bundle)(rows, BATCH_SIZE):
+            yield batch.rows, model(*(tensor.to(device) for tensor in batch.inputs)).cpu()
+            advance(len(batch.rows))
 
 
 def score_rows(model: Model, bundle: Bundle, rows: Rows) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """A run's folder: its settings, one checkpoint a seed, and its metrics."""
 
 import os
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -88,7 +89,9 @@ class Run:
         return bundle
 
     def mark_latest(self, root: Path) -> None:
-        write_text(root / LATEST_RUN_NAME, reference(self.path, root, root))
+        # A run with --bundle and --out has no need of a root that it can write to.
+        with suppress(OSError):
+            write_text(root / LATEST_RUN_NAME, reference(self.path, root, root))
 
 
 def reference(target: Path, start: Path, root: Path) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 
 from hopmill.errors import HopmillError
+from hopmill.progress import progress
 from trainer.batches import Rows
 from trainer.bundle import Bundle
 from trainer.config import TrainSettings
@@ -86,14 +87,19 @@ class Training:
         task, labels = self._bundle.manifest.task, self._bundle.array("labels")
         total = torch.zeros((), device=self._device)
         self._model.train()
-        for batch in self._model.batches(self._bundle)(self._train_rows, self._batch_size, rng):
-            logits = self._model(*(tensor.to(self._device) for tensor in batch.inputs))
-            loss = mean_loss(task, logits, torch.from_numpy(labels[batch.rows]).to(self._device))
-            self._optimizer.zero_grad()
-            loss.backward()
-            self._optimizer.step()
-            self._averaged.update_parameters(self._model)
-            total += loss.detach() * len(batch.rows)
+        batches = self._model.batches(self._bundle)(self._train_rows, self._batch_size, rng)
+        title = f"seed {self._seed}, epoch {epoch + 1}"
+        with progress(title, len(self._train_rows), "nodes") as advance:
+            for batch in batches:
+                logits = self._model(*(tensor.to(self._device) for tensor in batch.inputs))
+                truth = torch.from_numpy(labels[batch.rows]).to(self._device)
+                loss = mean_loss(task, logits, truth)
+                self._optimizer.zero_grad()
+                loss.backward()
+                self._optimizer.step()
+                self._averaged.update_parameters(self._model)
+                total += loss.detach() * len(batch.rows)
+                advance(len(batch.rows))
         if not math.isfinite(total.item()):
             raise HopmillError(
                 f"The loss is no longer finite in epoch {epoch + 1}. Lower learning_rate or, "

@@ -30,9 +30,9 @@ def generate(dataset: str, folder: Path, layout: str, compress: bool) -> None:
     if not dataset.startswith(SYNTHETIC_PREFIX):
         raise InputError(f"{dataset} is not a synthetic graph. Try synthetic:demo.")
     graph, folder = SyntheticSource(dataset).graph, folder.resolve()
-    if folder.exists() and any(folder.iterdir()):
+    staging = folder / ".partial"
+    if folder.exists() and set(folder.iterdir()) - {staging}:
         raise InputError(f"{folder} is not empty. Name a new or empty folder.")
-    staging = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(staging, ignore_errors=True)
     shape = graph.shape
     edge_passes = 2 if layout == "ogb-binary" else 1
@@ -54,7 +54,9 @@ def generate(dataset: str, folder: Path, layout: str, compress: bool) -> None:
         for split, table in graph.splits.items():
             _write_csv(staging / "split" / "random" / f"{split.name.lower()}.csv.gz", read(table))
     write_text(staging / "RELEASE_v1.txt", f"A synthetic graph, made by Hopmill: {dataset}\n")
-    rename(staging, folder)
+    for name in ("RELEASE_v1.txt", "split", "raw"):
+        rename(staging / name, folder / name)
+    staging.rmdir()
 
 
 def _write_text(raw: Path, graph: RawGraph, read: Reader) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hopmill import locks
-from hopmill.files import write_text
+from hopmill.layout import mark_outdated, outdated_marker
 from hopmill.progress import say
 from pipeline.commands.plan import describe_cost, plan_job
 from pipeline.engine.budget import return_freed_memory
@@ -32,13 +32,13 @@ def run(request: Request) -> dict[str, Any]:
         dataset.save_hashes()
         for kind, stage in bundles.items():
             if statuses[stage.name].state != "done" and folder.bundle(kind, job.variant).exists():
-                write_text(folder.rebuild_marker(kind, job.variant), "")
+                mark_outdated(folder.bundle(kind, job.variant))
 
         reports = Runner(job.stages, store, job.budget).run()
 
         sweep(folder.bundles, store.fingerprints)
         for kind in bundles:
-            folder.rebuild_marker(kind, job.variant).unlink(missing_ok=True)
+            outdated_marker(folder.bundle(kind, job.variant)).unlink(missing_ok=True)
             folder.mark_finished()
 
     return job.report({name: _stage_fields(report) for name, report in reports.items()}) | {
@@ -66,6 +66,6 @@ def _stage_fields(report: StageReport) -> dict[str, Any]:
         "units_reused": report.units_reused,
         "seconds": round(report.seconds, 3),
         "fingerprint": report.build.fingerprint,
-        # The lists are block boundaries, which only later stages have a use for.
+        # The lists, such as block boundaries, are long and are for later stages.
         **{key: value for key, value in facts.items() if not isinstance(value, list)},
     }

@@ -1,6 +1,7 @@
 """Writes a bundle in resumable units, beside its final place, and then swaps it in whole."""
 
 import io
+import os
 import shutil
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -108,8 +109,8 @@ def write_bundle(
     for stray in staging.glob(".*"):
         stray.unlink()
     replaced = path.with_name(REPLACED_PREFIX + path.name)
-    if path.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
+    if os.path.lexists(path):
+        _remove(replaced)
         rename(path, replaced)
     rename(staging, path)
 
@@ -119,7 +120,14 @@ def sweep(bundles: Path, live_fingerprints: Collection[str]) -> None:
     for path in bundles.glob(".*"):
         abandoned = path.name.removeprefix(STAGING_PREFIX) not in (path.name, *live_fingerprints)
         if abandoned or path.name.startswith(REPLACED_PREFIX):
-            shutil.rmtree(path)
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink():  # A bundle that was moved to another disk is left as it is.
+        path.unlink()
+    elif path.exists():
+        shutil.rmtree(path)
 
 
 def _write_blocks(unit: str, path: Path, array: BundleArray, blocks: range) -> Receipt:

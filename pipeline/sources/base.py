@@ -57,6 +57,14 @@ class RawGraph:
 
 class Source(Protocol):
     @property
+    def name(self) -> str:
+        """Where it is, for messages."""
+
+    @property
+    def missing(self) -> str | None:
+        """What keeps it from being read, when only some of its files are there."""
+
+    @property
     def contents(self) -> Mapping[str, Path | str]:
         """What decides the graph, by name: files to hash, or text that stands for itself."""
 

@@ -20,6 +20,7 @@ TEXT_BYTES = 1 << 21
 MAX_LINE_BYTES = 1 << 23
 # Text of one-digit fields, Arrow's index of them, its columns and our rows; and Arrow itself.
 PARSER_BYTES = 16 * TEXT_BYTES + 30_000_000
+PARSER_BYTES_PER_COLUMN = 10_000
 
 
 class CsvTable:
@@ -39,7 +40,7 @@ class CsvTable:
         self._rewind()
 
     def read_bytes(self, rows: int) -> int:
-        return rows * self.columns * 8 + PARSER_BYTES
+        return self.columns * (rows * 8 + PARSER_BYTES_PER_COLUMN) + PARSER_BYTES
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         if start < self._first_row:
@@ -78,7 +79,8 @@ class CsvTable:
         self._first_row += len(self._parsed)
         parsed = _parse(text, self.columns)
         if parsed is None:  # Arrow skips only the blank lines that are quite empty.
-            parsed = _parse(b"\n".join(filter(bytes.strip, text.splitlines())), self.columns)
+            lines = (line for line in text.splitlines() if line.strip())
+            parsed = _parse(b"\n".join(lines), self.columns)
         if parsed is None:
             raise InputError(self._find_bad_line())
         self._parsed = parsed

@@ -1,6 +1,7 @@
 """OGB's node property layouts, CSV and binary, in a folder or in its zip."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
@@ -42,31 +43,36 @@ def find_ogb(location: Path) -> "OgbSource | None":
 
 
 def _is_raw_file(name: str) -> bool:
-    return name.removesuffix(".gz") in BINARY_FILES + CSV_FILES
+    return _plain_name(name) in BINARY_FILES + CSV_FILES
+
+
+def _plain_name(name: str) -> str:
+    return name.rpartition("/")[2].removesuffix(".gz")
 
 
 def _only(paths: list[Path], problem: str) -> Path | None:
     if len(paths) > 1:
-        raise InputError(f"{problem}: {', '.join(map(str, paths))}. Keep one, or name one.")
+        raise InputError(f"{problem}: {', '.join(map(str, paths))}. Keep only one there.")
     return paths[0] if paths else None
 
 
 def _from_folder(raw: Path) -> "OgbSource":
-    split = raw / "split" if (raw / "split").is_dir() else raw.resolve().parent / "split"
-    paths = _choose(
+    # Beside the raw folder or, if that is a link, beside what it points to; or inside it.
+    places = [folder / "split" for folder in (raw.absolute().parent, raw.resolve().parent, raw)]
+    split = next(filter(Path.is_dir, places), places[0])
+    paths, missing = _choose(
         {path.name: path for path in raw.iterdir()},
         {path.relative_to(split).as_posix(): path for path in split.glob("*/*")},
-        str(raw),
-        str(split),
+        raw,
+        split,
     )
-    return OgbSource(paths, lambda: {name: FileBytes(path) for name, path in paths.items()})
+    files = {name: FileBytes(path) for name, path in paths.items()}
+    return OgbSource(str(raw), paths, files, missing)
 
 
 def _from_zip(path: Path) -> "OgbSource":
     members = zip_members(FileBytes(path))
-    raws = {
-        PurePosixPath(name).parent for name in members if _is_raw_file(PurePosixPath(name).name)
-    }
+    raws = {PurePosixPath(name).parent for name in members if _is_raw_file(name)}
     raw = _only(sorted(path / folder for folder in raws), f"{path} holds several datasets")
     if raw is None:
         raise InputError(f"{path} holds no OGB dataset: it has no edge.csv.gz and no data.npz.")
@@ -79,54 +85,52 @@ def _from_zip(path: Path) -> "OgbSource":
         }
 
     split = raw.parent / "split"
-    chosen = _choose(inside(raw), inside(split), str(raw), str(split))
-    return OgbSource({"the zip file": path}, lambda: chosen)
+    return OgbSource(
+        str(path), {"the zip file": path}, *_choose(inside(raw), inside(split), raw, split)
+    )
 
 
 def _choose(
-    in_raw: Mapping[str, FileT], in_split: Mapping[str, FileT], raw: str, split: str
-) -> dict[str, FileT]:
-    """The files that make up the dataset, by their names without .gz."""
-
-    def pick(files: Mapping[str, FileT], names: Iterable[str], folder: str) -> dict[str, FileT]:
-        picked = {}
-        for name in names:
-            usual = f"{name}.gz" if name.endswith(".csv") else name
-            if usual not in files and name not in files:
-                raise InputError(
-                    f"{folder}/{usual} is missing. Restore it, then repeat the command."
-                )
-            picked[PurePosixPath(name).name] = files.get(usual) or files[name]
-        return picked
-
-    is_binary = any(name in in_raw for name in BINARY_FILES)
-    chosen = pick(in_raw, BINARY_FILES if is_binary else CSV_FILES, raw)
+    in_raw: Mapping[str, FileT], in_split: Mapping[str, FileT], raw: Path, split: Path
+) -> tuple[dict[str, FileT], str | None]:
+    """The files that make up the dataset, by their names without .gz, and what is missing."""
     wanted = {SAVED_SPLIT, *(f"{name}.csv" for name in SPLITS)}
-    paths = map(PurePosixPath, in_split)
-    schemes = sorted(
-        {str(path.parent) for path in paths if path.name.removesuffix(".gz") in wanted}
+    folders = {name.partition("/")[0] for name in in_split if _plain_name(name) in wanted}
+    scheme = _only([split / name for name in sorted(folders)], f"{split} holds several splits")
+    scheme = scheme or split / "*"
+    files = {raw / name: file for name, file in in_raw.items()}
+    files |= {split / name: file for name, file in in_split.items()}
+
+    def find(*forms: Path) -> Path | None:
+        # To pick one of two forms would be to ignore, in silence, an edit to the other.
+        names = (form.with_name(form.name + ending) for form in forms for ending in ("", ".gz"))
+        return _only([name for name in names if name in files], "Two files hold the same thing")
+
+    find(raw / "data.npz", raw / "edge.csv")
+    find(scheme / SAVED_SPLIT, scheme / "train.csv")
+    is_binary = any(name in in_raw for name in BINARY_FILES)
+    needed = [raw / name for name in (BINARY_FILES if is_binary else CSV_FILES)]
+    is_saved = scheme / SAVED_SPLIT in files
+    needed += [scheme / SAVED_SPLIT] if is_saved else [scheme / f"{name}.csv" for name in SPLITS]
+    found = {path: find(path) for path in needed}
+    missing = (
+        f"{path}{'.gz' if path.suffix == '.csv' else ''} is missing"
+        for path in needed
+        if not found[path]
     )
-    if len(schemes) != 1:
-        raise InputError(
-            f"{split} must hold one folder with train.csv.gz, valid.csv.gz and test.csv.gz, "
-            f"and holds {', '.join(schemes) or 'none'}."
-        )
-    # As in OGB's loader, the pickle wins.
-    saved = f"{schemes[0]}/{SAVED_SPLIT}"
-    names = [saved] if saved in in_split else [f"{schemes[0]}/{name}.csv" for name in SPLITS]
-    return chosen | pick(in_split, names, split)
+    return {path.name: files[form] for path, form in found.items() if form}, next(missing, None)
 
 
+@dataclass
 class OgbSource:
-    def __init__(
-        self, contents: Mapping[str, Path], open_files: Callable[[], Mapping[str, Bytes]]
-    ) -> None:
-        self.contents = contents
-        self._open_files = open_files
+    name: str
+    contents: Mapping[str, Path]
+    files: Mapping[str, Bytes]
+    missing: str | None
 
     @cached_property
     def graph(self) -> RawGraph:
-        files = self._open_files()
+        files = self.files
         splits, targets = _open_splits(files)
         is_binary = BINARY_FILES[0] in files
         return (_open_binary if is_binary else _open_csv)(files, splits, targets)

@@ -58,6 +58,8 @@ class _GeneratedTable:
 
 
 class SyntheticSource:
+    missing = None
+
     def __init__(self, dataset: str) -> None:
         name, *assignments = dataset.removeprefix(SYNTHETIC_PREFIX).split(",")
         check_known(name, PRESETS, "synthetic graph")

@@ -1,7 +1,7 @@
 """ingest: checks the raw graph and stores it as edges, features, labels and split."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
+from hopmill.progress import say
 from hopmill.settings import Settings
+from pipeline.dataset import Dataset
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Outcome, Receipt
@@ -68,7 +70,8 @@ class Ingest(GraphStage):
 
     def phases(self, build: Build, inputs: Inputs) -> Phases:
         dataset = self.context.dataset
-        graph = dataset.require_source().graph
+        source = dataset.require_source()
+        graph = source.graph
         geometry = self.geometry(_within_limits(graph.shape))
         layouts = _layouts(geometry)
         build.declare(layouts)
@@ -85,15 +88,15 @@ class Ingest(GraphStage):
             *_table_tasks("edges", graph, graph.edges, build, write_edges),
         ]
         build.expect_units(len(checks) + len(quick) + len(slow))
-        memory = _memory(geometry, graph)
-        yield Phase("labels and split", quick, memory)
-        yield Phase("features and edges", [*slow, *checks], memory)
+        say(f"ingest: reading {source.name}")
+        for title, tasks in {
+            "labels and split": quick,
+            "features and edges": slow + checks,
+        }.items():
+            guarded = [replace(task, run=partial(_run_guarded, task, dataset)) for task in tasks]
+            yield Phase(title, guarded, _memory(geometry, graph))
 
-        if changed := dataset.changed_file():
-            build.revoke(build.receipts)
-            raise InputError(f"{changed} changed while it was being read. Repeat the command.")
         shape = graph.shape
-        largest = max(receipt.result.get("largest_label", 0) for receipt in build.receipts.values())
         return Outcome(
             outputs={
                 name: fingerprint([shape.nodes, layout.model_dump(), build.array(name).checksums()])
@@ -101,7 +104,7 @@ class Ingest(GraphStage):
             },
             facts={
                 "shape": asdict(shape),
-                "classes": largest + 1 if shape.label_columns == 1 else shape.label_columns,
+                "classes": _classes(build, shape),
                 "binary_features": not build.total("real_valued"),
                 "unlabelled_nodes": build.total("unlabelled"),
                 "dropped_edges": build.total("dropped"),
@@ -110,15 +113,16 @@ class Ingest(GraphStage):
         )
 
     def tidy(self, build: Build, inputs: Inputs) -> None:
-        self.context.dataset.remember(ingested_shape(build))
+        self.context.dataset.remember(ingested_shape(build), build.outcome.outputs)
 
     def describe(self, facts: Mapping[str, Any]) -> str:
         shape = GraphShape(**facts["shape"])
-        dropped = facts["dropped_edges"]
+        dropped, unlabelled = facts["dropped_edges"], facts["unlabelled_nodes"]
         return (
             f"{shape.nodes:,} nodes, {shape.edges:,} edges"
             f"{f' ({dropped:,} dropped for an unknown endpoint)' if dropped else ''}, "
-            f"{shape.features:,} features, {facts['classes']:,} classes; "
+            f"{shape.features:,} features, {len(facts['classes']):,} classes"
+            f"{f', {unlabelled:,} nodes without a label' if unlabelled else ''}; "
             f"{facts['train']:,} train, {facts['valid']:,} valid, {facts['test']:,} test."
         )
 
@@ -160,6 +164,23 @@ def _memory(geometry: Geometry, graph: RawGraph | None) -> Memory:
         geometry.shape.nodes + split_bytes + 64 * SPLIT_BLOCK_ROWS,
     )
     return Memory(task_bytes=task_bytes)
+
+
+def _run_guarded(task: Task, dataset: Dataset) -> Sequence[Receipt]:
+    """No receipt is written for bytes other than those that the build's fingerprint stands for."""
+    try:
+        return task.run()
+    finally:
+        dataset.check_unchanged()
+
+
+def _classes(build: Build, shape: GraphShape) -> list[int]:
+    """0 to the largest label. But any two labels, such as 1 and 2, are just two classes."""
+    if shape.label_columns > 1:
+        return list(range(shape.label_columns))
+    results = [receipt.result for receipt in build.receipts.values()]
+    seen = {value for result in results for key, value in result.items() if key.startswith("class")}
+    return sorted(seen) if len(seen) == 2 else list(range(max(seen, default=-1) + 1))
 
 
 def _check(unit: str, check: Callable[[], None]) -> Receipt:
@@ -229,11 +250,11 @@ def _write_labels(
     convert = raw_values.class_labels if table.columns == 1 else raw_values.multiple_labels
     labels = convert(table, array.layout.bounds(block)[0], values)
     unlabelled = np.count_nonzero(labels == NO_LABEL) // table.columns
-    return Receipt(
-        unit=unit,
-        chunks=array.write(block, labels),
-        result={"largest_label": int(labels.max()), "unlabelled": int(unlabelled)},
-    )
+    # The largest three tell both how many classes there are, and whether there are only two.
+    largest = np.unique(labels[labels != NO_LABEL])[-3:].tolist()
+    result = {f"class{rank}": label for rank, label in enumerate(largest)}
+    chunks = array.write(block, labels)
+    return Receipt(unit=unit, chunks=chunks, result=result | {"unlabelled": int(unlabelled)})
 
 
 def _write_split(unit: str, graph: RawGraph, array: StoredArray) -> Receipt:

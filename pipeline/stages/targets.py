@@ -1,6 +1,7 @@
 """The nodes that get a row in a bundle, and what every kind of bundle says about them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from pipeline.engine.builds import Build
 from pipeline.engine.bundles import BundleArray
 from pipeline.stages.csr import StoredCsr
 from pipeline.stages.ingest import ingested_shape
-from trainer.bundle import Split
+from trainer.bundle import NO_LABEL, Split
 
 
 class Targets:
@@ -52,10 +53,18 @@ class Targets:
         def degrees(block: int) -> Iterator[NDArray[Any]]:
             yield csr.degrees(block)[self.mask[csr.rows(block)]]
 
-        block_rows, labels = self.count(csr.row_starts), self._ingest.array("labels")
+        def class_numbers(block: int) -> Iterator[NDArray[Any]]:
+            for raw in labels.produce(block):
+                yield np.where(raw == NO_LABEL, NO_LABEL, np.searchsorted(classes, raw))
+
+        block_rows, stored = self.count(csr.row_starts), self._ingest.array("labels")
+        labels, classes = (
+            self.rows_of(stored, stored.layout.dtype),
+            self._ingest.outcome.facts["classes"],
+        )
         return {
             "node_index": BundleArray("int64", (), block_rows, nodes),
-            "labels": self.rows_of(labels, labels.layout.dtype),
+            "labels": labels if labels.row_shape else replace(labels, produce=class_numbers),
             "split": self.rows_of(self._ingest.array("split"), "int8"),
             "degree": BundleArray("int64", (), block_rows, degrees),
         }
@@ -63,10 +72,10 @@ class Targets:
     def describe_task(self) -> dict[str, Any]:
         """The manifest's fields that come from the raw graph."""
         shape, facts = ingested_shape(self._ingest), self._ingest.outcome.facts
-        single_label = "binary" if facts["classes"] == 2 else "multiclass"
+        single_label = "binary" if len(facts["classes"]) == 2 else "multiclass"
         return {
             "task": "multilabel" if shape.label_columns > 1 else single_label,
-            "classes": list(range(facts["classes"])),
+            "classes": facts["classes"],
             "feature_names": [f"x{column}" for column in range(shape.features)],
             "binary_features": facts["binary_features"],
             "num_nodes": shape.nodes,

@@ -1,5 +1,7 @@
 """The hops by SciPy, in float64 and in memory. It shares no code with the pipeline."""
 
+import json
+
 import numpy as np
 from scipy import sparse
 
@@ -35,7 +37,11 @@ def assert_bundle_matches(
     np.testing.assert_array_equal(np.sort(nodes), expected)
     np.testing.assert_array_equal(load("split"), graph.split_codes[nodes])
     labels = np.nan_to_num(graph.labels, nan=-1)[nodes]
-    np.testing.assert_array_equal(load("labels"), labels[:, 0] if labels.shape[1] == 1 else labels)
+    if labels.shape[1] == 1:
+        names = np.array([*json.loads((bundle / "manifest.json").read_text())["classes"], -1])
+        np.testing.assert_array_equal(names[load("labels")], labels[:, 0])
+    else:
+        np.testing.assert_array_equal(load("labels"), labels)
     matrix = adjacency(graph, direction)
     np.testing.assert_array_equal(load("degree"), matrix.sum(axis=1)[nodes])
 
