@@ -21,6 +21,26 @@ stages:
       self_loops: true
       rows: split               # the train, valid and test nodes; or all
 
+  partition:
+    needs: [ingest, csr]
+    settings:
+      parts: auto               # 100, and fewer on a tiny graph; or a number
+      method: auto              # by the graph's size; or metis, or multilevel
+      seed: 0
+
+  coarsen:
+    needs: [ingest, csr, partition]
+    settings:
+      enabled: true             # false: no coarse nodes
+
+  ppr:
+    needs: [ingest, csr, partition, coarsen]
+    settings:
+      top_k: 32
+      alpha: 0.15
+      epsilon: 1.0e-4
+      rows: split               # the train, valid and test nodes; or all
+
 store:
   chunk_bytes: 16MiB            # the size that sets units and chunks; large graphs raise it
   keep_bytes: 256MB             # used data that a later run might reuse is kept up to this size

@@ -35,7 +35,7 @@ def progress(title: str, total: int, noun: str) -> Iterator[Callable[[int], None
         nonlocal done, draw
         done += count
         if not is_terminal:
-            if time.monotonic() - _last_said >= LOG_INTERVAL_S:
+            if done < total and time.monotonic() - _last_said >= LOG_INTERVAL_S:
                 say(f"{title}: {pace()}")
         elif time.monotonic() - started >= BAR_DELAY_S:
             draw = draw or stack.enter_context(_bar(title, total))

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -42,17 +41,6 @@ class Config:
             if key.startswith(prefix)
         }
         return validate(model, own, prefix)
-
-    def order(self, wanted: Iterable[str]) -> list[str]:
-        """The wanted stages, or else all, each after those it needs."""
-        graph: dict[str, Sequence[str]] = {}
-        waiting = list(wanted) or list(self.needs)
-        for stage in waiting:
-            check_known(stage, self.needs, "stage")
-            if stage not in graph:
-                graph[stage] = self.needs[stage]
-                waiting += graph[stage]
-        return list(TopologicalSorter(graph).static_order())
 
 
 def load_config(dataset: str, file: Path | None, assignments: Iterable[str]) -> Config:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hopmill.layout import check_name
 from hopmill.progress import say
+from hopmill.settings import check_known
 from hopmill.sizes import format_bytes
 from pipeline.config import load_config
 from pipeline.dataset import Dataset
@@ -39,10 +40,17 @@ class Job:
         self.variant = None if request.variant is None else check_name(request.variant, "--variant")
         self.dataset = Dataset(request.dataset, request.root, request.name)
         config = load_config(self.dataset.settings_name, request.config, request.assignments)
-        context = Context(self.dataset, config, budget, self.variant)
+        wanted = request.stages or list(config.needs)
+        for name in wanted:
+            check_known(name, config.needs, "stage")
+        context = Context(self.dataset, config, budget, self.variant, wanted)
         # Every stage is made, so that a bad setting is refused whichever stages are wanted.
-        stages = {name: STAGES[name](context) for name in config.needs}
-        self.stages = [stages[name] for name in config.order(request.stages)]
+        stages = {name: stage(context) for name, stage in STAGES.items()}
+        needed = set(wanted)
+        for name in reversed(STAGES):
+            if name in needed:
+                needed.update(stages[name].needs)
+        self.stages = [stage for name, stage in stages.items() if name in needed]
 
     def survey(self) -> tuple[Store, dict[str, StageStatus]]:
         store = Store(self.dataset.folder.store, STAGES, self.variant)

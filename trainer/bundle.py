@@ -40,7 +40,7 @@ class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format_version: int = FORMAT_VERSION
-    kind: Literal["hops"]
+    kind: Literal["hops", "subgraphs"]
     fingerprint: str
     task: Task
     classes: list[int] | list[str]

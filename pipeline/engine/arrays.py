@@ -10,7 +10,7 @@ has. That lets one regular array hold blocks of unequal length, such as those of
 """
 
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -55,6 +55,11 @@ class ArrayLayout(BaseModel, frozen=True):
         """Blocks of up to `max_rows` rows each. Block b starts at row b * block_rows."""
         block_rows = ceil_power_of_two(max_rows)
         return cls(dtype=dtype, rows=blocks * block_rows, block_rows=block_rows, columns=columns)
+
+    @classmethod
+    def whole(cls, dtype: str, rows: int) -> "ArrayLayout":
+        """A vector in one chunk."""
+        return cls(dtype=dtype, rows=rows, block_rows=ceil_power_of_two(rows))
 
     @property
     def blocks(self) -> int:
@@ -174,6 +179,9 @@ class StoredArray:
             if not whole or found != checksums:
                 raise UnreadableChunksError([path])
         return out
+
+    def read_blocks(self) -> Iterator[NDArray[Any]]:
+        return map(self.read, range(self.layout.blocks))
 
     def absent_chunks(self) -> list[Path]:
         paths = (

@@ -3,7 +3,7 @@
 import io
 import os
 import shutil
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from pipeline.engine.arrays import StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
-from trainer.bundle import MANIFEST_NAME, Bundle, FileRecord, Manifest
+from trainer.bundle import MANIFEST_NAME, Bundle, FileRecord, Manifest, file_crc32
 
 UNIT_PREFIX = "bundle-"
 STAGING_PREFIX = ".partial-"
@@ -40,6 +40,10 @@ class BundleArray:
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(self.block_rows), *self.row_shape)
+
+    @classmethod
+    def whole(cls, values: NDArray[Any]) -> "BundleArray":
+        return cls(values.dtype.name, values.shape[1:], [len(values)], lambda _: [values])
 
     @property
     def header(self) -> bytes:
@@ -77,42 +81,60 @@ def bundle_problem(path: Path, fingerprint: str) -> str | None:
     return None if is_same else "its bundle is from other settings or data"
 
 
-def write_bundle(
-    path: Path,
-    build: Build,
-    arrays: Mapping[str, BundleArray],
-    description: Mapping[str, Any],
-    memory: Memory,
-    reads: Sequence[StoredArray],
-) -> Generator[Phase, None, None]:
-    """`description` holds the manifest's fields, but for the fingerprint and the files."""
-    if bundle_problem(path, build.fingerprint) is None:
-        return
-    staging = path.with_name(STAGING_PREFIX + build.fingerprint)
-    tasks = []
-    for name, array in arrays.items():
-        file = staging / f"{name}.npy"
-        if not file.exists() or file.stat().st_size != array.size_bytes:
-            build.revoke(array.units(name))
-            with replacing(file) as new:
-                new.write(array.header)
-                new.truncate(array.size_bytes)
-        tasks += [
-            Task.single(unit, _write_blocks, file, array, blocks)
-            for unit, blocks in array.units(name).items()
-        ]
-    yield Phase("bundle", tasks, memory, reads)
+class BundleWriter:
+    def __init__(self, path: Path, build: Build, memory: Memory) -> None:
+        self._path, self._build, self._memory = path, build, memory
+        self._staging = path.with_name(STAGING_PREFIX + build.fingerprint)
+        self._arrays: dict[str, BundleArray] = {}
 
-    files = {f"{name}.npy": _file_record(name, array, build) for name, array in arrays.items()}
-    manifest = Manifest(fingerprint=build.fingerprint, files=files, **description)
-    write_text(staging / MANIFEST_NAME, manifest.model_dump_json(indent=2) + "\n")
-    for stray in staging.glob(".*"):
-        stray.unlink()
-    replaced = path.with_name(REPLACED_PREFIX + path.name)
-    if os.path.lexists(path):
-        _remove(replaced)
-        rename(path, replaced)
-    rename(staging, path)
+    def is_published(self) -> bool:
+        return bundle_problem(self._path, self._build.fingerprint) is None
+
+    def write(self, arrays: Mapping[str, BundleArray], reads: Sequence[StoredArray] = ()) -> Phase:
+        """The phase that writes these files, or what an earlier run left of them to write."""
+        self._arrays.update(arrays)
+        tasks = []
+        for name, array in arrays.items():
+            file, units = self._staging / f"{name}.npy", array.units(name)
+            if not self._is_sound(file, array, units):
+                self._build.revoke(units)
+                with replacing(file) as new:
+                    new.write(array.header)
+                    new.truncate(array.size_bytes)
+            tasks += [Task.single(unit, _write_blocks, file, array, units[unit]) for unit in units]
+        return Phase("bundle", tasks, self._memory, reads)
+
+    def mapped(self, name: str) -> NDArray[Any]:
+        """A file that has been written, mapped read-only."""
+        return np.asarray(np.load(self._staging / f"{name}.npy", mmap_mode="r"))
+
+    def publish(self, **description: Any) -> None:
+        """`description` holds the manifest's fields, but for the fingerprint and the files."""
+        files = {
+            f"{name}.npy": _file_record(name, array, self._build)
+            for name, array in self._arrays.items()
+        }
+        manifest = Manifest(fingerprint=self._build.fingerprint, files=files, **description)
+        write_text(self._staging / MANIFEST_NAME, manifest.model_dump_json(indent=2) + "\n")
+        for stray in self._staging.glob(".*"):
+            stray.unlink()
+        replaced = self._path.with_name(REPLACED_PREFIX + self._path.name)
+        if os.path.lexists(self._path):
+            _remove(replaced)
+            rename(self._path, replaced)
+        rename(self._staging, self._path)
+
+    def _is_sound(self, file: Path, array: BundleArray, units: Mapping[str, range]) -> bool:
+        """Whether the file still holds what the receipts of its finished units say."""
+        if not file.exists() or file.stat().st_size != array.size_bytes:
+            return False
+        receipts = self._build.receipts
+        return file_crc32(file, 0, len(array.header)) == zlib_ng.crc32(array.header) and all(
+            file_crc32(file, array.offset(blocks.start), array.offset(blocks.stop))
+            == receipts[unit].result["crc32"]
+            for unit, blocks in units.items()
+            if unit in receipts
+        )
 
 
 def sweep(bundles: Path, live_fingerprints: Collection[str]) -> None:

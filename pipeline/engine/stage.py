@@ -91,8 +91,7 @@ class Stage(ABC):
     def describe(self, facts: Mapping[str, Any]) -> str:
         """One line about a finished build."""
 
-    @abstractmethod
-    def tidy(self, build: Build, inputs: Inputs) -> None:
+    def tidy(self, build: Build, inputs: Inputs) -> None:  # noqa: B027
         """Free what the finished build has no more use for. Called on every run."""
 
     def check_can_run(self) -> None:  # noqa: B027

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.kernels import kernel
+from pipeline.kernels.hashing import hash_of, stream_key, uniform_of
 
 WITHIN_COMMUNITY = 0.8  # The share of edges drawn inside the source's community.
 LABEL_NOISE = 0.1  # The share of labels redrawn at random.
@@ -15,25 +16,6 @@ SIGNAL = 1.5  # The length of a class's mean, in deviations of the features' noi
 
 # One independent stream of hashes for each use.
 _IDS, _EDGES, _LABELS, _MEANS, _NOISE, _SPLIT = range(6)
-
-
-@kernel
-def _hash(key: np.uint64, counter: int) -> np.uint64:
-    """Output number `counter` of SplitMix64."""
-    value = key + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15)
-    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return value ^ (value >> np.uint64(31))
-
-
-@kernel
-def _key(seed: int, stream: int) -> np.uint64:
-    return _hash(_hash(np.uint64(0), seed), stream)
-
-
-@kernel
-def _uniform(key: np.uint64, counter: int) -> float:
-    return float(_hash(key, counter) >> np.uint64(11)) * 2.0**-53
 
 
 @kernel
@@ -54,9 +36,9 @@ def _shuffle(value: int, size: int, bits: int, key: np.uint64, inverse: bool) ->
         for step in range(4):
             turn = 3 - step if inverse else step
             if turn % 2:
-                high ^= int(np.int64(_hash(key, 4 * low + turn))) & high_mask
+                high ^= int(np.int64(hash_of(key, 4 * low + turn))) & high_mask
             else:
-                low ^= int(np.int64(_hash(key, 4 * high + turn))) & low_mask
+                low ^= int(np.int64(hash_of(key, 4 * high + turn))) & low_mask
         value = high << low_bits | low
         if value < size:
             return value
@@ -74,18 +56,18 @@ def fill_edges(
     start: int, nodes: int, communities: int, floor: float, seed: int, out: NDArray[np.int64]
 ) -> None:
     """Edges number `start` onwards, into out: (edges, 2)."""
-    key, ids_key, bits = _key(seed, _EDGES), _key(seed, _IDS), _bits(nodes)
+    key, ids_key, bits = stream_key(seed, _EDGES), stream_key(seed, _IDS), _bits(nodes)
     for row in range(len(out)):
         counter = 3 * (start + row)
-        source = _draw_rank(_uniform(key, counter), nodes, floor)
-        if _uniform(key, counter + 1) < WITHIN_COMMUNITY:
+        source = _draw_rank(uniform_of(key, counter), nodes, floor)
+        if uniform_of(key, counter + 1) < WITHIN_COMMUNITY:
             community = source % communities
             members = (nodes - community + communities - 1) // communities
             target = community + communities * _draw_rank(
-                _uniform(key, counter + 2), members, floor
+                uniform_of(key, counter + 2), members, floor
             )
         else:
-            target = _draw_rank(_uniform(key, counter + 2), nodes, floor)
+            target = _draw_rank(uniform_of(key, counter + 2), nodes, floor)
         out[row, 0] = _shuffle(source, nodes, bits, ids_key, False)
         out[row, 1] = _shuffle(target, nodes, bits, ids_key, False)
 
@@ -95,11 +77,11 @@ def fill_classes(
     start: int, nodes: int, communities: int, classes: int, seed: int, out: NDArray[np.int64]
 ) -> None:
     """The classes of nodes `start` onwards: their community's, but for the noise."""
-    key, ids_key, bits = _key(seed, _LABELS), _key(seed, _IDS), _bits(nodes)
+    key, ids_key, bits = stream_key(seed, _LABELS), stream_key(seed, _IDS), _bits(nodes)
     for row in range(len(out)):
         node = start + row
-        if _uniform(key, 2 * node) < LABEL_NOISE:
-            out[row] = int(_uniform(key, 2 * node + 1) * classes)
+        if uniform_of(key, 2 * node) < LABEL_NOISE:
+            out[row] = int(uniform_of(key, 2 * node + 1) * classes)
         else:
             out[row] = _shuffle(node, nodes, bits, ids_key, True) % communities % classes
 
@@ -109,13 +91,13 @@ def fill_features(
     start: int, node_classes: NDArray[np.int64], seed: int, out: NDArray[np.float32]
 ) -> None:
     """A faint mean for the node's class, under noise of unit variance. out: (nodes, features)."""
-    means_key, noise_key, width = _key(seed, _MEANS), _key(seed, _NOISE), out.shape[1]
+    means_key, noise_key, width = stream_key(seed, _MEANS), stream_key(seed, _NOISE), out.shape[1]
     step = SIGNAL / np.sqrt(width)
     for row in range(len(out)):
         for column in range(width):
-            sign = np.int64(_hash(means_key, node_classes[row] * width + column)) >> 63 | 1
+            sign = np.int64(hash_of(means_key, node_classes[row] * width + column)) >> 63 | 1
             # The sum of four uniform 16-bit numbers is close enough to normal.
-            bits = np.int64(_hash(noise_key, (start + row) * width + column))
+            bits = np.int64(hash_of(noise_key, (start + row) * width + column))
             total = (bits & 65535) + (bits >> 16 & 65535) + (bits >> 32 & 65535)
             total += bits >> 48 & 65535
             out[row, column] = sign * step + (total - 131070) * (np.sqrt(3.0) / 65536)
@@ -126,6 +108,6 @@ def fill_split_order(
     start: int, nodes: int, seed: int, inverse: bool, out: NDArray[np.int64]
 ) -> None:
     """The nodes at places `start` onwards of the order that splits are cut from, or the inverse."""
-    key, bits = _key(seed, _SPLIT), _bits(nodes)
+    key, bits = stream_key(seed, _SPLIT), _bits(nodes)
     for row in range(len(out)):
         out[row] = _shuffle(start + row, nodes, bits, key, inverse)

@@ -9,7 +9,8 @@ from hopmill.settings import Settings
 from pipeline.config import Config, StoreSettings
 from pipeline.dataset import Dataset
 from pipeline.engine.budget import Budget
-from pipeline.engine.stage import Stage
+from pipeline.engine.builds import Build
+from pipeline.engine.stage import Inputs, Stage
 from pipeline.sources.base import GraphShape
 from pipeline.stages.geometry import Geometry
 
@@ -20,6 +21,7 @@ class Context:
     config: Config
     budget: Budget
     variant: str | None
+    wanted: Sequence[str]  # The stages that the command asked for.
 
 
 class GraphStage(Stage):
@@ -42,6 +44,14 @@ class GraphStage(Stage):
     def identity_settings(self) -> dict[str, Any]:
         own = {f"{self.name}.{key}": value for key, value in self.settings.model_dump().items()}
         return own | {"store.chunk_bytes": int(self.store_settings.chunk_bytes)}
+
+    def bundle_settings(self, build: Build, inputs: Inputs) -> dict[str, Any]:
+        """The settings of this stage and of those it reads, for a manifest."""
+        return {
+            key: value
+            for source in (*inputs.values(), build)
+            for key, value in source.record.identity.settings.items()
+        }
 
     def geometry(self, shape: GraphShape) -> Geometry:
         return Geometry(shape, int(self.store_settings.chunk_bytes))

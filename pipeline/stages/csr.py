@@ -7,7 +7,7 @@ even size; group each block of edges by row block; sort each row block's share o
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from hopmill.settings import Settings
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Outcome, Receipt
+from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Estimate, Inputs, Phase, Phases, Task
 from pipeline.kernels import csr as kernels
 from pipeline.kernels.csr import Indices
@@ -25,6 +26,7 @@ from pipeline.stages.ingest import IngestSettings, ingested_shape
 
 MAX_BINS = 1 << 16  # Counts of this many bins of rows stay in cache.
 EDGE_BLOCKS_PER_COUNT = 8
+MAX_BLOCK_GROUPS = 16
 CORE_SECONDS_PER_ENTRY = 45e-9
 
 
@@ -57,12 +59,17 @@ class StoredCsr:
     def read(self, block: int) -> tuple[NDArray[np.int64], Indices]:
         return self.indptr.read(block), self.indices.read(block)
 
+    def block_groups(self) -> list[range]:
+        """The blocks in a few runs, for passes whose units write much, whatever they read."""
+        size = ceil_div(len(self.blocks), MAX_BLOCK_GROUPS)
+        return [self.blocks[first:][:size] for first in self.blocks[::size]]
+
     def degrees(self, block: int) -> NDArray[np.int64]:
         return np.diff(self.indptr.read(block))
 
 
 class Csr(GraphStage):
-    name = "csr"
+    name: ClassVar[str] = "csr"
     format_version = 1
     settings: CsrSettings
 
@@ -153,9 +160,14 @@ class Csr(GraphStage):
         build.free(["buckets"])
 
         entry_starts = list(accumulate((indices.offsets(block)[-1] for block in blocks), initial=0))
+        identity = build.record.identity  # Less its stage's name: see UndirectedCsr.
         entries_per_edge = binning.out + binning.into
         return Outcome(
-            outputs={"graph": build.fingerprint},
+            outputs={
+                "graph": fingerprint(
+                    [identity.inputs, identity.format_version, *identity.settings.values()]
+                )
+            },
             facts={
                 "direction": direction,
                 "entries": entry_starts[-1],
@@ -169,8 +181,13 @@ class Csr(GraphStage):
 
     def tidy(self, build: Build, inputs: Inputs) -> None:
         # Once the raw files are gone, the ingested edges are the only copy.
-        if self.context.dataset.source is not None:
+        if self.context.dataset.source is not None and self._is_last_reader_of_edges():
             inputs["ingest"].free(["edges"], self.store_settings.keep_bytes)
+
+    def _is_last_reader_of_edges(self) -> bool:
+        needs = self.context.config.needs
+        partitions = any("partition" in (name, *needs[name]) for name in self.context.wanted)
+        return self.settings.direction == "undirected" or not partitions
 
     def describe(self, facts: Mapping[str, Any]) -> str:
         return (

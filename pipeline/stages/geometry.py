@@ -62,7 +62,7 @@ class Geometry:
 
     @property
     def split(self) -> ArrayLayout:
-        return self._table("int8", self.shape.nodes, None, self.shape.nodes * 2)
+        return ArrayLayout.whole("int8", self.shape.nodes)
 
     @property
     def csr_block_entries(self) -> int:

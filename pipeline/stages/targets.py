@@ -21,7 +21,9 @@ class Targets:
     def __init__(self, ingest: Build, stage: str, rows: Literal["split", "all"]) -> None:
         self._ingest = ingest
         split = ingest.array("split").read(0)
-        self.mask: NDArray[np.bool_] = split != Split.NONE if rows == "split" else split >= 0
+        self.mask: NDArray[np.bool_] = (
+            split != Split.NONE if rows == "split" else np.broadcast_to(True, split.shape)
+        )
         self.total = int(np.count_nonzero(self.mask))
         if not self.total:
             raise InputError(

@@ -13,7 +13,6 @@ from pipeline.stages.csr import StoredCsr
 from pipeline.stages.neighbor2seq.sizing import Sizing
 
 UNREACHED = np.iinfo(np.uint8).max
-MAX_UNITS_PER_STEP = 16  # Each writes a bit for every node.
 
 Depths = NDArray[np.uint8]
 
@@ -23,16 +22,11 @@ def reach_steps(hops: int, targets: int, nodes: int) -> range:
     return range(1, hops if targets < nodes else 0)
 
 
-def block_groups(blocks: int) -> list[range]:
-    size = ceil_div(blocks, MAX_UNITS_PER_STEP)
-    return [range(first, min(first + size, blocks)) for first in range(0, blocks, size)]
-
-
 def find_depths(
     build: Build, csr: StoredCsr, depths: Depths, steps: range, sizing: Sizing
 ) -> Generator[Phase, None, None]:
     """Breadth-first search from the nodes of depth 0, which fills in `depths`."""
-    groups = block_groups(len(csr.blocks))
+    groups = csr.block_groups()
     layout = ArrayLayout.ragged("uint8", len(groups), ceil_div(len(depths), 8))
     build.declare({f"reach{step}": layout for step in steps})
     for step in steps:

@@ -5,15 +5,15 @@ import numpy as np
 
 from pipeline.engine.arrays import ceil_div
 from pipeline.engine.builds import Build, Outcome
-from pipeline.engine.bundles import BLOCKS_PER_UNIT, write_bundle
+from pipeline.engine.bundles import BLOCKS_PER_UNIT, BundleWriter
 from pipeline.engine.stage import Estimate, Inputs, Phases
 from pipeline.stages.base import Context, GraphStage
-from pipeline.stages.csr import StoredCsr, effective_settings, most_entries
+from pipeline.stages.csr import MAX_BLOCK_GROUPS, StoredCsr, effective_settings, most_entries
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest import ingested_shape
 from pipeline.stages.neighbor2seq.bundle import hop_arrays
 from pipeline.stages.neighbor2seq.propagation import Propagation
-from pipeline.stages.neighbor2seq.reach import UNREACHED, block_groups, find_depths, reach_steps
+from pipeline.stages.neighbor2seq.reach import UNREACHED, find_depths, reach_steps
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 from pipeline.stages.neighbor2seq.sizing import Sizing
 from pipeline.stages.targets import Targets
@@ -84,19 +84,12 @@ class Neighbor2Seq(GraphStage):
         yield from Propagation(build, csr, features, depths, sizing).phases(self.context.budget)
 
         assert self.bundle_path is not None
-        settings = {
-            key: value
-            for source in (*inputs.values(), build)
-            for key, value in source.record.identity.settings.items()
-        }
-        yield from write_bundle(
-            self.bundle_path,
-            build,
-            targets.node_arrays(csr) | hop_arrays(build, csr, features, targets, hops),
-            {"kind": self.bundle_kind, "settings": settings, **targets.describe_task()},
-            sizing.bundle_memory,
-            [build.array(name) for name in _target_arrays(build)],
-        )
+        bundle = BundleWriter(self.bundle_path, build, sizing.bundle_memory)
+        if not bundle.is_published():
+            arrays = targets.node_arrays(csr) | hop_arrays(build, csr, features, targets, hops)
+            yield bundle.write(arrays, reads=[build.array(name) for name in _target_arrays(build)])
+            settings = self.bundle_settings(build, inputs)
+            bundle.publish(kind=self.bundle_kind, settings=settings, **targets.describe_task())
         facts = {"targets": targets.total, "hops": hops, "operator": self.settings.operator}
         return Outcome(outputs={"hops": build.fingerprint}, facts=facts)
 
@@ -118,7 +111,7 @@ class Neighbor2Seq(GraphStage):
         bundle_blocks = [blocks] * (hops + 3)
         bundle_blocks += [geometry.features.blocks, geometry.labels.blocks, geometry.split.blocks]
         return (
-            len(steps) * len(block_groups(blocks))
+            len(steps) * ceil_div(blocks, ceil_div(blocks, MAX_BLOCK_GROUPS))
             + hops * (geometry.features.lanes + 1) * blocks
             + sum(ceil_div(count, BLOCKS_PER_UNIT) for count in bundle_blocks)
         )

@@ -1,0 +1,252 @@
+"""ppr: each target's nodes of highest personalised PageRank, and the subgraphs bundle.
+
+Pushes read the graph at random, so they go through a mapped file, whose pages the system can
+reclaim. The bundle holds just such a file, so its graph is written first and serves for both.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from hopmill.settings import Settings
+from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div, ceil_power_of_two
+from pipeline.engine.budget import Memory
+from pipeline.engine.builds import Build, Outcome, Receipt
+from pipeline.engine.bundles import BLOCKS_PER_UNIT, BundleArray, BundleWriter
+from pipeline.engine.stage import Estimate, Inputs, Phase, Phases, Task
+from pipeline.kernels import ppr as kernels
+from pipeline.kernels.csr import Indices
+from pipeline.stages.base import Context
+from pipeline.stages.coarsen import CoarseNodes, most_coarse
+from pipeline.stages.csr import StoredCsr
+from pipeline.stages.partition.labelling import count_labels
+from pipeline.stages.partition.stage import read_parts
+from pipeline.stages.targets import Targets
+from pipeline.stages.undirected import GraphSize, UndirectedStage
+
+MAX_LIST_BLOCKS = 1024
+LISTS = ("ppr_nodes", "ppr_scores")
+CORE_SECONDS_PER_EDGE_PUSHED = 1.5e-9  # Of the 1 / (alpha epsilon) that a target may push along.
+CORE_SECONDS_PER_BYTE_WRITTEN = 4e-9
+
+
+class PprSettings(Settings):
+    top_k: int = Field(ge=1, le=4096)
+    alpha: float = Field(ge=0.001, le=1)
+    epsilon: float = Field(ge=1e-12, le=1)
+    rows: Literal["split", "all"]
+
+
+@dataclass(frozen=True)
+class PushGraph:
+    """The graph with its coarse nodes, as `pipeline.kernels.ppr` takes it."""
+
+    indptr: NDArray[np.int64]
+    indices: Indices
+    part: Indices
+    coarse_indptr: NDArray[np.int64]
+    coarse_indices: Indices
+
+    @classmethod
+    def of(
+        cls, indptr: NDArray[np.int64], indices: Indices, part: Indices, coarse: CoarseNodes
+    ) -> "PushGraph":
+        nodes, parts = len(indptr) - 1, len(coarse.features)
+        part = part if parts else part[:0]
+        rows, columns = np.concatenate([coarse.edges, coarse.edges[:, ::-1]]).T
+        members, joined = count_labels(part, parts), np.bincount(rows, minlength=parts)
+        coarse_indptr = np.concatenate([[0], (members + joined).cumsum()])
+        coarse_indices = np.empty(coarse_indptr[-1], _list_dtype(nodes + parts))
+        kernels.fill_members(part, coarse_indptr.copy(), coarse_indices)
+        # A coarse edge's place is its rank by row, plus all the members up to its row's.
+        order = np.argsort(rows, kind="stable")
+        places = np.arange(len(rows)) + members.cumsum()[rows[order]]
+        coarse_indices[places] = np.int64(nodes) + columns[order]
+        return cls(indptr, indices, part, coarse_indptr, coarse_indices)
+
+    def top_scores(
+        self, targets: NDArray[np.int64], settings: PprSettings, table_bits: int
+    ) -> tuple[Indices, NDArray[np.float32]]:
+        nodes = np.empty((len(targets), settings.top_k), self.coarse_indices.dtype)
+        scores = np.empty(nodes.shape, np.float32)
+        graph = self.indptr, self.indices, self.part, self.coarse_indptr, self.coarse_indices
+        alpha, epsilon = settings.alpha, settings.epsilon
+        kernels.top_scores(*graph, targets, alpha, epsilon, table_bits, nodes, scores)
+        return nodes, scores
+
+
+class Ppr(UndirectedStage):
+    name = "ppr"
+    format_version = 1
+    bundle_kind = "subgraphs"
+    settings: PprSettings
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.settings = context.config.section(self.name, PprSettings)
+
+    def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
+        ingested = inputs["ingest"].outcome.outputs
+        return {
+            "the coarse nodes": inputs["coarsen"].outcome.outputs["coarse nodes"],
+            **{f"the {name}": ingested[name] for name in ("labels", "split")},
+        }
+
+    def estimate(self) -> Estimate:
+        size, settings = self.expected_size(), self.settings
+        geometry, shape = size.geometry, size.geometry.shape
+        targets = shape.nodes if settings.rows == "all" else shape.targets
+        list_bytes = targets * settings.top_k * (4 + geometry.index_bytes)
+        graph_bytes = size.entries * geometry.index_bytes + shape.nodes * (12 + 4 * shape.features)
+        bundle_bytes = graph_bytes + list_bytes + targets * (20 + shape.label_columns)
+        pushed = min(1 / (settings.alpha * settings.epsilon), 100 * size.entries)
+        return Estimate(
+            units=self._units(size, size.blocks, targets),
+            memory=[self._push_memory(size, targets), self._bundle_memory(size, targets)],
+            peak_disk_bytes=bundle_bytes + list_bytes,
+            final_disk_bytes=bundle_bytes
+            + (list_bytes if list_bytes <= self.store_settings.keep_bytes else 0),
+            core_seconds=targets * pushed * CORE_SECONDS_PER_EDGE_PUSHED
+            + bundle_bytes * CORE_SECONDS_PER_BYTE_WRITTEN,
+        )
+
+    def phases(self, build: Build, inputs: Inputs) -> Phases:
+        ingest, csr, size = (
+            inputs["ingest"],
+            StoredCsr.of(self.undirected(inputs)),
+            self.size(inputs),
+        )
+        targets, top_k = Targets(ingest, self.name, self.settings.rows), self.settings.top_k
+        build.expect_units(self._units(size, len(csr.blocks), targets.total))
+        assert self.bundle_path is not None
+        bundle = BundleWriter(self.bundle_path, build, self._bundle_memory(size, targets.total))
+        if not bundle.is_published():
+            part = read_parts(inputs["partition"])
+            coarse = CoarseNodes.of(inputs["coarsen"], size.geometry.shape.features)
+            every_node = Targets(ingest, self.name, "all")
+            yield bundle.write(
+                {
+                    **targets.node_arrays(csr),
+                    **_graph_arrays(csr),
+                    "features": every_node.rows_of(ingest.array("features"), "float32"),
+                    "part": BundleArray.whole(part),
+                    "coarse_features": BundleArray.whole(coarse.features),
+                    "coarse_edges": BundleArray.whole(coarse.edges),
+                }
+            )
+
+            graph = PushGraph.of(bundle.mapped("indptr"), bundle.mapped("indices"), part, coarse)
+            dtypes = (graph.coarse_indices.dtype.name, "float32")
+            layouts = [self._list_layout(size, targets.total, dtype) for dtype in dtypes]
+            build.declare(dict(zip(LISTS, layouts, strict=True)))
+            lists, nodes = [build.array(name) for name in LISTS], bundle.mapped("node_index")
+            tasks = [
+                Task.single(f"push-{block}", self._push, graph, size, nodes, lists, block)
+                for block in range(layouts[0].blocks)
+            ]
+            yield Phase("pushing", tasks, self._push_memory(size, targets.total))
+            del graph, tasks
+            yield bundle.write({array.path.name: _copy_of(array) for array in lists}, reads=lists)
+            settings = self.bundle_settings(build, inputs)
+            bundle.publish(kind=self.bundle_kind, settings=settings, **targets.describe_task())
+        with_coarse = build.total("with_coarse")
+        facts = {"targets": targets.total, "top_k": top_k, "lists_with_coarse_nodes": with_coarse}
+        return Outcome(outputs={"subgraphs": build.fingerprint}, facts=facts)
+
+    def tidy(self, build: Build, inputs: Inputs) -> None:
+        build.free(build.record.arrays, self.store_settings.keep_bytes)
+
+    def describe(self, facts: Mapping[str, Any]) -> str:
+        share = facts["lists_with_coarse_nodes"] / facts["targets"]
+        return (
+            f"The top {facts['top_k']} of {facts['targets']:,} nodes, {share:.0%} with a coarse "
+            f"node among them, in {self.bundle_path}."
+        )
+
+    def _push(
+        self,
+        unit: str,
+        graph: PushGraph,
+        size: GraphSize,
+        targets: NDArray[np.int64],
+        lists: list[StoredArray],
+        block: int,
+    ) -> Receipt:
+        own = np.array(targets[slice(*lists[0].layout.bounds(block))])
+        nodes, scores = graph.top_scores(own, self.settings, self._table_bits(size))
+        return Receipt(
+            unit=unit,
+            chunks=lists[0].write(block, nodes) | lists[1].write(block, scores),
+            result={"with_coarse": int((nodes.max(axis=1) >= size.nodes).sum())},
+        )
+
+    def _table_bits(self, size: GraphSize) -> int:
+        nodes = size.nodes + most_coarse(self.context, size)[0]
+        return kernels.table_bits(
+            nodes, size.max_degree, self.settings.alpha, self.settings.epsilon
+        )
+
+    def _list_layout(self, size: GraphSize, targets: int, dtype: str = "float32") -> ArrayLayout:
+        """A unit takes about a second by default, or more when that would make too many files."""
+        rows = max(size.geometry.min_chunk_bytes // 2048, ceil_div(targets, MAX_LIST_BLOCKS))
+        block_rows = ceil_power_of_two(min(max(rows, 16), targets))
+        return ArrayLayout(
+            dtype=dtype, rows=targets, block_rows=block_rows, columns=self.settings.top_k
+        )
+
+    def _push_memory(self, size: GraphSize, targets: int) -> Memory:
+        table_bytes = kernels.SLOT_BYTES << self._table_bits(size)
+        list_bytes = self._list_layout(size, targets).block_rows * self.settings.top_k * 12
+        return Memory(self._shared_bytes(size, targets), table_bytes + list_bytes)
+
+    def _bundle_memory(self, size: GraphSize, targets: int) -> Memory:
+        features, lists = size.geometry.features, self._list_layout(size, targets, "int64")
+        task_bytes = max(
+            features.block_rows * (features.row_bytes * (features.lanes + 3) + 8),
+            lists.block_rows * lists.row_bytes,
+            size.block_bytes,
+            2 * size.geometry.chunk_bytes,
+        )
+        return Memory(self._shared_bytes(size, targets), task_bytes)
+
+    def _shared_bytes(self, size: GraphSize, targets: int) -> int:
+        """The targets, each node's part, each part's members, and the coarse graph."""
+        parts, pairs = most_coarse(self.context, size)
+        node_bytes = size.nodes * (6 + size.geometry.index_bytes) + 8 * targets
+        return node_bytes + 100 * pairs + 4 * parts * size.geometry.shape.features
+
+    def _units(self, size: GraphSize, blocks: int, targets: int) -> int:
+        geometry, pushes = size.geometry, self._list_layout(size, targets).blocks
+        files = [blocks] * 4 + [pushes] * 2 + [1] * 4
+        files += [geometry.features.blocks, geometry.labels.blocks]
+        return pushes + sum(ceil_div(count, BLOCKS_PER_UNIT) for count in files)
+
+
+def _list_dtype(nodes: int) -> str:
+    return "int32" if nodes <= np.iinfo(np.int32).max else "int64"
+
+
+def _graph_arrays(csr: StoredCsr) -> dict[str, BundleArray]:
+    def offsets(block: int) -> Iterator[NDArray[Any]]:
+        # Each block's first offset is the last of the block before.
+        yield csr.indptr.read(block)[bool(block) :] + csr.entry_starts[block]
+
+    rows = [stop - start + (not start) for start, stop in pairwise(csr.row_starts)]
+    entries = [stop - start for start, stop in pairwise(csr.entry_starts)]
+    return {
+        "indptr": BundleArray("int64", (), rows, offsets),
+        "indices": BundleArray(
+            csr.indices.layout.dtype, (), entries, lambda b: [csr.indices.read(b)]
+        ),
+    }
+
+
+def _copy_of(array: StoredArray) -> BundleArray:
+    layout = array.layout
+    rows = [len(range(*layout.bounds(block))) for block in range(layout.blocks)]
+    return BundleArray(layout.dtype, layout.row_shape, rows, lambda block: [array.read(block)])
