@@ -48,7 +48,11 @@ def main() -> None:
 @click.option("--variant", metavar="V", help="Use the bundle of `pipeline run --variant V`.")
 @bundle_option
 @root_option
-@click.option("--model", default="conv", metavar="M", help="conv (the default) or attn.")
+@click.option(
+    "--model",
+    metavar="M",
+    help="conv, attn or seignn. Default: conv if there is a hops bundle, else seignn.",
+)
 @config_option
 @set_option
 @click.option(
@@ -70,7 +74,7 @@ def fit(
     variant: str | None,
     bundle_path: Path | None,
     root: Path,
-    model: str,
+    model: str | None,
     config: Path | None,
     assignments: tuple[str, ...],
     seed: int,
@@ -86,19 +90,23 @@ def fit(
     from trainer.datasets import find_bundle, find_dataset, owner_of
     from trainer.devices import choose_device
     from trainer.fit import Fit
-    from trainer.models import MODELS
+    from trainer.models import DEFAULT_MODELS, MODELS
     from trainer.runs import Run, new_run
 
-    check_known(model, MODELS, "model")
+    if model is not None:
+        check_known(model, MODELS, "model")
     if bundle_path is None:
         folder = find_dataset(root, dataset)
-        bundle_path = find_bundle(folder, MODELS[model].bundle_kind, variant)
+        kinds = [MODELS[model].bundle_kind] if model else list(DEFAULT_MODELS)
+        bundle_path = find_bundle(folder, kinds, variant)
     elif dataset is None and variant is None:
         folder = owner_of(root, bundle_path)
     else:
         raise InputError("Give either --bundle, or --dataset and --variant.")
     overrides = (read_yaml(config) if config else {}) | parse_assignments(assignments)
-    job = Fit(Bundle(bundle_path), model, overrides, choose_device(device))
+    bundle = Bundle(bundle_path)
+    model = model or DEFAULT_MODELS[bundle.manifest.kind]
+    job = Fit(bundle, model, overrides, choose_device(device))
     run = Run(out) if out else new_run(folder, model)
     _report(job.run(run, range(seed, seed + seeds), root), as_json)
 
@@ -108,9 +116,15 @@ def fit(
 @bundle_option
 @root_option
 @device_option
+@click.option("--by-degree", is_flag=True, help="Also score five equal groups of the test nodes.")
 @json_option
 def evaluate(
-    run_name: str | None, bundle_path: Path | None, root: Path, device: str | None, as_json: bool
+    run_name: str | None,
+    bundle_path: Path | None,
+    root: Path,
+    device: str | None,
+    by_degree: bool,
+    as_json: bool,
 ) -> None:
     """Score RUN, by default the latest, on the validation and test splits."""
     _require_torch()
@@ -119,7 +133,7 @@ def evaluate(
     from trainer.runs import find_finished_run
 
     run = find_finished_run(root, run_name)
-    _report(evaluate(run, run.open_bundle(bundle_path), choose_device(device)), as_json)
+    _report(evaluate(run, run.open_bundle(bundle_path), choose_device(device), by_degree), as_json)
 
 
 @main.command()

@@ -22,6 +22,7 @@ class TrainSettings(Settings):
     epochs: int = Field(default=500, ge=1)
     batch_size: int | None = Field(default=None, ge=1)
     patience: int | None = Field(default=None, ge=1)
+    scored_nodes: int | None = Field(default=None, ge=1)
 
     def adapted(self, num_train: int) -> Self:
         """Fill in the batch size and the patience that suit a training set of this size.
@@ -34,3 +35,8 @@ class TrainSettings(Settings):
         epochs = math.ceil(PATIENCE_STEPS / math.ceil(num_train / batch_size))
         patience = self.patience or min(max(epochs, MIN_PATIENCE), MAX_PATIENCE)
         return self.model_copy(update={"batch_size": batch_size, "patience": patience})
+
+
+def dropout_for(num_train: int) -> float:
+    """Falls with the training set: from 0.85 at 140 nodes to 0.27 at a million."""
+    return round(min(max(0.85 - 0.15 * math.log10(num_train / 140), 0.25), 0.85), 2)

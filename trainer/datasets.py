@@ -1,6 +1,7 @@
 """Finds the bundle that `trainer fit` is meant to train on."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from hopmill.errors import InputError
@@ -29,7 +30,9 @@ def find_dataset(root: Path, dataset: str | None) -> DatasetFolder:
     return folder
 
 
-def find_bundle(folder: DatasetFolder, kind: str, variant: str | None) -> Path:
+def find_bundle(folder: DatasetFolder, kinds: Sequence[str], variant: str | None) -> Path:
+    """The first of these kinds that the dataset has."""
+    kind = next((kind for kind in kinds if folder.bundle(kind, variant).is_dir()), kinds[0])
     path = folder.bundle(kind, variant)
     if outdated_marker(path).exists():
         raise InputError(

@@ -33,9 +33,11 @@ class Fit:
     ) -> None:
         self._bundle, self._model, self._device = bundle, model, device
         settings = validate(MODELS[model].settings_type, overrides)
+        if (kind := MODELS[model].bundle_kind) != bundle.manifest.kind:
+            raise InputError(f"{model} reads a {kind} bundle, and {bundle.path} is not one.")
         bundle.verify()
         self._train_rows = bundle.labelled_rows(Split.TRAIN)
-        self._valid_rows = scorable_rows(bundle, Split.VALID)
+        self._valid_rows = scorable_rows(bundle, Split.VALID, settings.scored_nodes)
         if not len(self._train_rows):
             raise InputError(f"{bundle.path} has no labelled training node.")
         labels = bundle.array("labels")

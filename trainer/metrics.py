@@ -1,7 +1,5 @@
 """Each task's loss and scores."""
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -19,30 +17,45 @@ def mean_loss(task: Task, logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits, labels.long())
 
 
-def score(task: Task, outputs: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
-    """The task's metrics and loss over batches of (logits, labels). Keeps at most a float a row."""
-    rows = correct = predicted_plus_true = 0
-    loss = 0.0
-    margins, positives = [], []
-    for logits, labels in outputs:
-        rows += len(labels)
-        loss += mean_loss(task, logits, labels).item() * len(labels)
-        if task == "multilabel":
-            correct += int(((logits > 0) & (labels == 1)).sum())
-            predicted_plus_true += int((logits > 0).sum() + labels.sum())
-        else:
-            correct += int((logits.argmax(dim=1) == labels).sum())
-        if task == "binary":
-            # Probabilities saturate at 1, and would tie rows that the margin still tells apart.
-            margins.append(logits[:, 1] - logits[:, 0])
-            positives.append(labels == 1)
+class Scorer:
+    """The task's metrics and loss, added up over batches. Keeps at most a float a row."""
 
-    if task == "multilabel":
-        return {"micro_f1": 2 * correct / max(predicted_plus_true, 1), "loss": loss / rows}
-    scores = {"accuracy": correct / rows, "loss": loss / rows}
-    if task == "binary":
-        return _ranking_scores(torch.cat(margins).numpy(), torch.cat(positives).numpy()) | scores
-    return scores
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._rows = self._correct = self._predicted_plus_true = 0
+        self._loss = 0.0
+        self._margins: list[Tensor] = []
+        self._positives: list[Tensor] = []
+
+    def add(self, logits: Tensor, labels: Tensor) -> None:
+        if not len(labels):
+            return
+        self._rows += len(labels)
+        self._loss += mean_loss(self._task, logits, labels).item() * len(labels)
+        if self._task == "multilabel":
+            self._correct += int(((logits > 0) & (labels == 1)).sum())
+            self._predicted_plus_true += int((logits > 0).sum() + labels.sum())
+        else:
+            self._correct += int((logits.argmax(dim=1) == labels).sum())
+        if self._task == "binary":
+            # Probabilities saturate at 1, and would tie rows that the margin still tells apart.
+            self._margins.append(logits[:, 1] - logits[:, 0])
+            self._positives.append(labels == 1)
+
+    def scores(self) -> dict[str, float]:
+        """Only those that the rows define: none without rows, no ranking with only one class."""
+        if not self._rows:
+            return {}
+        scores = {"loss": self._loss / self._rows}
+        if self._task == "multilabel":
+            return {"micro_f1": 2 * self._correct / max(self._predicted_plus_true, 1)} | scores
+        scores = {"accuracy": self._correct / self._rows} | scores
+        if (
+            self._task == "binary"
+            and 0 < (positive := torch.cat(self._positives)).sum() < self._rows
+        ):
+            return _ranking_scores(torch.cat(self._margins).numpy(), positive.numpy()) | scores
+        return scores
 
 
 def _ranking_scores(margins: NDArray[np.float32], positive: NDArray[np.bool_]) -> dict[str, float]:

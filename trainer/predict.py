@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.progress import say
-from trainer.bundle import Bundle, Manifest
+from trainer.bundle import Bundle, Manifest, Split
 from trainer.checkpoint import Checkpoint
 from trainer.inference import infer
 from trainer.runs import Run
@@ -38,9 +38,15 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path) -> int
     model, trained_on = checkpoint.restore(bundle, device), checkpoint.trained_on
 
     ids = bundle.array("node_index")
+    groups = [np.arange(len(ids))]
+    if model.rows_interact:
+        # The batches that `evaluate` makes, so that these are the predictions it scored.
+        scored = [bundle.labelled_rows(split) for split in (Split.VALID, Split.TEST)]
+        groups = [np.delete(groups[0], np.concatenate(scored)), *scored]
     tables: Iterator[pa.Table] = (
         _table(trained_on, ids[rows], logits, lists_as_text=suffix == ".csv")
-        for rows, logits in infer(model, bundle, np.arange(len(ids)))
+        for group in filter(len, groups)
+        for rows, logits in infer(model, bundle, group)
     )
     first = next(tables)
     tables = chain([first], tables)

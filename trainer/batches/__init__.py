@@ -21,3 +21,10 @@ class Batches(Protocol):
     ) -> Iterator[Batch]:
         """Cover `rows` once: shuffled when `rng` is given, otherwise in a fixed order."""
         ...
+
+
+def even_batches(rows: Rows, most: int, rng: np.random.Generator | None = None) -> Iterator[Rows]:
+    """Equal in size, as a last batch of a few rows would take a full step on a noisy gradient."""
+    order = rows if rng is None else rng.permutation(rows)
+    # Ascending rows read each file forwards.
+    return map(np.sort, np.array_split(order, max(-(-len(rows) // most), 1)))

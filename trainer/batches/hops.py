@@ -1,12 +1,11 @@
 """Batches of hop sequences, gathered from mapped files."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from trainer.batches import Batch, Rows
+from trainer.batches import Batch, Rows, even_batches
 from trainer.bundle import Bundle
 
 
@@ -20,10 +19,7 @@ class HopBatches:
     def __call__(
         self, rows: Rows, batch_size: int, rng: np.random.Generator | None = None
     ) -> Iterator[Batch]:
-        order = rows if rng is None else rng.permutation(rows)
-        # Equal batches: a last batch of a few rows would take a full step on a noisy gradient.
-        for chosen in np.array_split(order, max(math.ceil(len(rows) / batch_size), 1)):
-            yield self._gather(np.sort(chosen))  # Ascending rows read each file forwards.
+        return map(self._gather, even_batches(rows, batch_size, rng))
 
     def _gather(self, rows: Rows) -> Batch:
         hops = np.stack([hop[rows] for hop in self._hops], axis=1)

@@ -10,6 +10,10 @@ from trainer.batches import Batches, Rows
 from trainer.bundle import Bundle, Manifest
 from trainer.config import TrainSettings
 
+# LayerNorm cancels the scale of the map before it, so a small start costs nothing, and leaves less
+# noise in the weights of features that few training nodes have.
+INITIAL_SCALE = 0.1
+
 
 class Model(nn.Module, ABC):
     """Maps a batch's inputs to logits, (batch, classes)."""
@@ -17,6 +21,9 @@ class Model(nn.Module, ABC):
     bundle_kind: ClassVar[str]
     settings_type: ClassVar[type[TrainSettings]]
     input_settings: ClassVar[tuple[str, ...]]  # The pipeline's, that give its inputs their meaning.
+    rows_interact: ClassVar[bool] = False  # A row's output depends on the others in its batch.
+    # Fixed, so that a checkpoint gives the same scores wherever it is evaluated.
+    inference_batch_size = 2048
 
     def __init__(self, settings: TrainSettings, manifest: Manifest) -> None:
         """Size the layers for the bundle that `manifest` describes."""

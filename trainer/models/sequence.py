@@ -15,14 +15,9 @@ from hopmill.errors import InputError
 from trainer.batches import Rows
 from trainer.batches.hops import HopBatches
 from trainer.bundle import Bundle, Manifest
-from trainer.config import TrainSettings
-from trainer.models.base import Model
-from trainer.models.scaling import HopScaling
-
-SCALING_BATCH_SIZE = 1024
-# LayerNorm cancels the first maps' scale, so a small start costs nothing, and leaves less noise in
-# the weights of features that few training nodes have.
-INITIAL_SCALE = 0.1
+from trainer.config import TrainSettings, dropout_for
+from trainer.models.base import INITIAL_SCALE, Model
+from trainer.models.scaling import FIT_BATCH_SIZE, HopScaling
 
 
 class SequenceSettings(TrainSettings):
@@ -33,9 +28,7 @@ class SequenceSettings(TrainSettings):
     input_dropout: float = Field(default=0.0, ge=0, lt=1)
 
     def adapted(self, num_train: int) -> Self:
-        """Dropout also falls with the training set: from 0.85 at 140 nodes to 0.27 at a million."""
-        falling = round(min(max(0.85 - 0.15 * math.log10(num_train / 140), 0.25), 0.85), 2)
-        dropout = falling if self.dropout is None else self.dropout
+        dropout = dropout_for(num_train) if self.dropout is None else self.dropout
         return super().adapted(num_train).model_copy(update={"dropout": dropout})
 
 
@@ -77,7 +70,7 @@ class SequenceModel(Model):
 
     def fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
         if self.scaling is not None:
-            self.scaling.fit(self.batches(bundle)(train_rows, SCALING_BATCH_SIZE))
+            self.scaling.fit(self.batches(bundle)(train_rows, FIT_BATCH_SIZE))
 
     def input_differences(self, trained_on: Manifest, offered: Manifest) -> list[str]:
         differences = super().input_differences(trained_on, offered)
