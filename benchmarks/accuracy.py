@@ -8,31 +8,36 @@ FOLDER holds cora, citeseer, photo, tolokers and humloc, each in OGB's CSV layou
 import argparse
 from pathlib import Path
 
-from benchmarks.harness import Command, conclude, scratch
+from benchmarks.harness import Command, conclude, one_thread_each, scratch
 
 TARGETS = {
-    "cora": {"conv": 79.5, "attn": 79.5},
-    "citeseer": {"conv": 69, "attn": 68.5},
-    "photo": {"conv": 94, "attn": 92},
-    "tolokers": {"conv": 82, "attn": 82},
-    "humloc": {"conv": 45, "attn": 40},
+    "seignn": {"photo": 95, "citeseer": 67, "cora": 80},
+    "conv": {"photo": 94, "citeseer": 69, "cora": 79.5, "tolokers": 82, "humloc": 45},
+    "attn": {"photo": 92, "citeseer": 68.5, "cora": 79.5, "tolokers": 82, "humloc": 40},
 }
+
+
+def train(root: Path, graph: str, model: str, target: float) -> tuple[str, bool]:
+    options = ["--dataset", graph, "--root", root, "--model", model, "--seeds", 3]
+    fit = Command("trainer", "fit", *options).finish()
+    test, deviation = (100 * fit.report[key] for key in ("test", "test_deviation"))
+    line = f"{graph}, {model}: {fit.report['metric']} {test:.2f} +/- {deviation:.2f}"
+    return f"{line}, target {target}, in {fit.seconds:.0f} s", test >= target
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder, results = parser.parse_args().folder, {}
-    with scratch(needed_gb=2) as root:
-        for name, targets in TARGETS.items():
-            Command("pipeline", "run", "--dataset", folder / name, "--root", root).finish()
-            for model, target in targets.items():
-                options = ["--dataset", name, "--root", root, "--model", model, "--seeds", 3]
-                fit = Command("trainer", "fit", *options).finish()
-                test, deviation = (100 * fit.report[key] for key in ("test", "test_deviation"))
-                line = f"{name}, {model}: {fit.report['metric']} {test:.1f} +/- {deviation:.1f}"
-                results[f"{line}, target {target}, in {fit.seconds:.0f} s"] = test >= target
-    conclude(results)
+    folder = parser.parse_args().folder
+    with scratch(needed_gb=2) as root, one_thread_each() as pool:
+        for graph in TARGETS["conv"]:
+            Command("pipeline", "run", "--dataset", folder / graph, "--root", root).finish()
+        trainings = [
+            pool.submit(train, root, graph, model, target)
+            for model, targets in TARGETS.items()
+            for graph, target in targets.items()
+        ]
+        conclude(dict(training.result() for training in trainings))
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ BUDGET_BYTES = 10**9
 STAGES = ("ingest", "csr", "neighbor2seq")
 
 
-def pipeline(command: str, root: Path, *options: object) -> Command:
+def pipeline(command: str, root: Path, stage: str = STAGES[-1]) -> Command:
     job = ["--dataset", PRODUCTS, "--name", "graph", "--root", root, "--memory", BUDGET_BYTES]
-    return Command("pipeline", command, *job, *options)
+    return Command("pipeline", command, *job, "--stage", stage)
 
 
 def receipts(root: Path, stage: str) -> dict[str, int]:
@@ -30,7 +30,7 @@ def main() -> None:
         calm, killed = folder / "calm", folder / "killed"
         peaks, units, kept = [], {}, {}
         for stage in STAGES:
-            result = pipeline("run", calm, "--stage", stage).finish()
+            result = pipeline("run", calm, stage).finish()
             units[stage] = result.report["stages"][stage]["units_run"]
             peaks.append(result.peak_bytes)
             print(f"{stage}: {result.seconds:.1f} s, peak {result.peak_bytes / 1e6:.0f} MB")

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,12 @@ class Command:
             sys.exit(f"{self.process.args} failed.")
         report = json.loads(output) if output else None
         return Finished(report, time.monotonic() - self._started, usage.ru_maxrss * 1024)
+
+
+def one_thread_each() -> ThreadPoolExecutor:
+    """For trainings: small models get more done side by side than on all the cores in turn."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    return ThreadPoolExecutor(core_limit())
 
 
 def conclude(targets: dict[str, bool]) -> None:

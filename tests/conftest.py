@@ -25,6 +25,11 @@ def hopmill(tmp_path):
 
 
 @pytest.fixture
+def subgraphs(tmp_path):
+    return Hopmill(tmp_path / "root", stage="ppr")
+
+
+@pytest.fixture
 def graph():
     return random_graph(seed=0)
 

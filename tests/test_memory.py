@@ -26,7 +26,16 @@ def peak_and_least_budget(hopmill, dataset, chosen, cache):
         pytest.skip("ru_maxrss is in KiB only on Linux")
     chosen = chosen | {"store.chunk_bytes": "16MiB"}
     least = hopmill.least_budget(dataset, settings=chosen)
-    options = ["--dataset", dataset, "--root", hopmill.root, "--memory", least]
+    options = [
+        "--dataset",
+        dataset,
+        "--root",
+        hopmill.root,
+        "--memory",
+        least,
+        "--stage",
+        hopmill.stage,
+    ]
     peak_bytes = subprocess.check_output(
         [sys.executable, "-c", PRINT_PEAK, "run", *options, *assignments(chosen)],
         env=os.environ | {"NUMBA_CACHE_DIR": str(cache)},  # Compiling counts too.
@@ -39,6 +48,12 @@ def test_the_least_budget_holds_with_features_larger_than_it(hopmill, tmp_path):
     chosen = {"neighbor2seq.operator": "symmetric"}
     peak_bytes, budget_bytes = peak_and_least_budget(hopmill, dataset, chosen, tmp_path / "cold")
     assert peak_bytes <= budget_bytes < 500_000 * 256 * 4
+
+
+def test_the_least_budget_holds_for_subgraphs(subgraphs, tmp_path):
+    dataset = "synthetic:products,nodes=200000,targets=9000"
+    peak_bytes, budget_bytes = peak_and_least_budget(subgraphs, dataset, {}, tmp_path / "cold")
+    assert peak_bytes <= budget_bytes
 
 
 def test_the_least_budget_holds_with_the_widest_text(hopmill, tmp_path):

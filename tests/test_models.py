@@ -9,7 +9,7 @@ from sklearn import metrics
 
 from trainer.batches import Batch
 from trainer.bundle import Manifest
-from trainer.metrics import score
+from trainer.metrics import Scorer
 from trainer.models import MODELS
 from trainer.models.scaling import HopScaling
 from trainer.models.sequence import SequenceSettings
@@ -106,7 +106,10 @@ def test_metrics_match_scikit_learn(seed, rows, levels):
     labels[:2, 0] = 0, 1
 
     def ours(task, logits, labels):
-        return score(task, zip(*(torch.tensor(x).split(33) for x in (logits, labels)), strict=True))
+        scorer = Scorer(task)
+        for batch in zip(*(torch.tensor(x).split(33) for x in (logits, labels)), strict=True):
+            scorer.add(*batch)
+        return scorer.scores()
 
     binary, margin = ours("binary", logits[:, :2], labels[:, 0]), logits[:, 1] - logits[:, 0]
     assert binary["roc_auc"] == pytest.approx(metrics.roc_auc_score(labels[:, 0], margin))

@@ -34,7 +34,16 @@ def receipts(hopmill, stage):
 
 
 def stop_in(hopmill, raw, stage, signal_number, *options):
-    process = hopmill.start("pipeline", "run", "--dataset", raw, *assignments(LARGER), *options)
+    process = hopmill.start(
+        "pipeline",
+        "run",
+        "--dataset",
+        raw,
+        "--stage",
+        hopmill.stage,
+        *assignments(LARGER),
+        *options,
+    )
     while len(receipts(hopmill, stage)) < 20:
         assert process.poll() is None, process.communicate()
         time.sleep(0.001)
@@ -97,7 +106,7 @@ def test_a_failure_at_each_rename_of_a_rebuild(tmp_path, monkeypatch):
         shutil.copytree(start.root, hopmill.root)
         with monkeypatch.context() as patch:
             patch.setattr(os, "replace", failing_after(calls, os.replace, full))
-            arguments = ["run", "--dataset", raw, *assignments(chosen)]
+            arguments = ["run", "--dataset", raw, "--stage", hopmill.stage, *assignments(chosen)]
             result = hopmill.invoke("pipeline", *arguments, status=None)
         if result.exit_code == 0:
             break

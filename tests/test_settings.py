@@ -6,10 +6,10 @@ from pipeline.config import STAGES_FILE, load_config
 from pipeline.stages import STAGES
 
 
-def test_stages_yaml_declares_the_stages_that_exist():
-    config = load_config("toy", None, [])
-    assert config.order([]) == list(STAGES)
-    assert config.order(["csr"]) == ["ingest", "csr"]
+def test_stages_are_registered_after_those_they_need():
+    order = list(STAGES)
+    for name, needs in load_config("toy", None, []).needs.items():
+        assert set(needs) <= set(order[: order.index(name)])
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,8 @@ def assignments(settings):
 
 
 class Hopmill:
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, root, stage="neighbor2seq"):
+        self.root, self.stage = root, stage
 
     def invoke(self, program, *arguments, status=0):
         result = CliRunner().invoke(
@@ -39,6 +39,7 @@ class Hopmill:
 
     def pipeline(self, command, dataset, *options, settings=None, status=0):
         """The JSON report or, when the command is meant to fail, its message."""
+        options = options if "--stage" in options else (*options, "--stage", self.stage)
         settings = assignments(SMALL_CHUNKS | (settings or {}))
         arguments = [command, "--dataset", dataset, "--json", *settings, *options]
         return self._outcome(self.invoke("pipeline", *arguments, status=status))
@@ -66,7 +67,8 @@ class Hopmill:
         )
 
     def bundle(self, name="toy", variant=None):
-        return self.root / name / "bundles" / (f"hops-{variant}" if variant else "hops")
+        kind = "subgraphs" if self.stage == "ppr" else "hops"
+        return self.root / name / "bundles" / (f"{kind}-{variant}" if variant else kind)
 
     def store(self, name="toy"):
         return self.root / name / "store"

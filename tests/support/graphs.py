@@ -119,3 +119,14 @@ def read_csv_graph(folder):
         read("raw/node-label.csv.gz"),
         {name: read(f"split/*/{name}.csv.gz")[:, 0] for name in SPLITS},
     )
+
+
+def paths_graph(classes, paths=50, length=60, seed=0):
+    """Each path's class is marked in the features of its first node, and nowhere else."""
+    graph = random_graph(seed, nodes=paths * length, targets=paths * length)
+    nodes = np.arange(graph.nodes).reshape(paths, length)
+    graph.edges = np.stack([nodes[:, :-1].ravel(), nodes[:, 1:].ravel()], axis=1)
+    graph.labels = (np.arange(paths) % classes).repeat(length)[:, None]
+    graph.features = np.zeros((graph.nodes, classes))
+    graph.features[nodes[:, 0], graph.labels[nodes[:, 0], 0]] = 1
+    return graph

@@ -1,0 +1,142 @@
+"""Both methods, on ordinary graphs and on those that trouble METIS."""
+
+import signal
+import subprocess
+
+import numpy as np
+import pymetis
+import pytest
+import zarr
+
+from pipeline import metis
+from pipeline.kernels import partition as kernels
+from pipeline.sources.synthetic import SyntheticSource
+from pipeline.stages.partition import multilevel
+from tests.support.commands import Hopmill, ran
+from tests.support.graphs import random_graph, read_csv_graph, real_folder, tiny_graph
+from tests.support.oracle import adjacency, assert_bundle_matches, assert_subgraphs_match
+from tests.test_resume import failing_after
+
+METHODS = ["metis", "multilevel"]
+
+
+def partition(hopmill, raw, *options, chunk_bytes=2048, more=None, **chosen):
+    settings = {f"partition.{key}": value for key, value in chosen.items()} | (more or {})
+    settings["store.chunk_bytes"] = chunk_bytes
+    report = hopmill.run(raw, "--name", "toy", "--stage", "partition", *options, settings=settings)
+    part = zarr.open_array(hopmill.store() / "partition" / "part", mode="r")[:]
+    return report["stages"]["partition"], part
+
+
+def cut_of(matrix, part):
+    rows, columns = matrix.nonzero()
+    return np.mean(part[rows] != part[columns])
+
+
+def metis_cut(matrix, parts):
+    graph = pymetis.CSRAdjacency(matrix.indptr, matrix.indices)
+    return cut_of(matrix, np.asarray(pymetis.part_graph(parts, graph).vertex_part))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", ["cora", "photo"])
+def test_the_cut_and_the_balance_are_good_and_as_reported(hopmill, name, method):
+    report, part = partition(
+        hopmill, real_folder(name), chunk_bytes="256KiB", parts=20, method=method
+    )
+    matrix, sizes = adjacency(read_csv_graph(real_folder(name)), "undirected"), np.bincount(part)
+    assert report["cut"] == pytest.approx(cut_of(matrix, part))
+    assert report["balance"] == pytest.approx(sizes.max() / sizes.mean())
+    assert report["parts"] == len(sizes) == 20
+    assert report["balance"] <= 1.1
+    assert report["cut"] <= 1.2 * metis_cut(matrix, 20)
+
+
+@pytest.mark.parametrize("shape", ["communities", "grid", "dust"])
+def test_multilevel_merges_clusters_until_metis_can_take_them(
+    hopmill, tmp_path, monkeypatch, shape
+):
+    """With limits lowered so far that 10,000 nodes need merging and sampling as 100M do."""
+    graph, square = random_graph(0, nodes=10_000, features=1), np.arange(10_000).reshape(100, 100)
+    graph.edges = {
+        "communities": SyntheticSource("synthetic:demo,nodes=10000").graph.edges.read(0, 10**6),
+        "grid": np.vstack(
+            [np.stack([a[1:], a[:-1]], -1).reshape(-1, 2) for a in (square, square.T)]
+        ),
+        "dust": square.reshape(-1, 2)[::2],
+    }[shape]
+    sizes, part_graph = [], metis.part_graph
+    monkeypatch.setattr(multilevel, "MAX_CLUSTERS", 300)
+    monkeypatch.setattr(multilevel, "SAMPLED_EDGES", 3000)
+    monkeypatch.setattr(
+        metis, "part_graph", lambda *a, **k: sizes.extend(map(len, a[:2])) or part_graph(*a, **k)
+    )
+    raw = graph.write_binary(tmp_path / "toy")
+    report, _ = partition(hopmill, raw, chunk_bytes="128KiB", parts=8, method="multilevel")
+    assert sizes[0] <= 301
+    assert sizes[1] <= 2 * 3300
+    assert report["balance"] <= 1.1
+    assert report["cut"] <= 1.15 * metis_cut(adjacency(graph, "undirected"), 8) + 0.025
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_directed_graph_with_loops_and_isolated_nodes(tmp_path, method):
+    graph = random_graph(0, nodes=300, edges=500)
+    graph.edges = np.vstack([np.sort(graph.edges % 280), [(n, n) for n in range(0, 300, 7)]])
+    raw, directed = graph.write_csv(tmp_path / "toy"), {"csr.direction": "out"}
+    parts = []
+    for workers, seed in [(1, 0), (3, 0), (2, 1)]:
+        hopmill = Hopmill(tmp_path / f"root{workers}")
+        options = {"more": directed, "parts": 5, "method": method, "seed": seed}
+        parts.append(partition(hopmill, raw, "--workers", workers, **options)[1])
+    assert parts[0].shape == (300,)
+    assert set(parts[0]) == set(range(5))
+    assert parts[0].tolist() == parts[1].tolist() != parts[2].tolist()
+    assert ran(hopmill.run(raw, settings=directed)) == ["neighbor2seq"]
+    assert_bundle_matches(hopmill.bundle(), graph, "out")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_star_leaves_no_empty_coarse_node(subgraphs, tmp_path, method):
+    star = tiny_graph([(0, leaf) for leaf in range(1, 40)], np.arange(40))
+    raw, chosen = star.write_csv(tmp_path / "toy"), {"partition.method": method}
+    stages = subgraphs.run(raw, settings=chosen | {"partition.parts": 16})["stages"]
+    assert_subgraphs_match(subgraphs.bundle(), star)
+    used = len(set(np.load(subgraphs.bundle() / "part.npy")))
+    assert stages["coarsen"]["coarse_nodes"] == stages["partition"]["parts"] == used
+    assert stages["partition"]["empty_parts"] == 16 - used
+    message = subgraphs.run(raw, settings=chosen | {"partition.parts": 41}, status=2)
+    assert "is 41, and the graph has only 40 nodes" in message
+
+
+def test_an_overfull_part_gives_up_nodes_even_without_neighbours():
+    labels, sizes = np.zeros(10, np.int32), np.array([10, 0, 0], np.int32)
+    moves, no_edges = np.empty((10, 3), np.int32), (np.zeros(11, int), np.empty(0, np.int32))
+    assert kernels.propose_moves(*no_edges, 0, labels, sizes, 4, False, 0, 0, moves) == 10
+    kernels.apply_moves(moves, 0, 1, 4, labels, sizes)
+    assert sizes.tolist() == np.bincount(labels).tolist() == [4, 3, 3]
+
+
+def test_multilevel_resumes_from_its_last_finished_pass(hopmill, tmp_path, monkeypatch):
+    raw, chosen = (
+        "synthetic:demo,nodes=2000",
+        {"chunk_bytes": "32KiB", "method": "multilevel", "parts": 8},
+    )
+    whole, expected = partition(Hopmill(tmp_path / "calm"), raw, **chosen)
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "propose_moves", failing_after(30, kernels.propose_moves, OSError()))
+        with pytest.raises(AssertionError, match="Finished work is kept"):
+            partition(hopmill, raw, **chosen)
+    resumed, part = partition(hopmill, raw, "--workers", 1, **chosen)
+    assert resumed["units_reused"] > 30
+    assert resumed["units_reused"] + resumed["units_run"] == whole["units_run"]
+    np.testing.assert_array_equal(part, expected)
+    kept = {path.parent.name for path in hopmill.store().glob("partition/*/[0-9]*")}
+    assert kept == {"part"}
+
+
+def test_a_crash_of_metis_is_an_error_and_not_the_end_of_the_process(hopmill, raw, monkeypatch):
+    run = subprocess.run
+    crash = f"import os; os.kill(os.getpid(), {signal.SIGKILL:d})"
+    monkeypatch.setattr(subprocess, "run", lambda a, **k: run([a[0], "-c", crash], **k))
+    assert "METIS failed (Killed" in hopmill.run(raw, "--stage", "partition", status=1)

@@ -1,0 +1,182 @@
+"""The implicit layer against dense algebra, and the model from the command line."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+
+from tests.support.graphs import paths_graph, random_graph
+from tests.support.oracle import adjacency, transition
+from tests.test_trainer import predictions, weights_of
+from trainer.batches.graph import Adjacency
+from trainer.models import solvers
+from trainer.models.seignn import ImplicitLayer, SeignnSettings
+
+QUICK = {"epochs": 2, "hidden": 8, "batch_size": 7}
+
+
+class Small:
+    """A layer on 12 nodes, and its fixed point from the Kronecker form of the equation."""
+
+    def __init__(self, **chosen):
+        torch.manual_seed(0)
+        matrix = transition(
+            adjacency(random_graph(0, 12, 20), "undirected"), "symmetric", True
+        ).tocsr()
+        csr = matrix.indptr.astype(int), matrix.indices.astype(int), matrix.data
+        self.adjacency, self.dense = (
+            Adjacency(*map(torch.tensor, csr)),
+            torch.tensor(matrix.toarray()),
+        )
+        self.layer = ImplicitLayer(SeignnSettings(hidden=4, **chosen).adapted(9), 3).double()
+        self.layer.weight.data += 0.1 * torch.randn(4, 4)
+        self.x = torch.randn(12, 3, dtype=torch.float64)
+
+    def exact(self):
+        weight, f = self.layer.weight, self.dense @ self.layer.linear(self.x)
+        if self.layer.settings.norm == "spectral":
+            bounded = weight / torch.linalg.svdvals(weight)[0]
+        else:
+            bounded = weight.T @ weight / (weight.T @ weight).square().sum().sqrt()
+        system = torch.eye(48) - 0.8 * torch.kron(self.dense, bounded.T.contiguous())
+        return torch.linalg.solve(system, f.ravel()).reshape(12, 4)
+
+    def error(self, found):
+        return ((found - self.exact()).norm() / self.exact().norm()).item()
+
+
+@pytest.mark.parametrize("norm", ["spectral", "frobenius"])
+@pytest.mark.parametrize(("solver", "training"), [("iterative", True), ("stochastic", False)])
+def test_iteration_reaches_the_closed_form(norm, solver, training):
+    small = Small(norm=norm, solver=solver, tolerance=1e-8)
+    assert small.error(small.layer.train(training)(small.x, small.adjacency)) < 1e-6
+
+
+def test_the_stochastic_mean_converges_where_the_truncated_series_stays_biased():
+    small = Small()
+    with torch.no_grad():
+        f, weight = small.dense @ small.layer.linear(small.x), 0.8 * small.layer.bounded_weight()
+
+        def step(z):
+            return small.dense @ z @ weight
+
+        draws = torch.stack([solvers.stochastic(step, f, 3, 0.8, 73) for _ in range(6400)])
+        few, many = (
+            np.mean([small.error(group.mean(0)) for group in draws.split(size)])
+            for size in (4, 400)
+        )
+        assert many < few / 5  # Ten times smaller in expectation.
+        assert small.error(draws.mean(0)) < 0.005
+        assert small.error(solvers.neumann(step, f, 3)) > 0.1
+        torch.testing.assert_close(solvers.neumann(step, f, 2), f + step(f) + step(step(f)))
+
+
+@pytest.mark.parametrize(("steps", "least_cosine"), [(5, 0.9), (200, 0.999999)])
+def test_the_phantom_gradient_points_the_way_of_the_exact_one(steps, least_cosine):
+    small = Small(solver="iterative", tolerance=1e-8, phantom_steps=steps)
+    goal, parameters = torch.randn(12, 4), list(small.layer.parameters())
+    phantom, exact = (
+        torch.autograd.grad((z - goal).square().sum(), parameters)
+        for z in (small.layer(small.x, small.adjacency), small.exact())
+    )
+    for found, expected in zip(phantom, exact, strict=True):
+        assert torch.cosine_similarity(found.ravel(), expected.ravel(), dim=0) > least_cosine
+
+
+def test_memory_for_the_backward_pass_does_not_grow_with_the_solvers_steps():
+    def saved(terms):
+        small, tensors = Small(solver="neumann", terms=terms), []
+        with torch.autograd.graph.saved_tensors_hooks(tensors.append, lambda _: None):
+            small.layer(small.x, small.adjacency)
+        return len(tensors)
+
+    assert 0 < saved(1) == saved(50)
+
+
+def test_coarse_nodes_carry_a_class_along_a_path(subgraphs, tmp_path):
+    raw = paths_graph(classes=5).write_csv(tmp_path / "toy")
+    scores = []
+    for enabled in (True, False):
+        chosen = {"partition.parts": 50, "coarsen.enabled": enabled, "store.chunk_bytes": "1MiB"}
+        subgraphs.run(raw, settings=chosen)
+        scores.append(
+            subgraphs.trainer(
+                "fit",
+                settings={"epochs": 12, "hidden": 32, "batch_size": 256, "learning_rate": 0.01},
+            )["test"]
+        )
+    assert scores[0] >= 0.95
+    assert scores[1] < 0.6
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        {},
+        {"sampler": "cluster", "solver": "neumann"},
+        {"sampler": "neighbor", "solver": "iterative"},
+        {"sampler": "full", "norm": "frobenius", "layers": 3},
+    ],
+)
+def test_fit_repeats_and_evaluate_and_predict_agree_with_it(
+    subgraphs, graph, raw, tmp_path, chosen
+):
+    subgraphs.run(raw, settings={"ppr.rows": "all"})
+    first, result = (subgraphs.trainer("fit", settings=QUICK | chosen) for _ in range(2))
+    assert result["model"] == "seignn"
+    torch.testing.assert_close(weights_of(first["run"]), weights_of(result["run"]), rtol=0, atol=0)
+    assert subgraphs.trainer("evaluate")["seeds"] == result["seeds"]
+    table, test = predictions(subgraphs, tmp_path / "out.csv"), graph.splits["test"]
+    assert sorted(table.index) == list(range(graph.nodes))
+    assert np.mean(table["prediction"][test] == graph.labels[test, 0]) == result["test"]
+
+
+def test_several_labels(subgraphs, graph, tmp_path):
+    graph.labels = (graph.features[:, :3] > 0).astype(float)
+    subgraphs.run(graph.write_csv(tmp_path / "toy"))
+    result, test = subgraphs.trainer("fit", settings=QUICK), graph.splits["test"]
+    table = predictions(subgraphs, tmp_path / "out.parquet").loc[test].filter(like="probability")
+    expected = metrics.f1_score(graph.labels[test], table > 0.5, average="micro")
+    assert result["test"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("model", ["conv", "seignn"])
+def test_scores_by_degree(subgraphs, tmp_path, model):
+    graph = random_graph(0, targets=120)
+    subgraphs.invoke("pipeline", "run", "--dataset", graph.write_csv(tmp_path / "toy"))
+    subgraphs.trainer("fit", "--model", model, settings=QUICK)
+    groups = subgraphs.trainer("evaluate", "--by-degree")["by_degree"]
+    predicted = predictions(subgraphs, tmp_path / "out.csv")["prediction"]
+    degrees = adjacency(graph, "undirected").sum(axis=1)
+    order = np.array(sorted(graph.splits["test"], key=lambda node: (degrees[node], node)))
+    assert groups == [
+        {
+            "min_degree": degrees[nodes].min(),
+            "max_degree": degrees[nodes].max(),
+            "nodes": 8,
+            "test": np.mean(predicted[nodes] == graph.labels[nodes, 0]),
+        }
+        for nodes in order.reshape(5, 8)
+    ]
+
+
+def test_a_sample_of_the_nodes_can_be_scored(subgraphs, raw):
+    subgraphs.run(raw)
+    result = subgraphs.trainer("fit", settings=QUICK | {"scored_nodes": 4})
+    assert (result["valid_nodes"], result["test_nodes"]) == (4, 4)
+    assert subgraphs.trainer("evaluate")["seeds"] == result["seeds"]
+
+
+def test_bad_usage_is_explained(subgraphs, raw):
+    subgraphs.run(raw)
+    assert "gamma^2" in subgraphs.trainer("fit", settings={"continuation": 0.5}, status=2)
+    wrong_kind = ["fit", "--model", "conv", "--bundle", subgraphs.bundle()]
+    assert "conv reads a hops bundle" in subgraphs.trainer(*wrong_kind, status=2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_a_checkpoint_from_cuda_scores_the_same_on_a_cpu(subgraphs, raw):
+    subgraphs.run(raw)
+    result = subgraphs.trainer("fit", settings=QUICK)
+    on_cpu = subgraphs.trainer("evaluate", "--device", "cpu")
+    assert on_cpu["test_loss"] == pytest.approx(result["test_loss"], rel=1e-2)
