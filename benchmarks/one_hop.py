@@ -16,7 +16,7 @@ from pipeline.engine.builds import Build
 from pipeline.engine.limits import core_limit
 from pipeline.kernels.hops import LINE_COLUMNS, aligned_zeros, propagate
 from pipeline.sources.synthetic import SyntheticSource
-from pipeline.stages.csr import StoredCsr
+from pipeline.stages.stored_csr import StoredCsr
 
 ROUNDS = 7
 SCIPY_ROUNDS = 2

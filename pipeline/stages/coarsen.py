@@ -19,9 +19,9 @@ from pipeline.engine.stage import Estimate, Inputs, Phase, Phases, Task
 from pipeline.kernels.coarsen import add_by_part, mark_joined_parts
 from pipeline.kernels.csr import Indices
 from pipeline.stages.base import Context
-from pipeline.stages.csr import MAX_BLOCK_GROUPS, StoredCsr
 from pipeline.stages.partition.labelling import count_labels
 from pipeline.stages.partition.stage import PartitionSettings, count_parts, read_parts
+from pipeline.stages.stored_csr import MAX_BLOCK_GROUPS, StoredCsr
 from pipeline.stages.undirected import GraphSize, UndirectedStage
 
 CORE_SECONDS_PER_ENTRY = 6e-9

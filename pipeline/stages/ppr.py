@@ -23,9 +23,9 @@ from pipeline.kernels import ppr as kernels
 from pipeline.kernels.csr import Indices
 from pipeline.stages.base import Context
 from pipeline.stages.coarsen import CoarseNodes, most_coarse
-from pipeline.stages.csr import StoredCsr
 from pipeline.stages.partition.labelling import count_labels
 from pipeline.stages.partition.stage import read_parts
+from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.targets import Targets
 from pipeline.stages.undirected import GraphSize, UndirectedStage
 

@@ -12,8 +12,8 @@ from hopmill.errors import InputError
 from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.engine.builds import Build
 from pipeline.engine.bundles import BundleArray
-from pipeline.stages.csr import StoredCsr
 from pipeline.stages.ingest import ingested_shape
+from pipeline.stages.stored_csr import StoredCsr
 from trainer.bundle import NO_LABEL, Split
 
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.engine.builds import Build
 from pipeline.engine.bundles import BundleArray
-from pipeline.stages.csr import StoredCsr
 from pipeline.stages.neighbor2seq.propagation import MASS, feature_lanes
+from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.targets import Targets
 
 

@@ -21,9 +21,9 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.csr import Indices, copy_rows
 from pipeline.kernels.hops import aligned_zeros, fill_slab, padded_width, propagate
-from pipeline.stages.csr import StoredCsr
 from pipeline.stages.neighbor2seq.reach import Depths
 from pipeline.stages.neighbor2seq.sizing import Sizing
+from pipeline.stages.stored_csr import StoredCsr
 
 Slab = NDArray[np.float32]
 

@@ -9,8 +9,8 @@ from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.csr import mark_neighbours
-from pipeline.stages.csr import StoredCsr
 from pipeline.stages.neighbor2seq.sizing import Sizing
+from pipeline.stages.stored_csr import StoredCsr
 
 UNREACHED = np.iinfo(np.uint8).max
 

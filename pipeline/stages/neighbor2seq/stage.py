@@ -8,7 +8,7 @@ from pipeline.engine.builds import Build, Outcome
 from pipeline.engine.bundles import BLOCKS_PER_UNIT, BundleWriter
 from pipeline.engine.stage import Estimate, Inputs, Phases
 from pipeline.stages.base import Context, GraphStage
-from pipeline.stages.csr import MAX_BLOCK_GROUPS, StoredCsr, effective_settings, most_entries
+from pipeline.stages.csr import effective_settings, most_entries
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest import ingested_shape
 from pipeline.stages.neighbor2seq.bundle import hop_arrays
@@ -16,6 +16,7 @@ from pipeline.stages.neighbor2seq.propagation import Propagation
 from pipeline.stages.neighbor2seq.reach import UNREACHED, find_depths, reach_steps
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 from pipeline.stages.neighbor2seq.sizing import Sizing
+from pipeline.stages.stored_csr import MAX_BLOCK_GROUPS, StoredCsr
 from pipeline.stages.targets import Targets
 
 CORE_SECONDS_PER_ENTRY = 6e-9  # For each slab and hop.

@@ -11,7 +11,7 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels import partition as kernels
 from pipeline.kernels.csr import Indices
-from pipeline.stages.csr import StoredCsr
+from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.undirected import GraphSize
 
 Result = dict[str, int]

@@ -14,9 +14,9 @@ from pipeline.engine.stage import Estimate, Inputs, Phase, Phases, Task
 from pipeline.kernels.csr import Indices
 from pipeline.kernels.partition import relabel
 from pipeline.stages.base import Context
-from pipeline.stages.csr import StoredCsr
 from pipeline.stages.partition.labelling import Labelling, Result, count_labels, pass_memory
 from pipeline.stages.partition.multilevel import EXPECTED_PASSES, cluster_graph_memory, multilevel
+from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.undirected import GraphSize, UndirectedStage
 
 DEFAULT_PARTS = 100
