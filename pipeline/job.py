@@ -42,7 +42,7 @@ class Job:
         config = load_config(self.dataset.settings_name, request.config, request.assignments)
         wanted = request.stages or list(config.needs)
         for name in wanted:
-            check_known(name, config.needs, "stage")
+            check_known(name, STAGES, "stage")
         context = Context(self.dataset, config, budget, self.variant, wanted)
         # Every stage is made, so that a bad setting is refused whichever stages are wanted.
         stages = {name: stage(context) for name, stage in STAGES.items()}

@@ -71,7 +71,8 @@ def _serve() -> None:
         results.append(
             pymetis.part_graph(parts.item(), graph, recursive=recursive, options=options, **arrays)
         )
-    best = min(results, key=lambda result: result.edge_cuts)
+    # The one that fills the most parts, and then the smaller cut.
+    best = min(results, key=lambda result: (-len(set(result.vertex_part)), result.edge_cuts))
     with reply:
         reply.write(np.asarray(best.vertex_part, np.int32).tobytes())
 

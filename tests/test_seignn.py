@@ -9,6 +9,8 @@ from tests.support.graphs import paths_graph, random_graph
 from tests.support.oracle import adjacency, transition
 from tests.test_trainer import predictions, weights_of
 from trainer.batches.graph import Adjacency
+from trainer.bundle import Bundle, Split
+from trainer.evaluate import scorable_rows
 from trainer.models import solvers
 from trainer.models.seignn import ImplicitLayer, SeignnSettings
 
@@ -69,6 +71,17 @@ def test_the_stochastic_mean_converges_where_the_truncated_series_stays_biased()
         assert small.error(draws.mean(0)) < 0.005
         assert small.error(solvers.neumann(step, f, 3)) > 0.1
         torch.testing.assert_close(solvers.neumann(step, f, 2), f + step(f) + step(step(f)))
+
+
+def test_the_layer_is_unbiased_with_the_stochastic_solver_and_biased_with_neumann():
+    stochastic, neumann = Small(), Small(solver="neumann")
+    with torch.no_grad():
+        draws = [stochastic.layer(stochastic.x, stochastic.adjacency) for _ in range(1000)]
+        trained, evaluated = (
+            neumann.layer.train(m)(neumann.x, neumann.adjacency) for m in (True, False)
+        )
+    assert torch.equal(trained, evaluated)
+    assert stochastic.error(torch.stack(draws).mean(0)) < 0.02 < 0.1 < neumann.error(trained)
 
 
 @pytest.mark.parametrize(("steps", "least_cosine"), [(5, 0.9), (200, 0.999999)])
@@ -160,9 +173,15 @@ def test_scores_by_degree(subgraphs, tmp_path, model):
     ]
 
 
-def test_a_sample_of_the_nodes_can_be_scored(subgraphs, raw):
-    subgraphs.run(raw)
+def test_a_sample_of_the_nodes_can_be_scored(subgraphs, graph, raw, tmp_path):
+    graph.labels = np.random.default_rng(0).integers(2, size=(graph.nodes, 3))
+    subgraphs.run(graph.write_csv(raw), settings={"ppr.top_k": 4})
     result = subgraphs.trainer("fit", settings=QUICK | {"scored_nodes": 4})
+    bundle = Bundle(subgraphs.bundle())
+    sample = bundle.array("node_index")[scorable_rows(bundle, Split.TEST, 4)]
+    table = predictions(subgraphs, tmp_path / "out.parquet").loc[sample].filter(like="probability")
+    loss = metrics.log_loss(graph.labels[sample].ravel(), table.to_numpy().ravel())
+    assert result["test_loss"] == pytest.approx(loss, rel=1e-5)
     assert (result["valid_nodes"], result["test_nodes"]) == (4, 4)
     assert subgraphs.trainer("evaluate")["seeds"] == result["seeds"]
 
@@ -170,6 +189,8 @@ def test_a_sample_of_the_nodes_can_be_scored(subgraphs, raw):
 def test_bad_usage_is_explained(subgraphs, raw):
     subgraphs.run(raw)
     assert "gamma^2" in subgraphs.trainer("fit", settings={"continuation": 0.5}, status=2)
+    diverging = QUICK | {"learning_rate": 1e20, "batch_size": 1}
+    assert "no longer finite" in subgraphs.trainer("fit", settings=diverging, status=1)
     wrong_kind = ["fit", "--model", "conv", "--bundle", subgraphs.bundle()]
     assert "conv reads a hops bundle" in subgraphs.trainer(*wrong_kind, status=2)
 

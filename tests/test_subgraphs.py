@@ -68,6 +68,16 @@ def test_a_hub_is_pushed_and_a_large_coarse_node_is_listed(subgraphs, tmp_path):
     np.testing.assert_allclose(scores, expected, rtol=1e-6)
 
 
+def test_a_smaller_epsilon_makes_smaller_units(subgraphs):
+    def units(epsilon):
+        chosen = {"store.chunk_bytes": "16MiB", "ppr.epsilon": epsilon}
+        plan = subgraphs.pipeline("plan", "synthetic:demo", settings=chosen)["stages"]["ppr"]
+        assert plan["seconds"] / plan["units_total"] < 5
+        return plan["units_total"]
+
+    assert units(1e-8) > 10 * units(1e-4)
+
+
 def test_a_list_stays_in_its_component_and_pads_with_minus_one(subgraphs, tmp_path):
     graph = tiny_graph([(1, 2), (2, 4)], np.arange(6))
     subgraphs.run(graph.write_csv(tmp_path / "toy"), settings=NO_COARSE | {"ppr.top_k": 4})

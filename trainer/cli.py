@@ -33,7 +33,10 @@ class TrainerCommands(Commands):
     def explain(self, error: Exception) -> HopmillError | None:
         # Torch has a class for this on CUDA, and on the CPU only the words.
         if re.search("out of memory|can't allocate memory", str(error)):
-            return HopmillError("Out of memory. Lower the setting batch_size, or hidden.")
+            return HopmillError(
+                "Out of memory. Lower the setting batch_size, or hidden. A batch of the cluster "
+                "sampler holds at least one part, so for it raise partition.parts."
+            )
         return super().explain(error)
 
 

@@ -17,6 +17,7 @@ from hopmill.files import replacing
 from hopmill.progress import say
 from trainer.bundle import Bundle, Manifest, Split
 from trainer.checkpoint import Checkpoint
+from trainer.evaluate import scorable_rows
 from trainer.inference import infer
 from trainer.runs import Run
 
@@ -41,7 +42,8 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path) -> int
     groups = [np.arange(len(ids))]
     if model.rows_interact:
         # The batches that `evaluate` makes, so that these are the predictions it scored.
-        scored = [bundle.labelled_rows(split) for split in (Split.VALID, Split.TEST)]
+        most = checkpoint.settings["scored_nodes"]
+        scored = [scorable_rows(bundle, split, most) for split in (Split.VALID, Split.TEST)]
         groups = [np.delete(groups[0], np.concatenate(scored)), *scored]
     tables: Iterator[pa.Table] = (
         _table(trained_on, ids[rows], logits, lists_as_text=suffix == ".csv")

@@ -102,7 +102,8 @@ def apply_moves(
         node, label, gain = moves[move, 0], moves[move, 1], moves[move, 2]
         own = labels[node]
         is_evicted = sizes[own] > cap
-        if gain < least_gain or sizes[own] <= floor or (gain <= 0 and not is_evicted):
+        is_wanted = label != own and gain >= least_gain and (gain > 0 or is_evicted)
+        if not is_wanted or sizes[own] <= floor:
             continue
         # A label that has emptied has lost the neighbours that made it worth joining.
         if label == EMPTY or not 0 < sizes[label] < cap:

@@ -57,8 +57,6 @@ def _push(
     nodes, has_coarse = len(indptr) - 1, int(len(part) > 0)
     mask, shift = np.uint64((1 << bits) - 1), np.uint64(64 - bits)
     golden, one = np.uint64(0x9E3779B97F4A7C15), np.uint64(1)
-    # No node is pushed with less than this, so until then its degree need not be fetched.
-    least_threshold = epsilon
     slot = np.uint64(target) * golden >> shift
     table[slot, NODE], table[slot, RESIDUAL] = target, 1.0
     touched[0] = queue[0] = slot  # The target is pushed once, whatever its degree.
@@ -91,7 +89,7 @@ def _push(
             count += table[slot, NODE] == FREE
             before = table[slot, RESIDUAL]
             table[slot, NODE], table[slot, RESIDUAL] = other, before + share
-            if before + share >= least_threshold:
+            if before + share >= epsilon:  # With less, no degree could let it be pushed.
                 if table[slot, THRESHOLD] == 0:
                     if other < nodes:
                         other_degree = indptr[other + 1] - indptr[other] + has_coarse

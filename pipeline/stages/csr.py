@@ -151,7 +151,9 @@ class Csr(GraphStage):
 
     def _is_last_reader_of_edges(self) -> bool:
         needs = self.context.config.needs
-        partitions = any("partition" in (name, *needs[name]) for name in self.context.wanted)
+        partitions = any(
+            "partition" in (name, *needs.get(name, ())) for name in self.context.wanted
+        )
         return self.settings.direction == "undirected" or not partitions
 
     def describe(self, facts: Mapping[str, Any]) -> str:

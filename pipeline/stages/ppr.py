@@ -4,6 +4,7 @@ Pushes read the graph at random, so they go through a mapped file, whose pages t
 reclaim. The bundle holds just such a file, so its graph is written first and serves for both.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -29,9 +30,10 @@ from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.targets import Targets
 from pipeline.stages.undirected import GraphSize, UndirectedStage
 
-MAX_LIST_BLOCKS = 1024
+MIN_LIST_BLOCKS, MAX_LIST_BLOCKS = 16, 1024
+UNIT_EDGES_PUSHED = 500_000_000
 LISTS = ("ppr_nodes", "ppr_scores")
-CORE_SECONDS_PER_EDGE_PUSHED = 1.5e-9  # Of the 1 / (alpha epsilon) that a target may push along.
+CORE_SECONDS_PER_EDGE_PUSHED = 1.5e-9
 CORE_SECONDS_PER_BYTE_WRITTEN = 4e-9
 
 
@@ -104,14 +106,13 @@ class Ppr(UndirectedStage):
         list_bytes = targets * settings.top_k * (4 + geometry.index_bytes)
         graph_bytes = size.entries * geometry.index_bytes + shape.nodes * (12 + 4 * shape.features)
         bundle_bytes = graph_bytes + list_bytes + targets * (20 + shape.label_columns)
-        pushed = min(1 / (settings.alpha * settings.epsilon), 100 * size.entries)
         return Estimate(
             units=self._units(size, size.blocks, targets),
             memory=[self._push_memory(size, targets), self._bundle_memory(size, targets)],
             peak_disk_bytes=bundle_bytes + list_bytes,
             final_disk_bytes=bundle_bytes
             + (list_bytes if list_bytes <= self.store_settings.keep_bytes else 0),
-            core_seconds=targets * pushed * CORE_SECONDS_PER_EDGE_PUSHED
+            core_seconds=targets * self._edges_pushed(size) * CORE_SECONDS_PER_EDGE_PUSHED
             + bundle_bytes * CORE_SECONDS_PER_BYTE_WRITTEN,
         )
 
@@ -185,6 +186,12 @@ class Ppr(UndirectedStage):
             result={"with_coarse": int((nodes.max(axis=1) >= size.nodes).sum())},
         )
 
+    def _edges_pushed(self, size: GraphSize) -> int:
+        """The bound for one target or, on a small graph, enough sweeps to converge."""
+        alpha, epsilon = self.settings.alpha, self.settings.epsilon
+        sweeps = 1 - math.log(epsilon) / alpha
+        return math.ceil(min(1 / (alpha * epsilon), sweeps * (size.entries + 2 * size.nodes)))
+
     def _table_bits(self, size: GraphSize) -> int:
         nodes = size.nodes + most_coarse(self.context, size)[0]
         return kernels.table_bits(
@@ -192,9 +199,11 @@ class Ppr(UndirectedStage):
         )
 
     def _list_layout(self, size: GraphSize, targets: int, dtype: str = "float32") -> ArrayLayout:
-        """A unit takes about a second by default, or more when that would make too many files."""
-        rows = max(size.geometry.min_chunk_bytes // 2048, ceil_div(targets, MAX_LIST_BLOCKS))
-        block_rows = ceil_power_of_two(min(max(rows, 16), targets))
+        """Units of about a second, enough to share out, and not so many as to swamp a folder."""
+        by_work = UNIT_EDGES_PUSHED // self._edges_pushed(size)
+        by_count = max(min(size.geometry.min_chunk_bytes // 2048, targets // MIN_LIST_BLOCKS), 16)
+        rows = max(min(by_work, by_count), ceil_div(targets, MAX_LIST_BLOCKS))
+        block_rows = ceil_power_of_two(min(rows, targets))
         return ArrayLayout(
             dtype=dtype, rows=targets, block_rows=block_rows, columns=self.settings.top_k
         )

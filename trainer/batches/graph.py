@@ -33,7 +33,9 @@ class Graph:
         self.part = bundle.array("part")
         self._features = bundle.array("features")
         self._coarse_features = bundle.array("coarse_features")
-        self._coarse_edges = bundle.array("coarse_edges")
+        smaller, larger = bundle.array("coarse_edges").T  # The pairs are sorted.
+        parts = np.arange(len(self._coarse_features) + 1, dtype=smaller.dtype)
+        self._coarse_csr = np.searchsorted(smaller, parts), larger
         self.num_nodes = len(self.part)
         self.coarse_nodes = self.num_nodes + np.arange(len(self._coarse_features))
 
@@ -50,14 +52,19 @@ class Graph:
 
     def adjacency(self, nodes: Nodes) -> Adjacency:
         real = self.count_real(nodes)
-        edges = [*self._real_edges(nodes[:real]), (np.arange(len(nodes)),) * 2]
+        edges = [
+            *_edges_among(self.indptr, self.indices, nodes[:real]),
+            (np.arange(len(nodes)),) * 2,
+        ]
         if real < len(nodes):
+            parts = nodes[real:] - self.num_nodes
             local_of_part = np.full(len(self.coarse_nodes), -1)
-            local_of_part[nodes[real:] - self.num_nodes] = np.arange(real, len(nodes))
-            memberships = np.stack([np.arange(real), local_of_part[self.part[nodes[:real]]]], 1)
-            pairs = np.concatenate([memberships, local_of_part[self._coarse_edges]])
-            first, second = pairs[(pairs >= 0).all(axis=1)].T
-            edges += [(first, second), (second, first)]
+            local_of_part[parts] = np.arange(real, len(nodes))
+            own_coarse = local_of_part[self.part[nodes[:real]]]
+            members = np.flatnonzero(own_coarse >= 0)
+            one_way = [(members, own_coarse[members])]
+            one_way += [(real + a, real + b) for a, b in _edges_among(*self._coarse_csr, parts)]
+            edges += [*one_way, *((second, first) for first, second in one_way)]
         rows, columns = (np.concatenate(side) for side in zip(*edges, strict=True))
         order = np.argsort(rows, kind="stable")  # Mostly a merge of runs that are in order.
         degrees = np.bincount(rows, minlength=len(nodes))
@@ -66,26 +73,29 @@ class Graph:
         weights = scale.repeat(degrees) * scale[columns]
         return Adjacency(*map(torch.from_numpy, (indptr, columns, weights)))
 
-    def _real_edges(self, nodes: Nodes) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-        """The edges between these nodes, as rows and columns that index `nodes`."""
-        # Most neighbours are outside the batch. A table of the nodes' low bits rejects nearly all
-        # of those with one lookup, and its size does not grow with the graph.
-        size = min(1 << self.num_nodes.bit_length(), MAX_FILTER_SIZE)
-        local = np.full(size, -1, np.int32)
-        local[nodes & (size - 1)] = np.arange(len(nodes))
-        starts = self.indptr[nodes]
-        offsets = np.concatenate([[0], (self.indptr[nodes + 1] - starts).cumsum()])
-        for start in range(0, offsets[-1], PIECE_ENTRIES):
-            stop = min(start + PIECE_ENTRIES, offsets[-1])
-            first, last = np.searchsorted(offsets, [start, stop - 1], side="right") - 1
-            counts = np.diff(offsets[first : last + 2].clip(start, stop))
-            rows = np.arange(first, last + 1).repeat(counts)
-            shifts = (starts[first : last + 1] - offsets[first : last + 1]).repeat(counts)
-            neighbours = self.indices[np.arange(start, stop) + shifts]
-            columns = local[neighbours & (size - 1)]
-            maybe = np.flatnonzero(columns >= 0)
-            rows, neighbours, columns = rows[maybe], neighbours[maybe], columns[maybe]
-            clash = np.flatnonzero(nodes[columns] != neighbours)
-            columns[clash] = np.searchsorted(nodes, neighbours[clash]).clip(max=len(nodes) - 1)
-            inside = nodes[columns] == neighbours
-            yield rows[inside], columns[inside]
+
+def _edges_among(
+    indptr: NDArray[Any], indices: NDArray[Any], nodes: Nodes
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """The CSR's entries between these nodes, as rows and columns that index `nodes`."""
+    # Most neighbours are outside the batch. A table of the nodes' low bits rejects nearly all
+    # of those with one lookup, and its size does not grow with the graph.
+    size = min(1 << len(indptr).bit_length(), MAX_FILTER_SIZE)
+    local = np.full(size, -1, np.int32)
+    local[nodes & (size - 1)] = np.arange(len(nodes))
+    starts = indptr[nodes]
+    offsets = np.concatenate([[0], (indptr[nodes + 1] - starts).cumsum()])
+    for start in range(0, offsets[-1], PIECE_ENTRIES):
+        stop = min(start + PIECE_ENTRIES, offsets[-1])
+        first, last = np.searchsorted(offsets, [start, stop - 1], side="right") - 1
+        counts = np.diff(offsets[first : last + 2].clip(start, stop))
+        rows = np.arange(first, last + 1).repeat(counts)
+        shifts = (starts[first : last + 1] - offsets[first : last + 1]).repeat(counts)
+        neighbours = indices[np.arange(start, stop) + shifts]
+        columns = local[neighbours & (size - 1)]
+        maybe = np.flatnonzero(columns >= 0)
+        rows, neighbours, columns = rows[maybe], neighbours[maybe], columns[maybe]
+        clash = np.flatnonzero(nodes[columns] != neighbours)
+        columns[clash] = np.searchsorted(nodes, neighbours[clash]).clip(max=len(nodes) - 1)
+        inside = nodes[columns] == neighbours
+        yield rows[inside], columns[inside]

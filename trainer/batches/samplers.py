@@ -33,6 +33,7 @@ def by_cluster(sampling: Sampling, rows: Rows) -> Samples:
     """Whole parts, as in Cluster-GCN, and all the coarse nodes.
 
     Parts are added until the batch has its targets, or as many nodes as their lists could hold.
+    It holds at least one part, however large.
     """
     graph, rng = sampling.graph, sampling.rng
     most_nodes = sampling.batch_size * sampling.bundle.manifest.settings["ppr.top_k"]
@@ -61,7 +62,8 @@ def by_neighbor(sampling: Sampling, rows: Rows) -> Samples:
             starts = graph.indptr[frontier, None]
             degrees = graph.indptr[frontier + 1, None] - starts
             # Evenly spaced from a random start: no repeats, and each neighbour is equally likely.
-            taken, steps = np.minimum(degrees, fanout), np.arange(fanout)
+            taken = np.minimum(degrees, fanout)
+            steps = np.arange(taken.max(initial=0))
             places = (rng.integers(degrees.clip(1)) + steps * degrees) // taken.clip(1)
             frontier = np.setdiff1d(graph.indices[(starts + places)[steps < taken]], nodes)
             nodes = np.concatenate([nodes, frontier])

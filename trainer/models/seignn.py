@@ -94,7 +94,10 @@ class ImplicitLayer(nn.Module):
     def bounded_weight(self) -> Tensor:
         is_spectral = self.settings.norm == "spectral"
         weight = self.weight if is_spectral else self.weight.T @ self.weight
-        norm: Tensor = torch.linalg.matrix_norm(weight, 2 if is_spectral else "fro")
+        # The SVD would raise on NaN. This way the loss shows that training has diverged.
+        norm: Tensor = torch.linalg.matrix_norm(
+            weight.nan_to_num(0, 0, 0), 2 if is_spectral else "fro"
+        )
         return weight / (norm + 1e-12)
 
     def forward(self, x: Tensor, adjacency: Adjacency) -> Tensor:

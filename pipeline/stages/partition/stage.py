@@ -34,6 +34,8 @@ class PartitionSettings(Settings):
     @field_validator("parts", mode="before")
     @classmethod
     def _auto(cls, parts: object) -> object:
+        if isinstance(parts, str) and parts != "auto" and not parts.isdigit():
+            raise ValueError("it must be auto or a whole number")
         return None if parts == "auto" else parts
 
 
@@ -103,7 +105,7 @@ class Partition(UndirectedStage):
     def describe(self, facts: Mapping[str, Any]) -> str:
         empty = f" ({facts['empty_parts']:,} more were left empty)" if facts["empty_parts"] else ""
         return (
-            f"{facts['parts']:,} parts{empty} by {facts['method']}; {facts['cut']:.1%} of edges "
+            f"{facts['parts']:,} part{'s' * (facts['parts'] > 1)}{empty} by {facts['method']}; {facts['cut']:.1%} of edges "
             f"are cut, and the largest part is {facts['balance']:.2f} times the mean."
         )
 
