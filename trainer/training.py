@@ -102,8 +102,8 @@ class Training:
                 advance(len(batch.rows))
         if not math.isfinite(total.item()):
             raise HopmillError(
-                f"The loss is no longer finite in epoch {epoch + 1}. Lower learning_rate or, if you "
-                "set inputs=raw, hops."
+                f"The loss is no longer finite in epoch {epoch + 1}. Lower learning_rate or, if "
+                "you set inputs=raw, hops."
             )
         return total.item() / len(self._train_rows)
 

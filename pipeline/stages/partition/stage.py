@@ -105,8 +105,9 @@ class Partition(UndirectedStage):
     def describe(self, facts: Mapping[str, Any]) -> str:
         empty = f" ({facts['empty_parts']:,} more were left empty)" if facts["empty_parts"] else ""
         return (
-            f"{facts['parts']:,} part{'s' * (facts['parts'] > 1)}{empty} by {facts['method']}; {facts['cut']:.1%} of edges "
-            f"are cut, and the largest part is {facts['balance']:.2f} times the mean."
+            f"{facts['parts']:,} part{'s' * (facts['parts'] > 1)}{empty} by {facts['method']}; "
+            f"{facts['cut']:.1%} of edges are cut, and the largest part is {facts['balance']:.2f} "
+            "times the mean."
         )
 
     def _method(self, size: GraphSize) -> str:
