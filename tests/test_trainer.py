@@ -120,6 +120,14 @@ def test_it_stops_early_and_keeps_the_epoch_that_validated_best(ready):
     assert result["valid_loss"] == history[seed["best_epoch"] - 1]["valid_loss"]
 
 
+def test_it_stops_once_validation_is_perfect(hopmill, graph, tmp_path):
+    graph.features = np.eye(3)[graph.labels[:, 0].astype(int)]
+    hopmill.run(graph.write_csv(tmp_path / "toy"))
+    result = hopmill.trainer("fit", settings={"hops": 0, "patience": 30, "dropout": 0})
+    assert result["valid"] == 1
+    assert result["seeds"][0]["epochs"] < 100
+
+
 def test_fewer_hops_train_as_on_a_bundle_of_fewer_hops(ready, raw):
     ready.run(raw, "--variant", "one", settings={"neighbor2seq.hops": 1})
     cut = ready.trainer("fit", settings=QUICK | {"hops": 1})

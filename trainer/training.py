@@ -61,8 +61,10 @@ class Training:
 
     @property
     def finished(self) -> bool:
-        epochs = len(self.history.epochs)
-        return epochs >= min(self._max_epochs, self.history.best_epoch + 1 + self._patience)
+        scores = [epoch["valid"] for epoch in self.history.epochs]
+        # After a perfect score the loss alone could go on improving for ever.
+        last_gain = scores.index(1.0) if 1.0 in scores else self.history.best_epoch
+        return len(scores) >= min(self._max_epochs, last_gain + 1 + self._patience)
 
     def run_epoch(self) -> None:
         history, task = self.history, self._bundle.manifest.task
