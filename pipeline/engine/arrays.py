@@ -183,6 +183,13 @@ class StoredArray:
     def read_blocks(self) -> Iterator[NDArray[Any]]:
         return map(self.read, range(self.layout.blocks))
 
+    def read_union(self) -> NDArray[Any]:
+        """The bitwise or of all the blocks, for bitmaps that several units have each marked."""
+        union = self.read(0)
+        for block in range(1, self.layout.blocks):
+            union |= self.read(block)
+        return union
+
     def absent_chunks(self) -> list[Path]:
         paths = (
             self._chunk_path(block, lane)

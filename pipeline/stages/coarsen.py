@@ -5,7 +5,6 @@ A coarse node is also joined to each of its members. Those edges are never store
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -151,9 +150,8 @@ def _mark(
 
 
 def _write_edges(unit: str, joined: StoredArray, edges: StoredArray) -> Receipt:
-    marks = reduce(lambda union, more: np.bitwise_or(union, more, out=union), joined.read_blocks())
     pairs = []
-    for own, row in enumerate(marks):
+    for own, row in enumerate(joined.read_union()):
         others = np.flatnonzero(np.unpackbits(row, bitorder="little")).astype(np.int32)
         pairs.append(np.stack([np.full_like(others, own), others], axis=1))
     return Receipt(unit=unit, chunks=edges.write(0, np.concatenate(pairs)))

@@ -15,6 +15,10 @@ from pipeline.kernels.hops import LINE_COLUMNS
 from pipeline.sources.base import GraphShape
 
 
+def index_dtype_for(nodes: int) -> str:
+    return "int32" if nodes <= np.iinfo(np.int32).max else "int64"
+
+
 @dataclass(frozen=True)
 class Geometry:
     shape: GraphShape
@@ -29,7 +33,7 @@ class Geometry:
 
     @property
     def index_dtype(self) -> str:
-        return "int32" if self.shape.nodes <= np.iinfo(np.int32).max else "int64"
+        return index_dtype_for(self.shape.nodes)
 
     @property
     def index_bytes(self) -> int:
@@ -51,6 +55,12 @@ class Geometry:
     @property
     def lane_columns(self) -> int:
         return self.features.row_shape[0]
+
+    @property
+    def joined_features_bytes(self) -> int:
+        """The peak of putting the lanes of one block of features side by side, for a bundle."""
+        features = self.features
+        return features.block_rows * (features.row_bytes * (features.lanes + 3) + 8)
 
     @property
     def labels(self) -> ArrayLayout:

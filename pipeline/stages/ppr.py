@@ -24,6 +24,7 @@ from pipeline.kernels import ppr as kernels
 from pipeline.kernels.csr import Indices
 from pipeline.stages.base import Context
 from pipeline.stages.coarsen import CoarseNodes, most_coarse
+from pipeline.stages.geometry import index_dtype_for
 from pipeline.stages.partition.labelling import count_labels
 from pipeline.stages.partition.stage import read_parts
 from pipeline.stages.stored_csr import StoredCsr
@@ -63,7 +64,7 @@ class PushGraph:
         rows, columns = np.concatenate([coarse.edges, coarse.edges[:, ::-1]]).T
         members, joined = count_labels(part, parts), np.bincount(rows, minlength=parts)
         coarse_indptr = np.concatenate([[0], (members + joined).cumsum()])
-        coarse_indices = np.empty(coarse_indptr[-1], _list_dtype(nodes + parts))
+        coarse_indices = np.empty(coarse_indptr[-1], index_dtype_for(nodes + parts))
         kernels.fill_members(part, coarse_indptr.copy(), coarse_indices)
         # A coarse edge's place is its rank by row, plus all the members up to its row's.
         order = np.argsort(rows, kind="stable")
@@ -214,9 +215,9 @@ class Ppr(UndirectedStage):
         return Memory(self._shared_bytes(size, targets), table_bytes + list_bytes)
 
     def _bundle_memory(self, size: GraphSize, targets: int) -> Memory:
-        features, lists = size.geometry.features, self._list_layout(size, targets, "int64")
+        lists = self._list_layout(size, targets, "int64")
         task_bytes = max(
-            features.block_rows * (features.row_bytes * (features.lanes + 3) + 8),
+            size.geometry.joined_features_bytes,
             lists.block_rows * lists.row_bytes,
             size.block_bytes,
             2 * size.geometry.chunk_bytes,
@@ -234,10 +235,6 @@ class Ppr(UndirectedStage):
         files = [blocks] * 4 + [pushes] * 2 + [1] * 4
         files += [geometry.features.blocks, geometry.labels.blocks]
         return pushes + sum(ceil_div(count, BLOCKS_PER_UNIT) for count in files)
-
-
-def _list_dtype(nodes: int) -> str:
-    return "int32" if nodes <= np.iinfo(np.int32).max else "int64"
 
 
 def _graph_arrays(csr: StoredCsr) -> dict[str, BundleArray]:

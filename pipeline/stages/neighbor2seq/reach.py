@@ -56,8 +56,5 @@ def _mark(
 
 
 def _deepen(depths: Depths, step: int, marks: StoredArray) -> None:
-    union = marks.read(0)
-    for index in range(1, marks.layout.blocks):
-        union |= marks.read(index)
-    reached = np.unpackbits(union, count=len(depths), bitorder="little").view(bool)
+    reached = np.unpackbits(marks.read_union(), count=len(depths), bitorder="little").view(bool)
     np.minimum(depths, step, out=depths, where=reached)

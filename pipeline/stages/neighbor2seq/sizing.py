@@ -39,8 +39,7 @@ class Sizing:
 
     @property
     def bundle_memory(self) -> Memory:
-        features = self.geometry.features
-        rows_bytes = features.block_rows * (features.row_bytes * (features.lanes + 3) + 8)
+        rows_bytes = self.geometry.joined_features_bytes
         mass_bytes = self.block_rows * (8 * self.settings.hops + BOOKKEEPING_BYTES_PER_ROW)
         task_bytes = max(rows_bytes, mass_bytes, 2 * self.geometry.chunk_bytes)
         return Memory(shared_bytes=2 * self.geometry.shape.nodes, task_bytes=task_bytes)
