@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/trainer fit --dataset synthetic:demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,12 +1,20 @@
 # The pipeline's stages, what each needs, and every setting's default.
 # `--config FILE` lays a file of the same shape over this one, and `--set KEY=VALUE` goes over that.
 
+inductive: false                # true: training nodes see only one another, in every stage
+
 stages:
   ingest:
     needs: []
     settings:
       unknown_endpoints: error  # or drop: leave such edges out, and count them
       undirected_edges: false   # true: each stored edge stands for both directions
+      missing_features: error   # or mean, over the training nodes; or a number
+      edge_counts: false        # true: add each node's counts of incoming and outgoing rows
+      random_features: 32       # how many, when the data has none
+      valid_share: 0.2          # of the nodes, when the data has no split
+      test_share: 0.2
+      seed: 0                   # of those random features and that split
 
   csr:
     needs: [ingest]
@@ -45,10 +53,27 @@ store:
   chunk_bytes: 16MiB            # the size that sets units and chunks; large graphs raise it
   keep_bytes: 256MB             # used data that a later run might reuse is kept up to this size
 
-# What differs for a known dataset.
+# What differs for a user's own tables or Zarr group, and for a known dataset. The latter are the
+# settings of the Neighbor2Seq and SEIGNN papers.
 datasets:
+  own-data:
+    neighbor2seq: {rows: all}
+    ppr: {rows: all}
   ogbn-products:
-    ingest:
-      undirected_edges: true
-    neighbor2seq:
-      hops: 7
+    ingest: {undirected_edges: true}
+    neighbor2seq: {hops: 7}
+  flickr:
+    inductive: true
+    neighbor2seq: {hops: 10}
+  reddit:
+    inductive: true
+    neighbor2seq: {hops: 3}
+  reddit-graphsaint:
+    inductive: true
+    neighbor2seq: {hops: 3}
+  yelp:
+    inductive: true
+    neighbor2seq: {hops: 2}
+  ppi:
+    inductive: true
+    ingest: {undirected_edges: true}

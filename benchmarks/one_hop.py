@@ -33,7 +33,7 @@ def main() -> None:
     nodes, columns = graph.shape.nodes, graph.shape.features
     # All three read the same aligned features, and each allocates its own output.
     features = aligned_zeros(nodes * columns).reshape(nodes, columns)
-    features[:] = graph.features.read(0, nodes)
+    features[:] = graph.features[0].read(0, nodes)
     indices = np.concatenate([block_indices for _, block_indices in blocks])
     degrees = np.concatenate([np.diff(block_indptr) for block_indptr, _ in blocks])
     indptr = np.concatenate([[0], degrees.cumsum()]).astype(np.int32)

@@ -2,11 +2,15 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from hopmill.errors import HopmillError
+from hopmill.sizes import format_bytes
 
 TEMPORARY_SUFFIX = ".tmp"
 
@@ -33,6 +37,20 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def free_bytes(path: Path) -> int:
+    """On the disk that holds this path, or will."""
+    path = path.absolute()
+    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
+
+
+def check_free_disk(path: Path, needed_bytes: int, work: str) -> None:
+    if needed_bytes > (free := free_bytes(path)):
+        raise HopmillError(
+            f"{work} needs {format_bytes(needed_bytes)} of disk, and {path} has "
+            f"{format_bytes(free)} free. Make room, or give a --root on another disk."
+        )
 
 
 def flush(file: BinaryIO) -> None:

@@ -10,6 +10,12 @@ from hopmill.errors import InputError
 from hopmill.files import write_text
 
 SYNTHETIC_PREFIX = "synthetic:"
+DESCRIPTION_NAMES = ("dataset.yaml", "dataset.yml")
+FILE_SUFFIXES = r"(\.(csv|tsv|txt|parquet|npy|gz|bz2|xz|zst|lz4|zip|yaml|yml))+$"
+
+
+def is_url(text: str) -> bool:
+    return bool(re.match(r"[a-z][a-z0-9+:]+://", text))
 
 
 def user_path(text: str) -> Path:
@@ -22,11 +28,13 @@ def dataset_name(dataset: str) -> str:
     if dataset.startswith(SYNTHETIC_PREFIX):
         preset, *keys = dataset.removeprefix(SYNTHETIC_PREFIX).replace(" ", "").split(",")
         return "-".join(["synthetic", preset, *sorted(key.replace("=", "") for key in keys)])
-    path = user_path(dataset)
+    path = Path(dataset.partition("?")[0]) if is_url(dataset) else user_path(dataset)
+    if path.name in DESCRIPTION_NAMES:
+        path = path.parent
     if path.name in ("", "..", "raw"):
         path = path.resolve()
     # Every OGB dataset has a raw/ folder, so that name would tell none apart.
-    return path.parent.name if path.name == "raw" else path.name.removesuffix(".zip")
+    return path.parent.name if path.name == "raw" else re.sub(FILE_SUFFIXES, "", path.name)
 
 
 def check_name(name: str, option: str) -> str:

@@ -1,8 +1,12 @@
 """The datasets that Hopmill knows by name."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 OGB_URL = "http://snap.stanford.edu/ogb/data/nodeproppred"
+DGL_URL = "https://data.dgl.ai/dataset"
+PLANETOID_URL = "https://github.com/kimiyoung/planetoid/raw/master/data"
+DRIVE_URL = "https://drive.usercontent.google.com/download?id={}&confirm=t"
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,7 @@ class Counts:
     features: int
     classes: int
     split_sizes: tuple[int, int, int]
+    is_multilabel: bool = False
 
     @property
     def targets(self) -> int:
@@ -20,21 +25,66 @@ class Counts:
 
 @dataclass(frozen=True)
 class KnownDataset:
-    url: str
-    counts: Counts
+    layout: str
+    files: Mapping[str, str]  # Each one's address, by the name that it is saved under.
+    counts: Counts  # For plans, so some are approximate.
+
+
+def _zip(layout: str, folder_url: str, name: str, counts: Counts) -> KnownDataset:
+    return KnownDataset(layout, {f"{name}.zip": f"{folder_url}/{name}.zip"}, counts)
+
+
+def _planetoid(name: str, counts: Counts) -> KnownDataset:
+    parts = ("allx", "ally", "tx", "ty", "y", "graph", "test.index")
+    names = (f"ind.{name}.{part}" for part in parts)
+    return KnownDataset("Planetoid", {file: f"{PLANETOID_URL}/{file}" for file in names}, counts)
 
 
 KNOWN_DATASETS = {
-    "ogbn-arxiv": KnownDataset(
-        f"{OGB_URL}/arxiv.zip",
-        Counts(169_343, 1_166_243, 128, 40, (90_941, 29_799, 48_603)),
+    "ogbn-arxiv": _zip(
+        "OGB", OGB_URL, "arxiv", Counts(169_343, 1_166_243, 128, 40, (90_941, 29_799, 48_603))
     ),
-    "ogbn-products": KnownDataset(
-        f"{OGB_URL}/products.zip",
+    "ogbn-products": _zip(
+        "OGB",
+        OGB_URL,
+        "products",
         Counts(2_449_029, 61_859_140, 100, 47, (196_615, 39_323, 2_213_091)),
     ),
-    "ogbn-papers100M": KnownDataset(
-        f"{OGB_URL}/papers100M-bin.zip",
+    "ogbn-papers100M": _zip(
+        "OGB",
+        OGB_URL,
+        "papers100M-bin",
         Counts(111_059_956, 1_615_685_872, 128, 172, (1_207_179, 125_265, 214_338)),
     ),
+    "flickr": _zip(
+        "GraphSAINT", DGL_URL, "flickr", Counts(89_250, 899_756, 500, 7, (44_625, 22_312, 22_313))
+    ),
+    "yelp": _zip(
+        "GraphSAINT",
+        DGL_URL,
+        "yelp",
+        Counts(716_847, 13_954_819, 300, 100, (537_635, 71_685, 107_527), is_multilabel=True),
+    ),
+    "reddit": _zip(
+        "DGL", DGL_URL, "reddit", Counts(232_965, 114_615_892, 602, 41, (153_431, 23_831, 55_703))
+    ),
+    "reddit-graphsaint": KnownDataset(
+        "GraphSAINT",
+        {
+            "adj_full.npz": DRIVE_URL.format("1sncK996BM5lpuDf75lDFqCiDZyErc1c2"),
+            "feats.npy": DRIVE_URL.format("1ZsHaJ0ussP1W722krmEIp_8pwKAoi5b3"),
+            "class_map.json": DRIVE_URL.format("1JF3Pjv9OboMNYs2aXRQGbJbc4t_nDd5u"),
+            "role.json": DRIVE_URL.format("1nJIKd77lcAGU4j-kVNx_AIGEkveIKz3A"),
+        },
+        Counts(232_965, 23_213_838, 602, 41, (153_757, 23_296, 55_912)),
+    ),
+    "ppi": _zip(
+        "DGL",
+        DGL_URL,
+        "ppi",
+        Counts(56_944, 1_600_000, 50, 121, (44_906, 6_514, 5_524), is_multilabel=True),
+    ),
+    "cora": _planetoid("cora", Counts(2_708, 10_858, 1_433, 7, (140, 500, 1_000))),
+    "citeseer": _planetoid("citeseer", Counts(3_327, 9_464, 3_703, 6, (120, 500, 1_000))),
+    "pubmed": _planetoid("pubmed", Counts(19_717, 88_700, 500, 3, (60, 500, 1_000))),
 }

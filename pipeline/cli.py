@@ -33,8 +33,8 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             "--dataset",
             required=True,
             metavar="D",
-            help="A path, a known name such as ogbn-papers100M, a dataset under the root, or "
-            "synthetic:demo|arxiv|products|papers100M[,KEY=VALUE]...",
+            help="A path, a URL, a known name such as ogbn-papers100M, a dataset under the root, "
+            "or synthetic:demo|arxiv|products|papers100M[,KEY=VALUE]...",
         ),
         click.option(
             "--stage",
@@ -109,10 +109,37 @@ def status(as_json: bool, **options: Any) -> None:
 
 
 @main.command()
+@root_option
+@json_option
+def datasets(root: Path, as_json: bool) -> None:
+    """List the datasets that are known by name, and those under the root."""
+    from pipeline.commands.datasets import datasets, render
+
+    report = datasets(root)
+    print_json(report) if as_json else click.echo(render(report))
+
+
+@main.command()
+@click.argument("name")
+@root_option
+def download(name: str, root: Path) -> None:
+    """Fetch a known dataset. Repeat the command to resume it.
+
+    With $HOPMILL_MIRROR set, files come from $HOPMILL_MIRROR/NAME/FILE.
+    """
+    from pipeline.download import download
+
+    click.echo(download(name, root))
+
+
+@main.command()
 @click.argument("dataset", metavar="synthetic:NAME[,KEY=VALUE]...")
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 @click.option(
-    "--layout", type=click.Choice(["ogb-csv", "ogb-binary"]), default="ogb-csv", show_default=True
+    "--layout",
+    type=click.Choice(["ogb-csv", "ogb-binary", "parquet"]),
+    default="ogb-csv",
+    show_default=True,
 )
 @click.option("--compress", is_flag=True, help="Deflate the .npz files of ogb-binary, as OGB does.")
 def generate(dataset: str, folder: Path, layout: str, compress: bool) -> None:

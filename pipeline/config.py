@@ -1,4 +1,4 @@
-"""stages.yaml, with a dataset's overrides, --config and --set laid over it."""
+"""stages.yaml, with a dataset's overrides, its own settings, --config and --set laid over it."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,10 +28,18 @@ class StoreSettings(Settings):
     keep_bytes: ByteSize
 
 
+class _Mode(Settings):
+    inductive: bool
+
+
 @dataclass(frozen=True)
 class Config:
     needs: Mapping[str, Sequence[str]]
     values: Mapping[str, Any]  # By full name, such as "csr.direction".
+
+    @property
+    def inductive(self) -> bool:
+        return validate(_Mode, {"inductive": self.values["inductive"]}).inductive
 
     def section(self, name: str, model: type[SettingsT]) -> SettingsT:
         prefix = f"{name}."
@@ -43,11 +51,17 @@ class Config:
         return validate(model, own, prefix)
 
 
-def load_config(dataset: str, file: Path | None, assignments: Iterable[str]) -> Config:
+def load_config(
+    dataset: str,
+    file: Path | None,
+    assignments: Iterable[str],
+    with_data: Mapping[str, Any] | None = None,
+) -> Config:
     declared = read_yaml(STAGES_FILE)
     needs = {name: stage["needs"] for name, stage in declared["stages"].items()}
     values = _layer(declared, dataset, needs)
-    layers = [_layer(read_yaml(file), dataset, needs, values)] if file else []
+    documents = [with_data or {}, read_yaml(file) if file else {}]
+    layers = [_layer(document, dataset, needs, values) for document in documents]
     for layer in (*layers, parse_assignments(assignments)):
         for key in layer:
             check_known(key, values, "setting")
@@ -71,10 +85,13 @@ def _layer(
                     raise InputError(f"{key} cannot be changed: it says what the stage reads.")
             case ["stages", stage, "settings", name] | ["stages", stage, name]:
                 general[f"{stage}.{name}"] = value
-            case ["datasets", *dotted_name, stage, name]:
-                check_known(f"{stage}.{name}", general if known is None else known, "setting")
-                if ".".join(dotted_name) == dataset:
-                    particular[f"{stage}.{name}"] = value
+            case ["datasets", _, *_] as words:
+                # A dataset's name may have dots in it, so the setting's is taken from the end.
+                split_at = -1 if words[-1] == "inductive" else -2
+                name = ".".join(words[split_at:])
+                check_known(name, general if known is None else known, "setting")
+                if ".".join(words[1:split_at]) == dataset:
+                    particular[name] = value
             case _:
                 general[key] = value
     return general | particular

@@ -1,17 +1,21 @@
 """From a value of --dataset to a folder under the root and the source that fills it."""
 
 import shlex
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from hopmill.errors import InputError
 from hopmill.layout import (
+    DESCRIPTION_NAMES,
     SYNTHETIC_PREFIX,
     DatasetFolder,
     check_name,
     dataset_name,
+    is_url,
     mark_outdated,
     user_path,
 )
@@ -19,19 +23,29 @@ from hopmill.settings import check_known
 from pipeline.catalog import KNOWN_DATASETS
 from pipeline.engine.records import fingerprint, read_record, write_record
 from pipeline.raw_hashes import RawHashes
-from pipeline.sources import find_source
-from pipeline.sources.base import GraphShape, Source, raw_files
+from pipeline.sources import find_source, remote
+from pipeline.sources.base import GraphShape, Source
+from pipeline.sources.folders import open_path
 from pipeline.sources.synthetic import SyntheticSource
+
+RECORD_NAME = "dataset.json"
+OWN_DATA = "own-data"  # Its entry in stages.yaml.
 
 
 class DatasetRecord(BaseModel):
     """What was last ingested under a name."""
 
-    origin: str  # A synthetic graph, or a path: relative to the root when it is under the root.
+    origin: str  # A synthetic graph, a URL, or a path: relative to the root when under it.
     settings_name: str
+    settings: dict[str, Any]  # Those that came with the data.
+    library_bytes: int
     contents: dict[str, str]
     shape: GraphShape
     outputs: dict[str, str]  # Ingest's fingerprints, which are the same for any layout.
+
+
+def read_dataset_record(folder: DatasetFolder) -> DatasetRecord | None:
+    return read_record(folder.store / RECORD_NAME, DatasetRecord)
 
 
 class Dataset:
@@ -39,8 +53,7 @@ class Dataset:
         own_name = dataset_name(argument)
         self._root = root
         self.folder = DatasetFolder(root / check_name(name or own_name, "--name"))
-        self._record_path = self.folder.store / "dataset.json"
-        self._record = read_record(self._record_path, DatasetRecord)
+        self._record = read_dataset_record(self.folder)
         self._hashes = RawHashes(self.folder.store / "raw-hashes.json")
         self.settings_name = own_name
         self._origin = self._find_origin(argument, own_name)
@@ -48,9 +61,26 @@ class Dataset:
             self.settings_name = self._record.settings_name
         # OGB's loader names its folders with an underscore.
         names = (known.replace("_", "-") for known in (own_name, self.folder.name))
-        self.settings_name = next(filter(KNOWN_DATASETS.get, names), self.settings_name)
         self._found = self._open(self._origin)
         self.source = self._found if self._found and not self._found.missing else None
+        self.is_remote = is_url(self._origin)
+        known = self._found or self._record
+        self.settings: Mapping[str, Any] = known.settings if known else {}
+        self.library_bytes = known.library_bytes if known else 0
+        if self._found and self.is_remote:
+            self.library_bytes += remote.LIBRARY_BYTES
+        if self._found.is_own if self._found else self.settings_name == OWN_DATA:
+            self.settings_name = OWN_DATA  # Even in a folder that has a published dataset's name.
+        else:
+            fallback = own_name if self.settings_name == OWN_DATA else self.settings_name
+            self.settings_name = next(filter(KNOWN_DATASETS.get, names), fallback)
+
+    @property
+    def download_name(self) -> str | None:
+        """The known dataset that this is, if it has never been here."""
+        is_absent = self._found is None and self._record is None
+        is_known = self._origin == self.settings_name and self._origin in KNOWN_DATASETS
+        return self._origin if is_absent and is_known else None
 
     @cached_property
     def shape(self) -> GraphShape:
@@ -58,11 +88,14 @@ class Dataset:
         if self._record is not None and self._record.contents == self.contents:
             return self._record.shape
         if self._found is not None:
-            return self.require_source().graph.shape
+            return self.require_source().shape
         if self.settings_name not in KNOWN_DATASETS:
             raise self._absent()
         counts = KNOWN_DATASETS[self.settings_name].counts
-        return GraphShape(counts.nodes, counts.edges, counts.features, counts.targets)
+        label_columns = counts.classes if counts.is_multilabel else 1
+        return GraphShape(
+            counts.nodes, counts.edges, counts.features, counts.targets, label_columns
+        )
 
     @cached_property
     def contents(self) -> dict[str, str]:
@@ -89,11 +122,6 @@ class Dataset:
             raise self._absent()
         return self.source
 
-    def check_unchanged(self) -> None:
-        """Raise if a raw file has been written to since it was hashed."""
-        if changed := self._hashes.first_changed(raw_files(self.require_source())):
-            raise InputError(f"{changed} changed while it was being read. Repeat the command.")
-
     def remember(self, shape: GraphShape, outputs: dict[str, str]) -> None:
         old = self._record
         if old and old.contents != self.contents and old.outputs != outputs:
@@ -103,30 +131,35 @@ class Dataset:
         self._record = DatasetRecord(
             origin=self._origin,
             settings_name=self.settings_name,
+            settings=dict(self.settings),
+            library_bytes=self.library_bytes,
             contents=self.contents,
             shape=shape,
             outputs=outputs,
         )
         if self._record != old:
-            write_record(self._record_path, self._record)
+            write_record(self.folder.store / RECORD_NAME, self._record)
 
     def save_hashes(self) -> None:
         self._hashes.save()
 
     def _hash(self, source: Source) -> dict[str, str]:
-        hashes = self._hashes.of(raw_files(source))
+        parts = [part for content in source.contents.values() for part in content]
+        hashes = self._hashes.of([part for part in parts if isinstance(part, Path)])
         return {
-            name: hashes[content] if isinstance(content, Path) else fingerprint(content)
+            name: fingerprint(
+                [hashes[part] if isinstance(part, Path) else part for part in content]
+            )
             for name, content in source.contents.items()
         }
 
     def _find_origin(self, argument: str, own_name: str) -> str:
-        if argument.startswith(SYNTHETIC_PREFIX):
-            return argument
+        if argument.startswith(SYNTHETIC_PREFIX) or is_url(argument):
+            return argument.rstrip("/")
         path, under_root = user_path(argument), self._root / own_name
         is_elsewhere = path.exists() and path.resolve() != under_root.resolve()
         # A folder that merely has the name of a dataset under the root does not hide it.
-        if is_elsewhere and (argument != own_name or not under_root.exists() or find_source(path)):
+        if is_elsewhere and (argument != own_name or not under_root.exists() or _holds_data(path)):
             return self._origin_of(path)
         if argument != own_name and not path.exists():
             # A path that is gone is fine if it is the one that was ingested.
@@ -137,9 +170,9 @@ class Dataset:
             return self._record.origin
 
         for folder in (under_root, self.folder.path):
-            if find_source(folder):
+            if _holds_data(folder):
                 return self._origin_of(folder)
-        record = read_record(DatasetFolder(under_root).store / "dataset.json", DatasetRecord)
+        record = read_dataset_record(DatasetFolder(under_root))
         if record is not None:
             self.settings_name = record.settings_name
             return record.origin
@@ -149,6 +182,8 @@ class Dataset:
         return self._origin_of(under_root)
 
     def _origin_of(self, path: Path) -> str:
+        if path.name in DESCRIPTION_NAMES:  # It and its folder are one dataset.
+            path = path.parent
         # The dataset's own folder may be a link to another disk, and is under the root even so.
         for candidate, root in (
             (path.absolute(), self._root.absolute()),
@@ -161,29 +196,32 @@ class Dataset:
     def _open(self, origin: str) -> Source | None:
         if origin.startswith(SYNTHETIC_PREFIX):
             return SyntheticSource(origin)
-        return find_source(self._root / origin)
+        location = remote.open_url(origin) if is_url(origin) else open_path(self._root / origin)
+        return find_source(location)
 
     def _show(self, origin: str) -> str:
-        return origin if origin.startswith(SYNTHETIC_PREFIX) else str(self._root / origin)
+        is_path = not (origin.startswith(SYNTHETIC_PREFIX) or is_url(origin))
+        return str(self._root / origin) if is_path else origin
 
     def _absent(self) -> InputError:
         if self._found is not None:
             return InputError(f"{self._found.missing}. Restore it, then repeat the command.")
         location = self._root / self._origin
         is_own_folder = location.parent == self._root
-        where = DatasetFolder(location).raw if is_own_folder else location
+        where = DatasetFolder(location).raw if is_own_folder else self._show(self._origin)
         if self._record is not None and self._record.origin == self._origin:
             message = f"This needs the raw files again, and they are no longer in {where}."
         else:
             message = (
-                f"{where} holds no dataset. Hopmill reads OGB's layout, as a folder or a zip: "
-                "raw/ with edge.csv.gz or data.npz, and split/ beside it."
+                f"{where} holds no dataset. Hopmill looks for tables named nodes.* and edges.*, "
+                "a dataset.yaml that names others, a Zarr group, or the layout of OGB, GraphSAINT, "
+                "DGL or Planetoid."
             )
-        if is_own_folder and (known := KNOWN_DATASETS.get(self.settings_name)):
-            folder = shlex.quote(str(where))
-            message = (
-                f"The raw files of {self.settings_name} are needed, and are not in {where}. "
-                "Put OGB's zip there, or the folder that it unpacks to:\n"
-                f"  mkdir -p {folder} && curl -L -C - -O --output-dir {folder} {known.url}"
-            )
+        if is_own_folder and self._origin in KNOWN_DATASETS:
+            root = shlex.quote(str(self._root))
+            message += f" To fetch them:\n  pipeline download {self._origin} --root {root}"
         return InputError(message)
+
+
+def _holds_data(path: Path) -> bool:
+    return find_source(open_path(path)) is not None

@@ -1,7 +1,7 @@
 """One dataset, one set of settings and one budget: what `run`, `plan` and `status` act on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +36,16 @@ class Request:
 
 class Job:
     def __init__(self, request: Request, budget: Budget) -> None:
-        self.budget = budget
         self.variant = None if request.variant is None else check_name(request.variant, "--variant")
-        self.dataset = Dataset(request.dataset, request.root, request.name)
-        config = load_config(self.dataset.settings_name, request.config, request.assignments)
+        self.dataset = dataset = Dataset(request.dataset, request.root, request.name)
+        self.budget = replace(budget, baseline_bytes=BASELINE_BYTES + dataset.library_bytes)
+        config = load_config(
+            dataset.settings_name, request.config, request.assignments, dataset.settings
+        )
         wanted = request.stages or list(config.needs)
         for name in wanted:
             check_known(name, STAGES, "stage")
-        context = Context(self.dataset, config, budget, self.variant, wanted)
+        self.context = context = Context(dataset, config, self.budget, self.variant, wanted)
         # Every stage is made, so that a bad setting is refused whichever stages are wanted.
         stages = {name: stage(context) for name, stage in STAGES.items()}
         needed = set(wanted)

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from hopmill.progress import progress
 from pipeline.engine.records import read_record, write_record
+from pipeline.sources.archives import signature
 
 MEGABYTE = 10**6
 # File times come from a coarse clock, so a write this soon after another may not change them.
@@ -27,7 +28,7 @@ class RawHashes:
 
     def of(self, files: Sequence[Path]) -> dict[Path, str]:
         signatures = {file: _signature(file) for file in files}
-        unknown = [file for file in files if signatures[file] not in self._saved]
+        unknown = [file for file in signatures if signatures[file] not in self._saved]
         self._current = {key: self._saved[key] for key in signatures.values() if key in self._saved}
         megabytes = sum(-(-file.stat().st_size // MEGABYTE) for file in unknown)
         with progress("hashing the raw files", megabytes, "MB") as advance:
@@ -42,9 +43,6 @@ class RawHashes:
                 self._current[signatures[file]] = digest.hexdigest()
         return {file: self._current[signature] for file, signature in signatures.items()}
 
-    def first_changed(self, files: Sequence[Path]) -> Path | None:
-        return next((file for file in files if _signature(file) not in self._current), None)
-
     def save(self) -> None:
         if self._current and self._current != self._saved:
             write_record(self._path, KnownHashes(by_signature=self._current))
@@ -52,6 +50,5 @@ class RawHashes:
 
 
 def _signature(file: Path) -> str:
-    """Holds no folder, so it survives moving the root. A program cannot set back the ctime."""
-    status = file.stat()
-    return f"{file.name} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    """Holds no folder, so it survives moving the root."""
+    return f"{file.name} {signature(file.stat())}"

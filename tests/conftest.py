@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph
+from tests.support.tables import Tables
 
 # Importing ogb would otherwise start a thread that looks up its version online.
 sys.modules["outdated"] = None
@@ -17,6 +18,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_real_downloads(monkeypatch):
+    monkeypatch.setenv("HOPMILL_MIRROR", "http://127.0.0.1:9")
 
 
 @pytest.fixture
@@ -37,3 +43,32 @@ def graph():
 @pytest.fixture
 def raw(graph, tmp_path):
     return graph.write_csv(tmp_path / "toy")
+
+
+@pytest.fixture
+def small_graph():
+    return random_graph(seed=0, nodes=40, edges=150, features=3, targets=24)
+
+
+@pytest.fixture
+def tables(small_graph):
+    return Tables.of(small_graph)
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return tmp_path / "toy"
+
+
+@pytest.fixture
+def refused(hopmill):
+    def check(dataset, *parts, settings=None):
+        message = hopmill.run(dataset, status=2, settings=settings)
+        for part in parts:
+            assert part in message
+        assert not list(hopmill.root.glob("*/bundles/*"))
+        assert not any(
+            '"finished": true' in p.read_text() for p in hopmill.root.rglob("build.json")
+        )
+
+    return check

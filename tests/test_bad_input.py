@@ -14,20 +14,6 @@ from tests.support.oracle import assert_bundle_matches
 from tests.test_sources import zip_up
 
 
-@pytest.fixture
-def refused(hopmill):
-    def check(dataset, *parts):
-        message = hopmill.run(dataset, status=2)
-        for part in parts:
-            assert part in message
-        assert not list(hopmill.root.glob("*/bundles/*"))
-        assert not any(
-            '"finished": true' in p.read_text() for p in hopmill.root.rglob("build.json")
-        )
-
-    return check
-
-
 def features_with(word):
     return ",".join(["1"] * 7 + [word] + ["1"] * 32)
 
@@ -201,12 +187,6 @@ def test_two_splits_are_ambiguous(refused, raw):
 def test_a_file_in_two_forms_is_ambiguous(refused, raw, name):
     (raw / "raw" / name).touch()
     refused(raw, "Two files hold the same thing", name)
-
-
-def test_an_absent_known_dataset_says_where_to_get_it_and_put_it(hopmill, refused):
-    url = "http://snap.stanford.edu/ogb/data/nodeproppred/papers100M-bin.zip"
-    refused("ogbn-papers100M", url, str(hopmill.root / "ogbn-papers100M" / "raw"))
-    assert not hopmill.root.exists()
 
 
 def test_what_is_no_dataset(refused, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import zarr
 
 from hopmill import locks
-from pipeline.stages import ingest
+from pipeline.stages.ingest import writing
 from tests.support.commands import Hopmill, digests, ran, slabs_of
 from tests.support.graphs import flip_byte, random_graph, set_line
 from tests.support.oracle import adjacency, assert_bundle_matches
@@ -103,17 +103,16 @@ def test_a_file_that_changes_during_ingest_is_not_trusted(hopmill, graph, raw, m
     original = gzip.decompress((raw / "raw/node-label.csv.gz").read_bytes())
     (raw / "raw/node-label.csv.gz").unlink()
     (raw / "raw/node-label.csv").write_bytes(original)
-    write_split = ingest._write_split
+    feature_writer = writing.FeatureWriter
 
     def meddle(*arguments):
-        receipt = write_split(*arguments)
         (raw / "raw/node-label.csv").write_bytes(b"9\n" * graph.nodes)
-        return receipt
+        return feature_writer(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ingest, "_write_split", meddle)
+        patch.setattr(writing, "FeatureWriter", meddle)
         assert "changed while it was being read" in hopmill.run(raw, "--workers", 1, status=2)
-    assert not list(hopmill.store().glob("ingest/receipts/split*"))
+    assert not list(hopmill.store().glob("ingest/receipts/labels*"))
     (raw / "raw/node-label.csv").write_bytes(original)
     hopmill.run(raw)
     assert_bundle_matches(hopmill.bundle(), graph)

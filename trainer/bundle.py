@@ -1,5 +1,6 @@
 """The bundle format: a manifest and plain .npy files. Importable without torch."""
 
+import copy
 import json
 from enum import IntEnum
 from pathlib import Path
@@ -12,9 +13,12 @@ from zlib_ng import zlib_ng
 
 from hopmill.errors import InputError
 from hopmill.progress import progress
+from hopmill.wording import show, some
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
+IDS_NAME = "ids.parquet"
+TRAINING_PREFIX = "train_"  # Of an inductive subgraphs bundle's second set of files.
 NO_LABEL = -1
 
 Task = Literal["binary", "multiclass", "multilabel"]
@@ -64,6 +68,8 @@ class Bundle:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._prefix = ""
+        self._replaced: dict[str, NDArray[Any]] = {}
         self.manifest = _read_manifest(path / MANIFEST_NAME)
         for name, record in self.manifest.files.items():
             if not (path / name).is_file():
@@ -84,7 +90,41 @@ class Bundle:
 
     def array(self, name: str) -> NDArray[Any]:
         """Map `<name>.npy`, read-only."""
-        return np.asarray(np.load(self.path / f"{name}.npy", mmap_mode="r", allow_pickle=False))
+        if name in self._replaced:
+            return self._replaced[name]
+        path = self.path / f"{self._prefix}{name}.npy"
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+    def for_training(self) -> "Bundle":
+        """The training nodes' own graph and rows, if it has them apart. Otherwise itself."""
+        if f"{TRAINING_PREFIX}labels.npy" not in self.manifest.files:
+            return self
+        view = copy.copy(self)
+        view._prefix = TRAINING_PREFIX
+        return view
+
+    def with_classes_of(self, other: Manifest) -> "Bundle":
+        """Its labels as a model that was trained on `other` numbers them, matched by name."""
+        own, labels = self.manifest, self.array("labels")
+        if (own.classes, own.task) == (other.classes, other.task):
+            return self
+        places = {str(name): place for place, name in enumerate(other.classes)}
+        if unknown := [show(str(name)) for name in own.classes if str(name) not in places]:
+            raise InputError(f"{self.path} has classes that this run has not: {some(unknown)}.")
+        renumbered = np.array([*(places[str(name)] for name in own.classes), NO_LABEL], np.int32)
+        if other.task == "multilabel":
+            columns = labels if labels.ndim == 2 else labels[:, None] == np.arange(len(own.classes))
+            is_unlabelled = labels.reshape(len(labels), -1)[:, 0] == NO_LABEL
+            labels = np.zeros((len(labels), len(places)), np.int8)
+            labels[:, renumbered[:-1]], labels[is_unlabelled] = columns, NO_LABEL
+        elif own.task == "multilabel":
+            raise InputError(f"{self.path} has several labels a node, and this run predicts one.")
+        else:
+            labels = renumbered[labels]
+        view = copy.copy(self)
+        view.manifest = own.model_copy(update={"classes": other.classes, "task": other.task})
+        view._replaced = {"labels": labels}
+        return view
 
     def labelled_rows(self, split: Split) -> NDArray[np.int64]:
         labels = self.array("labels")

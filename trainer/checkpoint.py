@@ -72,4 +72,7 @@ class Checkpoint:
                 f"{bundle.path} does not suit this run's model: {'; '.join(differences)}. "
                 "Build the bundle with the run's settings, or train on it."
             )
+        if (names := self.trained_on.feature_names) != bundle.manifest.feature_names:
+            places = {name: place for place, name in enumerate(bundle.manifest.feature_names)}
+            model.column_order = [places[name] for name in names]
         return model.to(device)

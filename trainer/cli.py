@@ -150,8 +150,16 @@ def evaluate(
     type=click.Path(dir_okay=False, path_type=Path),
     help="A .parquet or .csv file.",
 )
+@click.option(
+    "--embeddings", is_flag=True, help="Add each node's embedding: the classifier's input."
+)
 def predict(
-    run_name: str | None, bundle_path: Path | None, root: Path, device: str | None, output: Path
+    run_name: str | None,
+    bundle_path: Path | None,
+    root: Path,
+    device: str | None,
+    output: Path,
+    embeddings: bool,
 ) -> None:
     """Write the prediction of RUN, by default the latest, for each node of the bundle."""
     _require_torch()
@@ -160,7 +168,7 @@ def predict(
     from trainer.runs import find_finished_run
 
     run = find_finished_run(root, run_name)
-    count = predict(run, run.open_bundle(bundle_path), choose_device(device), output)
+    count = predict(run, run.open_bundle(bundle_path), choose_device(device), output, embeddings)
     click.echo(f"Wrote {count:,} predictions of {run.path} to {output}.")
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from hopmill.errors import InputError
 from trainer.batches import Rows
 from trainer.bundle import Bundle, Split
 from trainer.checkpoint import Checkpoint
@@ -31,7 +30,9 @@ def evaluate(
     run: Run, bundle: Bundle, device: torch.device, by_degree: bool = False
 ) -> dict[str, Any]:
     """Each seed's scores, and their means. A split that cannot be scored gets None."""
-    record, manifest = run.record(), bundle.manifest
+    record = run.record()
+    manifest = Checkpoint.load(run.checkpoint_path(record.seeds[0])).trained_on
+    bundle = bundle.with_classes_of(manifest)
     metric = METRICS[manifest.task]
     splits = {
         split.name.lower(): scorable_rows(bundle, split, record.settings["scored_nodes"])
@@ -43,8 +44,6 @@ def evaluate(
     for seed in record.seeds:
         checkpoint = Checkpoint.load(run.checkpoint_path(seed))
         model = checkpoint.restore(bundle, device)
-        if checkpoint.trained_on.classes != manifest.classes:
-            raise InputError(f"{bundle.path} has other classes than this run was trained on.")
         entry: dict[str, float] = {
             "seed": seed,
             "best_epoch": checkpoint.best_epoch,

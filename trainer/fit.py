@@ -36,11 +36,16 @@ class Fit:
         if (kind := MODELS[model].bundle_kind) != bundle.manifest.kind:
             raise InputError(f"{model} reads a {kind} bundle, and {bundle.path} is not one.")
         bundle.verify()
-        self._train_rows = bundle.labelled_rows(Split.TRAIN)
+        if not bundle.manifest.classes:
+            raise InputError(
+                f"{bundle.path} has no labels. Name their column `label`, or give its name in "
+                "dataset.yaml, and repeat `pipeline run`."
+            )
+        self._train_rows = bundle.for_training().labelled_rows(Split.TRAIN)
         self._valid_rows = scorable_rows(bundle, Split.VALID, settings.scored_nodes)
         if not len(self._train_rows):
             raise InputError(f"{bundle.path} has no labelled training node.")
-        labels = bundle.array("labels")
+        labels = bundle.for_training().array("labels")
         if labels.ndim == 1 and np.ptp(labels[self._train_rows]) == 0:
             raise InputError(
                 f"The training nodes in {bundle.path} are all of one class. Note that a label "
@@ -49,7 +54,8 @@ class Fit:
         if not len(self._valid_rows):
             raise InputError(
                 f"{bundle.path} has no labelled validation nodes, or they are all of one class "
-                "out of two. They are needed to choose the model: change the split."
+                "out of two. They are needed to choose the model: change the split or, if the "
+                "pipeline made it, ingest.seed or ingest.valid_share."
             )
         self._settings = settings.adapted(len(self._train_rows))
         MODELS[model](self._settings, bundle.manifest)  # Refuses what the bundle cannot serve.
@@ -86,7 +92,7 @@ class Fit:
         manifest = self._bundle.manifest
         torch.manual_seed(seed)
         model = MODELS[self._model](self._settings, manifest)
-        model.fit_scaling(self._bundle, self._train_rows)
+        model.fit_scaling(self._bundle.for_training(), self._train_rows)
         model.to(self._device)
         training = Training(
             model, self._settings, self._bundle, self._train_rows, self._valid_rows, seed

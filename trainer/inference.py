@@ -1,6 +1,7 @@
 """Runs a trained model over rows of a bundle."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +14,23 @@ from trainer.metrics import Scorer
 from trainer.models.base import Model
 
 
+class Inferred(NamedTuple):
+    rows: Rows
+    logits: Tensor  # On the CPU.
+    embeddings: Tensor  # On the model's device.
+
+
 @torch.no_grad()
-def infer(model: Model, bundle: Bundle, rows: Rows) -> Iterator[tuple[Rows, Tensor]]:
-    """Yield each batch's rows and logits, on the CPU."""
+def infer(model: Model, bundle: Bundle, rows: Rows) -> Iterator[Inferred]:
     device = next(model.parameters()).device
     model.eval()
     with progress("predicting", len(rows), "nodes") as advance:
         for batch in model.batches(bundle)(rows, model.inference_batch_size):
-            yield batch.rows, model(*(tensor.to(device) for tensor in batch.inputs)).cpu()
+            features, *others = (tensor.to(device) for tensor in batch.inputs)
+            if model.column_order is not None:
+                features = features[..., model.column_order]
+            embeddings = model.embed(features, *others)
+            yield Inferred(batch.rows, model.classifier(embeddings).cpu(), embeddings)
             advance(len(batch.rows))
 
 
@@ -37,7 +47,7 @@ def score_groups(
     group_of = np.zeros(len(labels) if groups else 0, np.int8)
     for index, group in enumerate(groups):
         group_of[group] = index
-    for batch_rows, logits in infer(model, bundle, rows):
+    for batch_rows, logits, _ in infer(model, bundle, rows):
         truth = torch.from_numpy(labels[batch_rows])
         whole.add(logits, truth)
         for index, scorer in enumerate(scorers):

@@ -10,7 +10,6 @@ import pyarrow.compute
 import pyarrow.csv
 import pyarrow.parquet
 import torch
-from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from hopmill.files import replacing
@@ -18,15 +17,19 @@ from hopmill.progress import say
 from trainer.bundle import Bundle, Manifest, Split
 from trainer.checkpoint import Checkpoint
 from trainer.evaluate import scorable_rows
-from trainer.inference import infer
+from trainer.ids import read_ids
+from trainer.inference import Inferred, infer
 from trainer.runs import Run
+from trainer.spreadsheets import CsvCells
 
 WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
 # Each write is a row group in Parquet, and readers are slow on many small ones.
 BATCHES_PER_WRITE = 32
 
 
-def predict(run: Run, bundle: Bundle, device: torch.device, output: Path) -> int:
+def predict(
+    run: Run, bundle: Bundle, device: torch.device, output: Path, with_embeddings: bool
+) -> int:
     """Predict with the seed that validated best. Returns the number of rows written."""
     suffix = output.suffix.lower()
     if suffix not in WRITERS:
@@ -38,7 +41,7 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path) -> int
         say(f"Using seed {checkpoint.seed}, the best on the validation split.")
     model, trained_on = checkpoint.restore(bundle, device), checkpoint.trained_on
 
-    ids = bundle.array("node_index")
+    ids = read_ids(bundle)
     groups = [np.arange(len(ids))]
     if model.rows_interact:
         # The batches that `evaluate` makes, so that these are the predictions it scored.
@@ -46,36 +49,41 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path) -> int
         scored = [scorable_rows(bundle, split, most) for split in (Split.VALID, Split.TEST)]
         groups = [np.delete(groups[0], np.concatenate(scored)), *scored]
     tables: Iterator[pa.Table] = (
-        _table(trained_on, ids[rows], logits, lists_as_text=suffix == ".csv")
+        _table(trained_on, ids.take(batch.rows), batch, with_embeddings)
         for group in filter(len, groups)
-        for rows, logits in infer(model, bundle, group)
+        for batch in infer(model, bundle, group)
     )
+    csv = CsvCells()
+    if suffix == ".csv":
+        tables = map(csv.flatten, tables)
     first = next(tables)
     tables = chain([first], tables)
     with replacing(output) as file, WRITERS[suffix](file, first.schema) as writer:
         while group := list(islice(tables, BATCHES_PER_WRITE)):
             writer.write_table(pa.concat_tables(group))
+    if csv.escaped:
+        say(
+            f"Escaped {csv.escaped:,} ids or class names with a leading ', as a spreadsheet would "
+            "run them as formulas. A .parquet output has them exactly."
+        )
     return len(ids)
 
 
-def _table(
-    trained_on: Manifest, ids: NDArray[np.int64], logits: torch.Tensor, lists_as_text: bool
-) -> pa.Table:
-    classes = pa.array(trained_on.classes)
-    if trained_on.task != "multilabel":
+def _table(trained_on: Manifest, ids: pa.Array, batch: Inferred, with_embeddings: bool) -> pa.Table:
+    classes, logits = pa.array(trained_on.classes), batch.logits
+    columns = {"id": ids.cast(pa.string()) if ids.type == pa.large_string() else ids}
+    if trained_on.task == "multilabel":
+        chosen = (logits > 0).numpy()
+        offsets = np.concatenate([[0], chosen.sum(axis=1).cumsum()])
+        columns["prediction"] = pa.ListArray.from_arrays(offsets, classes.take(chosen.nonzero()[1]))
+        by_class = zip(trained_on.classes, logits.sigmoid().T.numpy(), strict=True)
+        columns |= {f"probability_{name}": probabilities for name, probabilities in by_class}
+    else:
         probabilities = logits.softmax(dim=1)
-        predicted = logits.argmax(dim=1)
         shown = probabilities[:, 1] if trained_on.task == "binary" else probabilities.amax(dim=1)
-        return pa.table(
-            {"id": ids, "prediction": classes.take(predicted.numpy()), "probability": shown.numpy()}
-        )
-
-    chosen = (logits > 0).numpy()
-    offsets = np.concatenate([[0], chosen.sum(axis=1).cumsum()])
-    lists = pa.ListArray.from_arrays(offsets, classes.take(chosen.nonzero()[1]))
-    if lists_as_text:
-        lists = pyarrow.compute.binary_join(lists.cast(pa.list_(pa.string())), ";")
-    columns = zip(trained_on.classes, logits.sigmoid().T.numpy(), strict=True)
-    return pa.table(
-        {"id": ids, "prediction": lists} | {f"probability_{name}": p for name, p in columns}
-    )
+        columns["prediction"] = classes.take(logits.argmax(dim=1).numpy())
+        columns["probability"] = shown.numpy()
+    if with_embeddings:
+        values = batch.embeddings.cpu().numpy()
+        columns["embedding"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+    return pa.table(columns)

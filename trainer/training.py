@@ -86,10 +86,11 @@ class Training:
         # Seeded for each epoch, so that a resumed run sees the same batches and dropout.
         rng = np.random.default_rng([self._seed, epoch])
         torch.manual_seed(int(rng.integers(2**63)))
-        task, labels = self._bundle.manifest.task, self._bundle.array("labels")
+        bundle = self._bundle.for_training()
+        task, labels = bundle.manifest.task, bundle.array("labels")
         total = torch.zeros((), device=self._device)
         self._model.train()
-        batches = self._model.batches(self._bundle)(self._train_rows, self._batch_size, rng)
+        batches = self._model.batches(bundle)(self._train_rows, self._batch_size, rng)
         title = f"seed {self._seed}, epoch {epoch + 1}"
         with progress(title, len(self._train_rows), "nodes") as advance:
             for batch in batches:

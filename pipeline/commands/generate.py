@@ -4,12 +4,14 @@ import io
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 from numpy.typing import NDArray
 from zlib_ng import gzip_ng
 
@@ -19,6 +21,7 @@ from hopmill.layout import SYNTHETIC_PREFIX
 from hopmill.progress import progress
 from pipeline.sources.base import RawGraph, Table
 from pipeline.sources.synthetic import SyntheticSource
+from trainer.bundle import Split
 
 BLOCK_VALUES = 1 << 21
 
@@ -36,7 +39,7 @@ def generate(dataset: str, folder: Path, layout: str, compress: bool) -> None:
     shutil.rmtree(staging, ignore_errors=True)
     shape = graph.shape
     edge_passes = 2 if layout == "ogb-binary" else 1
-    rows = edge_passes * shape.edges + 2 * shape.nodes + shape.targets
+    rows = edge_passes * shape.edges + (2 - (layout == "parquet")) * shape.nodes + shape.targets
 
     with progress("generating", rows, "rows") as advance:
 
@@ -47,39 +50,86 @@ def generate(dataset: str, folder: Path, layout: str, compress: bool) -> None:
                 start += len(block)
                 advance(len(block))
 
-        if layout == "ogb-binary":
-            _write_binary(staging / "raw", graph, read, compress)
+        if layout == "parquet":
+            _write_tables(staging, graph, read)
         else:
-            _write_text(staging / "raw", graph, read)
-        for split, table in graph.splits.items():
-            _write_csv(staging / "split" / "random" / f"{split.name.lower()}.csv.gz", read(table))
+            _write_ogb(staging, graph, read, layout == "ogb-binary", compress)
     write_text(staging / "RELEASE_v1.txt", f"A synthetic graph, made by Hopmill: {dataset}\n")
-    for name in ("RELEASE_v1.txt", "split", "raw"):
-        rename(staging / name, folder / name)
+    # Last comes what makes it a dataset.
+    for path in sorted(staging.iterdir(), key=lambda path: path.stem in ("raw", "nodes")):
+        rename(path, folder / path.name)
     staging.rmdir()
 
 
-def _write_text(raw: Path, graph: RawGraph, read: Reader) -> None:
+def _write_tables(folder: Path, graph: RawGraph, read: Reader) -> None:
+    assert graph.labels is not None
+    assert isinstance(graph.split, Mapping)
+    labels, codes = graph.labels, np.zeros(graph.shape.nodes, np.int8)
+    for split, table in graph.split.items():
+        for nodes in read(table):
+            codes[nodes[:, 0]] = split
+    names = pa.array([split.name.lower() if split else None for split in Split])
+
+    def node_tables() -> Iterator[pa.Table]:
+        start = 0
+        for features in read(graph.features[0]):
+            stop = start + len(features)
+            yield pa.table(
+                {
+                    "id": np.arange(start, stop),
+                    "label": pa.array(labels.read(start, stop)[:, 0], pa.int64(), from_pandas=True),
+                    "split": names.take(codes[start:stop]),
+                    "x": pa.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1]),
+                }
+            )
+            start = stop
+
+    edges = chain([np.empty((0, 2), np.int64)], read(graph.edges))
+    edge_tables = (pa.table({"source": pairs[:, 0], "target": pairs[:, 1]}) for pairs in edges)
+    _write_parquet(folder / "edges.parquet", edge_tables)
+    _write_parquet(folder / "nodes.parquet", node_tables())
+
+
+def _write_parquet(path: Path, tables: Iterator[pa.Table]) -> None:
+    first = next(tables)
+    with replacing(path) as file, pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+        for table in filter(len, chain([first], tables)):
+            writer.write_table(table)
+
+
+def _write_ogb(
+    folder: Path, graph: RawGraph, read: Reader, is_binary: bool, compress: bool
+) -> None:
+    assert graph.labels is not None
+    assert isinstance(graph.split, Mapping)
+    if is_binary:
+        _write_binary(folder / "raw", graph, read(graph.labels), read, compress)
+    else:
+        _write_text(folder / "raw", graph, read(graph.labels), read)
+    for split, table in graph.split.items():
+        _write_csv(folder / "split" / "random" / f"{split.name.lower()}.csv.gz", read(table))
+
+
+def _write_text(raw: Path, graph: RawGraph, labels: Blocks, read: Reader) -> None:
     _write_csv(raw / "edge.csv.gz", read(graph.edges))
-    _write_csv(raw / "node-feat.csv.gz", read(graph.features))
-    _write_csv(raw / "node-label.csv.gz", read(graph.labels))
+    _write_csv(raw / "node-feat.csv.gz", read(graph.features[0]))
+    _write_csv(raw / "node-label.csv.gz", labels)
     _write_csv(raw / "num-node-list.csv.gz", [np.array([[graph.shape.nodes]])])
     _write_csv(raw / "num-edge-list.csv.gz", [np.array([[graph.shape.edges]])])
 
 
-def _write_binary(raw: Path, graph: RawGraph, read: Reader, compress: bool) -> None:
+def _write_binary(raw: Path, graph: RawGraph, labels: Blocks, read: Reader, compress: bool) -> None:
     shape = graph.shape
     # All the sources, and then all the targets.
     endpoints = (block[:, side] for side in (0, 1) for block in read(graph.edges))
     arrays = {
         "edge_index": ("<i8", (2, shape.edges), endpoints),
-        "node_feat": ("<f4", (shape.nodes, shape.features), read(graph.features)),
+        "node_feat": ("<f4", (shape.nodes, shape.features), read(graph.features[0])),
         "num_nodes_list": ("<i8", (1,), [np.array([shape.nodes])]),
         "num_edges_list": ("<i8", (1,), [np.array([shape.edges])]),
     }
     _write_npz(raw / "data.npz", arrays, compress)
-    labels = {"node_label": ("<f4", (shape.nodes, 1), read(graph.labels))}
-    _write_npz(raw / "node-label.npz", labels, compress)
+    _write_npz(raw / "node-label.npz", {"node_label": ("<f4", (shape.nodes, 1), labels)}, compress)
 
 
 def _write_csv(path: Path, blocks: Blocks) -> None:

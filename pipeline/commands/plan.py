@@ -1,14 +1,12 @@
 """`pipeline plan`: what would run and why, and its cost, from the graph's counts alone."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
+from hopmill.files import free_bytes
 from hopmill.sizes import format_bytes, format_duration
 from pipeline.commands.status import describe_state, status_fields
-from pipeline.engine.budget import BASELINE_BYTES
 from pipeline.engine.survey import StageStatus
 from pipeline.job import Job, Request, choose_budget
 
@@ -24,7 +22,7 @@ def plan_job(job: Job, statuses: Mapping[str, StageStatus]) -> dict[str, Any]:
     estimates = {s.name: s.estimate() for s in job.stages if statuses[s.name].state != "done"}
     memories = [memory for estimate in estimates.values() for memory in estimate.memory]
     if memories:
-        budget.workers_for(max(memories, key=lambda memory: memory.peak_bytes(1)))
+        budget.workers_for(max(memories, key=lambda memory: budget.peak_bytes(memory, 1)))
 
     stages, disk_bytes = {}, 0
     for name, found in statuses.items():
@@ -38,7 +36,7 @@ def plan_job(job: Job, statuses: Mapping[str, StageStatus]) -> dict[str, Any]:
         fields |= {
             "units_total": units,
             "peak_memory_bytes": max(
-                memory.peak_bytes(count)
+                budget.peak_bytes(memory, count)
                 for memory, count in zip(estimate.memory, workers, strict=True)
             ),
             "peak_disk_bytes": disk_bytes + int(share_left * estimate.peak_disk_bytes),
@@ -50,18 +48,14 @@ def plan_job(job: Job, statuses: Mapping[str, StageStatus]) -> dict[str, Any]:
         return [fields[key] for fields in stages.values()]
 
     return job.report(stages) | {
-        "graph": asdict(job.dataset.shape) if estimates else None,
+        "graph": asdict(job.context.shape) if estimates else None,
         "memory_budget_bytes": budget.memory_bytes,
         "workers": budget.workers,
-        "peak_memory_bytes": max(BASELINE_BYTES, *over_stages("peak_memory_bytes")),
+        "peak_memory_bytes": max(budget.baseline_bytes, *over_stages("peak_memory_bytes")),
         "peak_disk_bytes": max(over_stages("peak_disk_bytes")),
-        "free_disk_bytes": _free_bytes(job.dataset.folder.path.absolute()),
+        "free_disk_bytes": free_bytes(job.dataset.folder.path),
         "seconds": round(sum(over_stages("seconds")), 1),
     }
-
-
-def _free_bytes(path: Path) -> int:
-    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
 
 
 def describe_cost(report: dict[str, Any]) -> str:
@@ -75,7 +69,7 @@ def describe_cost(report: dict[str, Any]) -> str:
 
 def render(report: dict[str, Any]) -> str:
     lines = [f"{key} = {str(value).lower()}" for key, value in report["settings"].items()]
-    lines += ["", f"{'stage':<14}{'units':>8}{'memory':>9}{'disk':>9}{'time':>9}  state"]
+    lines += ["", f"{'stage':<22}{'units':>8}{'memory':>9}{'disk':>9}{'time':>9}  state"]
     for name, stage in report["stages"].items():
         costs = [
             f"{stage['units_total']:,}",
@@ -84,7 +78,7 @@ def render(report: dict[str, Any]) -> str:
             format_duration(stage["seconds"]),
         ]
         units, memory, disk, time = ["-"] * 4 if stage["state"] == "done" else costs
-        lines.append(f"{name:<14}{units:>8}{memory:>9}{disk:>9}{time:>9}  {describe_state(stage)}")
+        lines.append(f"{name:<22}{units:>8}{memory:>9}{disk:>9}{time:>9}  {describe_state(stage)}")
     if (graph := report["graph"]) is None:
         return "\n".join([*lines, "", "There is nothing to do."])
     return "\n".join(

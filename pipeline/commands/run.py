@@ -8,6 +8,7 @@ from hopmill import locks
 from hopmill.layout import mark_outdated, outdated_marker
 from hopmill.progress import say
 from pipeline.commands.plan import describe_cost, plan_job
+from pipeline.download import download
 from pipeline.engine.budget import return_freed_memory
 from pipeline.engine.bundles import sweep
 from pipeline.engine.runner import Runner, StageReport
@@ -19,6 +20,10 @@ def run(request: Request) -> dict[str, Any]:
     started = time.monotonic()
     return_freed_memory()
     job = Job(request, choose_budget(request, is_run=True))
+    if name := job.dataset.download_name:
+        plan_job(job, job.survey()[1])  # A budget that is too small is refused before the wait.
+        download(name, request.root)
+        job = Job(request, job.budget)
     dataset, folder = job.dataset, job.dataset.folder
     if dataset.source is None:
         _ = dataset.contents  # Refuses a dataset that was never here, before making its folder.

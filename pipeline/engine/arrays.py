@@ -79,6 +79,10 @@ class ArrayLayout(BaseModel, frozen=True):
         return np.dtype(self.dtype).itemsize * (self.row_shape or (1,))[0]
 
     @property
+    def size_bytes(self) -> int:
+        return self.rows * self.row_bytes * self.lanes
+
+    @property
     def page_rows(self) -> int:
         return min(self.block_rows, floor_power_of_two(PAGE_BYTES / self.row_bytes))
 
@@ -136,13 +140,7 @@ class StoredArray:
         assert rows.shape[1:] == layout.row_shape
         assert len(rows) <= layout.block_rows
         if len(rows):
-            page_bytes = layout.page_rows * layout.row_bytes
-            pages = ceil_div(len(rows), layout.page_rows)
-            index = np.full((layout.block_rows // layout.page_rows, 2), ABSENT_PAGE, "<u8")
-            index[:pages, 0], index[:pages, 1] = np.arange(pages) * page_bytes, page_bytes
-            with replacing(path) as file:
-                file.write(rows.data)
-                file.write(bytes(pages * page_bytes - rows.nbytes) + index.tobytes())
+            self._write_file(path, rows)
         offsets = offsets or (0, len(rows))
         checksums = [_checksum(rows[start:stop]) for start, stop in pairwise(offsets)]
         return {_key(path): ChunkRecord(offsets=list(offsets), checksums=checksums)}
@@ -168,13 +166,7 @@ class StoredArray:
             out = np.empty((count, *self.layout.row_shape), self.layout.dtype)
         assert len(out) == count
         if count:
-            try:
-                file: io.BufferedReader = path.open("rb")
-            except FileNotFoundError:
-                raise UnreadableChunksError([path]) from None
-            with file:
-                file.seek(first * self.layout.row_bytes)
-                whole = file.readinto(out.data) == out.nbytes
+            whole = self._read_rows(block, lane, first, out)
             found = [_checksum(out[a - first : b - first]) for a, b in pairwise(offsets)]
             if not whole or found != checksums:
                 raise UnreadableChunksError([path])
@@ -212,6 +204,26 @@ class StoredArray:
             for block in range(self.layout.blocks)
             for lane in range(self.layout.lanes)
         ]
+
+    def _write_file(self, path: Path, rows: NDArray[Any]) -> None:
+        layout = self.layout
+        page_bytes = layout.page_rows * layout.row_bytes
+        pages = ceil_div(len(rows), layout.page_rows)
+        index = np.full((layout.block_rows // layout.page_rows, 2), ABSENT_PAGE, "<u8")
+        index[:pages, 0], index[:pages, 1] = np.arange(pages) * page_bytes, page_bytes
+        with replacing(path) as file:
+            file.write(rows.data)
+            file.write(bytes(pages * page_bytes - rows.nbytes) + index.tobytes())
+
+    def _read_rows(self, block: int, lane: int, first: int, out: NDArray[Any]) -> bool:
+        """Whether they were all there."""
+        try:
+            file: io.BufferedReader = self._chunk_path(block, lane).open("rb")
+        except FileNotFoundError:
+            return False
+        with file:
+            file.seek(first * self.layout.row_bytes)
+            return file.readinto(out.data) == out.nbytes
 
     def _chunk_path(self, block: int, lane: int) -> Path:
         return self.path / (f"{block}" if self.layout.columns is None else f"{block}.{lane}")

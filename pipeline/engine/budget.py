@@ -20,24 +20,26 @@ class Memory:
     shared_bytes: int = 0
     task_bytes: int = 0
 
-    def peak_bytes(self, workers: int) -> int:
-        return BASELINE_BYTES + self.shared_bytes + workers * self.task_bytes
-
 
 @dataclass(frozen=True)
 class Budget:
     memory_bytes: int
     workers: int
+    baseline_bytes: int = BASELINE_BYTES
+
+    def peak_bytes(self, memory: Memory, workers: int) -> int:
+        return self.baseline_bytes + memory.shared_bytes + workers * memory.task_bytes
 
     def allows(self, memory: Memory, workers: int) -> bool:
-        return memory.peak_bytes(workers) <= self.memory_bytes
+        return self.peak_bytes(memory, workers) <= self.memory_bytes
 
     def workers_for(self, memory: Memory) -> int:
         """As many workers as fit."""
         if not self.allows(memory, 1):
+            least = format_bytes(self.peak_bytes(memory, 1))
             raise InputError(
                 f"A memory budget of {format_bytes(self.memory_bytes)} is too small for this "
-                f"graph. The least that works is --memory {format_bytes(memory.peak_bytes(1))}."
+                f"graph. The least that works is --memory {least}."
             )
         return max(count for count in range(1, self.workers + 1) if self.allows(memory, count))
 

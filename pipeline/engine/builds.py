@@ -37,7 +37,7 @@ class Outcome(BaseModel, frozen=True):
 class Receipt(BaseModel, frozen=True):
     unit: str
     chunks: dict[str, ChunkRecord] = {}
-    result: dict[str, int] = {}
+    result: dict[str, Any] = {}
 
 
 class BuildRecord(BaseModel):
@@ -58,6 +58,7 @@ class Build:
         self.path = path
         self.record = record
         self.fresh_units: set[str] = set()  # Those that this process has run.
+        self.planned_units = 0  # In the phases that the stage has yielded so far.
         self._chunks: dict[str, ChunkRecord] = {}
 
     @classmethod
@@ -125,6 +126,7 @@ class Build:
     def reopen(self) -> None:
         """Prepare for more work, and sweep up what a killed run left half written."""
         self._update(finished=False)
+        self.planned_units = 0
         for path in self.path.rglob(f".*{TEMPORARY_SUFFIX}"):
             path.unlink()
 
@@ -136,9 +138,15 @@ class Build:
     def revoke_writers(self, chunks: Sequence[Path]) -> None:
         """Have the units that wrote these chunks run again."""
         keys = {chunk.relative_to(self.path).as_posix() for chunk in chunks}
-        wanted = {chunk.parent.name for chunk in chunks}
-        self._update(finished=False, freed=sorted(set(self.record.freed) - wanted))
-        self.revoke(unit for unit, receipt in self.receipts.items() if keys & set(receipt.chunks))
+        # An array is freed whole, so it comes back whole.
+        unfreed = {chunk.parent.name for chunk in chunks} & set(self.record.freed)
+        self._update(finished=False)
+        self.revoke(
+            unit
+            for unit, receipt in self.receipts.items()
+            if any(key in keys or key.partition("/")[0] in unfreed for key in receipt.chunks)
+        )
+        self._update(freed=sorted(set(self.record.freed) - unfreed))
 
     def free(self, names: Iterable[str], keep_bytes: int = 0) -> None:
         """Delete these arrays' chunks, unless they fit in `keep_bytes` together.

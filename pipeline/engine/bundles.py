@@ -4,9 +4,9 @@ import io
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,15 @@ class BundleArray:
     def whole(cls, values: NDArray[Any]) -> "BundleArray":
         return cls(values.dtype.name, values.shape[1:], [len(values)], lambda _: [values])
 
+    @classmethod
+    def stacked(cls, arrays: Sequence["BundleArray"]) -> "BundleArray":
+        blocks = [(array, block) for array in arrays for block in range(len(array.block_rows))]
+        return replace(
+            arrays[0],
+            block_rows=[array.block_rows[block] for array, block in blocks],
+            produce=lambda index: blocks[index][0].produce(blocks[index][1]),
+        )
+
     @property
     def header(self) -> bytes:
         buffer = io.BytesIO()
@@ -70,6 +79,15 @@ class BundleArray:
         }
 
 
+@dataclass(frozen=True)
+class BundleTable:
+    """A file of another format, which one unit writes whole."""
+
+    dtype: str
+    rows: int
+    write: Callable[[BinaryIO], None]
+
+
 def bundle_problem(path: Path, fingerprint: str) -> str | None:
     """Why `path` is not the whole bundle with this fingerprint, or None when it is."""
     if not path.exists():
@@ -86,11 +104,17 @@ class BundleWriter:
         self._path, self._build, self._memory = path, build, memory
         self._staging = path.with_name(STAGING_PREFIX + build.fingerprint)
         self._arrays: dict[str, BundleArray] = {}
+        self._tables: dict[str, BundleTable] = {}
 
     def is_published(self) -> bool:
         return bundle_problem(self._path, self._build.fingerprint) is None
 
-    def write(self, arrays: Mapping[str, BundleArray], reads: Sequence[StoredArray] = ()) -> Phase:
+    def write(
+        self,
+        arrays: Mapping[str, BundleArray],
+        tables: Mapping[str, BundleTable] | None = None,
+        reads: Sequence[StoredArray] = (),
+    ) -> Phase:
         """The phase that writes these files, or what an earlier run left of them to write."""
         self._arrays.update(arrays)
         tasks = []
@@ -102,6 +126,12 @@ class BundleWriter:
                     new.write(array.header)
                     new.truncate(array.size_bytes)
             tasks += [Task.single(unit, _write_blocks, file, array, units[unit]) for unit in units]
+        for name, table in (tables or {}).items():
+            self._tables[name], file, unit = table, self._staging / name, UNIT_PREFIX + name
+            receipt = self._build.receipts.get(unit)
+            if receipt and not (file.exists() and _whole_file(file) == receipt.result):
+                self._build.revoke([unit])
+            tasks.append(Task.single(unit, _write_table, file, table))
         return Phase("bundle", tasks, self._memory, reads)
 
     def mapped(self, name: str) -> NDArray[Any]:
@@ -114,6 +144,9 @@ class BundleWriter:
             f"{name}.npy": _file_record(name, array, self._build)
             for name, array in self._arrays.items()
         }
+        for name, table in self._tables.items():
+            written = self._build.receipts[UNIT_PREFIX + name].result
+            files[name] = FileRecord(shape=(table.rows,), dtype=table.dtype, **written)
         manifest = Manifest(fingerprint=self._build.fingerprint, files=files, **description)
         write_text(self._staging / MANIFEST_NAME, manifest.model_dump_json(indent=2) + "\n")
         for stray in self._staging.glob(".*"):
@@ -165,6 +198,17 @@ def _write_blocks(unit: str, path: Path, array: BundleArray, blocks: range) -> R
         assert file.tell() == array.offset(blocks.stop)
         flush(file)
     return Receipt(unit=unit, result={"crc32": crc32})
+
+
+def _write_table(unit: str, path: Path, table: BundleTable) -> Receipt:
+    with replacing(path) as file:
+        table.write(file)
+    return Receipt(unit=unit, result=_whole_file(path))
+
+
+def _whole_file(path: Path) -> dict[str, int]:
+    size_bytes = path.stat().st_size
+    return {"size_bytes": size_bytes, "crc32": file_crc32(path, 0, size_bytes)}
 
 
 def _file_record(name: str, array: BundleArray, build: Build) -> FileRecord:

@@ -16,6 +16,7 @@ Graph = dict[tuple[str, int], tuple[Any, ...]]
 
 
 def run_phase(phase: Phase, build: Build, budget: Budget) -> None:
+    build.planned_units += sum(len(task.units) for task in phase.tasks)
     tasks = [task for task in phase.tasks if any(unit not in build.receipts for unit in task.units)]
     if not tasks:
         return

@@ -60,8 +60,8 @@ class Estimate:
 
 
 class Stage(ABC):
-    name: ClassVar[str]
-    format_version: ClassVar[int]
+    name: str
+    format_version: int
     bundle_kind: ClassVar[str | None] = None
 
     @property

@@ -35,6 +35,14 @@ def count_entries(
 
 
 @kernel
+def count_ends(edges: Indices, counts: NDArray[np.int64]) -> None:
+    """Add to each node's row of `counts` the edges that come in to it, and those that go out."""
+    for edge in range(len(edges)):
+        counts[edges[edge, 1], 0] += 1
+        counts[edges[edge, 0], 1] += 1
+
+
+@kernel
 def scatter_entries(
     edges: Indices,
     out: bool,

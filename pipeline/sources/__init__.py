@@ -1,14 +1,64 @@
 """Readers that turn raw files into blocks of edges, features and labels."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
+from hopmill.errors import InputError
+from pipeline.sources.archives import Bytes
 from pipeline.sources.base import Source
+from pipeline.sources.dgl import find_ppi, find_reddit
+from pipeline.sources.folders import Entry, Folder, ZipFolder
+from pipeline.sources.graphsaint import find_graphsaint
 from pipeline.sources.ogb import find_ogb
+from pipeline.sources.planetoid import find_planetoid
+from pipeline.sources.tables.source import find_described, find_tables, source_of_file
+from pipeline.sources.zarr_group import find_zarr
 
-# Each is shown a folder or a file, and returns a source if it finds its own layout there.
-FINDERS: list[Callable[[Path], Source | None]] = [find_ogb]
+# Each is shown a folder, and returns a source if it finds its own layout right there.
+FINDERS: list[Callable[[Folder], Source | None]] = [
+    find_described,
+    find_zarr,
+    find_ogb,
+    find_graphsaint,
+    find_reddit,
+    find_ppi,
+    find_planetoid,
+    find_tables,
+]
+# From a dataset's folder, its raw/ may hold a zip's top folder, which has a raw/ of its own.
+SEARCHED_FOLDERS = ("raw", "raw/raw", "raw/*", "raw/*/raw", "*/raw")
 
 
-def find_source(location: Path) -> Source | None:
-    return next(filter(None, (find(location) for find in FINDERS)), None)
+def find_source(location: "Entry | None") -> Source | None:
+    """The dataset that `location` is or holds. A folder is preferred to the zip it came from."""
+    if isinstance(location, Bytes):
+        if location.name.lower().endswith(".zip"):
+            return _search(ZipFolder.of(location), ("*", *SEARCHED_FOLDERS))
+        return source_of_file(location)
+    if location is None:
+        return None
+    if found := _search(location, SEARCHED_FOLDERS):
+        return found
+    zips = [entry for pattern in ("*.zip", "raw/*.zip") for _, entry in location.glob(pattern)]
+    _check_single(zips, f"{location.name} holds several zip files")
+    return find_source(zips[0]) if zips else None
+
+
+def _search(top: Folder, patterns: Iterable[str]) -> Source | None:
+    if found := _find_in(top):
+        return found
+    for pattern in patterns:
+        folders = (entry for _, entry in top.glob(pattern) if isinstance(entry, Folder))
+        if sources := list(filter(None, map(_find_in, folders))):
+            _check_single(sources, f"{top.name} holds several datasets")
+            return sources[0]
+    return None
+
+
+def _find_in(folder: Folder) -> Source | None:
+    return next(filter(None, (find(folder) for find in FINDERS)), None)
+
+
+def _check_single(found: "list[Entry] | list[Source]", problem: str) -> None:
+    if len(found) > 1:
+        names = ", ".join(each.name for each in found)
+        raise InputError(f"{problem}: {names}. Keep only one there.")

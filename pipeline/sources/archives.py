@@ -34,10 +34,16 @@ class DamagedFileError(InputError):
         super().__init__(f"{name} {problem}. Download or copy it again, then repeat the command.")
 
 
+class ChangedFileError(InputError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} changed while it was being read. Repeat the command.")
+
+
 class Bytes(ABC):
     name: str
     size: int
     sequential: bool
+    origin: Path | str  # The local file whose hash stands for these bytes, or text that does.
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -55,25 +61,33 @@ class Bytes(ABC):
         """Compare with the stated checksum, if reading does not already do that."""
 
 
+def signature(status: os.stat_result) -> str:
+    """Changes with any write to the file: a program cannot set back the ctime."""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 class FileBytes(Bytes):
+    """Gives only the bytes that the file had when it was found, which are the ones hashed."""
+
     sequential = False
 
     def __init__(self, path: Path) -> None:
-        self.path, self.name, self.size = path, str(path), path.stat().st_size
+        status = path.stat()
+        self.origin, self.name, self.size = path, str(path), status.st_size
+        self._path, self._signature = path, signature(status)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        with self.path.open("rb") as file:
+        with self._path.open("rb") as file:
             file.seek(offset)
-            if file.readinto(buffer) < len(buffer):
-                raise InputError(
-                    f"{self.name} changed while it was being read. Repeat the command."
-                )
+            is_whole = file.readinto(buffer) == len(buffer)
+            if not is_whole or signature(os.fstat(file.fileno())) != self._signature:
+                raise ChangedFileError(self.name)
 
 
 class _Member(Bytes):
     def __init__(self, archive: Bytes, info: zipfile.ZipInfo) -> None:
         self.name, self.size = f"{archive.name}/{info.filename}", info.file_size
-        self._archive, self._info = archive, info
+        self._archive, self._info, self.origin = archive, info, archive.origin
 
     @cached_property
     def _start(self) -> int:
@@ -226,7 +240,7 @@ class _Reader(io.RawIOBase):
         return position
 
     def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer)[: max(self._source.size - self._position, 0)]
+        view = memoryview(buffer).cast("B")[: max(self._source.size - self._position, 0)]
         self._source.read_into(self._position, view)
         self._position += len(view)
         return len(view)

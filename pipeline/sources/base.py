@@ -1,37 +1,41 @@
 """What ingest asks of a source. A source parses; ingest checks what the numbers mean."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
 from trainer.bundle import Split
 
+# Local files to hash, and text that stands for itself.
+Content = Sequence[Path | str]
+Classes = list[int] | list[str]
 
-class Table(Protocol):
+
+class Table(ABC):
     """A matrix of numbers, read a block of rows at a time."""
 
-    @property
-    def name(self) -> str:
-        """Its file, for messages."""
+    name: str  # Its file, for messages.
+    columns: int
 
-    @property
-    def columns(self) -> int: ...
-
-    @property
-    def sequential(self) -> bool:
-        """Whether blocks are best read in order, by one thread at a time."""
-
-    def read_bytes(self, rows: int) -> int:
-        """The peak memory of reading so many rows."""
-
+    @abstractmethod
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Rows start to stop, (rows, columns), in any numeric type. Fewer if the table ends."""
 
+    @abstractmethod
+    def read_bytes(self, rows: int) -> int:
+        """The peak memory of reading so many rows."""
+
+    def stream(self, row: int) -> str | None:
+        """Blocks that start in the same stream are best read in order, by one thread at a time."""
+        return None
+
     def place(self, row: int) -> str:
         """The file and the line or index of a row, for messages."""
+        return f"{self.name}, row {row}"
 
 
 @dataclass(frozen=True)
@@ -47,31 +51,44 @@ class GraphShape:
 class RawGraph:
     shape: GraphShape
     edges: Table  # Source and target.
-    features: Table
-    labels: Table
-    splits: Mapping[Split, Table]  # Node numbers.
+    features: Sequence[Table]  # Side by side. With none, ingest makes random ones.
+    labels: Table | None
+    # Each split's node numbers, or each node's split. With neither, ingest makes one.
+    split: Mapping[Split, Table] | Table | None
     counts_from: str  # Where the numbers of nodes and edges are stated, for messages.
     # Checks of whole files that reading in blocks does not make. Each raises if it fails.
     checks: Mapping[str, Callable[[], None]] = field(default_factory=dict)
+    feature_names: Sequence[str] | None = None  # Default: x0, x1 and so on.
+    classes: Classes | None = None  # When labels are places in this list, and not names.
+    held_bytes: int = 0  # Memory that all the tables' readers share.
 
 
-class Source(Protocol):
-    @property
-    def name(self) -> str:
-        """Where it is, for messages."""
-
-    @property
-    def missing(self) -> str | None:
-        """What keeps it from being read, when only some of its files are there."""
-
-    @property
-    def contents(self) -> Mapping[str, Path | str]:
-        """What decides the graph, by name: files to hash, or text that stands for itself."""
+class Source(ABC):
+    name: str  # Where it is, for messages.
+    contents: Mapping[str, Content]  # All that decides the graph, by name.
+    missing: str | None = None  # What keeps it from being read, when only some files are there.
+    is_own: ClassVar[bool] = False  # A user's own graph, and never a published dataset.
+    library_bytes: ClassVar[int] = 0  # What reading it adds to the process for good.
 
     @property
+    @abstractmethod
+    def shape(self) -> GraphShape:
+        """From headers alone, and so for some sources an estimate."""
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The pipeline's settings that come with the data."""
+        return {}
+
+
+class ArraySource(Source):
+    """A source whose nodes are numbered from 0, and whose counts are stated."""
+
+    @property
+    @abstractmethod
     def graph(self) -> RawGraph:
-        """Opened on first use, from headers and counts alone."""
+        """Opened on first use."""
 
-
-def raw_files(source: Source) -> Sequence[Path]:
-    return [path for path in source.contents.values() if isinstance(path, Path)]
+    @property
+    def shape(self) -> GraphShape:
+        return self.graph.shape

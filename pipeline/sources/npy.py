@@ -1,6 +1,7 @@
 """A .npy array as a table: in either order, on disk or inside an archive."""
 
 import math
+from collections.abc import Iterable
 from tokenize import TokenError
 from typing import Any
 
@@ -8,15 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.sources.archives import CURSOR_BYTES, MAX_CHECKPOINTS, Bytes, DamagedFileError
+from pipeline.sources.archives import (
+    CURSOR_BYTES,
+    MAX_CHECKPOINTS,
+    Bytes,
+    DamagedFileError,
+    zip_members,
+)
+from pipeline.sources.base import Table
 
 
-class NpyTable:
+def npz_members(npz: Bytes, keys: Iterable[str]) -> dict[str, Bytes]:
+    members = {name.removesuffix(".npy"): member for name, member in zip_members(npz).items()}
+    for key in keys:
+        if key not in members:
+            raise InputError(f"{npz.name} has no array {key}. It has: {', '.join(members)}.")
+    return {key: members[key] for key in keys}
+
+
+class NpyTable(Table):
     """With `transposed`, the array's columns are the table's rows, as for `edge_index`."""
 
     def __init__(self, source: Bytes, transposed: bool = False) -> None:
-        self.name, self.sequential = source.name, source.sequential
-        self._source, self._transposed = source, transposed
+        self.name, self._source, self._transposed = source.name, source, transposed
         with source.open() as file:
             try:
                 is_version_1 = np.lib.format.read_magic(file) == (1, 0)
@@ -48,7 +63,7 @@ class NpyTable:
     def read_bytes(self, rows: int) -> int:
         cursors = (self.columns if self._by_columns else 1) + MAX_CHECKPOINTS
         # An archive inside an archive has both's cursors.
-        overhead = 2 * cursors * CURSOR_BYTES if self.sequential else 0
+        overhead = 2 * cursors * CURSOR_BYTES if self._source.sequential else 0
         return rows * self.columns * self._dtype.itemsize + overhead
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
@@ -59,6 +74,13 @@ class NpyTable:
         for index, column in enumerate(columns):
             self._fill(column, index * self.rows + start)
         return columns.T
+
+    def check_rows(self, rows: int, stated_in: str) -> None:
+        if self.rows != rows:
+            raise InputError(f"{self.name} has {self.rows:,} rows, and {stated_in} has {rows:,}.")
+
+    def stream(self, row: int) -> str | None:
+        return self.name if self._source.sequential else None
 
     def place(self, row: int) -> str:
         return f"{self.name}, {'column' if self._transposed else 'row'} {row}"

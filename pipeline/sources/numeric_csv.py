@@ -15,6 +15,7 @@ from zlib_ng import gzip_ng
 
 from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes, DamagedFileError, InflateError
+from pipeline.sources.base import Table
 
 TEXT_BYTES = 1 << 21
 MAX_LINE_BYTES = 1 << 23
@@ -23,10 +24,8 @@ PARSER_BYTES = 16 * TEXT_BYTES + 30_000_000
 PARSER_BYTES_PER_COLUMN = 10_000
 
 
-class CsvTable:
+class CsvTable(Table):
     """Values are float64, which holds every node number exactly. An empty field is NaN."""
-
-    sequential = True
 
     def __init__(self, source: Bytes, columns: int | None = None) -> None:
         """Without `columns`, the first line says how many there are."""
@@ -62,6 +61,9 @@ class CsvTable:
         rows = self._first_row + len(self._parsed)
         self._rewind()
         return rows
+
+    def stream(self, row: int) -> str:
+        return self.name
 
     def place(self, row: int) -> str:
         line_number, _ = next(islice(self._lines(), row, None))

@@ -1,15 +1,15 @@
-"""OGB's node property layouts, CSV and binary, in a folder or in its zip."""
+"""OGB's node property layouts, CSV and binary."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 from hopmill.errors import InputError
-from pipeline.sources.archives import Bytes, FileBytes, zip_members
-from pipeline.sources.base import GraphShape, RawGraph, Table
-from pipeline.sources.npy import NpyTable
+from pipeline.sources.archives import Bytes
+from pipeline.sources.base import GraphShape, RawGraph, Source, Table
+from pipeline.sources.combined import ArrayTable
+from pipeline.sources.folders import Folder
+from pipeline.sources.named_files import NamedFiles
+from pipeline.sources.npy import NpyTable, npz_members
 from pipeline.sources.numeric_csv import CsvTable
 from pipeline.sources.saved_split import read_saved_split
 from trainer.bundle import Split
@@ -23,125 +23,65 @@ CSV_FILES = (
     "num-edge-list.csv",
 )
 SPLITS = {"train": Split.TRAIN, "valid": Split.VALID, "test": Split.TEST}
+SPLIT_FILES = tuple(f"{name}.csv" for name in SPLITS)
 SAVED_SPLIT = "split_dict.pt"
-FileT = TypeVar("FileT", Path, Bytes)
-# From a dataset's folder, its raw/ may hold the top folder, which has a raw/ of its own.
-SEARCHED_FOLDERS = ("", "raw/", "raw/raw/", "raw/*/raw/", "*/raw/")
 
 
-def find_ogb(location: Path) -> "OgbSource | None":
-    """The dataset that `location` is or holds. A folder is preferred to the zip it came from."""
-    if location.is_file():
-        return _from_zip(location) if location.suffix.lower() == ".zip" else None
-    for folder in SEARCHED_FOLDERS:
-        raws = {path.parent for path in location.glob(f"{folder}*") if _is_raw_file(path.name)}
-        if raw := _only(sorted(raws), f"{location} holds several datasets"):
-            return _from_folder(raw)
-    zips = [*location.glob("[!.]*.zip"), *location.glob("raw/[!.]*.zip")]
-    archive = _only(sorted(zips), f"{location} holds several zip files")
-    return _from_zip(archive) if archive else None
+def find_ogb(raw: Folder) -> Source | None:
+    if not _holds_any(raw, BINARY_FILES + CSV_FILES):
+        return None
+    _find(raw, "data.npz", "edge.csv")
+    needed = dict.fromkeys(BINARY_FILES if _holds_any(raw, BINARY_FILES) else CSV_FILES, raw)
+    if scheme := _split_folder(raw):
+        _find(scheme, SAVED_SPLIT, "train.csv")
+        names = [SAVED_SPLIT] if SAVED_SPLIT in scheme.names else SPLIT_FILES
+        needed |= dict.fromkeys(names, scheme)
+    found = {name: _find(folder, name) for name, folder in needed.items()}
+    absent = [f"{needed[name].name}/{name}" for name in found if found[name] is None]
+    if scheme is None:
+        absent.append(f"{PurePosixPath(raw.name).parent}/split/*/train.csv")
+    missing = (f"{name}{'.gz' * name.endswith('.csv')} is missing" for name in absent)
+    files = {name: file for name, file in found.items() if file is not None}
+    return NamedFiles(raw.name, files, next(missing, None), _open)
 
 
-def _is_raw_file(name: str) -> bool:
-    return _plain_name(name) in BINARY_FILES + CSV_FILES
+def _holds_any(folder: Folder, names: tuple[str, ...]) -> bool:
+    return any(name.removesuffix(".gz") in names for name in folder.names)
 
 
-def _plain_name(name: str) -> str:
-    return name.rpartition("/")[2].removesuffix(".gz")
+def _find(folder: Folder, *forms: str) -> Bytes | None:
+    names = (form + ending for form in forms for ending in ("", ".gz"))
+    files = list(filter(None, map(folder.file, names)))
+    if len(files) > 1:  # To pick one would be to ignore, in silence, an edit to the other.
+        both = ", ".join(file.name for file in files)
+        raise InputError(f"Two files hold the same thing: {both}. Keep only one there.")
+    return files[0] if files else None
 
 
-def _only(paths: list[Path], problem: str) -> Path | None:
-    if len(paths) > 1:
-        raise InputError(f"{problem}: {', '.join(map(str, paths))}. Keep only one there.")
-    return paths[0] if paths else None
+def _split_folder(raw: Folder) -> Folder | None:
+    """Under the split/ that is beside the raw folder, or else inside it."""
+    for place in (*raw.parents, raw):
+        folders = (entry for _, entry in place.glob("split/*") if isinstance(entry, Folder))
+        schemes = [each for each in folders if _holds_any(each, (SAVED_SPLIT, *SPLIT_FILES))]
+        if len(schemes) > 1:
+            names = ", ".join(scheme.name for scheme in schemes)
+            raise InputError(f"{place.name}/split holds several splits: {names}. Keep only one.")
+        if schemes:
+            return schemes[0]
+    return None
 
 
-def _from_folder(raw: Path) -> "OgbSource":
-    # Beside the raw folder or, if that is a link, beside what it points to; or inside it.
-    places = [folder / "split" for folder in (raw.absolute().parent, raw.resolve().parent, raw)]
-    split = next(filter(Path.is_dir, places), places[0])
-    paths, missing = _choose(
-        {path.name: path for path in raw.iterdir()},
-        {path.relative_to(split).as_posix(): path for path in split.glob("*/*")},
-        raw,
-        split,
-    )
-    files = {name: FileBytes(path) for name, path in paths.items()}
-    return OgbSource(str(raw), paths, files, missing)
-
-
-def _from_zip(path: Path) -> "OgbSource":
-    members = zip_members(FileBytes(path))
-    raws = {PurePosixPath(name).parent for name in members if _is_raw_file(name)}
-    raw = _only(sorted(path / folder for folder in raws), f"{path} holds several datasets")
-    if raw is None:
-        raise InputError(f"{path} holds no OGB dataset: it has no edge.csv.gz and no data.npz.")
-
-    def inside(folder: Path) -> dict[str, Bytes]:
-        return {
-            (path / name).relative_to(folder).as_posix(): member
-            for name, member in members.items()
-            if (path / name).is_relative_to(folder)
-        }
-
-    split = raw.parent / "split"
-    return OgbSource(
-        str(path), {"the zip file": path}, *_choose(inside(raw), inside(split), raw, split)
-    )
-
-
-def _choose(
-    in_raw: Mapping[str, FileT], in_split: Mapping[str, FileT], raw: Path, split: Path
-) -> tuple[dict[str, FileT], str | None]:
-    """The files that make up the dataset, by their names without .gz, and what is missing."""
-    wanted = {SAVED_SPLIT, *(f"{name}.csv" for name in SPLITS)}
-    folders = {name.partition("/")[0] for name in in_split if _plain_name(name) in wanted}
-    scheme = _only([split / name for name in sorted(folders)], f"{split} holds several splits")
-    scheme = scheme or split / "*"
-    files = {raw / name: file for name, file in in_raw.items()}
-    files |= {split / name: file for name, file in in_split.items()}
-
-    def find(*forms: Path) -> Path | None:
-        # To pick one of two forms would be to ignore, in silence, an edit to the other.
-        names = (form.with_name(form.name + ending) for form in forms for ending in ("", ".gz"))
-        return _only([name for name in names if name in files], "Two files hold the same thing")
-
-    find(raw / "data.npz", raw / "edge.csv")
-    find(scheme / SAVED_SPLIT, scheme / "train.csv")
-    is_binary = any(name in in_raw for name in BINARY_FILES)
-    needed = [raw / name for name in (BINARY_FILES if is_binary else CSV_FILES)]
-    is_saved = scheme / SAVED_SPLIT in files
-    needed += [scheme / SAVED_SPLIT] if is_saved else [scheme / f"{name}.csv" for name in SPLITS]
-    found = {path: find(path) for path in needed}
-    missing = (
-        f"{path}{'.gz' if path.suffix == '.csv' else ''} is missing"
-        for path in needed
-        if not found[path]
-    )
-    return {path.name: files[form] for path, form in found.items() if form}, next(missing, None)
-
-
-@dataclass
-class OgbSource:
-    name: str
-    contents: Mapping[str, Path]
-    files: Mapping[str, Bytes]
-    missing: str | None
-
-    @cached_property
-    def graph(self) -> RawGraph:
-        files = self.files
-        splits, targets = _open_splits(files)
-        is_binary = BINARY_FILES[0] in files
-        return (_open_binary if is_binary else _open_csv)(files, splits, targets)
-
-
-def _open_splits(files: Mapping[str, Bytes]) -> tuple[dict[Split, Table], int]:
-    if SAVED_SPLIT in files:
-        saved = read_saved_split(files[SAVED_SPLIT], list(SPLITS))
-        return dict(zip(SPLITS.values(), saved, strict=True)), sum(table.rows for table in saved)
-    tables = {split: CsvTable(files[f"{name}.csv"], columns=1) for name, split in SPLITS.items()}
-    return dict(tables), sum(table.count_rows() for table in tables.values())
+def _open(files: Mapping[str, Bytes]) -> RawGraph:
+    open_layout = _open_binary if BINARY_FILES[0] in files else _open_csv
+    if (saved := files.get(SAVED_SPLIT)) is None:
+        text = {split: CsvTable(files[f"{name}.csv"], 1) for name, split in SPLITS.items()}
+        return open_layout(files, dict(text), sum(table.count_rows() for table in text.values()))
+    vectors = read_saved_split(saved, list(SPLITS))
+    tables: dict[Split, Table] = {
+        split: ArrayTable.of(f"{saved.name}[{name!r}]", vector)
+        for (name, split), vector in zip(SPLITS.items(), vectors, strict=True)
+    }
+    return open_layout(files, tables, sum(map(len, vectors)))
 
 
 def _open_csv(files: Mapping[str, Bytes], splits: dict[Split, Table], targets: int) -> RawGraph:
@@ -151,17 +91,19 @@ def _open_csv(files: Mapping[str, Bytes], splits: dict[Split, Table], targets: i
     return RawGraph(
         GraphShape(nodes, edges, features.columns, targets, labels.columns),
         CsvTable(files["edge.csv"], columns=2),
-        features,
+        [features],
         labels,
         splits,
         counts_from=" and ".join(PurePosixPath(table.name).name for table in counts),
         checks={name: file.check for name, file in files.items() if file.name.endswith(".csv")},
+        held_bytes=32 * targets * (SAVED_SPLIT in files),
     )
 
 
 def _open_binary(files: Mapping[str, Bytes], splits: dict[Split, Table], targets: int) -> RawGraph:
     keys = ("edge_index", "node_feat", "num_nodes_list", "num_edges_list")
-    members = _arrays(files["data.npz"], keys) | _arrays(files["node-label.npz"], ["node_label"])
+    members = npz_members(files["data.npz"], keys)
+    members |= npz_members(files["node-label.npz"], ["node_label"])
     edges = NpyTable(members["edge_index"], transposed=True)
     if edges.columns != 2 or len(edges.shape) != 2:
         raise InputError(f"{edges.name} has shape {edges.shape}, and must have shape (2, edges).")
@@ -170,11 +112,12 @@ def _open_binary(files: Mapping[str, Bytes], splits: dict[Split, Table], targets
     graph = RawGraph(
         GraphShape(nodes, num_edges, features.columns, targets, labels.columns),
         edges,
-        features,
+        [features],
         labels,
         splits,
         counts_from="num_nodes_list and num_edges_list",
         checks={key: member.check for key, member in members.items()},
+        held_bytes=32 * targets * (SAVED_SPLIT in files),
     )
     # The headers give these away, so there is no need to wait for the last block.
     for table, rows in ((edges, num_edges), (features, nodes), (labels, nodes)):
@@ -184,14 +127,6 @@ def _open_binary(files: Mapping[str, Bytes], splits: dict[Split, Table], targets
                 f"{nodes:,} nodes and {num_edges:,} edges."
             )
     return graph
-
-
-def _arrays(npz: Bytes, keys: Iterable[str]) -> dict[str, Bytes]:
-    members = {name.removesuffix(".npy"): member for name, member in zip_members(npz).items()}
-    for key in keys:
-        if key not in members:
-            raise InputError(f"{npz.name} has no array {key}. It has: {', '.join(members)}.")
-    return {key: members[key] for key in keys}
 
 
 def _read_count(table: Table) -> int:

@@ -16,7 +16,7 @@ from hopmill.layout import SYNTHETIC_PREFIX
 from hopmill.settings import Settings, check_known, parse_assignments, validate
 from pipeline.catalog import KNOWN_DATASETS, Counts
 from pipeline.kernels import synthetic as kernels
-from pipeline.sources.base import GraphShape, RawGraph
+from pipeline.sources.base import ArraySource, GraphShape, RawGraph, Table
 from trainer.bundle import Split
 
 # Raise it with any change to the graph that a seed gives.
@@ -24,7 +24,7 @@ GENERATOR_VERSION = 1
 
 PRESETS = {
     "demo": Counts(20_000, 160_000, 32, 8, (4_000, 2_000, 14_000)),
-    **{name.removeprefix("ogbn-"): known.counts for name, known in KNOWN_DATASETS.items()},
+    **{name: KNOWN_DATASETS[f"ogbn-{name}"].counts for name in ("arxiv", "products", "papers100M")},
 }
 
 
@@ -37,14 +37,13 @@ class SyntheticSpec(Settings):
     seed: int = Field(default=0, ge=0, lt=2**62)
 
 
-@dataclass(frozen=True)
-class _GeneratedTable:
+@dataclass
+class _GeneratedTable(Table):
     name: str
     rows: int
     columns: int
     itemsize: int
     generate: Callable[[int, int], NDArray[Any]]  # From a first row and a count.
-    sequential = False
 
     def read_bytes(self, rows: int) -> int:
         return rows * (self.columns * self.itemsize + 24)
@@ -53,13 +52,8 @@ class _GeneratedTable:
         count = max(min(stop, self.rows) - start, 0)
         return self.generate(start, count).reshape(count, self.columns)
 
-    def place(self, row: int) -> str:
-        return f"{self.name}, row {row}"
 
-
-class SyntheticSource:
-    missing = None
-
+class SyntheticSource(ArraySource):
     def __init__(self, dataset: str) -> None:
         name, *assignments = dataset.removeprefix(SYNTHETIC_PREFIX).split(",")
         check_known(name, PRESETS, "synthetic graph")
@@ -73,7 +67,7 @@ class SyntheticSource:
         if spec.targets > spec.nodes:
             raise InputError(f"{dataset} has {spec.targets:,} targets but {spec.nodes:,} nodes.")
         self.name = dataset
-        self.contents = {"the generator": f"{GENERATOR_VERSION} {name} {spec}"}
+        self.contents = {"the generator": [f"{GENERATOR_VERSION} {name} {spec}"]}
         # Communities grow with the graph, so that a hub's edges inside its own seldom repeat.
         self._communities = spec.classes * max(round(math.sqrt(nodes) / 8 / spec.classes), 1)
 
@@ -85,9 +79,9 @@ class SyntheticSource:
         return RawGraph(
             GraphShape(spec.nodes, spec.edges, spec.features, spec.targets),
             edges=table(spec.edges, 2, 8, self._edges),
-            features=table(spec.nodes, spec.features, 4, self._features),
+            features=[table(spec.nodes, spec.features, 4, self._features)],
             labels=table(spec.nodes, 1, 8, self._labels),
-            splits={
+            split={
                 split: table(stop - start, 1, 8, partial(self._split_nodes, start))
                 for split, (start, stop) in zip(list(Split)[1:], bounds, strict=True)
             },

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hopmill.settings import Settings
 from pipeline.config import Config, StoreSettings
@@ -13,6 +13,18 @@ from pipeline.engine.builds import Build
 from pipeline.engine.stage import Inputs, Stage
 from pipeline.sources.base import GraphShape
 from pipeline.stages.geometry import Geometry
+from pipeline.stages.ingest.settings import IngestSettings
+
+TRAINING_SUFFIX = "_train"
+
+
+def training_inputs(inputs: Inputs) -> Inputs:
+    """The builds on the training nodes' own graph, under their stages' plain names."""
+    return {
+        name.removesuffix(TRAINING_SUFFIX): build
+        for name, build in inputs.items()
+        if name.endswith(TRAINING_SUFFIX)
+    }
 
 
 @dataclass(frozen=True)
@@ -23,17 +35,35 @@ class Context:
     variant: str | None
     wanted: Sequence[str]  # The stages that the command asked for.
 
+    @property
+    def shape(self) -> GraphShape:
+        """The graph as ingest will store it, for estimates."""
+        return self.config.section("ingest", IngestSettings).stored_shape(self.dataset.shape)
+
 
 class GraphStage(Stage):
-    settings: Settings
+    settings_type: ClassVar[type[Settings]]
+    section: ClassVar[str | None] = None  # Of stages.yaml, when it is not the stage's own name.
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.settings = context.config.section(self.section or self.name, self.settings_type)
         self.store_settings = context.config.section("store", StoreSettings)
 
     @property
     def needs(self) -> Sequence[str]:
+        needs = self.graph_needs
+        return [*needs, *(name + TRAINING_SUFFIX for name in needs if self.is_inductive)]
+
+    @property
+    def graph_needs(self) -> Sequence[str]:
+        """The stages that it reads for one graph."""
         return self.context.config.needs[self.name]
+
+    @property
+    def is_inductive(self) -> bool:
+        """Whether it writes a bundle, and that has rows from the training nodes' own graph."""
+        return self.bundle_kind is not None and self.context.config.inductive
 
     @property
     def bundle_path(self) -> Path | None:
@@ -43,7 +73,8 @@ class GraphStage(Stage):
 
     def identity_settings(self) -> dict[str, Any]:
         own = {f"{self.name}.{key}": value for key, value in self.settings.model_dump().items()}
-        return own | {"store.chunk_bytes": int(self.store_settings.chunk_bytes)}
+        mode = {"inductive": self.is_inductive} if self.bundle_kind else {}
+        return own | mode | {"store.chunk_bytes": int(self.store_settings.chunk_bytes)}
 
     def bundle_settings(self, build: Build, inputs: Inputs) -> dict[str, Any]:
         """The settings of this stage and of those it reads, for a manifest."""

@@ -18,6 +18,7 @@ from pipeline.engine.stage import Estimate, Inputs, Phase, Phases, Task
 from pipeline.kernels.coarsen import add_by_part, mark_joined_parts
 from pipeline.kernels.csr import Indices
 from pipeline.stages.base import Context
+from pipeline.stages.ingest.in_place import ingested_features
 from pipeline.stages.partition.labelling import count_labels
 from pipeline.stages.partition.stage import PartitionSettings, count_parts, read_parts
 from pipeline.stages.stored_csr import MAX_BLOCK_GROUPS, StoredCsr
@@ -57,11 +58,8 @@ def most_coarse(context: Context, size: GraphSize) -> tuple[int, int]:
 class Coarsen(UndirectedStage):
     name = "coarsen"
     format_version = 1
+    settings_type = CoarsenSettings
     settings: CoarsenSettings
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self.settings = context.config.section(self.name, CoarsenSettings)
 
     def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
         return {
@@ -89,7 +87,8 @@ class Coarsen(UndirectedStage):
             return Outcome(outputs=outputs, facts={"coarse_nodes": 0, "coarse_edges": 0})
         csr, size = StoredCsr.of(self.undirected(inputs)), self.size(inputs)
         part, parts = read_parts(inputs["partition"]), inputs["partition"].outcome.facts["parts"]
-        features, groups = inputs["ingest"].array("features"), csr.block_groups()
+        features = ingested_features(self.context.dataset, inputs["ingest"])
+        groups = csr.block_groups()
         one_block = ArrayLayout.whole("float32", parts).model_dump(include={"rows", "block_rows"})
         build.declare(
             {

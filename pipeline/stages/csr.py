@@ -7,7 +7,7 @@ even size; group each block of edges by row block; sort each row block's share o
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,8 @@ from pipeline.kernels import csr as kernels
 from pipeline.kernels.csr import Indices
 from pipeline.stages.base import Context, GraphStage
 from pipeline.stages.geometry import Geometry
-from pipeline.stages.ingest import IngestSettings, ingested_shape
+from pipeline.stages.ingest.settings import IngestSettings
+from pipeline.stages.ingest.writing import ingested_shape
 
 MAX_BINS = 1 << 16  # Counts of this many bins of rows stay in cache.
 EDGE_BLOCKS_PER_COUNT = 8
@@ -34,8 +35,10 @@ class CsrSettings(Settings):
 
 
 class Csr(GraphStage):
-    name: ClassVar[str] = "csr"
+    name = "csr"
+    section = "csr"
     format_version = 1
+    settings_type = CsrSettings
     settings: CsrSettings
 
     def __init__(self, context: Context) -> None:
@@ -46,7 +49,7 @@ class Csr(GraphStage):
         return {"the edges": inputs["ingest"].outcome.outputs["edges"]}
 
     def estimate(self) -> Estimate:
-        geometry = self.geometry(self.context.dataset.shape)
+        geometry = self.geometry(self.context.shape)
         nodes, edges = geometry.shape.nodes, geometry.shape.edges
         entries = most_entries(geometry, self.settings)
         block_entries = min(geometry.csr_block_entries, entries)

@@ -5,7 +5,7 @@ reclaim. The bundle holds just such a file, so its graph is written first and se
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
@@ -22,18 +22,19 @@ from pipeline.engine.bundles import BLOCKS_PER_UNIT, BundleArray, BundleWriter
 from pipeline.engine.stage import Estimate, Inputs, Phase, Phases, Task
 from pipeline.kernels import ppr as kernels
 from pipeline.kernels.csr import Indices
-from pipeline.stages.base import Context
+from pipeline.stages.base import training_inputs
 from pipeline.stages.coarsen import CoarseNodes, most_coarse
 from pipeline.stages.geometry import index_dtype_for
+from pipeline.stages.ingest.in_place import ingested_features
 from pipeline.stages.partition.labelling import count_labels
 from pipeline.stages.partition.stage import read_parts
 from pipeline.stages.stored_csr import StoredCsr
-from pipeline.stages.targets import Targets
+from pipeline.stages.targets import Targets, describe_task, id_table, target_fingerprints
 from pipeline.stages.undirected import GraphSize, UndirectedStage
+from trainer.bundle import TRAINING_PREFIX
 
 MIN_LIST_BLOCKS, MAX_LIST_BLOCKS = 16, 1024
 UNIT_EDGES_PUSHED = 500_000_000
-LISTS = ("ppr_nodes", "ppr_scores")
 CORE_SECONDS_PER_EDGE_PUSHED = 1.5e-9
 CORE_SECONDS_PER_BYTE_WRITTEN = 4e-9
 
@@ -87,17 +88,14 @@ class Ppr(UndirectedStage):
     name = "ppr"
     format_version = 1
     bundle_kind = "subgraphs"
+    settings_type = PprSettings
     settings: PprSettings
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self.settings = context.config.section(self.name, PprSettings)
-
     def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
-        ingested = inputs["ingest"].outcome.outputs
+        # The training graph follows from these.
         return {
             "the coarse nodes": inputs["coarsen"].outcome.outputs["coarse nodes"],
-            **{f"the {name}": ingested[name] for name in ("labels", "split")},
+            **target_fingerprints(inputs["ingest"]),
         }
 
     def estimate(self) -> Estimate:
@@ -118,47 +116,80 @@ class Ppr(UndirectedStage):
         )
 
     def phases(self, build: Build, inputs: Inputs) -> Phases:
-        ingest, csr, size = (
-            inputs["ingest"],
-            StoredCsr.of(self.undirected(inputs)),
-            self.size(inputs),
-        )
-        targets, top_k = Targets(ingest, self.name, self.settings.rows), self.settings.top_k
-        build.expect_units(self._units(size, len(csr.blocks), targets.total))
-        assert self.bundle_path is not None
-        bundle = BundleWriter(self.bundle_path, build, self._bundle_memory(size, targets.total))
-        if not bundle.is_published():
-            part = read_parts(inputs["partition"])
-            coarse = CoarseNodes.of(inputs["coarsen"], size.geometry.shape.features)
-            every_node = Targets(ingest, self.name, "all")
-            yield bundle.write(
-                {
-                    **targets.node_arrays(csr),
-                    **_graph_arrays(csr),
-                    "features": every_node.rows_of(ingest.array("features"), "float32"),
-                    "part": BundleArray.whole(part),
-                    "coarse_features": BundleArray.whole(coarse.features),
-                    "coarse_edges": BundleArray.whole(coarse.edges),
-                }
-            )
-
-            graph = PushGraph.of(bundle.mapped("indptr"), bundle.mapped("indices"), part, coarse)
-            dtypes = (graph.coarse_indices.dtype.name, "float32")
-            layouts = [self._list_layout(size, targets.total, dtype) for dtype in dtypes]
-            build.declare(dict(zip(LISTS, layouts, strict=True)))
-            lists, nodes = [build.array(name) for name in LISTS], bundle.mapped("node_index")
-            tasks = [
-                Task.single(f"push-{block}", self._push, graph, size, nodes, lists, block)
-                for block in range(layouts[0].blocks)
+        ingest = trained_on = inputs["ingest"]
+        targets = Targets.chosen(ingest, self.name, self.settings.rows)
+        # Each graph's prefix, builds and targets, and those in the whole graph.
+        views, ids = [("", inputs, targets, targets)], id_table([targets])
+        if self.is_inductive:
+            trained_on = (own := training_inputs(inputs))["ingest"]
+            views += [
+                (TRAINING_PREFIX, own, Targets.every_node(trained_on), Targets.training(ingest))
             ]
-            yield Phase("pushing", tasks, self._push_memory(size, targets.total))
-            del graph, tasks
-            yield bundle.write({array.path.name: _copy_of(array) for array in lists}, reads=lists)
-            settings = self.bundle_settings(build, inputs)
-            bundle.publish(kind=self.bundle_kind, settings=settings, **targets.describe_task())
-        with_coarse = build.total("with_coarse")
-        facts = {"targets": targets.total, "top_k": top_k, "lists_with_coarse_nodes": with_coarse}
+        build.expect_units(
+            len(ids)
+            + sum(
+                self._units(self.size(b), len(StoredCsr.of(self.undirected(b)).blocks), t.total)
+                for _, b, t, _ in views
+            )
+        )
+        assert self.bundle_path is not None
+        memory = self._bundle_memory(self.size(inputs), targets.total)
+        bundle = BundleWriter(self.bundle_path, build, memory)
+        if not bundle.is_published():
+            yield bundle.write({}, ids)
+            for view in views:
+                yield from self._write_graph(build, bundle, *view)
+            task, settings = describe_task(ingest, trained_on), self.bundle_settings(build, inputs)
+            bundle.publish(kind=self.bundle_kind, settings=settings, **task)
+        facts = {
+            "targets": targets.total,
+            "top_k": self.settings.top_k,
+            "lists_with_coarse_nodes": build.total("with_coarse"),
+        }
         return Outcome(outputs={"subgraphs": build.fingerprint}, facts=facts)
+
+    def _write_graph(
+        self,
+        build: Build,
+        bundle: BundleWriter,
+        prefix: str,
+        inputs: Inputs,
+        targets: Targets,
+        in_whole_graph: Targets,
+    ) -> Generator[Phase, None, None]:
+        ingest, size = inputs["ingest"], self.size(inputs)
+        csr, part = StoredCsr.of(self.undirected(inputs)), read_parts(inputs["partition"])
+        coarse = CoarseNodes.of(inputs["coarsen"], size.geometry.shape.features)
+        features = ingested_features(self.context.dataset, ingest)
+        arrays = {
+            **in_whole_graph.node_arrays(),
+            "node_index": targets.node_arrays()["node_index"],
+            "degree": targets.degrees(csr),
+            **_graph_arrays(csr),
+            "features": Targets.every_node(ingest).rows_of(features, "float32"),
+            "part": BundleArray.whole(part),
+            "coarse_features": BundleArray.whole(coarse.features),
+            "coarse_edges": BundleArray.whole(coarse.edges),
+        }
+        yield bundle.write({prefix + name: array for name, array in arrays.items()})
+
+        indptr, indices, nodes = (
+            bundle.mapped(prefix + name) for name in ("indptr", "indices", "node_index")
+        )
+        graph = PushGraph.of(indptr, indices, part, coarse)
+        dtypes = {"ppr_nodes": graph.coarse_indices.dtype.name, "ppr_scores": "float32"}
+        layouts = {prefix + n: self._list_layout(size, targets.total, t) for n, t in dtypes.items()}
+        build.declare(layouts)
+        lists = [build.array(name) for name in layouts]
+        tasks = [
+            Task.single(
+                f"{prefix}push-{block}", self._push, graph, size, nodes, lists, block, prefix
+            )
+            for block in range(lists[0].layout.blocks)
+        ]
+        yield Phase("pushing", tasks, self._push_memory(size, targets.total))
+        del graph, tasks
+        yield bundle.write({array.path.name: _copy_of(array) for array in lists}, reads=lists)
 
     def tidy(self, build: Build, inputs: Inputs) -> None:
         build.free(build.record.arrays, self.store_settings.keep_bytes)
@@ -178,13 +209,14 @@ class Ppr(UndirectedStage):
         targets: NDArray[np.int64],
         lists: list[StoredArray],
         block: int,
+        prefix: str,
     ) -> Receipt:
         own = np.array(targets[slice(*lists[0].layout.bounds(block))])
         nodes, scores = graph.top_scores(own, self.settings, self._table_bits(size))
         return Receipt(
             unit=unit,
             chunks=lists[0].write(block, nodes) | lists[1].write(block, scores),
-            result={"with_coarse": int((nodes.max(axis=1) >= size.nodes).sum())},
+            result={f"{prefix}with_coarse": int((nodes.max(axis=1) >= size.nodes).sum())},
         )
 
     def _edges_pushed(self, size: GraphSize) -> int:
@@ -232,8 +264,8 @@ class Ppr(UndirectedStage):
 
     def _units(self, size: GraphSize, blocks: int, targets: int) -> int:
         geometry, pushes = size.geometry, self._list_layout(size, targets).blocks
-        files = [blocks] * 4 + [pushes] * 2 + [1] * 4
-        files += [geometry.features.blocks, geometry.labels.blocks]
+        files = [blocks] * 3 + [pushes] * 2 + [1] * 4
+        files += [geometry.features.blocks] + [geometry.labels.blocks] * 2
         return pushes + sum(ceil_div(count, BLOCKS_PER_UNIT) for count in files)
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +12,33 @@ from numpy.typing import NDArray
 from hopmill.errors import InputError
 from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.engine.builds import Build
-from pipeline.engine.bundles import BundleArray
-from pipeline.stages.ingest import ingested_shape
+from pipeline.engine.bundles import BundleArray, BundleTable
+from pipeline.stages.ingest.writing import ingested_shape
 from pipeline.stages.stored_csr import StoredCsr
-from trainer.bundle import NO_LABEL, Split
+from trainer.bundle import IDS_NAME, NO_LABEL, Split
 
 
 class Targets:
-    def __init__(self, ingest: Build, stage: str, rows: Literal["split", "all"]) -> None:
-        self._ingest = ingest
-        split = ingest.array("split").read(0)
-        self.mask: NDArray[np.bool_] = (
-            split != Split.NONE if rows == "split" else np.broadcast_to(True, split.shape)
-        )
-        self.total = int(np.count_nonzero(self.mask))
-        if not self.total:
+    def __init__(self, ingest: Build, mask: NDArray[np.bool_]) -> None:
+        self.ingest, self.mask, self.total = ingest, mask, int(np.count_nonzero(mask))
+
+    @classmethod
+    def every_node(cls, ingest: Build) -> "Targets":
+        return cls(ingest, np.broadcast_to(True, ingested_shape(ingest).nodes))
+
+    @classmethod
+    def training(cls, ingest: Build) -> "Targets":
+        return cls(ingest, ingest.array("split").read(0) == Split.TRAIN)
+
+    @classmethod
+    def chosen(cls, ingest: Build, stage: str, rows: Literal["split", "all"]) -> "Targets":
+        if rows == "all":
+            return cls.every_node(ingest)
+        if not (targets := cls(ingest, ingest.array("split").read(0) != Split.NONE)).total:
             raise InputError(
                 f"No node is in a split, so the bundle would be empty. Add --set {stage}.rows=all."
             )
+        return targets
 
     def count(self, row_starts: Sequence[int]) -> list[int]:
         """The number of targets in each block of rows."""
@@ -48,37 +58,66 @@ class Targets:
         row_shape = () if layout.columns is None else (layout.columns,)
         return BundleArray(dtype, row_shape, self.count(starts), produce)
 
-    def node_arrays(self, csr: StoredCsr) -> dict[str, BundleArray]:
-        def nodes(block: int) -> Iterator[NDArray[Any]]:
-            yield np.flatnonzero(self.mask[csr.rows(block)]) + csr.row_starts[block]
+    def node_arrays(self) -> dict[str, BundleArray]:
+        stored, values = self.ingest.array("labels"), self.ingest.outcome.facts["label_values"]
+        labels = self.rows_of(stored, stored.layout.dtype)
 
-        def degrees(block: int) -> Iterator[NDArray[Any]]:
-            yield csr.degrees(block)[self.mask[csr.rows(block)]]
+        def nodes(block: int) -> Iterator[NDArray[Any]]:
+            start, stop = stored.layout.bounds(block)
+            yield np.flatnonzero(self.mask[start:stop]) + start
 
         def class_numbers(block: int) -> Iterator[NDArray[Any]]:
             for raw in labels.produce(block):
-                yield np.where(raw == NO_LABEL, NO_LABEL, np.searchsorted(classes, raw))
+                yield np.where(raw == NO_LABEL, NO_LABEL, np.searchsorted(values, raw))
 
-        block_rows, stored = self.count(csr.row_starts), self._ingest.array("labels")
-        labels, classes = (
-            self.rows_of(stored, stored.layout.dtype),
-            self._ingest.outcome.facts["classes"],
-        )
         return {
-            "node_index": BundleArray("int64", (), block_rows, nodes),
+            "node_index": BundleArray("int64", (), labels.block_rows, nodes),
             "labels": labels if labels.row_shape else replace(labels, produce=class_numbers),
-            "split": self.rows_of(self._ingest.array("split"), "int8"),
-            "degree": BundleArray("int64", (), block_rows, degrees),
+            "split": self.rows_of(self.ingest.array("split"), "int8"),
         }
 
-    def describe_task(self) -> dict[str, Any]:
-        """The manifest's fields that come from the raw graph."""
-        shape, facts = ingested_shape(self._ingest), self._ingest.outcome.facts
-        single_label = "binary" if len(facts["classes"]) == 2 else "multiclass"
-        return {
-            "task": "multilabel" if shape.label_columns > 1 else single_label,
-            "classes": facts["classes"],
-            "feature_names": [f"x{column}" for column in range(shape.features)],
-            "binary_features": facts["binary_features"],
-            "num_nodes": shape.nodes,
-        }
+    def degrees(self, csr: StoredCsr) -> BundleArray:
+        def produce(block: int) -> Iterator[NDArray[Any]]:
+            yield csr.degrees(block)[self.mask[csr.rows(block)]]
+
+        return BundleArray("int64", (), self.count(csr.row_starts), produce)
+
+
+def target_fingerprints(ingest: Build) -> dict[str, str]:
+    return {f"the {name}": ingest.outcome.outputs[name] for name in ("ids", "labels", "split")}
+
+
+def id_table(groups: Sequence[Targets]) -> dict[str, BundleTable]:
+    """The ids of each group's targets in turn, if the input has ids."""
+    if (id_type := groups[0].ingest.outcome.facts["id_type"]) is None:
+        return {}
+    rows = sum(targets.total for targets in groups)
+    return {IDS_NAME: BundleTable(id_type, rows, partial(_write_ids, groups, id_type))}
+
+
+def _write_ids(groups: Sequence[Targets], id_type: str, file: BinaryIO) -> None:
+    import pyarrow as pa  # Only a graph with ids pays for Arrow.
+    import pyarrow.parquet
+
+    from pipeline.stages.ingest.nodes import IDS
+    from pipeline.stages.ingest.stored_text import StoredText
+
+    schema = pa.schema([("id", id_type)])
+    with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
+        for targets in groups:
+            for first, ids in StoredText.of(targets.ingest, IDS).read_rows(0, len(targets.mask)):
+                if len(own := ids.filter(np.array(targets.mask[first : first + len(ids)]))):
+                    writer.write_table(pa.table([own.cast(id_type)], schema=schema))
+
+
+def describe_task(ingest: Build, trained_on: Build) -> dict[str, Any]:
+    """The manifest's fields that come from the raw graph."""
+    shape, facts = ingested_shape(ingest), ingest.outcome.facts
+    single_label = "binary" if len(facts["classes"]) == 2 else "multiclass"
+    return {
+        "task": "multilabel" if shape.label_columns > 1 else single_label,
+        "classes": facts["classes"],
+        "feature_names": facts["feature_names"],
+        "binary_features": trained_on.outcome.facts["binary_features"],
+        "num_nodes": shape.nodes,
+    }

@@ -8,7 +8,7 @@ from pipeline.engine.stage import Inputs
 from pipeline.stages.base import Context, GraphStage
 from pipeline.stages.csr import Csr, CsrSettings, effective_settings
 from pipeline.stages.geometry import Geometry
-from pipeline.stages.ingest import ingested_shape
+from pipeline.stages.ingest.writing import ingested_shape
 
 
 class UndirectedCsr(Csr):
@@ -25,7 +25,7 @@ class UndirectedCsr(Csr):
         self.settings = CsrSettings(direction="undirected")
 
     @property
-    def needs(self) -> Sequence[str]:
+    def graph_needs(self) -> Sequence[str]:
         return [*self.context.config.needs[Csr.name], Csr.name]
 
 
@@ -55,15 +55,15 @@ class GraphSize:
 
 class UndirectedStage(GraphStage):
     @property
-    def needs(self) -> Sequence[str]:
-        return [self._csr_name if name == Csr.name else name for name in super().needs]
+    def graph_needs(self) -> Sequence[str]:
+        return [self._csr_name if name == Csr.name else name for name in super().graph_needs]
 
     def undirected(self, inputs: Inputs) -> Build:
         return inputs[self._csr_name]
 
     def expected_size(self) -> GraphSize:
         """Before the CSR exists: every edge distinct, and no hub of over a quarter of a block."""
-        geometry = self.geometry(self.context.dataset.shape)
+        geometry = self.geometry(self.context.shape)
         max_degree = min(geometry.shape.nodes, geometry.csr_block_entries // 4)
         return GraphSize(geometry, 2 * geometry.shape.edges, max_degree)
 

@@ -66,6 +66,12 @@ class Hopmill:
             command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **keywords
         )
 
+    def predict(self, output, *arguments, status=0):
+        """The command's messages."""
+        return self.invoke(
+            "trainer", "predict", "--output", output, *arguments, status=status
+        ).stderr
+
     def bundle(self, name="toy", variant=None):
         kind = "subgraphs" if self.stage == "ppr" else "hops"
         return self.root / name / "bundles" / (f"{kind}-{variant}" if variant else kind)

@@ -23,13 +23,12 @@ class Attn(SequenceModel):
         self.register_buffer("positions", positions * settings.positional)
         self.query = nn.Parameter(torch.zeros(settings.hidden))  # All hops start equal.
 
-    def forward(self, hops: Tensor, mass: Tensor) -> Tensor:
-        keys = self.encode(hops, mass) + self.positions
+    def embed(self, *inputs: Tensor) -> Tensor:
+        keys: Tensor = self.encode(*inputs) + self.positions
         # Unscaled, the softmax settles on one hop before the others have learned anything.
         query = self.query * len(self.query) ** -0.5
-        weights = (keys @ query).softmax(dim=1)  # (batch, hops + 1)
-        logits: Tensor = self.classifier((weights.unsqueeze(-1) * keys).sum(dim=1))
-        return logits
+        weights: Tensor = (keys @ query).softmax(dim=1)  # (batch, hops + 1)
+        return (weights.unsqueeze(-1) * keys).sum(dim=1)
 
 
 def sinusoidal_encoding(length: int, width: int) -> Tensor:

@@ -1,11 +1,11 @@
 """What the training loop needs of a model."""
 
 from abc import ABC, abstractmethod
-from itertools import zip_longest
 from typing import ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from hopmill.wording import some
 from trainer.batches import Batches, Rows
 from trainer.bundle import Bundle, Manifest
 from trainer.config import TrainSettings
@@ -24,10 +24,21 @@ class Model(nn.Module, ABC):
     rows_interact: ClassVar[bool] = False  # A row's output depends on the others in its batch.
     # Fixed, so that a checkpoint gives the same scores wherever it is evaluated.
     inference_batch_size = 2048
+    # Where each of its features is, in a bundle that has them in another order.
+    column_order: list[int] | None = None
+    classifier: nn.Module
 
     def __init__(self, settings: TrainSettings, manifest: Manifest) -> None:
         """Size the layers for the bundle that `manifest` describes."""
         super().__init__()
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        logits: Tensor = self.classifier(self.embed(*inputs))
+        return logits
+
+    @abstractmethod
+    def embed(self, *inputs: Tensor) -> Tensor:
+        """The classifier's input, (batch, width). The first input's last axis is the features."""
 
     @abstractmethod
     def batches(self, bundle: Bundle) -> Batches:
@@ -46,11 +57,14 @@ class Model(nn.Module, ABC):
             for key in self.input_settings
             if offered.settings[key] != trained_on.settings[key]
         ]
-        for found, expected in zip_longest(offered.feature_names, trained_on.feature_names):
-            if found != expected:
-                differences.append(
-                    f"it has {len(offered.feature_names)} features and the model "
-                    f"{len(trained_on.feature_names)}, starting to differ at {expected or found}"
-                )
-                break
+        for problem, names, others in (
+            ("it lacks the features", trained_on.feature_names, set(offered.feature_names)),
+            (
+                "the model does not know the features",
+                offered.feature_names,
+                set(trained_on.feature_names),
+            ),
+        ):
+            if odd := [repr(name) for name in names if name not in others]:
+                differences.append(f"{problem} {some(odd)}")
         return differences

@@ -48,7 +48,7 @@ class Conv(SequenceModel):
             NearIdentityConv(hidden, kernel_size), nn.ReLU(), NearIdentityConv(hidden, kernel_size)
         )
 
-    def forward(self, hops: Tensor, mass: Tensor) -> Tensor:
-        channels = self.encode(hops, mass).transpose(1, 2)  # (batch, hidden, hops + 1)
-        logits: Tensor = self.classifier(self.convolutions(channels).mean(dim=2))
-        return logits
+    def embed(self, *inputs: Tensor) -> Tensor:
+        channels = self.encode(*inputs).transpose(1, 2)  # (batch, hidden, hops + 1)
+        convolved: Tensor = self.convolutions(channels)
+        return convolved.mean(dim=2)

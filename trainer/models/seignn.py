@@ -166,10 +166,10 @@ class Seignn(Model):
     def fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
         self.scaling.fit(bundle.array("features"))
 
-    def forward(self, features: Tensor, is_coarse: Tensor, targets: Tensor, *csr: Tensor) -> Tensor:
+    def embed(self, *inputs: Tensor) -> Tensor:
+        features, is_coarse, targets, *csr = inputs
         adjacency, x = Adjacency(*csr), self.scaling(features, is_coarse)
-        h = self.shortcut(x)
+        h: Tensor = self.shortcut(x)
         for layer, norm in zip(self.layers, self.norms, strict=True):
             x = h = self.dropout(h + norm(layer(x, adjacency)).relu())
-        logits: Tensor = self.classifier(h[targets])
-        return logits
+        return h[targets]

@@ -1,26 +1,28 @@
-"""The files of the hops bundle. Its rows are the targets, in the order of the nodes."""
+"""The files of the hops bundle. Its rows are each view's targets, in the order of the nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.engine.arrays import StoredArray, join_lanes
+from pipeline.engine.arrays import join_lanes
 from pipeline.engine.builds import Build
 from pipeline.engine.bundles import BundleArray
-from pipeline.stages.neighbor2seq.propagation import MASS, feature_lanes
-from pipeline.stages.stored_csr import StoredCsr
-from pipeline.stages.targets import Targets
+from pipeline.stages.neighbor2seq.propagation import feature_lanes, mass_lane
+from pipeline.stages.neighbor2seq.view import View
 
 
-def hop_arrays(
-    build: Build, csr: StoredCsr, features: StoredArray, targets: Targets, hops: int
-) -> dict[str, BundleArray]:
-    columns = features.layout.columns or 1
-    lanes = feature_lanes(features.layout)
-    block_rows = targets.count(csr.row_starts)
+def bundle_arrays(build: Build, views: Sequence[View]) -> dict[str, BundleArray]:
+    parts = [view.in_whole_graph.node_arrays() | _hop_arrays(build, view) for view in views]
+    return {name: BundleArray.stacked([part[name] for part in parts]) for name in parts[0]}
+
+
+def _hop_arrays(build: Build, view: View) -> dict[str, BundleArray]:
+    features, targets, hops = view.features, view.targets, view.sizing.settings.hops
+    columns, lanes = features.layout.columns or 1, feature_lanes(view)
+    block_rows = targets.count(view.csr.row_starts)
 
     def later_hop(hop: int, block: int) -> Iterator[NDArray[Any]]:
         arrays = [build.array(lane.targets(hop)) for lane in lanes]
@@ -32,10 +34,12 @@ def hop_arrays(
             )
 
     def mass(block: int) -> Iterator[NDArray[Any]]:
-        later = [build.array(MASS.targets(hop)).read(block) for hop in range(1, hops + 1)]
+        names = (mass_lane(view).targets(hop) for hop in range(1, hops + 1))
+        later = [build.array(name).read(block) for name in names]
         yield np.hstack([np.ones((block_rows[block], 1), np.float32), *later])
 
     return {
+        "degree": targets.degrees(view.csr),
         "hop_0": targets.rows_of(features, "float32"),
         **{
             f"hop_{hop}": BundleArray("float32", (columns,), block_rows, partial(later_hop, hop))

@@ -15,15 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
+from pipeline.engine.arrays import ArrayLayout, ChunkRecord
 from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.csr import Indices, copy_rows
 from pipeline.kernels.hops import aligned_zeros, fill_slab, padded_width, propagate
 from pipeline.stages.neighbor2seq.reach import Depths
-from pipeline.stages.neighbor2seq.sizing import Sizing
-from pipeline.stages.stored_csr import StoredCsr
+from pipeline.stages.neighbor2seq.view import View
 
 Slab = NDArray[np.float32]
 
@@ -34,9 +33,10 @@ class Lane:
 
     index: int | None
     columns: int
+    prefix: str  # Tells the training graph's arrays from the whole graph's.
 
     def name(self, hop: int) -> str:
-        return f"hop{hop}-{'mass' if self.index is None else f'lane{self.index}'}"
+        return f"{self.prefix}hop{hop}-{'mass' if self.index is None else f'lane{self.index}'}"
 
     def targets(self, hop: int) -> str:
         return f"{self.name(hop)}-targets"
@@ -45,25 +45,25 @@ class Lane:
         return f"{self.name(hop)}-others"
 
 
-MASS = Lane(None, 1)
+def mass_lane(view: View) -> Lane:
+    return Lane(None, 1, view.prefix)
 
 
-def feature_lanes(features: ArrayLayout) -> list[Lane]:
-    return [Lane(index, features.row_shape[0]) for index in range(features.lanes)]
+def feature_lanes(view: View) -> list[Lane]:
+    layout = view.features.layout
+    return [Lane(index, layout.row_shape[0], view.prefix) for index in range(layout.lanes)]
 
 
 class Propagation:
-    def __init__(
-        self, build: Build, csr: StoredCsr, features: StoredArray, depths: Depths, sizing: Sizing
-    ) -> None:
-        self._build, self._csr, self._features = build, csr, features
-        self._depths, self._sizing, self._settings = depths, sizing, sizing.settings
+    def __init__(self, build: Build, view: View, depths: Depths) -> None:
+        self._build, self._view, self._csr, self._features = build, view, view.csr, view.features
+        self._depths, self._sizing, self._settings = depths, view.sizing, view.sizing.settings
         self._hops = range(1, self._settings.hops + 1)
         self._node_scale = np.empty(0, np.float32)
 
     def phases(self, budget: Budget) -> Generator[Phase, None, None]:
-        lanes = feature_lanes(self._features.layout)
-        self._declare([MASS, *lanes])
+        lanes, mass = feature_lanes(self._view), mass_lane(self._view)
+        self._declare([mass, *lanes])
         if self._settings.operator == "symmetric":
             self._node_scale = np.empty(len(self._depths), np.float32)
             for block in self._csr.blocks:
@@ -73,7 +73,7 @@ class Propagation:
         memory = self._sizing.hop_memory(per_slab)
         buffer = aligned_zeros(len(self._depths) * padded_width(per_slab * lanes[0].columns))
         # The mass is quick, and under `walk` the likeliest to overflow.
-        slabs = {"the mass": [MASS]}
+        slabs = {"the mass": [mass]}
         for first in range(0, len(lanes), per_slab):
             last = min((first + per_slab) * lanes[0].columns, self._sizing.geometry.shape.features)
             slabs[f"columns {first * lanes[0].columns}-{last - 1}"] = lanes[first:][:per_slab]

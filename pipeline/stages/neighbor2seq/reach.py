@@ -9,7 +9,7 @@ from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.csr import mark_neighbours
-from pipeline.stages.neighbor2seq.sizing import Sizing
+from pipeline.stages.neighbor2seq.view import View
 from pipeline.stages.stored_csr import StoredCsr
 
 UNREACHED = np.iinfo(np.uint8).max
@@ -22,21 +22,22 @@ def reach_steps(hops: int, targets: int, nodes: int) -> range:
     return range(1, hops if targets < nodes else 0)
 
 
-def find_depths(
-    build: Build, csr: StoredCsr, depths: Depths, steps: range, sizing: Sizing
-) -> Generator[Phase, None, None]:
-    """Breadth-first search from the nodes of depth 0, which fills in `depths`."""
-    groups = csr.block_groups()
+def find_depths(build: Build, view: View) -> Generator[Phase, None, Depths]:
+    """Each node's distance from a target, by breadth-first search."""
+    csr, groups = view.csr, view.csr.block_groups()
+    depths = np.where(view.targets.mask, np.uint8(0), np.uint8(UNREACHED))
+    steps = reach_steps(view.sizing.settings.hops, view.targets.total, len(depths))
     layout = ArrayLayout.ragged("uint8", len(groups), ceil_div(len(depths), 8))
-    build.declare({f"reach{step}": layout for step in steps})
+    build.declare({f"{view.prefix}reach{step}": layout for step in steps})
     for step in steps:
-        marks = build.array(f"reach{step}")
+        marks = build.array(name := f"{view.prefix}reach{step}")
         tasks = [
-            Task.single(f"reach{step}-{index}", _mark, csr, blocks, depths, step, marks, index)
+            Task.single(f"{name}-{index}", _mark, csr, blocks, depths, step, marks, index)
             for index, blocks in enumerate(groups)
         ]
-        yield Phase(f"finding the rows {step} from a target", tasks, sizing.reach_memory)
+        yield Phase(f"finding the rows {step} from a target", tasks, view.sizing.reach_memory)
         _deepen(depths, step, marks)
+    return depths
 
 
 def _mark(

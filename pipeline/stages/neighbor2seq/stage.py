@@ -7,17 +7,19 @@ from pipeline.engine.arrays import ceil_div
 from pipeline.engine.builds import Build, Outcome
 from pipeline.engine.bundles import BLOCKS_PER_UNIT, BundleWriter
 from pipeline.engine.stage import Estimate, Inputs, Phases
-from pipeline.stages.base import Context, GraphStage
+from pipeline.stages.base import GraphStage, training_inputs
 from pipeline.stages.csr import effective_settings, most_entries
 from pipeline.stages.geometry import Geometry
-from pipeline.stages.ingest import ingested_shape
-from pipeline.stages.neighbor2seq.bundle import hop_arrays
+from pipeline.stages.ingest.in_place import ingested_features
+from pipeline.stages.ingest.writing import ingested_shape
+from pipeline.stages.neighbor2seq.bundle import bundle_arrays
 from pipeline.stages.neighbor2seq.propagation import Propagation
-from pipeline.stages.neighbor2seq.reach import UNREACHED, find_depths, reach_steps
+from pipeline.stages.neighbor2seq.reach import find_depths, reach_steps
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 from pipeline.stages.neighbor2seq.sizing import Sizing
+from pipeline.stages.neighbor2seq.view import View
 from pipeline.stages.stored_csr import MAX_BLOCK_GROUPS, StoredCsr
-from pipeline.stages.targets import Targets
+from pipeline.stages.targets import Targets, describe_task, id_table, target_fingerprints
 
 CORE_SECONDS_PER_ENTRY = 6e-9  # For each slab and hop.
 CORE_SECONDS_PER_ENTRY_COLUMN = 0.25e-9
@@ -28,22 +30,20 @@ class Neighbor2Seq(GraphStage):
     name = "neighbor2seq"
     format_version = 1
     bundle_kind = "hops"
+    settings_type = Neighbor2SeqSettings
     settings: Neighbor2SeqSettings
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self.settings = context.config.section(self.name, Neighbor2SeqSettings)
-
     def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
-        ingested = inputs["ingest"].outcome.outputs
+        # The training graph follows from these.
         return {
             "the graph": inputs["csr"].outcome.outputs["graph"],
-            **{f"the {name}": ingested[name] for name in ("features", "labels", "split")},
+            "the features": inputs["ingest"].outcome.outputs["features"],
+            **target_fingerprints(inputs["ingest"]),
         }
 
     def estimate(self) -> Estimate:
         """Takes every row to be needed, but in the last hop."""
-        shape, hops = self.context.dataset.shape, self.settings.hops
+        shape, hops = self.context.shape, self.settings.hops
         geometry = self.geometry(shape)
         entries = most_entries(geometry, effective_settings(self.context))
         block_entries = min(geometry.csr_block_entries, entries)
@@ -72,27 +72,48 @@ class Neighbor2Seq(GraphStage):
         )
 
     def phases(self, build: Build, inputs: Inputs) -> Phases:
-        ingest, csr, hops = inputs["ingest"], StoredCsr.of(inputs["csr"]), self.settings.hops
-        geometry, features = self.geometry(ingested_shape(ingest)), ingest.array("features")
-        largest = (int(np.diff(starts).max()) for starts in (csr.row_starts, csr.entry_starts))
-        sizing = Sizing(geometry, self.settings, *largest)
-        targets = Targets(ingest, self.name, self.settings.rows)
-        build.expect_units(self._units(geometry, len(csr.blocks), targets.total))
-
-        depths = np.where(targets.mask, np.uint8(0), np.uint8(UNREACHED))
-        steps = reach_steps(hops, targets.total, len(depths))
-        yield from find_depths(build, csr, depths, steps, sizing)
-        yield from Propagation(build, csr, features, depths, sizing).phases(self.context.budget)
+        views, ingest = self._views(inputs), inputs["ingest"]
+        ids = id_table([view.in_whole_graph for view in views])
+        build.expect_units(
+            len(ids)
+            + sum(self._units(v.sizing.geometry, len(v.csr.blocks), v.targets.total) for v in views)
+        )
+        for view in views:
+            depths = yield from find_depths(build, view)
+            yield from Propagation(build, view, depths).phases(self.context.budget)
 
         assert self.bundle_path is not None
-        bundle = BundleWriter(self.bundle_path, build, sizing.bundle_memory)
+        bundle = BundleWriter(self.bundle_path, build, views[-1].sizing.bundle_memory)
         if not bundle.is_published():
-            arrays = targets.node_arrays(csr) | hop_arrays(build, csr, features, targets, hops)
-            yield bundle.write(arrays, reads=[build.array(name) for name in _target_arrays(build)])
+            reads = [build.array(name) for name in _target_arrays(build)]
+            yield bundle.write(bundle_arrays(build, views), ids, reads)
+            task = describe_task(ingest, trained_on=views[0].targets.ingest)
             settings = self.bundle_settings(build, inputs)
-            bundle.publish(kind=self.bundle_kind, settings=settings, **targets.describe_task())
-        facts = {"targets": targets.total, "hops": hops, "operator": self.settings.operator}
+            bundle.publish(kind=self.bundle_kind, settings=settings, **task)
+        facts = {
+            "targets": sum(view.targets.total for view in views),
+            "hops": self.settings.hops,
+            "operator": self.settings.operator,
+        }
         return Outcome(outputs={"hops": build.fingerprint}, facts=facts)
+
+    def _views(self, inputs: Inputs) -> list[View]:
+        def view(prefix: str, builds: Inputs, own: Targets, in_whole_graph: Targets) -> View:
+            csr, geometry = StoredCsr.of(builds["csr"]), self.geometry(ingested_shape(own.ingest))
+            largest = (int(np.diff(starts).max()) for starts in (csr.row_starts, csr.entry_starts))
+            features = ingested_features(self.context.dataset, own.ingest)
+            sizing = Sizing(geometry, self.settings, *largest)
+            return View(prefix, csr, features, own, in_whole_graph, sizing)
+
+        targets = Targets.chosen(inputs["ingest"], self.name, self.settings.rows)
+        if not self.is_inductive:
+            return [view("", inputs, targets, targets)]
+        own, train = training_inputs(inputs), Targets.training(inputs["ingest"])
+        others = Targets(inputs["ingest"], targets.mask & ~train.mask)
+        return [
+            view("train-", own, Targets.every_node(own["ingest"]), train),
+            view("", inputs, others, others),
+        ]
 
     def tidy(self, build: Build, inputs: Inputs) -> None:
         build.free(_target_arrays(build), self.store_settings.keep_bytes)
@@ -108,9 +129,9 @@ class Neighbor2Seq(GraphStage):
             self.settings.hops,
             reach_steps(self.settings.hops, targets, geometry.shape.nodes),
         )
-        # The bundle: later hops, mass, nodes and degrees; then the arrays that ingest cut up.
-        bundle_blocks = [blocks] * (hops + 3)
-        bundle_blocks += [geometry.features.blocks, geometry.labels.blocks, geometry.split.blocks]
+        # The bundle: later hops, mass and degrees; then what follows ingest's blocks.
+        bundle_blocks = [blocks] * (hops + 2) + [geometry.labels.blocks] * 2
+        bundle_blocks += [geometry.features.blocks, geometry.split.blocks]
         return (
             len(steps) * ceil_div(blocks, ceil_div(blocks, MAX_BLOCK_GROUPS))
             + hops * (geometry.features.lanes + 1) * blocks

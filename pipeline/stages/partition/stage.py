@@ -13,7 +13,6 @@ from pipeline.engine.builds import Build, Outcome, Receipt
 from pipeline.engine.stage import Estimate, Inputs, Phase, Phases, Task
 from pipeline.kernels.csr import Indices
 from pipeline.kernels.partition import relabel
-from pipeline.stages.base import Context
 from pipeline.stages.partition.labelling import Labelling, Result, count_labels, pass_memory
 from pipeline.stages.partition.multilevel import EXPECTED_PASSES, cluster_graph_memory, multilevel
 from pipeline.stages.stored_csr import StoredCsr
@@ -46,11 +45,8 @@ def read_parts(partition: Build) -> Indices:
 class Partition(UndirectedStage):
     name = "partition"
     format_version = 1
+    settings_type = PartitionSettings
     settings: PartitionSettings
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self.settings = context.config.section(self.name, PartitionSettings)
 
     def identity_settings(self) -> dict[str, Any]:
         return super().identity_settings() | {"partition.parts": self.settings.parts or "auto"}

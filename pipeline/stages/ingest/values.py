@@ -3,6 +3,7 @@
 Each function takes a block of a table and the block's first row, so that an error has its place.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,16 +53,21 @@ def known_nodes(
     )
 
 
-def finite_features(table: Table, start: int, values: NDArray[Any]) -> NDArray[np.float32]:
+def finite_features(
+    table: Table, start: int, values: NDArray[Any], names: Sequence[str] | None
+) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
         features = values.astype(np.float32, copy=False)
     # Both are NaN if any value is, and neither needs a temporary array.
     if not (np.isfinite(features.min()) and np.isfinite(features.max())):
         row, column = _first(~np.isfinite(features))
+        feature = f"node {start + row}'s feature in column {column} (counting from 0)"
+        advice = "Features must be finite numbers that fit float32."
+        if np.isnan(values[row, column]):
+            advice = "To fill missing values, add --set ingest.missing_features=mean, or a number."
         raise InputError(
-            f"{table.place(start + row)}: node {start + row}'s feature in column {column} "
-            f"(counting from 0) is {_show(values[row, column])}. Features must be finite numbers "
-            "that fit float32."
+            f"{table.place(start + row)}: {f'the feature {names[column]!r}' if names else feature} "
+            f"is {_show(values[row, column])}. {advice}"
         )
     return features
 

@@ -1,0 +1,13 @@
+"""Users' text, and lists of it, in messages."""
+
+from collections.abc import Sequence
+
+
+def show(text: str) -> str:
+    """Quoted, short, and with no control characters."""
+    return repr(text[:60] + ("..." if len(text) > 60 else ""))
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,50 @@
+"""`pipeline datasets`: the known datasets, and all that are under the root."""
+
+from pathlib import Path
+from typing import Any
+
+from hopmill.layout import DatasetFolder
+from pipeline.catalog import KNOWN_DATASETS
+from pipeline.dataset import read_dataset_record
+from pipeline.download import is_downloaded
+
+
+def datasets(root: Path) -> dict[str, Any]:
+    found: dict[str, dict[str, Any]] = {}
+    for name, known in KNOWN_DATASETS.items():
+        counts = known.counts
+        found[name] = {
+            "nodes": counts.nodes,
+            "edges": counts.edges,
+            "features": counts.features,
+            "from": f"{known.layout} layout",
+            "state": "downloaded" if is_downloaded(name, root) else "not downloaded",
+            "urls": list(known.files.values()),
+        }
+    for store in sorted(root.glob("*/store")):
+        folder = DatasetFolder(store.parent)
+        if record := read_dataset_record(folder):
+            bundles = sorted(path.name for path in folder.bundles.glob("[!.]*"))
+            shape, known_fields = record.shape, found.get(folder.name, {})
+            found[folder.name] = known_fields | {
+                "nodes": shape.nodes,
+                "edges": shape.edges,
+                "features": shape.features,
+                "from": known_fields["from"] if known_fields else record.origin,
+                "state": f"bundles: {', '.join(bundles)}" if bundles else "ingested",
+            }
+    return {"datasets": found}
+
+
+def render(report: dict[str, Any]) -> str:
+    rows = [["name", "nodes", "edges", "features", "state", "from"]]
+    for name, fields in report["datasets"].items():
+        counts = (f"{fields[key]:,}" for key in rows[0][1:4])
+        rows.append([name, *counts, fields["state"], fields["from"]])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>>><<", widths, strict=True)
+        ).rstrip()
+        for row in rows
+    )

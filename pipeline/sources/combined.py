@@ -1,0 +1,72 @@
+"""Tables that are made of arrays in memory, or of other tables."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.sources.base import Table
+
+
+class ArrayTable(Table):
+    """An array that is loaded when it is first read, and then kept."""
+
+    def __init__(self, name: str, columns: int, load: Callable[[], NDArray[Any]]) -> None:
+        self.name, self.columns, self._load = name, columns, load
+
+    @classmethod
+    def of(cls, name: str, values: NDArray[Any]) -> "ArrayTable":
+        return cls(name, (*values.shape, 1)[1], lambda: values)
+
+    def read_bytes(self, rows: int) -> int:
+        return 0
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self._load()[start:stop].reshape(-1, self.columns)
+
+    def stream(self, row: int) -> str:
+        return self.name  # So that two threads do not both load it.
+
+
+class SideBySide(Table):
+    def __init__(self, name: str, tables: Sequence[Table]) -> None:
+        self.name, self._tables = name, tables
+        self.columns = sum(table.columns for table in tables)
+
+    def read_bytes(self, rows: int) -> int:
+        return sum(table.read_bytes(rows) for table in self._tables) + rows * self.columns * 8
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return np.hstack([table.read(start, stop) for table in self._tables])
+
+    def stream(self, row: int) -> str | None:
+        return self._tables[0].stream(row)
+
+
+class Stacked(Table):
+    """Tables of known lengths, one below the other."""
+
+    def __init__(self, tables: Sequence[Table], lengths: Sequence[int]) -> None:
+        self.name, self.columns = tables[0].name, tables[0].columns
+        self._tables, self._starts = tables, list(accumulate(lengths, initial=0))
+
+    def read_bytes(self, rows: int) -> int:
+        return 2 * max(table.read_bytes(rows) for table in self._tables)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return np.vstack(
+            [
+                table.read(max(start - first, 0), max(stop - first, 0))
+                for table, first in zip(self._tables, self._starts, strict=False)
+            ]
+        )
+
+    def stream(self, row: int) -> str | None:
+        return self._tables[0].stream(0)
+
+    def place(self, row: int) -> str:
+        index = bisect_right(self._starts, row) - 1
+        return self._tables[index].place(row - self._starts[index])

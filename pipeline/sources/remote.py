@@ -1,0 +1,136 @@
+"""Folders and files at an fsspec URL, read by ranges and never copied."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from hopmill.errors import HopmillError, InputError
+from pipeline.sources.archives import Bytes, ChangedFileError
+from pipeline.sources.folders import Entry, Folder
+
+WINDOW_BYTES = 1 << 22
+WINDOWS_KEPT = 16
+# The windows, and the client library: botocore is the largest.
+LIBRARY_BYTES = 2 * WINDOWS_KEPT * WINDOW_BYTES + 100_000_000
+# What the file systems call a file's version, from the most exact down.
+VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "modify", "created")
+
+
+def open_url(url: str) -> "Entry | None":
+    import fsspec
+
+    parts = urlsplit(url)
+    if parts.password or parts.query or "::" in url:
+        # The address is kept in the store and shown in messages.
+        raise InputError(
+            f"The address of a dataset on {parts.hostname} may not hold a password, a query or "
+            "`::`. Give credentials in the environment, as fsspec's documentation describes."
+        )
+    try:
+        system, path = fsspec.url_to_fs(url, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        advice = "Install the extra hopmill[s3]" if parts.scheme.startswith("s3") else error
+        raise InputError(f"{url} cannot be opened. {advice}.") from error
+    return _open(system, path.rstrip("/"), url.rstrip("/"), None)
+
+
+def parent_url(url: str) -> str:
+    return url.rstrip("/").rpartition("/")[0]
+
+
+@contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each file system raises its own client's errors.
+        cause = error.__cause__ or error
+        raise HopmillError(
+            f"{url} cannot be read: {str(cause) or type(cause).__name__}\n"
+            "Finished work is kept. Check the address and the credentials, and run it again."
+        ) from error
+
+
+def _details(system: Any, path: str, url: str) -> dict[str, Any] | None:
+    with _explained(url):
+        try:
+            return dict(system.info(path))
+        except FileNotFoundError as error:
+            # Over HTTP every failure is reported as this, with the real one as its cause.
+            if url.startswith("http") and getattr(error.__cause__, "status", None) != 404:
+                raise
+            return None
+
+
+def _open(system: Any, path: str, url: str, parent: Folder | None) -> "Entry | None":
+    if (details := _details(system, path, url)) is None:
+        return None
+    if details["type"] == "directory" or details.get("mimetype") == "text/html":
+        return RemoteFolder(system, path, url, parent)
+    return RemoteBytes(system, path, url, details)
+
+
+class RemoteFolder(Folder):
+    def __init__(self, system: Any, path: str, url: str, parent: Folder | None) -> None:
+        self._system, self._path, self.name, self._parent = system, path, url, parent
+
+    @classmethod
+    def around(cls, file: "RemoteBytes") -> "RemoteFolder":
+        """The folder of a file. A web server need not be able to list it."""
+        return cls(file.system, parent_url(file.path), parent_url(file.name), None)
+
+    @cached_property
+    def names(self) -> list[str]:
+        with _explained(self.name):
+            try:
+                paths = self._system.ls(f"{self._path}/", detail=False)
+            except FileNotFoundError:
+                return []
+        names = {path.removeprefix(self._path).strip("/") for path in paths}
+        return sorted(name for name in names if name and not set(name) & set("/?"))
+
+    def child(self, name: str) -> "Entry | None":
+        return _open(self._system, f"{self._path}/{name}", f"{self.name}/{name}", self)
+
+    @property
+    def parents(self) -> list[Folder]:
+        above = RemoteFolder(self._system, parent_url(self._path), parent_url(self.name), None)
+        return [self._parent or above]
+
+
+class RemoteBytes(Bytes):
+    sequential = False
+
+    def __init__(self, system: Any, path: str, url: str, details: dict[str, Any]) -> None:
+        if details.get("size") is None or not any(map(details.get, VERSION_KEYS)):
+            raise InputError(
+                f"{url} has no size, or no ETag or time by which to tell that it has changed. "
+                "Download it, and give its path."
+            )
+        self.system, self.path, self.name = system, path, url
+        self.size, self.origin = details["size"], _version(details)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            window, skip = divmod(offset, WINDOW_BYTES)
+            piece = memoryview(_window(self, window))[skip : skip + len(buffer)]
+            if not piece:
+                raise ChangedFileError(self.name)
+            buffer[: len(piece)] = piece
+            buffer, offset = buffer[len(piece) :], offset + len(piece)
+
+
+def _version(details: dict[str, Any]) -> str:
+    return f"{details['size']} {next(filter(None, map(details.get, VERSION_KEYS)), None)}"
+
+
+@lru_cache(WINDOWS_KEPT)
+def _window(remote: RemoteBytes, index: int) -> bytes:
+    with _explained(remote.name), remote.system.open(remote.path, cache_type="none") as file:
+        file.seek(index * WINDOW_BYTES)
+        data: bytes = file.read(min(WINDOW_BYTES, remote.size - index * WINDOW_BYTES))
+    details = _details(remote.system, remote.path, remote.name)
+    if details is None or _version(details) != remote.origin:
+        raise ChangedFileError(remote.name)
+    return data

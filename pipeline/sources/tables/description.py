@@ -1,0 +1,115 @@
+"""dataset.yaml: the files and the columns of a dataset, where they differ from the convention."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+
+from hopmill.errors import InputError
+from hopmill.settings import Settings, check_known
+from pipeline.sources.archives import Bytes
+
+MAX_DESCRIPTION_BYTES = 1 << 22
+NONE = "none"
+SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "whitespace": " ", "space": " "}
+
+# One name or several.
+Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class TableSpec(Settings):
+    """A column is given by its name or its position, from 0, or from the end if negative."""
+
+    # For a split, each split's name may stand for the files that list its nodes.
+    files: Names | dict[str, Names] | None = None
+    id: str | None = None
+    source: str | None = None
+    target: str | None = None
+    label: Names | None = None
+    split: Names | None = None
+    features: Names | None = None
+    ignore: Names = Field(default_factory=list)
+
+    separator: str | None = None
+    header: bool | None = None
+    skip_lines: int = Field(default=0, ge=0, le=1000)
+    comments: bool | None = None
+    quotes: Literal["doubled", "backslash", "none"] | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+
+    @field_validator("separator")
+    @classmethod
+    def _one_byte(cls, separator: str) -> str:
+        separator = SEPARATOR_NAMES.get(separator, separator)
+        if len(separator.encode()) != 1 or separator in '"\r\n':
+            raise ValueError("it must be one ASCII character, tab or whitespace")
+        return separator
+
+    @field_validator("encoding")
+    @classmethod
+    def _text_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode(codecs.lookup(encoding).name)
+        except LookupError:
+            raise ValueError("it must be a text encoding, such as cp1252 or utf-16") from None
+        return encoding
+
+
+class Description(Settings):
+    folder: str = "."
+    nodes: TableSpec | None = None
+    edges: TableSpec | None = None
+    features: TableSpec | None = None
+    labels: TableSpec | None = None
+    split: TableSpec | None = None
+
+    positive: str | None = None
+    unlabelled: Names | None = None
+    label_separator: str | None = Field(default=None, min_length=1)
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+
+# The keys that name columns, for each table.
+COLUMN_KEYS = {
+    "nodes": {"id", "label", "split", "features", "ignore"},
+    "edges": {"source", "target"},
+    "features": {"id", "features", "ignore"},
+    "labels": {"id", "label", "ignore"},
+    "split": {"id", "split"},
+}
+TABLES = tuple(COLUMN_KEYS)
+
+
+def read_description(file: Bytes) -> Description:
+    if file.size > MAX_DESCRIPTION_BYTES:
+        raise InputError(f"{file.name} is over 4 MiB, the limit.")
+    try:
+        # Every value stays text, or a class named 007 or yes would turn into 7 or true.
+        content = yaml.load(bytes(file.read(0, file.size)), yaml.BaseLoader) or {}
+        if not isinstance(content, dict):
+            raise InputError("It must hold `key: value` lines.")
+        for key in content:
+            check_known(key, Description.model_fields, "key")
+        tables = {name: _table(name, content[name]) for name in TABLES if name in content}
+        return Description.model_validate(content | tables)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"][:2]))
+        raise InputError(f"{file.name}: {key} is not valid. {problem['msg']}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{file.name} cannot be read as YAML: {error}") from error
+    except InputError as error:
+        raise InputError(f"{file.name}: {error}") from error
+
+
+def _table(name: str, given: Any) -> Any:
+    if not isinstance(given, Mapping) or (name == "split" and "train" in given):
+        return {"files": given}
+    foreign = set().union(*COLUMN_KEYS.values()) - COLUMN_KEYS[name]
+    known = [f"{name}.{key}" for key in TableSpec.model_fields if key not in foreign]
+    for key in given:
+        check_known(f"{name}.{key}", known, "key")
+    return given

@@ -1,0 +1,87 @@
+"""Which files make up a table."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from hopmill.errors import InputError
+from pipeline.sources.archives import Bytes
+from pipeline.sources.folders import Entry, Folder
+from pipeline.sources.tables.description import TableSpec
+
+COMPRESSIONS = {"gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "zip"}
+SUFFIXES = {"csv", "tsv", "tab", "txt", "dat", "parquet", "pq", "snappy", "npy", *COMPRESSIONS}
+NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+# Such a folder also holds files whose rows were deleted, or never committed.
+UNSAFE_FOLDERS = {
+    "_delta_log": "is a Delta table. Export it as plain Parquet",
+    ".hoodie": "is a Hudi table. Export it as plain Parquet",
+    "_temporary": "is from a Spark job that has not finished",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of a table's files."""
+
+    path: str  # From the dataset's folder.
+    file: Bytes
+    constants: Mapping[str, str | None]  # Columns that its folders' names give, as `year=2026`.
+
+
+def conventional_name(folder: Folder, table: str) -> str | None:
+    """The file or folder that is named after the table, such as edges.csv.gz or Edges/."""
+    names = [
+        name
+        for name in folder.names
+        if (words := name.lower().split("."))[0] == table and set(words[1:]) <= SUFFIXES
+    ]
+    if len(names) > 1:  # To pick one would be to ignore, in silence, an edit to the other.
+        raise InputError(
+            f"Two files in {folder.name} hold the same thing: {', '.join(names)}. Keep only one "
+            f"there, or name it in dataset.yaml as `{table}: {names[0]}`."
+        )
+    return names[0] if names else None
+
+
+def find_parts(folder: Folder, spec: TableSpec) -> tuple[list[Part], str | None]:
+    """The files in order, and the first name that matches none."""
+    assert spec.files is not None
+    groups = spec.files.items() if isinstance(spec.files, dict) else [(None, spec.files)]
+    parts: dict[tuple[str | None, str], Part] = {}
+    missing = None
+    for split, patterns in groups:
+        for pattern in patterns:
+            found = [part for match in folder.glob(pattern) for part in _parts(*match, split)]
+            found.sort(key=_in_number_order)
+            parts |= {(split, part.path): part for part in found}
+            if not found:
+                missing = missing or f"{folder.name}/{pattern} is missing, or holds no file"
+    return list(parts.values()), missing
+
+
+def _parts(path: str, entry: Entry, split: str | None) -> Iterator[Part]:
+    if isinstance(entry, Folder):
+        for name in UNSAFE_FOLDERS.keys() & entry.names:
+            raise InputError(f"{entry.name} {UNSAFE_FOLDERS[name]}.")
+        for name in filter(_is_data, entry.names):
+            yield from _parts(f"{path}/{name}", entry.require(name), split)
+    elif _is_data(path.rpartition("/")[2]):
+        pairs = (name.partition("=") for name in path.split("/")[:-1] if "=" in name)
+        constants = {
+            unquote(key): None if value == NO_VALUE else unquote(value) for key, _, value in pairs
+        }
+        yield Part(path, entry, constants | ({"split": split} if split else {}))
+
+
+def _in_number_order(part: Part) -> list[str | int]:
+    """part-2 comes before part-10, which matters where row i is node i."""
+    words = re.split("([0-9]+)", part.path)
+    return [int(word) if index % 2 else word for index, word in enumerate(words)]
+
+
+def _is_data(name: str) -> bool:
+    """Not a marker or a checksum, such as _SUCCESS or .part-0.crc."""
+    is_marker = name.startswith(".") or (name.startswith("_") and "=" not in name)
+    return not is_marker and not name.endswith((".crc", "$folder$"))

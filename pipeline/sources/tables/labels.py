@@ -1,0 +1,168 @@
+"""What the cells of a label column mean: the classes, and which of them each cell names."""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from hopmill.errors import InputError
+from hopmill.wording import show
+from pipeline.sources.tables.cells import LIST_MARK
+from pipeline.sources.tables.description import NONE, Description
+from pipeline.sources.tables.numbers import MISSING
+from trainer.bundle import NO_LABEL
+
+SEPARATORS = ";|"
+# Among numbers these mean no label. Among words they might be classes.
+DOUBTFUL = {*MISSING, "unknown", "unlabelled", "unlabeled"}
+WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,14})(?:[.,]0{1,2}|\.0+)?")
+SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{15,}e\+[0-9]{2}")  # As numpy.savetxt writes them.
+POSITIVE_WORDS = {"true", "yes", "y", "t", "positive", "pos"}
+
+Place = Callable[[str], str]  # Where a cell with this text is.
+
+
+class LabelScheme(BaseModel, frozen=True):
+    classes: list[int] | list[str]  # With two, the second is the positive one.
+    separator: str | None = None
+    has_lists: bool = False
+    is_multilabel: bool = False
+    unlabelled: list[str] = []
+
+    @property
+    def columns(self) -> int:
+        return len(self.classes) if self.is_multilabel else 1
+
+    def encode(self, cells: pa.Array) -> NDArray[Any]:
+        """(cells, columns): each one's place in `classes`, or a 0/1 column for each class."""
+        coded = cells.dictionary_encode()
+        places: dict[object, int] = {name: at for at, name in enumerate(self.classes)}
+        is_numeric = bool(self.classes) and isinstance(self.classes[0], int)
+        dtype = np.int8 if self.is_multilabel else np.int32
+        table = np.full((len(coded.dictionary), self.columns), NO_LABEL, dtype)
+        for row, cell in zip(table, coded.dictionary.to_pylist(), strict=True):
+            names = [name for name in self.names_in(cell) if name not in self.unlabelled]
+            found = [places[_whole_number(name) if is_numeric else name] for name in names]
+            if found and self.is_multilabel:
+                row[:], row[found] = 0, 1
+            elif found:
+                row[0] = found[0]
+        return np.asarray(table.take(coded.indices.to_numpy(), axis=0))
+
+    def names_in(self, cell: str) -> list[str]:
+        if cell.startswith(LIST_MARK):
+            names = cell.split(LIST_MARK)
+        elif self.has_lists and (items := _list_items(cell)) is not None:
+            names = items
+        else:
+            names = list(map(str.strip, cell.split(self.separator))) if self.separator else [cell]
+        return list(filter(None, names))
+
+
+def find_scheme(cells: Mapping[str, int], description: Description, place: Place) -> LabelScheme:
+    """`cells` counts the rows that have each text."""
+    filled = [cell for cell in cells if cell and cell.lower() not in MISSING]
+    separator = description.label_separator or _find_separator(filled)
+    reader = LabelScheme(
+        classes=[],
+        separator=None if separator == NONE else separator,
+        has_lists=separator != NONE and all(_list_items(cell) is not None for cell in filled),
+    )
+    counts: Counter[str] = Counter()
+    example: dict[str, str] = {}
+    is_multilabel = False
+    for cell, count in cells.items():
+        names = reader.names_in(cell)
+        if len(names) > 2 and {_whole_number(name) for name in names} <= {0, 1}:
+            raise InputError(
+                f"{place(cell)}: the label is a list of zeros and ones. Give a list of the node's "
+                "classes, or a 0/1 column for each class."
+            )
+        is_multilabel |= len(set(names)) > 1
+        counts.update(dict.fromkeys(names, count))
+        example |= dict.fromkeys(names, cell)
+
+    unlabelled = description.unlabelled
+    if unlabelled is None:
+        unlabelled = _find_unlabelled(counts, lambda name: place(example[name]))
+    # -1 stands for -1.0 too.
+    numbers = {_whole_number(name) for name in unlabelled} - {None}
+    unlabelled = [name for name in counts if name in unlabelled or _whole_number(name) in numbers]
+    names = [name for name in counts if name not in unlabelled]
+    is_numeric = None not in map(_whole_number, names)
+    sizes: Counter[Any] = Counter()
+    for name in names:
+        sizes[_whole_number(name) if is_numeric else name] += counts[name]
+    classes = sorted(sizes)
+    if len(classes) == 2 and not is_multilabel:
+        classes.sort(key=_positive(sizes, description.positive).__eq__)
+    update = {"classes": classes, "is_multilabel": is_multilabel, "unlabelled": sorted(unlabelled)}
+    return reader.model_copy(update=update)
+
+
+def _whole_number(name: str) -> int | None:
+    if match := WHOLE_NUMBER.fullmatch(name):
+        return int(match[1])
+    return int(float(name)) if SCIENTIFIC.fullmatch(name) and float(name).is_integer() else None
+
+
+def _list_items(cell: str) -> list[str] | None:
+    """The names in ['a', 'b'], as pandas writes a list, or in ['a' 'b'], as it writes an array."""
+    item = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,'"\[\]]+"""
+    inner = cell[1:-1]
+    if cell[:1] + cell[-1:] != "[]" or re.sub(item, "", inner).strip(", \n"):
+        return None
+    try:
+        return [ast.literal_eval(t) if t[0] in "'\"" else t for t in re.findall(item, inner)]
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _find_separator(cells: Collection[str]) -> str | None:
+    """One that joins names which also come in other cells. Otherwise it is part of a name."""
+    for separator in SEPARATORS:
+        if any(separator in cell for cell in cells):
+            names = Counter(n for cell in cells for n in set(map(str.strip, cell.split(separator))))
+            if any(count > 1 for name, count in names.items() if name):
+                return separator
+    return None
+
+
+def _find_unlabelled(names: Collection[str], place: Place) -> list[str]:
+    doubtful = [name for name in names if name.lower() in DOUBTFUL]
+    numbers = {name: _whole_number(name) for name in names if name not in doubtful}
+    values = set(numbers.values())
+    if all(name.lower() in ("true", "false") for name in numbers):
+        return doubtful
+    if None in values:
+        ambiguous = [name for name in doubtful if name != "\\N"]
+    else:
+        minus_one = [name for name, number in numbers.items() if number == NO_LABEL]
+        ambiguous = minus_one if values == {-1, 0, 1} else []
+        if len(values) > 2 and all(value is not None and value >= -1 for value in values):
+            doubtful += minus_one
+    if ambiguous:
+        name = ambiguous[0]
+        raise InputError(
+            f"{place(name)}: the label {show(name)} could be a class, or mean that there is none. "
+            f"In dataset.yaml, say `unlabelled: [{name!r}]`, or `unlabelled: []` if it is a class."
+        )
+    return doubtful
+
+
+def _positive(sizes: Mapping[Any, int], given: str | None) -> Any:
+    """The larger number, or the word for yes, or else the rarer class."""
+    if given is not None:
+        if not (matches := [name for name in sizes if str(name) == given]):
+            listed = " and ".join(show(str(name)) for name in sorted(sizes))
+            raise InputError(f"positive is {show(given)}, and the classes are {listed}.")
+        return matches[0]
+    if isinstance(min(sizes), int):
+        return max(sizes)
+    return max(sizes, key=lambda name: (name.lower() in POSITIVE_WORDS, -sizes[name], name))

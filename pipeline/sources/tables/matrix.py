@@ -1,0 +1,59 @@
+"""A .npy file as one of a user's tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pipeline.sources.archives import Bytes
+from pipeline.sources.npy import NpyTable
+from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
+
+PIECE_VALUES = 1 << 19
+PIECES_PER_RUN = 4
+
+
+@dataclass(frozen=True)
+class MatrixRows(Rows):
+    values: NDArray[Any]
+
+    def _sliced(self, rows: slice) -> dict[str, Any]:
+        return {"values": self.values[rows]}
+
+    def _column(self, position: int) -> pa.Array:
+        column = self.values[:, position]
+        return pa.array(column.astype(column.dtype.newbyteorder("=")), from_pandas=True)
+
+    def _block(self, positions: NDArray[np.int64]) -> NDArray[Any]:
+        return self.values.take(positions, axis=1)
+
+    def place(self, row: int) -> str:
+        return f"{self.file}, row {self.places[row] - 1} (counting from 0)"
+
+
+class MatrixFile(TableFile):
+    names = None
+
+    def __init__(self, source: Bytes, holds_edges: bool) -> None:
+        self.name, self._table = source.name, NpyTable(source)
+        if holds_edges and self._table.rows == 2 and self._table.columns != 2:
+            self._table = NpyTable(source, transposed=True)
+        self.width = self._table.columns
+        self._piece_rows = max(PIECE_VALUES // max(self.width, 1), 1)
+        self.reader_bytes = 3 * self._table.read_bytes(self._piece_rows)
+
+    def pieces(self, run: Run | None, positions: Sequence[int]) -> Iterator[Rows]:
+        for start in range(run.position if run else 0, self._table.rows, self._piece_rows):
+            values = self._table.read(start, start + self._piece_rows)
+            yield MatrixRows(self.name, np.arange(start + 1, start + 1 + len(values)), values)
+
+    def scan(self) -> Scan:
+        rows = self._table.rows
+        size = max(rows, 1) if self._table.stream(0) else PIECES_PER_RUN * self._piece_rows
+        return Scan([Run(at, at + 1, min(size, rows - at)) for at in range(0, rows, size)])
+
+    def estimate_rows(self) -> float:
+        return self._table.rows

@@ -1,0 +1,53 @@
+"""Lets Zarr read an array from our own files, which know when they have changed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import zarr
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, SuffixByteRequest
+from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
+from zarr.storage import MemoryStore
+
+from pipeline.sources.archives import Bytes
+
+CHUNKS_AT_ONCE = 2
+
+
+class _FilesStore(MemoryStore):
+    def __init__(self, files: Mapping[str, Bytes]) -> None:
+        super().__init__(read_only=True)
+        self._files = files
+
+    def get_sync(
+        self,
+        key: str,
+        *,
+        prototype: BufferPrototype | None = None,
+        byte_range: ByteRequest | None = None,
+    ) -> Buffer | None:
+        if (file := self._files.get(key)) is None:
+            return None
+        start, stop = 0, file.size
+        match byte_range:
+            case RangeByteRequest():
+                start, stop = byte_range.start, byte_range.end
+            case OffsetByteRequest():
+                start = byte_range.offset
+            case SuffixByteRequest():
+                start = max(stop - byte_range.suffix, 0)
+        return (prototype or default_buffer_prototype()).buffer.from_bytes(
+            file.read(start, stop - start)
+        )
+
+    async def get(
+        self,
+        key: str,
+        prototype: BufferPrototype | None = None,
+        byte_range: ByteRequest | None = None,
+    ) -> Buffer | None:
+        return self.get_sync(key, prototype=prototype, byte_range=byte_range)
+
+
+def open_array(files: Mapping[str, Bytes]) -> Any:
+    zarr.config.set({"async.concurrency": CHUNKS_AT_ONCE})
+    return zarr.open_array(_FilesStore(files), mode="r")

@@ -1,0 +1,43 @@
+"""A source's table, cut as the array that it will fill is."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from hopmill.errors import InputError
+from pipeline.engine.arrays import ArrayLayout
+from pipeline.engine.builds import Receipt
+from pipeline.engine.stage import Task
+from pipeline.sources.base import RawGraph, Table
+
+
+def block_tasks(
+    name: str,
+    stream_of: Callable[[int], str | None] | None,
+    layout: ArrayLayout,
+    run: Callable[[str, int], Receipt],
+) -> list[Task]:
+    """A table of no rows gets a unit too, which checks that it has none."""
+    tasks = []
+    for block in range(max(layout.blocks, 1)):
+        stream = stream_of and stream_of(layout.bounds(block)[0])
+        task = Task.single(f"{name}-{block}", run, block)
+        tasks.append(replace(task, stream=f"{name} {stream}") if stream else task)
+    return tasks
+
+
+def read_block(graph: RawGraph, table: Table, layout: ArrayLayout, block: int) -> NDArray[Any]:
+    (start, stop), rows = layout.bounds(block), layout.rows
+    # One row more than there should be shows a table that is too long.
+    values = table.read(start, stop + (stop == rows))
+    if start + len(values) != stop:
+        problem = (
+            f"{table.place(rows)} is one too many"
+            if start + len(values) > stop
+            else f"{table.name} ends after {start + len(values):,} rows"
+        )
+        noun = "edges" if table is graph.edges else "nodes"
+        raise InputError(f"{problem}: {graph.counts_from} give {rows:,} {noun}.")
+    return values

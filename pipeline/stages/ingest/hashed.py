@@ -1,0 +1,50 @@
+"""What a node gets from a seeded hash of its id, and so keeps in the next export."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.kernels.ids import Hashes, fill_uniform, hash_ids
+from pipeline.sources.base import Table
+
+_SPLIT, _FEATURES = range(2)
+
+IdHashes = Callable[[int, int], Hashes]  # Of nodes start to stop.
+
+
+def number_hashes(start: int, stop: int) -> Hashes:
+    """For nodes that have no ids: their numbers, written in digits, stand for them."""
+    digits = np.arange(start, stop).astype("S")
+    offsets = np.concatenate([[0], np.strings.str_len(digits).cumsum()]).astype(np.int32)
+    text, hashes = digits.view(np.uint8), np.empty((len(digits), 2), np.uint64)
+    hash_ids(offsets, text[text > 0], False, hashes)
+    return hashes
+
+
+def split_draws(hashes: Hashes, seed: int) -> NDArray[np.float32]:
+    draws = np.empty((len(hashes), 1), np.float32)
+    fill_uniform(hashes, seed, _SPLIT, draws)
+    return draws[:, 0]
+
+
+class RandomFeatures(Table):
+    """Uniform, with a mean of 0 and a variance of 1."""
+
+    name = "the random features"
+
+    def __init__(self, id_hashes: IdHashes, nodes: int, columns: int, seed: int) -> None:
+        self._id_hashes, self._nodes, self.columns, self._seed = id_hashes, nodes, columns, seed
+        # With the seed in the names, a model refuses features from another.
+        self.names = [f"random{seed}[{column}]" for column in range(columns)]
+
+    def read_bytes(self, rows: int) -> int:
+        return rows * (4 * self.columns + 100)
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        hashes = self._id_hashes(start, min(stop, self._nodes))
+        values = np.empty((len(hashes), self.columns), np.float32)
+        fill_uniform(hashes, self._seed, _FEATURES, values)
+        values -= np.float32(0.5)
+        values *= np.float32(12**0.5)
+        return values

@@ -1,0 +1,87 @@
+"""Each node's split: from lists of nodes, from a column, or made from the ids."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hopmill.errors import InputError
+from pipeline.engine.arrays import StoredArray
+from pipeline.engine.builds import Receipt
+from pipeline.sources.base import RawGraph, Table
+from pipeline.stages.ingest import values as raw_values
+from pipeline.stages.ingest.hashed import IdHashes, split_draws
+from pipeline.stages.ingest.settings import IngestSettings
+from trainer.bundle import Split
+
+BLOCK_ROWS = 1 << 18
+Codes = NDArray[np.int8]
+
+
+def split_bytes(graph: RawGraph | None, nodes: int) -> int:
+    given = graph.split if graph else None
+    tables = given.values() if isinstance(given, Mapping) else filter(None, [given])
+    rows = min(BLOCK_ROWS, nodes + 1)
+    return 2 * nodes + max((table.read_bytes(rows) for table in tables), default=0) + 100 * rows
+
+
+def write_split(
+    unit: str, graph: RawGraph, id_hashes: IdHashes, settings: IngestSettings, array: StoredArray
+) -> Receipt:
+    codes, made = np.zeros(graph.shape.nodes, np.int8), None
+    if isinstance(graph.split, Mapping):
+        _fill_from_lists(graph.split, codes)
+    elif graph.split is None:
+        codes[:], made = Split.TRAIN, "all"
+        _draw(codes, id_hashes, settings.seed, settings.valid_share, settings.test_share)
+    else:
+        _fill_from_column(graph.split, codes)
+        if graph.labels and (codes == Split.TRAIN).any() and not (codes == Split.VALID).any():
+            share, made = settings.valid_share / (1 - settings.test_share), "valid"
+            _draw(codes, id_hashes, settings.seed, share, 0)
+    sizes = {split.name.lower(): int(np.count_nonzero(codes == split)) for split in list(Split)[1:]}
+    return Receipt(unit=unit, chunks=array.write(0, codes), result=sizes | {"made": made})
+
+
+def _fill_from_lists(lists: Mapping[Split, Table], codes: Codes) -> None:
+    for split, table in lists.items():
+        start = 0
+        while len(values := table.read(start, start + BLOCK_ROWS)):
+            nodes = raw_values.known_nodes(table, start, values, len(codes))[:, 0].astype(int)
+            repeated = np.ones(len(nodes), bool)
+            repeated[np.unique(nodes, return_index=True)[1]] = False
+            if (repeated := repeated | (codes[nodes] != Split.NONE)).any():
+                node = nodes[row := int(repeated.argmax())]
+                other = lists[Split(codes[node] or split)]
+                raise InputError(
+                    f"{table.place(start + row)}: node {node} is already in {other.name}. "
+                    "Splits must not overlap, and must list a node only once."
+                )
+            codes[nodes] = split
+            start += len(nodes)
+            if len(nodes) < BLOCK_ROWS:
+                break
+
+
+def _fill_from_column(table: Table, codes: Codes) -> None:
+    if table.columns != 1:
+        raise InputError(f"{table.name} must have one column, and has {table.columns}.")
+    for start in range(0, len(codes), BLOCK_ROWS):
+        values = np.nan_to_num(table.read(start, start + BLOCK_ROWS)[:, 0])
+        if not (is_code := np.isin(values, list(Split))).all():
+            row = int(is_code.argmin())
+            raise InputError(
+                f"{table.place(start + row)}: the split is {values[row]:g}, and must be 0 for "
+                "none, 1 for train, 2 for valid or 3 for test."
+            )
+        codes[start : start + BLOCK_ROWS] = values
+
+
+def _draw(codes: Codes, id_hashes: IdHashes, seed: int, valid: float, test: float) -> None:
+    """Move these shares of the training nodes to the other splits."""
+    for start in range(0, len(codes), BLOCK_ROWS):
+        block = codes[start : start + BLOCK_ROWS]
+        draws = split_draws(id_hashes(start, start + len(block)), seed)
+        is_train = block == Split.TRAIN
+        block[is_train & (draws < test + valid)] = Split.VALID
+        block[is_train & (draws < test)] = Split.TEST

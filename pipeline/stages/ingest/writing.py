@@ -1,0 +1,204 @@
+"""Stores a graph of numbered nodes, wherever it comes from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+
+import numpy as np
+
+from hopmill.errors import InputError
+from pipeline.engine.arrays import ArrayLayout, StoredArray
+from pipeline.engine.budget import Memory
+from pipeline.engine.builds import Build, Outcome, Receipt
+from pipeline.engine.records import fingerprint
+from pipeline.engine.stage import Estimate, Phase, Phases, Task
+from pipeline.kernels.csr import MAX_NODES
+from pipeline.sources.base import GraphShape, RawGraph, Table
+from pipeline.stages.geometry import Geometry
+from pipeline.stages.ingest import values as raw_values
+from pipeline.stages.ingest.blocks import block_tasks, read_block
+from pipeline.stages.ingest.features import FeatureWriter
+from pipeline.stages.ingest.hashed import IdHashes, number_hashes
+from pipeline.stages.ingest.settings import IngestSettings
+from pipeline.stages.ingest.split import split_bytes, write_split
+from trainer.bundle import NO_LABEL
+
+MAX_COLUMNS = 100_000
+CORE_SECONDS_PER_BYTE = 4e-9
+DROP_ADVICE = "Fix the edge or, to leave such edges out, add --set ingest.unknown_endpoints=drop."
+
+
+def ingested_shape(ingest: Build) -> GraphShape:
+    return GraphShape(**ingest.outcome.facts["shape"])
+
+
+def check_limits(shape: GraphShape) -> None:
+    limits = {"nodes": MAX_NODES, "features": MAX_COLUMNS, "label_columns": MAX_COLUMNS}
+    for name, limit in limits.items():
+        if not 1 <= (count := getattr(shape, name)) <= limit:
+            raise InputError(
+                f"The graph has {count:,} {name.replace('_', ' ')}; it may have 1 to {limit:,}."
+            )
+
+
+def layouts(geometry: Geometry) -> dict[str, ArrayLayout]:
+    return {
+        "edges": geometry.edges,
+        "features": geometry.features,
+        "labels": geometry.labels,
+        "split": geometry.split,
+    }
+
+
+def estimate_writing(
+    geometry: Geometry, settings: IngestSettings, graph: RawGraph | None, in_place: bool = False
+) -> Estimate:
+    check_limits(geometry.shape)
+    sizes = {name: layout.size_bytes for name, layout in layouts(geometry).items()}
+    disk_bytes = sum(sizes.values()) - in_place * sizes["features"]
+    return Estimate(
+        units=sum(layout.blocks for layout in layouts(geometry).values()),
+        memory=[writing_memory(geometry, settings, graph)],
+        peak_disk_bytes=disk_bytes,
+        final_disk_bytes=disk_bytes,
+        core_seconds=sum(sizes.values()) * CORE_SECONDS_PER_BYTE,
+    )
+
+
+def writing_memory(geometry: Geometry, settings: IngestSettings, graph: RawGraph | None) -> Memory:
+    """A block as it is read, its converted copy, and the masks of the checks."""
+
+    def block_bytes(layout: ArrayLayout, tables: Sequence[Table], bytes_per_value: int) -> int:
+        values = layout.block_rows * (layout.columns or 1)
+        read_bytes = sum(table.read_bytes(layout.block_rows + 1) for table in tables)
+        return (read_bytes if tables else values * 8) + values * bytes_per_value
+
+    nodes, is_filled = geometry.shape.nodes, settings.missing_features != "error"
+    task_bytes = max(
+        block_bytes(geometry.edges, [graph.edges] if graph else [], 14),
+        block_bytes(geometry.features, graph.features if graph else [], 9 + 12 * is_filled)
+        + nodes * is_filled,
+        block_bytes(geometry.labels, [graph.labels] if graph and graph.labels else [], 20),
+        split_bytes(graph, nodes),
+    )
+    return Memory(
+        (graph.held_bytes if graph else 0) + 16 * nodes * settings.edge_counts, task_bytes
+    )
+
+
+class GraphWriter:
+    def __init__(
+        self,
+        build: Build,
+        graph: RawGraph,
+        geometry: Geometry,
+        settings: IngestSettings,
+        id_hashes: IdHashes = number_hashes,
+    ) -> None:
+        check_limits(geometry.shape)
+        if graph.features and not graph.shape.features:
+            raise InputError(f"{graph.features[0].name} has 0 features.")
+        self._build, self._graph, self._geometry = build, graph, geometry
+        self._settings, self._id_hashes = settings, id_hashes
+        build.declare(layouts(geometry))
+
+    def phases(
+        self,
+        reads: Sequence[StoredArray] = (),
+        in_place: StoredArray | None = None,
+    ) -> Phases:
+        """`reads` are the arrays behind the graph's edges, if it has any."""
+        build, graph, settings = self._build, self._graph, self._settings
+        memory = writing_memory(self._geometry, settings, graph)
+        features = FeatureWriter(build, graph, self._id_hashes, settings)
+        split, label_stream = build.array("split"), graph.labels.stream if graph.labels else None
+        # The quick tables go first, so that a mistake in them does not wait for the slow ones.
+        quick = [
+            Task.single("split", write_split, graph, self._id_hashes, settings, split),
+            *block_tasks("labels", label_stream, self._geometry.labels, self._write_labels),
+        ]
+        edges = block_tasks("edges", graph.edges.stream, self._geometry.edges, self._write_edges)
+        rest = features.tasks(in_place or build.array("features"))
+        rest += [Task.single(f"check-{name}", _check, run) for name, run in graph.checks.items()]
+        build.expect_units(build.planned_units + len(quick) + len(edges) + len(rest))
+
+        yield Phase("labels and split", quick, memory)
+        yield from features.find_fill(memory)
+        if settings.edge_counts:
+            yield Phase("edges", edges, memory, reads)
+            yield Phase("features", rest, memory, [build.array("edges")], [features.count_edges])
+        else:
+            yield Phase("features and edges", edges + rest, memory, reads)
+        return self._outcome(features.names, in_place is not None)
+
+    def _outcome(self, feature_names: list[str], in_place: bool) -> Outcome:
+        build, shape = self._build, self._geometry.shape
+        split = build.receipts["split"].result
+        sizes = {name: split[name] for name in ("train", "valid", "test")}
+        label_values = self._label_values()
+        classes = label_values if self._graph.classes is None else self._graph.classes
+        meanings = {"features": feature_names, "labels": classes}
+        return Outcome(
+            outputs={
+                name: fingerprint(
+                    [
+                        shape.nodes,
+                        layout.model_dump(),
+                        build.array(name).checksums(),
+                        meanings.get(name),
+                    ]
+                )
+                for name, layout in layouts(self._geometry).items()
+            },
+            facts={
+                "shape": asdict(shape) | {"targets": sum(sizes.values())},
+                "given_features": self._graph.shape.features,
+                "feature_names": feature_names,
+                "binary_features": not build.total("real_valued"),
+                "filled_values": build.total("filled"),
+                "in_place": in_place,
+                "classes": classes,
+                "label_values": label_values,
+                "unlabelled_nodes": build.total("unlabelled"),
+                "dropped_edges": build.total("dropped"),
+                "made_split": split["made"],
+                **sizes,
+            },
+        )
+
+    def _label_values(self) -> list[int]:
+        """0 to the largest label. But any two labels, such as 1 and 2, are just two classes."""
+        if self._graph.classes is not None:
+            return list(range(len(self._graph.classes)))
+        if (columns := self._geometry.shape.label_columns) > 1:
+            return list(range(columns))
+        results = (receipt.result for receipt in self._build.receipts.values())
+        seen = {label for result in results for label in result.get("largest_labels", ())}
+        return sorted(seen) if len(seen) == 2 else list(range(max(seen, default=-1) + 1))
+
+    def _write_edges(self, unit: str, block: int) -> Receipt:
+        array, table, nodes = self._build.array("edges"), self._graph.edges, self._graph.shape.nodes
+        values = read_block(self._graph, table, array.layout, block)
+        drop, (start, _) = self._settings.unknown_endpoints == "drop", array.layout.bounds(block)
+        edges = raw_values.known_nodes(table, start, values, nodes, drop, f" {DROP_ADVICE}")
+        dropped = len(values) - len(edges)
+        return Receipt(unit=unit, chunks=array.write(block, edges), result={"dropped": dropped})
+
+    def _write_labels(self, unit: str, block: int) -> Receipt:
+        array, table = self._build.array("labels"), self._graph.labels
+        start, stop = array.layout.bounds(block)
+        if table is None:
+            labels = np.full(stop - start, NO_LABEL)
+        else:
+            convert = raw_values.class_labels if table.columns == 1 else raw_values.multiple_labels
+            labels = convert(table, start, read_block(self._graph, table, array.layout, block))
+        result = {
+            "unlabelled": int(np.count_nonzero(labels == NO_LABEL)) // (array.layout.columns or 1),
+            # The largest three tell both how many classes there are, and whether only two.
+            "largest_labels": np.unique(labels[labels != NO_LABEL])[-3:].tolist(),
+        }
+        return Receipt(unit=unit, chunks=array.write(block, labels), result=result)
+
+
+def _check(unit: str, check: Callable[[], None]) -> Receipt:
+    check()
+    return Receipt(unit=unit)
