@@ -1,4 +1,4 @@
-"""Text as people save it gives the clean file's graph, or an error with its file, line and cause."""
+"""Text as people save it gives the clean file's graph, or an error with file, line and cause."""
 
 import csv
 import gzip

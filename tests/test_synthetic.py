@@ -9,7 +9,7 @@ from tests.support.oracle import adjacency, transition
 
 def tables(dataset):
     graph = SyntheticSource(dataset).graph
-    return [graph.edges, graph.features, graph.labels, *graph.splits.values()]
+    return [graph.edges, *graph.features, graph.labels, *graph.split.values()]
 
 
 def whole(table):
@@ -45,7 +45,7 @@ def test_the_split_holds_each_target_once_and_only_targets_have_labels(nodes):
 def test_a_preset_has_its_datasets_counts():
     graph = SyntheticSource("synthetic:papers100M,features=16").graph
     assert (graph.shape.nodes, graph.shape.edges) == (111_059_956, 1_615_685_872)
-    assert [table.rows for table in graph.splits.values()] == [1_207_179, 125_265, 214_338]
+    assert [table.rows for table in graph.split.values()] == [1_207_179, 125_265, 214_338]
     last = graph.edges.read(graph.shape.edges - 1000, graph.shape.edges + 5)
     assert len(last) == 1000
     assert 10**8 < last.max() < graph.shape.nodes

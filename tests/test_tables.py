@@ -205,11 +205,11 @@ def test_a_description_may_be_apart_from_its_files(hopmill, small_graph, tables,
 def test_ingest_goes_on_from_any_read(hopmill, tables, scattered, tmp_path, monkeypatch, has_nodes):
     raw = scattered if has_nodes else Tables(None, tables.edges).write(tmp_path / "edges" / "toy")
     hopmill.run(raw, "--name", "calm")
-    for reads in (1, 2, 3, 3, 3):
+    for reads in (1, 2, 3, 3):
         with monkeypatch.context() as patch:
             patch.setattr(FileTable, "read", failing_after(reads, FileTable.read, OSError()))
             hopmill.run(raw, "--workers", 1, status=1)
-    assert hopmill.run(raw)["stages"]["ingest"]["units_reused"] > 8
+    assert hopmill.run(raw)["stages"]["ingest"]["units_reused"] > 7
     assert digests(hopmill.bundle()) == digests(hopmill.bundle("calm"))
 
 

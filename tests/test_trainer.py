@@ -176,7 +176,7 @@ def test_a_run_is_applied_only_to_a_bundle_that_suits_it(ready, raw, tmp_path):
     for dataset, chosen, message in [
         (raw, {"neighbor2seq.operator": "mean"}, "neighbor2seq.operator is mean, not walk"),
         (raw, {"neighbor2seq.hops": 2}, "the model reads 3"),
-        (narrow, {}, "39 features and the model 40"),
+        (narrow, {}, "lacks the features 'x39'"),
     ]:
         bundle = ready.run(dataset, settings=chosen)["bundles"]["hops"]
         assert message in ready.trainer("evaluate", "--bundle", bundle, status=2)

@@ -59,7 +59,7 @@ class SyntheticSource(ArraySource):
         check_known(name, PRESETS, "synthetic graph")
         self._preset = preset = PRESETS[name]
         given, counts = parse_assignments(assignments), vars(preset) | {"targets": preset.targets}
-        del counts["split_sizes"]
+        del counts["split_sizes"], counts["is_multilabel"]
         # Another number of nodes keeps the mean degree and the share of targets.
         nodes = validate(SyntheticSpec, counts | given).nodes
         scaled = {key: -(-counts[key] * nodes // preset.nodes) for key in ("edges", "targets")}

@@ -49,9 +49,11 @@ class HeadFinder:
         if self._spec.header is False or not self._content:
             return self._without_header(titles=[])
         top = self._content[:MAX_TITLE_LINES]
-        for rank, record in enumerate(top):
-            if self._has_known_names(self._records.cells(record)) and self._is_full(record):
-                return self._with_header(record, titles=top[:rank])
+        if named := [
+            record for record in top if self._has_known_names(self._records.cells(record))
+        ]:
+            header = next(filter(self._is_full, named), named[0])
+            return self._with_header(header, titles=top[: top.index(header)])
         if self._spec.header is None and (head := self._commented_header()):
             return head
 

@@ -60,7 +60,12 @@ class NumberColumn:
         kind, cells = sample.type, sample.drop_null()
         if is_list(kind) and _is_number(kind.value_type):
             lengths = [length for length in pc.list_value_length(cells).to_pylist() if length]
-            return cls(index, name, lengths[0]) if lengths else None
+            if not lengths:
+                raise InputError(
+                    f"The first rows have no list in the column {show(name)}, so its length is "
+                    "unknown. Put a row that has one first, or list it under `ignore`."
+                )
+            return cls(index, name, lengths[0])
         if not is_text(kind):
             return cls(index, name) if _is_number(kind) else None
         spread = cells[:: max(len(cells) // MAX_TYPING_CELLS, 1)].to_pylist()

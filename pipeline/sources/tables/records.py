@@ -98,11 +98,10 @@ class TextStream:
     def records(self, dialect: Dialect, position: int, line: int) -> Iterator[tuple[int, Records]]:
         """Each piece from this byte and line on, with its position."""
         with self._open(position) as (stream, _):
-            rest, is_last = b"", False
-            while not is_last:
-                more = stream.read(TEXT_BYTES)
-                text, is_last = rest + more, not more
-                records = Records.split(text, dialect, is_last, line)
+            rest, upcoming = b"", stream.read(TEXT_BYTES)
+            while upcoming:
+                text, upcoming = rest + upcoming, stream.read(TEXT_BYTES)
+                records = Records.split(text, dialect, not upcoming, line)
                 self._check(text[: records.size_bytes], line)
                 yield position, records
                 rest, line = text[records.size_bytes :], records.next_line

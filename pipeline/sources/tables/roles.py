@@ -123,6 +123,8 @@ class Roles:
             nodes = 0
         features = sum(c.length or 1 for table in self.node_tables for c in table.features)
         label_columns = len(self.labels.label) if self.labels else 1
+        if not nodes:
+            raise InputError(f"{(self.nodes or self.edges).table.name} has no rows.")
         return GraphShape(nodes, edges, features, nodes, label_columns)
 
 

@@ -1,5 +1,6 @@
 """A table's files, one after another, as one sequence of rows."""
 
+import math
 import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -66,7 +67,7 @@ class FileTable:
         sampled = sorted(parts, key=lambda part: -part.file.size)[:MAX_SAMPLED_FILES]
         rows = sum(self._open(part).estimate_rows() for part in sampled)
         sizes = [sum(part.file.size for part in group) for group in (parts, sampled)]
-        return round(rows * sizes[0] / sizes[1])
+        return math.ceil(rows * sizes[0] / sizes[1])
 
     def scan(self, index: int) -> Scan:
         """Count the rows of one file, and check that it has the table's columns."""

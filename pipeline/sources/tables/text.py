@@ -150,7 +150,7 @@ class TextFile(TableFile):
                 "dataset.yaml"
             )
         else:
-            count = records.widths[record]
+            count = int(records.widths[record])
             problem = (
                 f"{text} has {count} field{'s' * (count != 1)}, and the table has {self.width}"
             )

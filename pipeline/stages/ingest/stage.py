@@ -3,6 +3,7 @@ from dataclasses import replace
 from typing import Any
 
 from hopmill.progress import say
+from pipeline.engine.arrays import ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Outcome
 from pipeline.engine.records import fingerprint
@@ -34,15 +35,15 @@ class Ingest(GraphStage):
         dataset, geometry = self.context.dataset, self.geometry(self.context.shape)
         source, shape = dataset.source, geometry.shape
         graph = source.graph if isinstance(source, ArraySource) else None
-        in_place = shape.nodes > 0 and can_stay_in_place(dataset, geometry.features, self.settings)
+        in_place = can_stay_in_place(dataset, geometry.features, self.settings)
         if not isinstance(source, TableSource):
             return estimate_writing(geometry, self.settings, graph, in_place)
 
         from pipeline.stages.ingest.id_index import index_bytes  # Only tables pay for Arrow.
-        from pipeline.stages.ingest.tables import text_task_bytes
+        from pipeline.stages.ingest.tables import text_rows, text_task_bytes
 
-        # That there are no rows is for the reading to say, with the file's name.
-        geometry = self.geometry(replace(shape, nodes=max(shape.nodes, 1)))
+        listing_rows = shape.nodes if source.roles.nodes else shape.edges
+        text_units = ceil_div(listing_rows, text_rows(geometry.chunk_bytes))
         writing = estimate_writing(geometry, self.settings, None)
         memory = Memory(
             writing.memory[0].shared_bytes + index_bytes(shape.nodes),
@@ -53,7 +54,7 @@ class Ingest(GraphStage):
         joined_bytes = sum(ID_BYTES + 20 + 4 * len(columns.features) for columns in joined)
         cells = 2 * shape.edges + shape.nodes * (shape.features + 2)
         return Estimate(
-            writing.units,
+            writing.units + text_units + len(source.tables) + 2,
             [memory],
             writing.peak_disk_bytes + shape.nodes * (2 * ID_BYTES + joined_bytes),
             writing.final_disk_bytes + shape.nodes * ID_BYTES,
@@ -82,6 +83,7 @@ class Ingest(GraphStage):
         chunk_bytes = self.geometry(source.shape).chunk_bytes
         may_drop = self.settings.unknown_endpoints == "drop"
         tables = TableIngest(source, build, chunk_bytes, self.context.budget, may_drop)
+        build.expect_units(self.estimate().units)
         graph = yield from tables.phases()
         geometry = self.geometry(self.settings.stored_shape(graph.shape))
         writer = GraphWriter(build, graph, geometry, self.settings, tables.nodes.hashes)

@@ -51,11 +51,11 @@ def text_task_bytes(roles: Roles, chunk_bytes: int) -> int:
         for index in columns.ends or _text_columns(columns).values():
             cells = sample.column(index) if sample else []
             row_bytes += 64 + 4 * getattr(cells, "nbytes", 0) // max(len(cells), 1)
-        most = max(most, columns.table.reader_bytes + row_bytes * _text_rows(chunk_bytes))
+        most = max(most, columns.table.reader_bytes + row_bytes * text_rows(chunk_bytes))
     return most
 
 
-def _text_rows(chunk_bytes: int) -> int:
+def text_rows(chunk_bytes: int) -> int:
     return floor_power_of_two(chunk_bytes / CHUNK_BYTES_PER_TEXT_ROW)
 
 
@@ -149,7 +149,7 @@ class TableIngest:
     def _store_text(self) -> Step:
         tasks = []
         for columns in self._roles.node_tables:
-            rows, block_rows = columns.table.rows, _text_rows(self._chunk_bytes)
+            rows, block_rows = columns.table.rows, text_rows(self._chunk_bytes)
             layout = ArrayLayout(dtype="uint8", rows=rows, block_rows=block_rows)
             for role in _text_columns(columns):
                 is_ids = columns is self._roles.nodes and role == "id"
@@ -178,7 +178,7 @@ class TableIngest:
         if not (listing or edges).table.rows:
             raise InputError(f"{(listing or edges).table.name} has no rows, so there are no nodes.")
         if listing is None:
-            found = EdgeNodes(edges, self._build, _text_rows(self._chunk_bytes), self._budget)
+            found = EdgeNodes(edges, self._build, text_rows(self._chunk_bytes), self._budget)
             yield from found.phases(self._task_bytes)
             self.nodes = found
             return

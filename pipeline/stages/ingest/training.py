@@ -93,8 +93,7 @@ class TrainingIngest(GraphStage):
 
         def own_edges(block: int) -> NDArray[Any]:
             pairs = edges.read(block)
-            inside: NDArray[np.int64] = pairs[is_train[pairs[:, 0]] & is_train[pairs[:, 1]]]
-            return numbers[inside]
+            return np.asarray(numbers[pairs[is_train[pairs[:, 0]] & is_train[pairs[:, 1]]]])
 
         def own_features(block: int) -> NDArray[Any]:
             mask = is_train[slice(*features.layout.bounds(block))]
