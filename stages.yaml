@@ -28,6 +28,7 @@ stages:
       operator: walk            # or symmetric, or mean
       self_loops: true
       rows: split               # the train, valid and test nodes; or all
+      dtype: float32            # or float16, which halves the bundle
 
   partition:
     needs: [ingest, csr]
@@ -52,6 +53,7 @@ stages:
 store:
   chunk_bytes: 16MiB            # the size that sets units and chunks; large graphs raise it
   keep_bytes: 256MB             # used data that a later run might reuse is kept up to this size
+  check_disk: true              # false: run even if the plan says that the disk is too small
 
 # What differs for a user's own tables or Zarr group, and for a known dataset. The latter are the
 # settings of the Neighbor2Seq and SEIGNN papers.

@@ -1,5 +1,6 @@
 """The options and the error handling that both commands share."""
 
+import errno
 import json
 import sys
 from pathlib import Path
@@ -9,28 +10,36 @@ import click
 
 from hopmill.errors import HopmillError
 from hopmill.progress import say
+from hopmill.stopping import STOPPED, is_stopping, stoppable
 
 
 class Commands(click.Group):
     """Turns an expected failure into a message and an exit status."""
 
+    stop_grace_s = 4.0  # For the units in flight to end, and be kept.
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except KeyboardInterrupt:
-            say("Stopped. Finished work is kept.")
-            sys.exit(1)
-        except Exception as error:
-            if (expected := self.explain(error)) is None:
-                raise
-            say(f"Error: {expected}")
-            sys.exit(expected.exit_status)
+        with stoppable(self.stop_grace_s):
+            try:
+                return super().invoke(ctx)
+            except (KeyboardInterrupt, Exception) as error:
+                # A library may have caught the interrupt, and raised something else.
+                if isinstance(error, KeyboardInterrupt) or is_stopping():
+                    say(STOPPED)
+                    sys.exit(1)
+                if (expected := self.explain(error)) is None:
+                    raise
+                say(f"Error: {expected}")
+                sys.exit(expected.exit_status)
 
     def explain(self, error: Exception) -> HopmillError | None:
         """None for what is click's to handle, as a broken pipe is, or a fault of ours."""
         if isinstance(error, OSError | MemoryError) and not isinstance(error, BrokenPipeError):
             cause = str(error) or type(error).__name__
-            return HopmillError(f"{cause}\nFinished work is kept. Fix this, and run it again.")
+            advice = "Fix this"
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                advice = "The disk or the quota is full. Make room, as `pipeline clean` does"
+            return HopmillError(f"{cause}\nFinished work is kept. {advice}, and run it again.")
         return error if isinstance(error, HopmillError) else None
 
 

@@ -5,27 +5,35 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from hopmill.errors import HopmillError
+from hopmill.errors import InputError
 from hopmill.sizes import format_bytes
 
 TEMPORARY_SUFFIX = ".tmp"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` once it is complete and on disk."""
+def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once it is complete and on disk.
+
+    Unless `durable`, the caller flushes it and its folder later, with `flush_path`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     # A unique name lets two writers of one path run at the same time.
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}")
     try:
         with temporary.open("wb") as file:
             yield file
-            flush(file)
-        rename(temporary, path)
+            if durable:
+                flush(file)
+        rename(temporary, path) if durable else temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename is None:  # A failed write does not name its file.
+            error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -41,15 +49,22 @@ def write_json(path: Path, value: object) -> None:
 
 def free_bytes(path: Path) -> int:
     """On the disk that holds this path, or will."""
-    path = path.absolute()
-    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
+    return shutil.disk_usage(_nearest(path)).free
+
+
+def is_same_disk(first: Path, second: Path) -> bool:
+    return _nearest(first).stat().st_dev == _nearest(second).stat().st_dev
+
+
+def _nearest(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
 def check_free_disk(path: Path, needed_bytes: int, work: str) -> None:
     if needed_bytes > (free := free_bytes(path)):
-        raise HopmillError(
+        raise InputError(
             f"{work} needs {format_bytes(needed_bytes)} of disk, and {path} has "
-            f"{format_bytes(free)} free. Make room, or give a --root on another disk."
+            f"{format_bytes(free)} free. Make room, or use another disk."
         )
 
 
@@ -61,8 +76,22 @@ def flush(file: BinaryIO) -> None:
 def rename(source: Path, destination: Path) -> None:
     """Rename, and flush the folder so that the new name survives a power cut."""
     source.replace(destination)
-    folder = os.open(destination.parent, os.O_RDONLY)
+    flush_path(destination.parent)
+
+
+def flush_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(descriptor)
     finally:
-        os.close(folder)
+        os.close(descriptor)
+
+
+def allocated_bytes(folder: Path) -> int:
+    """What the files under it take on disk. Another process may be deleting them."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += 512 * Path(parent, name).lstat().st_blocks
+    return total

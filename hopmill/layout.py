@@ -82,6 +82,10 @@ class DatasetFolder:
         return self.path / "bundles"
 
     @property
+    def log(self) -> Path:
+        return self.path / "pipeline.log"
+
+    @property
     def runs(self) -> Path:
         return self.path / "runs"
 

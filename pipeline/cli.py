@@ -61,6 +61,17 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             metavar="N",
             help="The most threads to use. Default: one for each core.",
         ),
+        click.option(
+            "--scratch",
+            type=click.Path(file_okay=False, path_type=Path),
+            metavar="DIR",
+            help="Keep working data here, such as on a node's local disk. Losing it is safe.",
+        ),
+        click.option(
+            "--scheduler",
+            metavar="ADDRESS",
+            help="Run on this Dask cluster, whose workers share the root's file system.",
+        ),
         json_option,
     ]
     for option in reversed(options):
@@ -76,6 +87,7 @@ def main() -> None:
 
 @main.command()
 @job_options
+@click.option("--wait", is_flag=True, help="If another run is writing a stage, wait for it.")
 def run(as_json: bool, **options: Any) -> None:
     """Bring stages up to date. Repeat the command to resume it."""
     from pipeline.commands.run import run

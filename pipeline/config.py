@@ -26,6 +26,7 @@ STAGES_FILE = _PACKED if _PACKED.exists() else _PACKED.parent.with_name("stages.
 class StoreSettings(Settings):
     chunk_bytes: ByteSize = Field(ge=256, le=1 << 30)
     keep_bytes: ByteSize
+    check_disk: bool
 
 
 class _Mode(Settings):

@@ -29,6 +29,7 @@ from pipeline.sources.folders import open_path
 from pipeline.sources.synthetic import SyntheticSource
 
 RECORD_NAME = "dataset.json"
+HASHES_NAME = "raw-hashes.json"
 OWN_DATA = "own-data"  # Its entry in stages.yaml.
 
 
@@ -54,7 +55,7 @@ class Dataset:
         self._root = root
         self.folder = DatasetFolder(root / check_name(name or own_name, "--name"))
         self._record = read_dataset_record(self.folder)
-        self._hashes = RawHashes(self.folder.store / "raw-hashes.json")
+        self.hashes = RawHashes(self.folder.store / HASHES_NAME)
         self.settings_name = own_name
         self._origin = self._find_origin(argument, own_name)
         if self._record and self._record.origin == self._origin:
@@ -82,12 +83,28 @@ class Dataset:
         is_known = self._origin == self.settings_name and self._origin in KNOWN_DATASETS
         return self._origin if is_absent and is_known else None
 
+    @property
+    def has_catalog_shape(self) -> bool:
+        is_slow = self.source is not None and self.source.is_slow_to_open
+        return is_slow and self.settings_name in KNOWN_DATASETS
+
+    @property
+    def raw_files(self) -> list[Path]:
+        contents = self._found.contents.values() if self._found else ()
+        return [part for content in contents for part in content if isinstance(part, Path)]
+
+    @property
+    def origin(self) -> str:
+        """A value of --dataset that finds it from any folder."""
+        is_path = not (self._origin.startswith(SYNTHETIC_PREFIX) or self.is_remote)
+        return str(self._root.absolute() / self._origin) if is_path else self._origin
+
     @cached_property
     def shape(self) -> GraphShape:
         """The graph's counts. Opening an archive can take a pass over it, so known ones serve."""
         if self._record is not None and self._record.contents == self.contents:
             return self._record.shape
-        if self._found is not None:
+        if self._found is not None and not self.has_catalog_shape:
             return self.require_source().shape
         if self.settings_name not in KNOWN_DATASETS:
             raise self._absent()
@@ -140,12 +157,8 @@ class Dataset:
         if self._record != old:
             write_record(self.folder.store / RECORD_NAME, self._record)
 
-    def save_hashes(self) -> None:
-        self._hashes.save()
-
     def _hash(self, source: Source) -> dict[str, str]:
-        parts = [part for content in source.contents.values() for part in content]
-        hashes = self._hashes.of([part for part in parts if isinstance(part, Path)])
+        hashes = self.hashes.of(self.raw_files)
         return {
             name: fingerprint(
                 [hashes[part] if isinstance(part, Path) else part for part in content]

@@ -1,11 +1,11 @@
 """One dataset, one set of settings and one budget: what `run`, `plan` and `status` act on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hopmill.layout import check_name
+from hopmill.layout import DatasetFolder, check_name
 from hopmill.progress import say
 from hopmill.settings import check_known
 from hopmill.sizes import format_bytes
@@ -13,6 +13,8 @@ from pipeline.config import load_config
 from pipeline.dataset import Dataset
 from pipeline.engine import limits
 from pipeline.engine.budget import BASELINE_BYTES, DEFAULT_SHARE, Budget
+from pipeline.engine.records import fingerprint
+from pipeline.engine.runs import Runs
 from pipeline.engine.store import Store
 from pipeline.engine.survey import StageStatus, survey
 from pipeline.stages import STAGES
@@ -32,20 +34,25 @@ class Request:
     assignments: Sequence[str] = ()
     memory_bytes: int | None = None
     workers: int | None = None
+    scratch: Path | None = None
+    scheduler: str | None = None
+    wait: bool = False
 
 
 class Job:
     def __init__(self, request: Request, budget: Budget) -> None:
         self.variant = None if request.variant is None else check_name(request.variant, "--variant")
         self.dataset = dataset = Dataset(request.dataset, request.root, request.name)
-        self.budget = replace(budget, baseline_bytes=BASELINE_BYTES + dataset.library_bytes)
+        self.budget = replace(budget, baseline_bytes=budget.baseline_bytes + dataset.library_bytes)
         config = load_config(
             dataset.settings_name, request.config, request.assignments, dataset.settings
         )
         wanted = request.stages or list(config.needs)
         for name in wanted:
             check_known(name, STAGES, "stage")
-        self.context = context = Context(dataset, config, self.budget, self.variant, wanted)
+        self.runs, self.scratch = Runs(dataset.folder.store), _own_scratch(request, dataset.folder)
+        context = Context(dataset, config, self.budget, self.variant, self.runs, wanted)
+        self.context = context
         # Every stage is made, so that a bad setting is refused whichever stages are wanted.
         stages = {name: stage(context) for name, stage in STAGES.items()}
         needed = set(wanted)
@@ -55,10 +62,10 @@ class Job:
         self.stages = [stage for name, stage in stages.items() if name in needed]
 
     def survey(self) -> tuple[Store, dict[str, StageStatus]]:
-        store = Store(self.dataset.folder.store, STAGES, self.variant)
+        store = Store(self.dataset.folder.store, STAGES, self.variant, self.runs, self.scratch)
         return store, survey(self.stages, store)
 
-    def report(self, stages: Mapping[str, Any]) -> dict[str, Any]:
+    def report(self, stages: object) -> dict[str, Any]:
         return {
             "dataset": self.dataset.folder.name,
             "variant": self.variant,
@@ -69,6 +76,13 @@ class Job:
             },
             "stages": stages,
         }
+
+
+def _own_scratch(request: Request, folder: DatasetFolder) -> Path | None:
+    """A folder of this dataset's own, so that --scratch may be one that others use too."""
+    if request.scratch is None:
+        return None
+    return request.scratch / f"hopmill-{folder.name}-{fingerprint(str(folder.path.resolve()))}"
 
 
 def choose_budget(request: Request, is_run: bool) -> Budget:

@@ -1,13 +1,13 @@
 """Hashes of raw files, remembered for as long as a file's size and times stay the same."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import xxhash
 from pydantic import BaseModel
 
-from hopmill.progress import progress
+from hopmill.progress import progress, say
 from pipeline.engine.records import read_record, write_record
 from pipeline.sources.archives import signature
 
@@ -21,6 +21,9 @@ class KnownHashes(BaseModel):
 
 
 class RawHashes:
+    # A plan reads no more than this. It takes any further file that it does not know for new.
+    most_megabytes: int | None = None
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._saved = (read_record(path, KnownHashes) or KnownHashes()).by_signature
@@ -28,25 +31,45 @@ class RawHashes:
 
     def of(self, files: Sequence[Path]) -> dict[Path, str]:
         signatures = {file: _signature(file) for file in files}
-        unknown = [file for file in signatures if signatures[file] not in self._saved]
-        self._current = {key: self._saved[key] for key in signatures.values() if key in self._saved}
-        megabytes = sum(-(-file.stat().st_size // MEGABYTE) for file in unknown)
-        with progress("hashing the raw files", megabytes, "MB") as advance:
-            for file in unknown:
-                age_ns = time.time_ns() - file.stat().st_ctime_ns
-                time.sleep(min(max(SETTLING_NS - age_ns, 0), SETTLING_NS) / 1e9)
-                digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(MEGABYTE))
-                with file.open("rb") as stream:
-                    while size := stream.readinto(buffer):
-                        digest.update(buffer[:size])
-                        advance(1)
-                self._current[signatures[file]] = digest.hexdigest()
-        return {file: self._current[signature] for file, signature in signatures.items()}
+        known = self._saved | self._current
+        self._current = {key: known[key] for key in signatures.values() if key in known}
+        unknown = [file for file in signatures if signatures[file] not in self._current]
+        if self.most_megabytes is not None and _megabytes(unknown) > self.most_megabytes:
+            say(f"{unknown[0]} has been written or copied. This takes its content to be new.")
+        else:
+            self._current |= {signatures[file]: hash_ for file, hash_ in _hash_all(unknown).items()}
+        return {file: self._current.get(key, "unread") for file, key in signatures.items()}
+
+    def recheck(self, files: Sequence[Path]) -> list[Path]:
+        """Read them all again. Returns those that have changed with no sign in their times."""
+        hashes = _hash_all(files)
+        self._current = {_signature(file): hash_ for file, hash_ in hashes.items()}
+        return [f for f, hash_ in hashes.items() if self._saved.get(_signature(f), hash_) != hash_]
 
     def save(self) -> None:
         if self._current and self._current != self._saved:
             write_record(self._path, KnownHashes(by_signature=self._current))
             self._saved = self._current
+
+
+def _megabytes(files: Sequence[Path]) -> int:
+    return sum(-(-file.stat().st_size // MEGABYTE) for file in files)
+
+
+def _hash_all(files: Sequence[Path]) -> dict[Path, str]:
+    with progress("hashing the raw files", _megabytes(files), "MB") as advance:
+        return {file: _hash(file, advance) for file in dict.fromkeys(files)}
+
+
+def _hash(file: Path, advance: Callable[[int], None]) -> str:
+    age_ns = time.time_ns() - file.stat().st_ctime_ns
+    time.sleep(min(max(SETTLING_NS - age_ns, 0), SETTLING_NS) / 1e9)
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(MEGABYTE))
+    with file.open("rb") as stream:
+        while size := stream.readinto(buffer):
+            digest.update(buffer[:size])
+            advance(1)
+    return digest.hexdigest()
 
 
 def _signature(file: Path) -> str:

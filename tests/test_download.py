@@ -93,7 +93,7 @@ def test_a_failure_that_will_not_pass_is_not_retried(server, download, fault, me
 
 def test_free_disk_is_checked_first(server, download, monkeypatch):
     monkeypatch.setattr(files, "free_bytes", lambda _: server.archive.stat().st_size + 1)
-    assert "Downloading ogbn-arxiv needs" in download(status=1)
+    assert "Downloading ogbn-arxiv needs" in download(status=2)
     assert len(server.requests) == 1
 
 

@@ -86,6 +86,19 @@ def test_no_header(hopmill, refused, small_graph, tables, toy):
     assert_tables_match(hopmill.bundle(), small_graph)
 
 
+@pytest.mark.parametrize("row", [0, 1, 12])
+def test_a_row_with_a_cell_named_like_a_column_is_no_header(hopmill, toy, row):
+    rows = "".join(f"u{node},{'ID' if node == row else 'DE'}\n" for node in range(20))
+    write_files(toy, labels_csv=rows, edges_csv="".join(f"u{node},u0\n" for node in range(20)))
+    hopmill.run(toy)
+    assert by_id(hopmill.bundle(), "labels")[0].to_dict() == {f"u{n}": n == row for n in range(20)}
+
+
+def test_a_later_file_with_another_header(refused, toy):
+    write_files(toy / "edges", a_csv="payer,payee\nu1,u2\n", b_csv="sender,receiver\nu2,u3\n")
+    refused(toy, "b.csv, line 1: 'sender,receiver' is a header, and is not that of the")
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_must_be_named(hopmill, refused, toy, encoding):
     write_files(toy, edges_csv="source,target\nZoë,Al\n".encode(encoding))
@@ -143,6 +156,9 @@ def test_which_lines_are_edges(hopmill, toy, text, description, ids):
         ("p|1|x p|2|y\n", "could be separated by bars or by spaces"),
         ("0,5,6\n1,6,7\n2,7,8\n", "the first column could be sources, or count the rows"),
         ("txn,payer,payee\n9,1,2\n", "`edges: {source: COLUMN, target: COLUMN}`"),
+        ("9,5,6\n4,6,7\n2,7,8\n", "the first column could be sources, or count the rows"),
+        ("source,target\na,b\nc,\\N\n", "line 3: the target '\\\\N' is not a node"),
+        ("source,target\n1,2\n3,4.00012E+15\n", "line 3: the id '4.00012E+15' has been rounded"),
         ("", "edges.csv is empty"),
         ("source,target\n", "has no rows"),
     ],
@@ -180,6 +196,7 @@ def test_numbers(hopmill, toy, cells, description, values):
         (["$1", "$2", "$3"], "line 2, column 'x': '$1' is not a plain number"),
         (["1", "2", "1,234"], "line 4, column 'x': '1,234' could have a decimal mark or a"),
         (["0,5", "1.234", "3"], "line 3, column 'x': '1.234' could have a decimal mark or a"),
+        (["950", "51.000", "1.200"], "line 3, column 'x': '51.000' could have a decimal mark"),
         (["1", "", "3"], "line 3: the feature 'x' is NaN or empty. To fill missing values"),
         (["1", "N/A", "3"], "line 3: the feature 'x' is NaN or empty"),
         (["1", "inf", "3"], "line 3: the feature 'x' is inf"),
@@ -197,6 +214,9 @@ def test_cells_that_are_no_numbers(refused, toy, cells, message):
     [
         ({"nodes_csv": "id,split\na,train\nb,holdout\n"}, "line 3: the split is 'holdout'"),
         ({"nodes_csv": "account,x\n1,5\n2,5\n"}, "no column is named id"),
+        ({"nodes_csv": 'id,x,y\na,"1,2","51,000"\nb,1,2\n'}, "'51,000' could have a decimal"),
+        ({"nodes_csv": "id,x\na,1\nb,2\nTotal,3\n"}, "line 4: the last row looks like"),
+        ({"nodes_csv": "id,label\na,0\nb,1\nc,0\nd,1\ne,tbd\n"}, "'tbd' is a word among numbers"),
         ({"nodes_csv": "id,x,x\na,1,2\nb,1,2\n"}, "two columns are named 'x'"),
         ({"nodes_csv": "id,train_mask,test_mask\na,1,1\nb,0,1\n"}, "at most one may be true"),
         ({"features_csv": "7,0.5\n8,0.5\n9,0.5\n"}, "column 0 of features.csv could be ids"),

@@ -86,6 +86,13 @@ def test_other_columns_or_settings_are_refused_by_name(trained, tmp_path):
     assert not (tmp_path / "out.csv").exists()
 
 
+def test_predictions_never_replace_other_data(trained, tmp_path):
+    nodes = accounts().write(tmp_path) / "nodes.csv"
+    assert "other than predictions" in trained.predict(nodes, status=2)
+    for _ in range(2):
+        trained.predict(tmp_path / "out.csv")
+
+
 def test_an_embedding_is_what_the_classifier_reads(trained, tmp_path):
     weights = torch.load(f"{trained.result['run']}/seed-0/checkpoint.pt")["weights"]
     embeddings = torch.tensor(np.stack(trained.first.embedding))

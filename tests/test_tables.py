@@ -187,7 +187,10 @@ def test_separate_files_by_description(hopmill, small_graph, scattered):
     taken = reading(hopmill.run(scattered / "dataset.yaml"))
     assert_tables_match(hopmill.bundle(), small_graph, direction="in")
     assert taken["id"] == "column 'Account No' of accounts.csv"
-    assert taken["label"] == "column 'kind' of kinds.tsv; classes 'cat', 'dog', 'emu'"
+    assert taken["label"] == (
+        "column 'kind' of kinds.tsv, matched to the nodes by the ids in column 'Account No'; "
+        "classes 'cat', 'dog', 'emu'"
+    )
     assert "'zip'" in taken["left out"]
     assert "'amount'" in taken["left out"]
     assert ran(hopmill.run(scattered)) == []
@@ -223,6 +226,37 @@ def test_damage_is_repaired(hopmill, tables, scattered, tmp_path, chunk, has_nod
     (hopmill.store() / "ingest" / chunk).write_bytes(b"?")
     hopmill.run(raw)
     assert digests(hopmill.bundle()) == expected
+
+
+def test_a_pandas_index_is_an_id_only_where_that_is_clear(hopmill, refused, small_graph, tmp_path):
+    for name, ids in {"numbers": np.arange(40), "words": ids_of(small_graph)}.items():
+        tables = Tables.of(small_graph, ids)
+        labels = tables.nodes.pop("label")
+        labels.to_csv(tables.write(tmp_path / name) / "labels.csv")
+    refused(tmp_path / "numbers", "labels.csv: the index could hold ids, or number the rows")
+    hopmill.run(tmp_path / "words")
+    assert_tables_match(hopmill.bundle("words"), small_graph)
+
+
+def test_ids_that_pandas_keeps_as_a_range(hopmill, small_graph, toy):
+    tables = Tables.of(small_graph, ids := np.arange(1, 41))
+    labels = tables.nodes.sort_values("id")[["label"]].set_axis(pd.RangeIndex(1, 41, name="id"))
+    tables.nodes = tables.nodes.drop(columns="label")
+    labels.to_parquet(tables.write(toy, "parquet") / "labels.parquet")
+    hopmill.run(toy)
+    assert_tables_match(hopmill.bundle(), small_graph, ids)
+
+
+def test_what_is_neither_label_nor_feature_is_left_out_and_named(hopmill, small_graph, tables, toy):
+    labels = pd.DataFrame({"id": tables.nodes.id, "kind": tables.nodes.pop("label")})
+    tables.nodes["account"] = [f"{row:05}" for row in range(40)]
+    tables.nodes["notes"] = None
+    tables.write(toy, "parquet")
+    labels.assign(batch=[0, 1] * 20).to_parquet(toy / "labels", partition_cols=["batch"])
+    (toy / "splits.csv").touch()
+    left_out = reading(hopmill.run(toy))["left out"]
+    assert_tables_match(hopmill.bundle(), small_graph)
+    assert all(name in left_out for name in ("account", "notes", "batch", "splits.csv"))
 
 
 def test_masks_as_the_split(hopmill, small_graph, tables, toy):
@@ -323,6 +357,7 @@ def labelled(toy, cells, description=""):
         (["-1.0", "0", "1", "1"], "unlabelled: -1", [0, 1], [None, 0, 1, 1]),
         (["007", "7", "7", ""], "", ["7", "007"], ["007", "7", "7", None]),
         (["True", "True", "False", "nan"], "", ["False", "True"], ["True", "True", "False", None]),
+        (["a", "A", "A", ""], "labels_as_written: true", ["A", "a"], ["a", "A", "A", None]),
         (["x", "y", "y", "y"], "positive: y", ["x", "y"], ["x", "y", "y", "y"]),
         (["NA", "EU", "AS", ""], "unlabelled: []", ["AS", "EU", "NA"], ["NA", "EU", "AS", None]),
         (["x; y", "z", "z", ""], "", ["z", "x; y"], ["x; y", "z", "z", None]),
@@ -343,6 +378,10 @@ def test_what_labels_mean(hopmill, toy, cells, description, classes, expected):
     [
         (["x", "", "x", ""], "line 2: every label in column 'label' of nodes.csv is of this one"),
         (["EU", "AS", "NA", ""], "line 4: the label 'NA' could be a class, or mean that there is"),
+        (["[0, 1]", "[1, 0]", "", ""], "line 2: the label is a list of zeros and ones"),
+        (["ok", "fraud", "Fraud.", "fraud"], "line 4: the label 'Fraud.' looks like another"),
+        (["0.5", "1", "0.25", ""], "line 2: the label '0.5' looks like a measurement"),
+        (["x", "y", "x,y", ""], "line 4: the label 'x,y' looks like several"),
         (["0", "-1", "1", "1"], "line 3: the label '-1' could be a class"),
         (["[0, 1, 0]", "[1, 1, 0]", "", ""], "line 2: the label is a list of zeros and ones"),
     ],

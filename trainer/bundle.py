@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +21,7 @@ MANIFEST_NAME = "manifest.json"
 IDS_NAME = "ids.parquet"
 TRAINING_PREFIX = "train_"  # Of an inductive subgraphs bundle's second set of files.
 NO_LABEL = -1
+FLOAT32_MAX = np.finfo(np.float32).max
 
 Task = Literal["binary", "multiclass", "multilabel"]
 
@@ -53,13 +55,23 @@ class Manifest(BaseModel):
     num_nodes: int
     settings: dict[str, Any]
     files: dict[str, FileRecord]
+    hops_fingerprint: str | None = None  # Bundles that share it have the same hop_l files.
+
+    def sealed(self) -> str:
+        """As JSON, with a checksum of the rest."""
+        content = self.model_dump(mode="json")
+        return json.dumps(content | {"crc32": _content_crc32(content)}, indent=2)
+
+
+def _content_crc32(content: dict[str, Any]) -> int:
+    return zlib_ng.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
 class BundleError(InputError):
     def __init__(self, path: Path, problem: str) -> None:
         super().__init__(
-            f"{path} {problem}. Copy the bundle again, or delete its folder and repeat "
-            "the `pipeline run` that made it."
+            f"{path} {problem}. Copy the bundle again or, where it was made, run "
+            "`pipeline verify` and then the `pipeline run` that made it."
         )
 
 
@@ -94,6 +106,21 @@ class Bundle:
             return self._replaced[name]
         path = self.path / f"{self._prefix}{name}.npy"
         return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+    def hop_reader(self, hop: int) -> Callable[[NDArray[np.int64]], NDArray[np.float32]]:
+        """A function from rows to their values in this hop, however those are stored."""
+        values = self.array(f"hop_{hop}")
+        if values.dtype == np.float32:
+            return lambda rows: values[rows]
+        by_row, by_column = self.array(f"hop_{hop}_exponent"), self.array("column_exponent")
+
+        def read(rows: NDArray[np.int64]) -> NDArray[np.float32]:
+            # Rounding up can take a value that was at float32's very limit past it.
+            with np.errstate(over="ignore"):
+                exact = np.ldexp(values[rows].astype(np.float32), by_row[rows, None] + by_column)
+            return np.asarray(exact.clip(-FLOAT32_MAX, FLOAT32_MAX, out=exact))
+
+        return read
 
     def for_training(self) -> "Bundle":
         """The training nodes' own graph and rows, if it has them apart. Otherwise itself."""
@@ -152,6 +179,8 @@ def _read_manifest(path: Path) -> Manifest:
                 f"{path} has format version {content['format_version']}, and this Hopmill reads "
                 f"up to version {FORMAT_VERSION}. Upgrade Hopmill."
             )
+        if content.pop("crc32") != _content_crc32(content):
+            raise BundleError(path, "is damaged: its checksum has changed")
         return Manifest.model_validate(content)
     except (ValueError, KeyError, TypeError) as error:
         raise BundleError(path, "is damaged: it is not a valid manifest") from error

@@ -34,6 +34,8 @@ def predict(
     suffix = output.suffix.lower()
     if suffix not in WRITERS:
         raise InputError(f"--output {output} must end in {' or '.join(WRITERS)}.")
+    if output.exists() and output.stat().st_size and not _holds_predictions(output):
+        raise InputError(f"{output} holds something other than predictions. Give another --output.")
     seeds = run.record().seeds
     checkpoints = (Checkpoint.load(run.checkpoint_path(seed)) for seed in seeds)
     checkpoint = max(checkpoints, key=lambda candidate: candidate.valid)
@@ -67,6 +69,15 @@ def predict(
             "run them as formulas. A .parquet output has them exactly."
         )
     return len(ids)
+
+
+def _holds_predictions(path: Path) -> bool:
+    try:
+        is_csv = path.suffix.lower() == ".csv"
+        schema = pyarrow.csv.open_csv(path).schema if is_csv else pyarrow.parquet.read_schema(path)
+    except pa.ArrowInvalid:
+        return False
+    return bool(schema.names[:2] == ["id", "prediction"])
 
 
 def _table(trained_on: Manifest, ids: pa.Array, batch: Inferred, with_embeddings: bool) -> pa.Table:

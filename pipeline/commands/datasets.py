@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmill.layout import DatasetFolder
+from hopmill.wording import aligned
 from pipeline.catalog import KNOWN_DATASETS
 from pipeline.dataset import read_dataset_record
 from pipeline.download import is_downloaded
@@ -41,10 +42,4 @@ def render(report: dict[str, Any]) -> str:
     for name, fields in report["datasets"].items():
         counts = (f"{fields[key]:,}" for key in rows[0][1:4])
         rows.append([name, *counts, fields["state"], fields["from"]])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<>>><<", widths, strict=True)
-        ).rstrip()
-        for row in rows
-    )
+    return aligned(rows, "<>>><<")

@@ -1,76 +1,159 @@
 """`pipeline run`."""
 
+import errno
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from hopmill import locks
 from hopmill.layout import mark_outdated, outdated_marker
 from hopmill.progress import say
-from pipeline.commands.plan import describe_cost, plan_job
+from pipeline.commands.plan import check_disk, describe_cost, plan_job
 from pipeline.download import download
-from pipeline.engine.budget import return_freed_memory
+from pipeline.engine.budget import Budget, return_freed_memory
+from pipeline.engine.builds import Build
 from pipeline.engine.bundles import sweep
+from pipeline.engine.execute import Executor, Threads
+from pipeline.engine.published import recheck
 from pipeline.engine.runner import Runner, StageReport
 from pipeline.engine.survey import StageStatus
 from pipeline.job import Job, Request, choose_budget
+from pipeline.run_log import log_event, versions
+
+# As a network file system gives them while a server is away.
+PASSING_ERRORS = {
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.EINTR),
+    *(errno.ECONNRESET, errno.ENOTCONN, errno.EHOSTDOWN, errno.ESHUTDOWN, errno.ENOLCK),
+}
+PAUSES_S = (1, 5, 20)  # Between failures with no finished unit between them.
 
 
 def run(request: Request) -> dict[str, Any]:
     started = time.monotonic()
     return_freed_memory()
-    job = Job(request, choose_budget(request, is_run=True))
-    if name := job.dataset.download_name:
-        plan_job(job, job.survey()[1])  # A budget that is too small is refused before the wait.
-        download(name, request.root)
-        job = Job(request, job.budget)
+    reports: dict[str, StageReport] = {}
+    failures = units_before = 0
+    while True:
+        try:
+            return _attempt(request, reports) | {"seconds": round(time.monotonic() - started, 3)}
+        except OSError as error:
+            # Going on from the top is what resuming does, and needs no state that may be spoilt.
+            units = sum(len(report.fresh_units) for report in reports.values())
+            failures, units_before = failures * (units == units_before), units
+            if error.errno not in PASSING_ERRORS or failures == len(PAUSES_S):
+                raise
+            say(f"{error}. Trying again in {PAUSES_S[failures]} s.")
+            time.sleep(PAUSES_S[failures])
+            failures += 1
+
+
+def _attempt(request: Request, reports: dict[str, StageReport]) -> dict[str, Any]:
+    with _workers(request) as (budget, executor_for):
+        job = Job(request, budget)
+        if name := job.dataset.download_name:
+            plan_job(job, job.survey()[1])  # A budget that is too small is refused before the wait.
+            download(name, request.root)
+            job = Job(request, budget)
+        if job.dataset.source is None:
+            _ = job.dataset.contents  # Refuses one that was never here, before making its folder.
+        with job.runs.joined(), _logged(job, request):
+            builds = _bring_up_to_date(job, executor_for(job), reports, request.wait)
+
+    stages = {name: _stage_fields(build, reports[name]) for name, build in builds.items()}
+    bundles = {s.bundle_kind: str(s.bundle_path) for s in job.stages if s.bundle_kind}
+    return job.report(stages) | {"bundles": bundles}
+
+
+@contextmanager
+def _workers(request: Request) -> Iterator[tuple[Budget, Callable[[Job], Executor]]]:
+    if request.scheduler is None:
+        yield choose_budget(request, is_run=True), lambda job: Threads(job.budget)
+        return
+    from pipeline.cluster.driver import Cluster
+
+    with Cluster(request) as cluster:
+        yield cluster.budget, cluster.executor
+
+
+@contextmanager
+def _logged(job: Job, request: Request) -> Iterator[None]:
+    log, started = job.dataset.folder.log, time.monotonic()
+    log_event(
+        log,
+        "started",
+        **job.report([stage.name for stage in job.stages]),
+        memory_budget_bytes=job.budget.memory_bytes,
+        workers=job.budget.workers,
+        scheduler=request.scheduler,
+        versions=versions(),
+    )
+    try:
+        yield
+    except BaseException as error:
+        event = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+        log_event(log, event, seconds=round(time.monotonic() - started, 1), cause=str(error))
+        raise
+    log_event(log, "finished", seconds=round(time.monotonic() - started, 1))
+
+
+def _bring_up_to_date(
+    job: Job, executor: Executor, reports: dict[str, StageReport], wait: bool
+) -> dict[str, Build]:
     dataset, folder = job.dataset, job.dataset.folder
-    if dataset.source is None:
-        _ = dataset.contents  # Refuses a dataset that was never here, before making its folder.
-    bundles = {stage.bundle_kind: stage for stage in job.stages if stage.bundle_kind}
+    bundles = {stage.name: stage.bundle_path for stage in job.stages if stage.bundle_path}
+    for path in bundles.values():
+        recheck(path)
+    store, statuses = job.survey()
+    if any(status.state != "done" for status in statuses.values()):
+        _announce(job, statuses)
+    _ = dataset.contents
+    dataset.hashes.save()
+    if job.scratch:  # Other people may be able to read a node's disk.
+        job.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name, path in bundles.items():
+        if statuses[name].state != "done" and path.exists():
+            mark_outdated(path)
 
-    with locks.writing(folder.store):
-        store, statuses = job.survey()
-        if any(status.state != "done" for status in statuses.values()):
-            _announce(job, statuses)
-        _ = dataset.contents
-        dataset.save_hashes()
-        for kind, stage in bundles.items():
-            if statuses[stage.name].state != "done" and folder.bundle(kind, job.variant).exists():
-                mark_outdated(folder.bundle(kind, job.variant))
+    def log_stage(name: str) -> None:
+        log_event(folder.log, "stage finished", stage=name, **_cost(reports[name]))
 
-        reports = Runner(job.stages, store, job.budget).run()
+    builds = Runner(job.stages, store, executor, reports, log_stage, wait).run()
 
-        sweep(folder.bundles, store.fingerprints)
-        for kind in bundles:
-            outdated_marker(folder.bundle(kind, job.variant)).unlink(missing_ok=True)
+    with job.runs.leaving() as is_last:
+        store.commit(builds, is_last)
+        if is_last:
+            store.tidy()
+            sweep(folder.bundles, store.builds)
+        for path in bundles.values():
+            outdated_marker(path).unlink(missing_ok=True)
             folder.mark_finished()
-
-    return job.report({name: _stage_fields(report) for name, report in reports.items()}) | {
-        "bundles": {kind: str(stage.bundle_path) for kind, stage in bundles.items()},
-        "seconds": round(time.monotonic() - started, 3),
-    }
+    return builds
 
 
 def _announce(job: Job, statuses: Mapping[str, StageStatus]) -> None:
     planned = plan_job(job, statuses)
+    check_disk(job, planned)
     say(f"{job.dataset.folder.name}: needs {describe_cost(planned)}.")
-    if planned["peak_disk_bytes"] > planned["free_disk_bytes"]:
-        say("Warning: the disk may fill. If it does, make room and repeat the command.")
     for name, status in statuses.items():
         if status.state != "done" and status.reasons:
-            say(f"{name}: to be replaced, as {'; '.join(status.reasons)}.")
+            fate = "may be replaced" if status.is_waiting else "to be replaced"
+            say(f"{name}: {fate}, as {'; '.join(status.reasons)}.")
         if status.state == "partial":
             say(f"{name}: resuming after {status.units_done:,} of {status.units_total:,} units.")
 
 
-def _stage_fields(report: StageReport) -> dict[str, Any]:
-    facts = report.build.outcome.facts
+def _cost(report: StageReport) -> dict[str, Any]:
     return {
-        "units_run": report.units_run,
-        "units_reused": report.units_reused,
+        "units_run": len(report.fresh_units),
         "seconds": round(report.seconds, 3),
-        "fingerprint": report.build.fingerprint,
+        "peak_memory_bytes": report.peak_memory_bytes,
+    }
+
+
+def _stage_fields(build: Build, report: StageReport) -> dict[str, Any]:
+    return _cost(report) | {
+        "units_reused": max(build.record.units_total - len(report.fresh_units), 0),
+        "fingerprint": build.fingerprint,
         # The lists, such as block boundaries, are long and are for later stages.
-        **{key: value for key, value in facts.items() if not isinstance(value, list)},
+        **{key: value for key, value in build.outcome.facts.items() if not isinstance(value, list)},
     }

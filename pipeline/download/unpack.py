@@ -1,5 +1,7 @@
 """Unpacks a downloaded zip as plain files, all inside one folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
 from hopmill.errors import HopmillError, InputError
@@ -11,21 +13,28 @@ MEGABYTE = 10**6
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    try:
+    with _deleted_if_bad(archive):
         members = zip_members(FileBytes(archive))
         for name in members:
             # This reads both kinds of slash, and drive letters.
             if (path := PureWindowsPath(name)).anchor or ".." in path.parts or not path.parts:
                 raise InputError(f"{archive} has an entry, {name!r}, that would leave its folder.")
-        size_bytes = sum(member.size for member in members.values())
-        check_free_disk(folder, size_bytes, f"Unpacking {archive.name}")
-        with progress(f"unpacking {archive.name}", size_bytes // MEGABYTE + 1, "MB") as advance:
-            for name, member in members.items():
-                member.check()
-                with member.open() as packed, replacing(folder / name) as file:
-                    while data := packed.read(MEGABYTE):
-                        file.write(data)
-                        advance(len(data) // MEGABYTE)
+    size_bytes = sum(member.size for member in members.values())
+    check_free_disk(folder, size_bytes, f"Unpacking {archive.name}")
+    title, megabytes = f"unpacking {archive.name}", size_bytes // MEGABYTE + 1
+    with _deleted_if_bad(archive), progress(title, megabytes, "MB") as advance:
+        for name, member in members.items():
+            member.check()
+            with member.open() as packed, replacing(folder / name) as file:
+                while data := packed.read(MEGABYTE):
+                    file.write(data)
+                    advance(len(data) // MEGABYTE)
+
+
+@contextmanager
+def _deleted_if_bad(archive: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         archive.unlink()  # Or the next try would go on from its end, and fail again.
         raise HopmillError(f"{error} The download has been deleted.") from error

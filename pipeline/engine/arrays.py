@@ -1,8 +1,8 @@
-"""Zarr arrays whose chunks are written once, flushed, and never read without their checksum.
+"""Zarr arrays whose chunks are written once, and never read without their checksum.
 
-Zarr writes each array's metadata, and any Zarr reader opens the result. The chunk files are moved
-here, straight between disk and NumPy memory, because Zarr does not flush, takes a missing chunk for
-zeros, and makes copies that the memory budget could not account for.
+Any Zarr reader opens them. The chunk files are moved here, straight between disk and NumPy memory,
+because Zarr does not flush, takes a missing chunk for zeros, and makes copies that the memory
+budget could not account for.
 
 A chunk is a Zarr shard of uncompressed pages: its rows in order, zeros up to a page boundary, and
 the page index. Pages past the last row are absent, so a chunk takes only the room of the rows it
@@ -10,6 +10,7 @@ has. That lets one regular array hold blocks of unequal length, such as those of
 """
 
 import io
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -90,23 +91,28 @@ class ArrayLayout(BaseModel, frozen=True):
         return block * self.block_rows, min((block + 1) * self.block_rows, self.rows)
 
     def zarr_metadata(self) -> bytes:
-        import zarr  # Slow to import, and a run with nothing to do has no use for it.
-        from zarr.codecs import BytesCodec, ShardingCodec
-
-        files: dict[str, Any] = {}
-        zarr.create_array(
-            files,
-            shape=(self.rows,) if self.columns is None else (self.rows, self.columns),
-            dtype=self.dtype,
-            chunks=(self.block_rows, *self.row_shape),
-            serializer=ShardingCodec(
-                chunk_shape=(self.page_rows, *self.row_shape), index_codecs=[BytesCodec()]
-            ),
-            compressors=None,
-            fill_value=0,
-            chunk_key_encoding={"name": "v2", "separator": "."},
-        )
-        return bytes(files["zarr.json"].to_bytes())
+        """As Zarr 3's specification has it. Importing Zarr for this would double a short run."""
+        plain = {"name": "bytes", "configuration": {"endian": "little"}}
+        sharding = {
+            "chunk_shape": [self.page_rows, *self.row_shape],
+            "codecs": [plain],
+            "index_codecs": [plain],
+            "index_location": "end",
+        }
+        metadata = {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [self.rows] if self.columns is None else [self.rows, self.columns],
+            "data_type": self.dtype,
+            "chunk_grid": {
+                "name": "regular",
+                "configuration": {"chunk_shape": [self.block_rows, *self.row_shape]},
+            },
+            "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "."}},
+            "fill_value": 0,
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        }
+        return json.dumps(metadata, indent=2).encode()
 
 
 class ChunkRecord(BaseModel, frozen=True):
@@ -130,6 +136,8 @@ class StoredArray:
     layout: ArrayLayout
     # The build's chunk records, by "<array>/<chunk>". It grows as units finish.
     records: Mapping[str, ChunkRecord] = field(repr=False)
+    # Where new chunks go, if not to `path`. Those of an earlier run may be in either place.
+    elsewhere: Path | None = field(default=None, kw_only=True)
 
     def write(
         self, block: int, rows: NDArray[Any], lane: int = 0, offsets: Sequence[int] = ()
@@ -152,6 +160,7 @@ class StoredArray:
         self,
         block: int,
         lane: int = 0,
+        *,
         segment: int | None = None,
         out: NDArray[Any] | None = None,
     ) -> NDArray[Any]:
@@ -173,13 +182,15 @@ class StoredArray:
         return out
 
     def read_blocks(self) -> Iterator[NDArray[Any]]:
+        if absent := self.absent_chunks():  # All at once, so that one repair restores them.
+            raise UnreadableChunksError(absent)
         return map(self.read, range(self.layout.blocks))
 
     def read_union(self) -> NDArray[Any]:
         """The bitwise or of all the blocks, for bitmaps that several units have each marked."""
-        union = self.read(0)
-        for block in range(1, self.layout.blocks):
-            union |= self.read(block)
+        union = next(blocks := self.read_blocks())
+        for block in blocks:
+            union |= block
         return union
 
     def absent_chunks(self) -> list[Path]:
@@ -192,11 +203,29 @@ class StoredArray:
             path
             for path in paths
             if (record := self.records.get(_key(path))) is None
-            or (record.offsets[-1] and not path.exists())
+            or (record.offsets[-1] and not self.locate(path.name).exists())
         ]
 
     def chunk_files(self) -> list[Path]:
-        return list(self.path.glob("[0-9]*"))
+        folders = filter(None, (self.path, self.elsewhere))
+        return [file for folder in folders for file in folder.glob("[0-9]*")]
+
+    def locate(self, chunk: str) -> Path:
+        is_elsewhere = self.elsewhere is not None and (self.elsewhere / chunk).exists()
+        return self.elsewhere / chunk if self.elsewhere and is_elsewhere else self.path / chunk
+
+    def is_sound(self, chunk: str) -> bool:
+        """Whether every byte of the chunk's file is as it was written."""
+        record, file = self._record(self.path / chunk), self.locate(chunk)
+        if not (rows := record.offsets[-1]):
+            return True
+        try:
+            self.read(*map(int, chunk.split(".")))
+        except UnreadableChunksError:
+            return False
+        with file.open("rb") as stream:
+            stream.seek(rows * self.layout.row_bytes)
+            return stream.read(len(tail := self._tail(rows)) + 1) == tail
 
     def checksums(self) -> list[list[str]]:
         return [
@@ -206,19 +235,24 @@ class StoredArray:
         ]
 
     def _write_file(self, path: Path, rows: NDArray[Any]) -> None:
+        # The receipt waits for the flush, and the task's thread does not.
+        with replacing((self.elsewhere or self.path) / path.name, durable=False) as file:
+            file.write(rows.data)
+            file.write(self._tail(len(rows)))
+
+    def _tail(self, rows: int) -> bytes:
+        """The zeros that fill the last page, and the index of the pages."""
         layout = self.layout
         page_bytes = layout.page_rows * layout.row_bytes
-        pages = ceil_div(len(rows), layout.page_rows)
+        pages = ceil_div(rows, layout.page_rows)
         index = np.full((layout.block_rows // layout.page_rows, 2), ABSENT_PAGE, "<u8")
         index[:pages, 0], index[:pages, 1] = np.arange(pages) * page_bytes, page_bytes
-        with replacing(path) as file:
-            file.write(rows.data)
-            file.write(bytes(pages * page_bytes - rows.nbytes) + index.tobytes())
+        return bytes(pages * page_bytes - rows * layout.row_bytes) + index.tobytes()
 
     def _read_rows(self, block: int, lane: int, first: int, out: NDArray[Any]) -> bool:
         """Whether they were all there."""
         try:
-            file: io.BufferedReader = self._chunk_path(block, lane).open("rb")
+            file: io.BufferedReader = self.locate(self._chunk_path(block, lane).name).open("rb")
         except FileNotFoundError:
             return False
         with file:

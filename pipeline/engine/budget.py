@@ -8,7 +8,7 @@ from hopmill.errors import InputError
 from hopmill.sizes import format_bytes
 
 # The interpreter, the libraries, and Numba while it compiles.
-BASELINE_BYTES = 330_000_000
+BASELINE_BYTES = 300_000_000
 # The share of the available memory that is the default budget. The rest caches files.
 DEFAULT_SHARE = 0.75
 

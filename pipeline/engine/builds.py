@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel
 
-from hopmill.files import TEMPORARY_SUFFIX, replacing, write_json
+from hopmill.files import TEMPORARY_SUFFIX, allocated_bytes, flush_path, replacing, write_text
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
 from pipeline.engine.records import fingerprint, read_record, write_record
 
 RECORD_NAME = "build.json"
+METADATA_NAME = "zarr.json"
+GROUP_METADATA = '{"zarr_format": 3, "node_type": "group"}'
 
 
 class Identity(BaseModel, frozen=True):
@@ -42,6 +44,7 @@ class Receipt(BaseModel, frozen=True):
 
 class BuildRecord(BaseModel):
     identity: Identity
+    results: list[str]  # The arrays that are kept. Any other is scratch.
     finished: bool = False
     outcome: Outcome | None = None  # Stays while a finished build is being repaired.
     units_total: int = 0
@@ -49,29 +52,36 @@ class BuildRecord(BaseModel):
     freed: list[str] = []
 
 
-def write_receipt(folder: Path, receipt: Receipt) -> None:
-    write_record(folder / f"{receipt.unit}.json", receipt)
-
-
 class Build:
-    def __init__(self, path: Path, record: BuildRecord) -> None:
+    is_replica: ClassVar[bool] = False
+
+    def __init__(self, path: Path, record: BuildRecord, scratch: Path | None = None) -> None:
         self.path = path
         self.record = record
         self.fresh_units: set[str] = set()  # Those that this process has run.
         self.planned_units = 0  # In the phases that the stage has yielded so far.
         self._chunks: dict[str, ChunkRecord] = {}
+        self._scratch = scratch and scratch / f"{record.identity.stage}-{self.fingerprint}"
 
     @classmethod
-    def create(cls, path: Path, identity: Identity) -> "Build":
-        write_json(path / "zarr.json", {"zarr_format": 3, "node_type": "group"})
-        build = cls(path, BuildRecord(identity=identity))
+    def create(
+        cls, path: Path, identity: Identity, results: Iterable[str], scratch: Path | None
+    ) -> "Build":
+        write_text(path / METADATA_NAME, GROUP_METADATA)
+        build = cls(path, BuildRecord(identity=identity, results=list(results)), scratch)
         build._save()
         return build
 
     @classmethod
-    def open(cls, path: Path) -> "Build | None":
+    def open(cls, path: Path, scratch: Path | None = None) -> Self | None:
         record = read_record(path / RECORD_NAME, BuildRecord)
-        return None if record is None else cls(path, record)
+        return None if record is None else cls(path, record, scratch)
+
+    def refresh(self) -> None:
+        """Take in what other processes have done to it."""
+        self.record = read_record(self.path / RECORD_NAME, BuildRecord) or self.record
+        self.__dict__.pop("receipts", None)
+        self._chunks.clear()
 
     @property
     def fingerprint(self) -> str:
@@ -95,6 +105,20 @@ class Build:
             self._chunks.update(receipt.chunks)
         return receipts
 
+    def save_receipts(self, receipts: Sequence[Receipt]) -> None:
+        """Flush the units' chunks, and only then say that they are done."""
+        keys = (key.partition("/") for receipt in receipts for key in receipt.chunks)
+        files = [
+            file for name, _, chunk in keys if (file := self._array(name).locate(chunk)).exists()
+        ]
+        for path in (*files, *{file.parent for file in files}):
+            flush_path(path)
+        for receipt in receipts:
+            write_record(self.receipt_path(receipt.unit), receipt)
+
+    def receipt_path(self, unit: str) -> Path:
+        return self.receipts_path / f"{unit}.json"
+
     def note(self, receipt: Receipt) -> None:
         """Take in a receipt that a task has written."""
         self.receipts[receipt.unit] = receipt
@@ -108,14 +132,28 @@ class Build:
     def declare(self, layouts: dict[str, ArrayLayout]) -> None:
         """Create the arrays that do not exist yet."""
         for name, layout in layouts.items():
-            if not (metadata := self.path / name / "zarr.json").exists():
+            if not (metadata := self.path / name / METADATA_NAME).exists():
                 with replacing(metadata) as file:
                     file.write(layout.zarr_metadata())
         self._update(arrays=self.record.arrays | layouts)
 
     def array(self, name: str) -> StoredArray:
         _ = self.receipts  # Fills in the chunk records.
-        return StoredArray(self.path / name, self.record.arrays[name], self._chunks)
+        return self._array(name)
+
+    @property
+    def scratch_arrays(self) -> list[str]:
+        return [name for name in self.record.arrays if name not in self.record.results]
+
+    def scratch_arrays_elsewhere(self) -> list[str]:
+        """Those that have chunks on the scratch disk."""
+        return [
+            n for n in self.scratch_arrays if self._scratch and any(self._scratch.glob(f"{n}/*"))
+        ]
+
+    def disk_bytes(self) -> tuple[int, int]:
+        """What it takes in the store, and on the scratch disk."""
+        return allocated_bytes(self.path), allocated_bytes(self._scratch) if self._scratch else 0
 
     def expect_units(self, units_total: int) -> None:
         self._update(units_total=units_total)
@@ -127,12 +165,16 @@ class Build:
         """Prepare for more work, and sweep up what a killed run left half written."""
         self._update(finished=False)
         self.planned_units = 0
-        for path in self.path.rglob(f".*{TEMPORARY_SUFFIX}"):
-            path.unlink()
+        self.sweep()
+
+    def sweep(self) -> None:
+        for folder in filter(None, (self.path, self._scratch)):
+            for path in folder.rglob(f".*{TEMPORARY_SUFFIX}"):
+                path.unlink(missing_ok=True)
 
     def revoke(self, units: Iterable[str]) -> None:
         for unit in list(units):
-            (self.receipts_path / f"{unit}.json").unlink(missing_ok=True)
+            self.receipt_path(unit).unlink(missing_ok=True)
             self.receipts.pop(unit, None)
 
     def revoke_writers(self, chunks: Sequence[Path]) -> None:
@@ -155,15 +197,19 @@ class Build:
         has them rebuilt.
         """
         names = list(names)
-        files = [
-            file
-            for name in names
-            for file in StoredArray(self.path / name, self.record.arrays[name], {}).chunk_files()
-        ]
-        if sum(file.stat().st_size for file in files) > keep_bytes:
-            self._update(freed=sorted({*self.record.freed, *names}))
+        files = [file for name in names for file in self._array(name).chunk_files()]
+        if not files or sum(file.stat().st_size for file in files) > keep_bytes:
+            # The files go first, as on a full disk the record could not be written before.
             for file in files:
-                file.unlink()
+                file.unlink(missing_ok=True)
+            self._update(freed=sorted({*self.record.freed, *names}))
+
+    def _array(self, name: str) -> StoredArray:
+        is_scratch = self._scratch is not None and name not in self.record.results
+        elsewhere = self._scratch / name if self._scratch and is_scratch else None
+        return StoredArray(
+            self.path / name, self.record.arrays[name], self._chunks, elsewhere=elsewhere
+        )
 
     def _update(self, **changes: Any) -> None:
         if (updated := self.record.model_copy(update=changes)) != self.record:

@@ -3,20 +3,20 @@
 import io
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
-from hopmill.errors import InputError
-from hopmill.files import flush, rename, replacing, write_text
+from hopmill.files import TEMPORARY_SUFFIX, flush, rename, replacing, write_text
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.published import bundle_problem, note_sound
 from pipeline.engine.stage import Phase, Task
 from trainer.bundle import MANIFEST_NAME, Bundle, FileRecord, Manifest, file_crc32
 
@@ -24,6 +24,8 @@ UNIT_PREFIX = "bundle-"
 STAGING_PREFIX = ".partial-"
 REPLACED_PREFIX = ".replaced-"
 BLOCKS_PER_UNIT = 8
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class BundleArray:
     dtype: str
     row_shape: tuple[int, ...]
     block_rows: Sequence[int]
-    produce: Callable[
-        [int], Iterable[NDArray[Any]]
-    ]  # A block's rows, in pieces that may share a buffer.
+    # A block's rows, in pieces that may share a buffer.
+    produce: Callable[[int], Iterable[NDArray[Any]]]
+    reads: Sequence[StoredArray] = ()  # Scratch, which may have been freed.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,6 +54,7 @@ class BundleArray:
             arrays[0],
             block_rows=[array.block_rows[block] for array, block in blocks],
             produce=lambda index: blocks[index][0].produce(blocks[index][1]),
+            reads=[stored for array in arrays for stored in array.reads],
         )
 
     @property
@@ -88,55 +91,65 @@ class BundleTable:
     write: Callable[[BinaryIO], None]
 
 
-def bundle_problem(path: Path, fingerprint: str) -> str | None:
-    """Why `path` is not the whole bundle with this fingerprint, or None when it is."""
-    if not path.exists():
-        return "its bundle is missing"
-    try:
-        is_same = Bundle(path).manifest.fingerprint == fingerprint
-    except InputError:
-        return "its bundle is damaged"
-    return None if is_same else "its bundle is from other settings or data"
+def staging_path(bundle: Path, fingerprint: str) -> Path:
+    return bundle.with_name(STAGING_PREFIX + fingerprint)
 
 
 class BundleWriter:
     def __init__(self, path: Path, build: Build, memory: Memory) -> None:
         self._path, self._build, self._memory = path, build, memory
-        self._staging = path.with_name(STAGING_PREFIX + build.fingerprint)
+        self._staging = staging_path(path, build.fingerprint)
         self._arrays: dict[str, BundleArray] = {}
-        self._tables: dict[str, BundleTable] = {}
+        self._whole: dict[str, tuple[tuple[int, ...], str]] = {}  # Each file's shape and type.
 
     def is_published(self) -> bool:
         return bundle_problem(self._path, self._build.fingerprint) is None
 
     def write(
-        self,
-        arrays: Mapping[str, BundleArray],
-        tables: Mapping[str, BundleTable] | None = None,
-        reads: Sequence[StoredArray] = (),
+        self, arrays: Mapping[str, BundleArray], tables: Mapping[str, BundleTable] | None = None
     ) -> Phase:
         """The phase that writes these files, or what an earlier run left of them to write."""
         self._arrays.update(arrays)
-        tasks = []
+        tasks: list[Task] = []
+        reads: list[StoredArray] = []
         for name, array in arrays.items():
             file, units = self._staging / f"{name}.npy", array.units(name)
-            if not self._is_sound(file, array, units):
+            if not self._build.is_replica and not self._is_sound(file, array, units):
                 self._build.revoke(units)
                 with replacing(file) as new:
                     new.write(array.header)
                     new.truncate(array.size_bytes)
             tasks += [Task.single(unit, _write_blocks, file, array, units[unit]) for unit in units]
+            if not units.keys() <= self._build.receipts.keys():
+                reads += array.reads
         for name, table in (tables or {}).items():
-            self._tables[name], file, unit = table, self._staging / name, UNIT_PREFIX + name
-            receipt = self._build.receipts.get(unit)
-            if receipt and not (file.exists() and _whole_file(file) == receipt.result):
-                self._build.revoke([unit])
-            tasks.append(Task.single(unit, _write_table, file, table))
+            self._whole[name] = (table.rows,), table.dtype
+            tasks.append(self._whole_file_task(name, _write_table, table))
         return Phase("bundle", tasks, self._memory, reads)
+
+    def adopt(self, donor: Bundle, names: Mapping[str, str]) -> Generator[Phase, None, bool]:
+        """Take files of another bundle, under these names. Returns whether all were sound.
+
+        One whose new name starts with a dot is only to be read, and is not published.
+        """
+        records = {name: donor.manifest.files[theirs] for name, theirs in names.items()}
+        tasks = [self._whole_file_task(name, _share, donor.path / names[name]) for name in names]
+        yield Phase("reusing an earlier bundle", tasks, self._memory)
+        for name, record in records.items():
+            found = self._build.receipts[UNIT_PREFIX + name].result
+            if found != record.model_dump(include={"size_bytes", "crc32"}):
+                if not self._build.is_replica:
+                    self._build.revoke(task.units[0] for task in tasks)
+                return False
+        self._whole |= {n: (r.shape, r.dtype) for n, r in records.items() if not n.startswith(".")}
+        return True
+
+    def staged(self, name: str) -> Path:
+        return self._staging / name
 
     def mapped(self, name: str) -> NDArray[Any]:
         """A file that has been written, mapped read-only."""
-        return np.asarray(np.load(self._staging / f"{name}.npy", mmap_mode="r"))
+        return np.asarray(np.load(self.staged(f"{name}.npy"), mmap_mode="r"))
 
     def publish(self, **description: Any) -> None:
         """`description` holds the manifest's fields, but for the fingerprint and the files."""
@@ -144,24 +157,45 @@ class BundleWriter:
             f"{name}.npy": _file_record(name, array, self._build)
             for name, array in self._arrays.items()
         }
-        for name, table in self._tables.items():
+        for name, (shape, dtype) in self._whole.items():
             written = self._build.receipts[UNIT_PREFIX + name].result
-            files[name] = FileRecord(shape=(table.rows,), dtype=table.dtype, **written)
-        manifest = Manifest(fingerprint=self._build.fingerprint, files=files, **description)
-        write_text(self._staging / MANIFEST_NAME, manifest.model_dump_json(indent=2) + "\n")
-        for stray in self._staging.glob(".*"):
-            stray.unlink()
+            files[name] = FileRecord(shape=shape, dtype=dtype, **written)
+        manifest = Manifest(
+            fingerprint=self._build.fingerprint, files=dict(sorted(files.items())), **description
+        )
+        for stray in self._staging.iterdir():
+            if stray.name not in files:
+                stray.unlink()
+        write_text(self._staging / MANIFEST_NAME, manifest.sealed())
         replaced = self._path.with_name(REPLACED_PREFIX + self._path.name)
         if os.path.lexists(self._path):
-            _remove(replaced)
+            remove_bundle(replaced)
             rename(self._path, replaced)
         rename(self._staging, self._path)
+        note_sound(self._path)
+
+    def _whole_file_task(self, name: str, write: Callable[[Path, T], None], source: T) -> Task:
+        file, unit = self._staging / name, UNIT_PREFIX + name
+        if not self._build.is_replica and (receipt := self._build.receipts.get(unit)):
+            self._salvage(file)
+            if not file.exists() or _measure(file) != receipt.result:
+                self._build.revoke([unit])
+
+        def run(unit: str) -> Receipt:
+            write(file, source)
+            return Receipt(unit=unit, result=_measure(file))
+
+        return Task.single(unit, run)
 
     def _is_sound(self, file: Path, array: BundleArray, units: Mapping[str, range]) -> bool:
         """Whether the file still holds what the receipts of its finished units say."""
+        receipts = self._build.receipts
+        if is_finished := units.keys() <= receipts.keys():
+            self._salvage(file)
         if not file.exists() or file.stat().st_size != array.size_bytes:
             return False
-        receipts = self._build.receipts
+        if not is_finished and file.stat().st_nlink > 1:  # Another bundle's is never written to.
+            return False
         return file_crc32(file, 0, len(array.header)) == zlib_ng.crc32(array.header) and all(
             file_crc32(file, array.offset(blocks.start), array.offset(blocks.stop))
             == receipts[unit].result["crc32"]
@@ -169,16 +203,23 @@ class BundleWriter:
             if unit in receipts
         )
 
+    def _salvage(self, file: Path) -> None:
+        """When a published bundle is damaged, its other files need not be written again."""
+        if not file.exists() and (self._path / file.name).is_file():
+            _share(file, self._path / file.name)
+
 
 def sweep(bundles: Path, live_fingerprints: Collection[str]) -> None:
     """Delete replaced bundles, and unfinished ones whose build has gone."""
     for path in bundles.glob(".*"):
         abandoned = path.name.removeprefix(STAGING_PREFIX) not in (path.name, *live_fingerprints)
-        if abandoned or path.name.startswith(REPLACED_PREFIX):
-            _remove(path)
+        if path.name.endswith(TEMPORARY_SUFFIX) and path.is_file():
+            path.unlink()
+        elif abandoned or (path.name.startswith(REPLACED_PREFIX) and not path.is_file()):
+            remove_bundle(path)
 
 
-def _remove(path: Path) -> None:
+def remove_bundle(path: Path) -> None:
     if path.is_symlink():  # A bundle that was moved to another disk is left as it is.
         path.unlink()
     elif path.exists():
@@ -200,13 +241,23 @@ def _write_blocks(unit: str, path: Path, array: BundleArray, blocks: range) -> R
     return Receipt(unit=unit, result={"crc32": crc32})
 
 
-def _write_table(unit: str, path: Path, table: BundleTable) -> Receipt:
+def _write_table(path: Path, table: BundleTable) -> None:
     with replacing(path) as file:
         table.write(file)
-    return Receipt(unit=unit, result=_whole_file(path))
 
 
-def _whole_file(path: Path) -> dict[str, int]:
+def _share(path: Path, original: Path) -> None:
+    """A hard link takes no room. Where there can be none, a copy."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        os.link(original, path)
+    except OSError:
+        with original.open("rb") as source, replacing(path) as file:
+            shutil.copyfileobj(source, file)
+
+
+def _measure(path: Path) -> dict[str, int]:
     size_bytes = path.stat().st_size
     return {"size_bytes": size_bytes, "crc32": file_crc32(path, 0, size_bytes)}
 

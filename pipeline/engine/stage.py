@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Concatenate, ParamSpec
 
@@ -53,15 +53,20 @@ class Estimate:
     """A stage's cost, from the graph's counts alone."""
 
     units: int
+    files: int  # The most that it has at any time.
     memory: Sequence[Memory]  # Of each kind of phase.
     peak_disk_bytes: int  # The most that it adds to the disk at any time.
     final_disk_bytes: int  # What it has added in the end, less what it has freed.
+    result_bytes: int  # What it adds that is not scratch.
+    scratch_bytes: int  # The most scratch that exists while it runs.
     core_seconds: float
+    details: Mapping[str, int] = field(default_factory=dict)
 
 
 class Stage(ABC):
     name: str
     format_version: int
+    results: Sequence[str] = ()  # The arrays that later stages read. Any other is scratch.
     bundle_kind: ClassVar[str | None] = None
 
     @property
@@ -78,7 +83,8 @@ class Stage(ABC):
         """A fingerprint for each thing that it reads."""
 
     @abstractmethod
-    def estimate(self) -> Estimate: ...
+    def estimate(self, done: Inputs) -> Estimate:
+        """`done` has the builds of the earlier stages that are finished."""
 
     @abstractmethod
     def phases(self, build: Build, inputs: Inputs) -> Phases:

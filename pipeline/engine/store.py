@@ -2,19 +2,26 @@
 
 A build is found by its fingerprint, never by its folder's name. The default variant's builds are
 named `<stage>`; any other that would clash is named `<stage>-<fingerprint>`. A replacement is built
-beside the build it replaces, and nothing is deleted until the whole run has succeeded.
+beside the build it replaces. Nothing is deleted or renamed until a whole run has succeeded, and no
+other is at work.
 """
 
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from hopmill.files import rename
+from hopmill.files import TEMPORARY_SUFFIX, rename
 from pipeline.engine.builds import RECORD_NAME, Build, Identity
 from pipeline.engine.records import read_record, write_record
+from pipeline.engine.runs import Runs
+
+CLAIMS_NAME = "variants.json"
+DEFAULT_VARIANT = ""
+UNKNOWN_VARIANT = "."  # No variant can have this name.
 
 
 class Claim(BaseModel):
@@ -29,75 +36,130 @@ class Claims(BaseModel):
 
 
 class Store:
-    def __init__(self, path: Path, stages: Collection[str], variant: str | None) -> None:
-        self.path = path
-        self._stages = stages
-        self._is_default = variant is None
-        self._claims_path = path / "variants.json"
-        self._claims = read_record(self._claims_path, Claims) or Claims()
-        self._mine = self._claims.by_variant.setdefault(variant or "", {})
-        builds = (Build.open(folder) for folder in self._folders())
-        self._builds = {build.fingerprint: build for build in builds if build is not None}
-
-    @property
-    def fingerprints(self) -> Collection[str]:
-        return self._builds.keys()
+    def __init__(
+        self,
+        path: Path,
+        stages: Collection[str],
+        variant: str | None,
+        runs: Runs,
+        scratch: Path | None = None,
+    ) -> None:
+        self.path, self.runs = path, runs
+        self._stages, self._variant, self._scratch = stages, variant or DEFAULT_VARIANT, scratch
+        self.builds: dict[str, Build] = {}
+        self._read()
 
     def has_any(self, stage: str) -> bool:
-        return any(build.record.identity.stage == stage for build in self._builds.values())
+        return any(build.record.identity.stage == stage for build in self.builds.values())
 
     def find(self, identity: Identity) -> Build | None:
-        return self._builds.get(identity.fingerprint)
+        return self.builds.get(identity.fingerprint)
 
     def previous(self, stage: str) -> Build | None:
         """The build that this variant last finished with or, failing that, last started."""
-        claim = self._mine.get(stage, Claim())
+        claim = self.mine.get(stage, Claim())
         candidates = [claim.current, *reversed(claim.started)]
-        return next((self._builds[key] for key in candidates if key in self._builds), None)
+        return next((self.builds[key] for key in candidates if key in self.builds), None)
 
-    def claim(self, identity: Identity) -> Build:
-        """The build with this identity, new if need be."""
-        key, claim = identity.fingerprint, self._mine.setdefault(identity.stage, Claim())
-        if key != claim.current and key not in claim.started:
-            claim.started.append(key)
-            write_record(self._claims_path, self._claims)
-        if key not in self._builds:
-            path = self.path / identity.stage
-            if Build.open(path) is not None:
-                path = self._long_path(identity)
-            if path.exists():
-                _delete(path)
-            self._builds[key] = Build.create(path, identity)
-        return self._builds[key]
+    def claim(self, identity: Identity, results: Collection[str]) -> Build:
+        """The build with this identity, new if need be. `results` are its arrays that are kept."""
+        key = identity.fingerprint
+        if key in self.builds and self._holds(identity):
+            return self.builds[key]
+        with self.runs.records_locked():
+            self._read()
+            if not self._holds(identity):
+                self.mine.setdefault(identity.stage, Claim()).started.append(key)
+                self.save_claims()
+            if key not in self.builds:
+                path = self.path / identity.stage
+                if Build.open(path) is not None:
+                    path = self._long_path(identity)
+                if path.exists():
+                    delete_build(path)
+                self.builds[key] = Build.create(path, identity, results, self._scratch)
+        return self.builds[key]
 
-    def commit(self, builds: Mapping[str, Build]) -> None:
-        """Make these the variant's builds, and delete those that no variant holds any more."""
-        changed = {
-            stage: Claim(current=build.fingerprint)
-            for stage, build in builds.items()
-            if self._mine[stage].current != build.fingerprint
-        }
-        if changed:
-            self._mine.update(changed)
-            write_record(self._claims_path, self._claims)
+    @contextmanager
+    def writing(self, build: Build, wait: bool) -> Iterator[None]:
+        """One run at a time writes a variant's stage. Another variant's waits, to share it."""
+        stage = build.record.identity.stage
+        what = f"The stage {stage} of {self.path.parent.name}"
+        with (
+            self.runs.lock(f"{stage}@{self._variant}", what, wait),
+            self.runs.lock(f"{stage}-{build.fingerprint}", what.replace("The", "the", 1), True),
+        ):
+            build.refresh()
+            yield
 
+    def commit(self, builds: Mapping[str, Build], is_last: bool) -> None:
+        """Make these the variant's builds. The records must be locked."""
+        self._read()
+        before = self.claims.model_copy(deep=True)
+        for stage, build in builds.items():
+            claim = self.mine.setdefault(stage, Claim())
+            if claim.current != build.fingerprint:
+                # Another run of this variant may have started one that it still needs.
+                others = [key for key in claim.started if key != build.fingerprint and not is_last]
+                self.mine[stage] = Claim(current=build.fingerprint, started=others)
+        for stage, claim in self.claims.by_variant.get(UNKNOWN_VARIANT, {}).items():
+            if stage in builds and builds[stage].fingerprint in claim.started:
+                claim.started.remove(builds[stage].fingerprint)
+        if self.claims != before:
+            self.save_claims()
+
+    def tidy(self) -> None:
+        """Delete the builds that no variant holds. No other run may be at work."""
         held = {
             key
-            for claims in self._claims.by_variant.values()
+            for claims in self.claims.by_variant.values()
             for claim in claims.values()
             for key in (claim.current, *claim.started)
         }
-        self._builds = {key: build for key, build in self._builds.items() if key in held}
-        for folder in set(self._folders()) - {build.path for build in self._builds.values()}:
-            _delete(folder)
-        if self._is_default:
-            for stage, build in builds.items():
-                self._give_plain_name(build, self.path / stage)
+        self.builds = {key: build for key, build in self.builds.items() if key in held}
+        for folder in set(self.folders()) - {build.path for build in self.builds.values()}:
+            delete_build(folder)
+        for path in self.path.glob(f".*{TEMPORARY_SUFFIX}"):
+            path.unlink()
+        for stage, claim in self.claims.by_variant.get(DEFAULT_VARIANT, {}).items():
+            if claim.current in self.builds:
+                self._give_plain_name(self.builds[claim.current], self.path / stage)
+        if self._scratch is not None and self._scratch.exists():
+            # Nobody comes back to a node to clean its disk.
+            for build in self.builds.values():
+                if build.record.finished:
+                    build.free(build.scratch_arrays_elsewhere())
+            shutil.rmtree(self._scratch)
+
+    def save_claims(self) -> None:
+        write_record(self.path / CLAIMS_NAME, self.claims)
+
+    def folders(self) -> list[Path]:
+        pattern = re.compile(rf"({'|'.join(self._stages)})(-[0-9a-f]{{16}})?")
+        return sorted(path for path in self.path.glob("*") if pattern.fullmatch(path.name))
+
+    def _read(self) -> None:
+        found = (Build.open(folder, self._scratch) for folder in self.folders())
+        builds = {build.fingerprint: build for build in found if build is not None}
+        self.builds = {key: self.builds.get(key, build) for key, build in builds.items()}
+        self.claims = read_record(self.path / CLAIMS_NAME, Claims) or self._claims_of_all()
+        self.mine = self.claims.by_variant.setdefault(self._variant, {})
+
+    def _claims_of_all(self) -> Claims:
+        """When the record is lost, no build may be deleted for want of a claim."""
+        claims: dict[str, Claim] = {}
+        for key, build in self.builds.items():
+            claims.setdefault(build.record.identity.stage, Claim()).started.append(key)
+        return Claims(by_variant={UNKNOWN_VARIANT: claims} if claims else {})
+
+    def _holds(self, identity: Identity) -> bool:
+        claim = self.mine.get(identity.stage, Claim())
+        return identity.fingerprint in (claim.current, *claim.started)
 
     def _give_plain_name(self, build: Build, plain: Path) -> None:
         if build.path == plain:
             return
-        for other in self._builds.values():
+        for other in self.builds.values():
             if other.path == plain:
                 other.path = self._long_path(other.record.identity)
                 rename(plain, other.path)
@@ -107,12 +169,8 @@ class Store:
     def _long_path(self, identity: Identity) -> Path:
         return self.path / f"{identity.stage}-{identity.fingerprint}"
 
-    def _folders(self) -> list[Path]:
-        pattern = re.compile(rf"({'|'.join(self._stages)})(-[0-9a-f]{{16}})?")
-        return sorted(path for path in self.path.glob("*") if pattern.fullmatch(path.name))
 
-
-def _delete(build_path: Path) -> None:
+def delete_build(path: Path) -> None:
     # Without its record, whatever a crash leaves of the folder is no build.
-    (build_path / RECORD_NAME).unlink(missing_ok=True)
-    shutil.rmtree(build_path)
+    (path / RECORD_NAME).unlink(missing_ok=True)
+    shutil.rmtree(path)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pipeline.engine.builds import Build, Identity
-from pipeline.engine.bundles import bundle_problem
+from pipeline.engine.published import bundle_problem
 from pipeline.engine.stage import Inputs, Stage
 from pipeline.engine.store import Store
 
@@ -17,6 +17,7 @@ class StageStatus:
     units_done: int = 0
     units_total: int | None = None  # Unknown until the stage has started.
     build: Build | None = None
+    is_waiting: bool = False  # It stays as it is, if the stages before it give the same result.
 
 
 def identify(stage: Stage, inputs: Inputs) -> Identity:
@@ -54,9 +55,8 @@ def _status(
         if previous is None:
             return StageStatus("missing")
         reasons = _setting_changes(previous.record.identity.settings, stage.identity_settings())
-        return StageStatus(
-            "stale", [*reasons, *(f"{name} is {earlier[name].state}" for name in waiting)]
-        )
+        states = [f"{name} is {earlier[name].state}" for name in waiting]
+        return StageStatus("stale", [*reasons, *states], is_waiting=not reasons)
 
     identity = identify(stage, inputs)
     reasons = [] if previous is None else _changes(previous.record.identity, identity)

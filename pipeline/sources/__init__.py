@@ -10,6 +10,7 @@ from pipeline.sources.folders import Entry, Folder, ZipFolder
 from pipeline.sources.graphsaint import find_graphsaint
 from pipeline.sources.ogb import find_ogb
 from pipeline.sources.planetoid import find_planetoid
+from pipeline.sources.tables.files import has_table_suffix
 from pipeline.sources.tables.source import find_described, find_tables, source_of_file
 from pipeline.sources.zarr_group import find_zarr
 
@@ -31,7 +32,8 @@ SEARCHED_FOLDERS = ("raw", "raw/raw", "raw/*", "raw/*/raw", "*/raw")
 def find_source(location: "Entry | None") -> Source | None:
     """The dataset that `location` is or holds. A folder is preferred to the zip it came from."""
     if isinstance(location, Bytes):
-        if location.name.lower().endswith(".zip"):
+        name = location.name.lower()
+        if name.endswith(".zip") and not has_table_suffix(name.removesuffix(".zip")):
             return _search(ZipFolder.of(location), ("*", *SEARCHED_FOLDERS))
         return source_of_file(location)
     if location is None:

@@ -67,6 +67,7 @@ class Source(ABC):
     name: str  # Where it is, for messages.
     contents: Mapping[str, Content]  # All that decides the graph, by name.
     missing: str | None = None  # What keeps it from being read, when only some files are there.
+    is_slow_to_open = False  # Reading its headers takes a pass over a large archive.
     is_own: ClassVar[bool] = False  # A user's own graph, and never a published dataset.
     library_bytes: ClassVar[int] = 0  # What reading it adds to the process for good.
 
@@ -74,6 +75,11 @@ class Source(ABC):
     @abstractmethod
     def shape(self) -> GraphShape:
         """From headers alone, and so for some sources an estimate."""
+
+    @property
+    def unused(self) -> Sequence[str]:
+        """Files or arrays beside its own, which the user may have meant it to read."""
+        return ()
 
     @property
     def settings(self) -> Mapping[str, Any]:

@@ -7,6 +7,8 @@ from pipeline.sources.archives import Bytes
 from pipeline.sources.base import ArraySource, RawGraph
 from pipeline.sources.folders import Folder
 
+SLOW_BYTES = 10**9
+
 Opener = Callable[[Mapping[str, Bytes]], RawGraph]
 
 
@@ -16,6 +18,10 @@ class NamedFiles(ArraySource):
     ) -> None:
         self.name, self.missing, self._files, self._open = name, missing, files, open_graph
         self.contents = {name: [file.origin] for name, file in files.items()}
+        self.is_slow_to_open = any(
+            name.endswith(".npz") and file.sequential and file.size > SLOW_BYTES
+            for name, file in files.items()
+        )
 
     @classmethod
     def find(cls, folder: Folder, names: Iterable[str], open_graph: Opener) -> "NamedFiles":

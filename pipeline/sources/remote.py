@@ -1,5 +1,6 @@
 """Folders and files at an fsspec URL, read by ranges and never copied."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
@@ -127,10 +128,13 @@ def _version(details: dict[str, Any]) -> str:
 
 @lru_cache(WINDOWS_KEPT)
 def _window(remote: RemoteBytes, index: int) -> bytes:
-    with _explained(remote.name), remote.system.open(remote.path, cache_type="none") as file:
-        file.seek(index * WINDOW_BYTES)
-        data: bytes = file.read(min(WINDOW_BYTES, remote.size - index * WINDOW_BYTES))
-    details = _details(remote.system, remote.path, remote.name)
+    try:
+        with _explained(remote.name), remote.system.open(remote.path, cache_type="none") as file:
+            file.seek(index * WINDOW_BYTES)
+            data: bytes = file.read(min(WINDOW_BYTES, remote.size - index * WINDOW_BYTES))
+        details = _details(remote.system, remote.path, remote.name)
+    except HopmillError as error:  # It could be read a moment ago, so this may pass.
+        raise OSError(errno.EIO, str(error).splitlines()[0]) from error
     if details is None or _version(details) != remote.origin:
         raise ChangedFileError(remote.name)
     return data

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -43,8 +43,13 @@ class ZarrSource(ArraySource):
             name: [part for key, file in files.items() for part in (key, file.origin)]
             for name, files in self._files.items()
         }
+        self._unused = [name for name in folder.names if name not in ARRAYS and "." not in name]
         if ARRAYS[0] not in self._files:
             self.missing = f"{folder.name}/{ARRAYS[0]} is missing"
+
+    @property
+    def unused(self) -> Sequence[str]:
+        return self._unused
 
     @cached_property
     def graph(self) -> RawGraph:

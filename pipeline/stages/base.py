@@ -1,6 +1,6 @@
 """What every stage is given."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,6 +10,7 @@ from pipeline.config import Config, StoreSettings
 from pipeline.dataset import Dataset
 from pipeline.engine.budget import Budget
 from pipeline.engine.builds import Build
+from pipeline.engine.runs import Runs
 from pipeline.engine.stage import Inputs, Stage
 from pipeline.sources.base import GraphShape
 from pipeline.stages.geometry import Geometry
@@ -33,6 +34,7 @@ class Context:
     config: Config
     budget: Budget
     variant: str | None
+    runs: Runs
     wanted: Sequence[str]  # The stages that the command asked for.
 
     @property
@@ -83,6 +85,11 @@ class GraphStage(Stage):
             for source in (*inputs.values(), build)
             for key, value in source.record.identity.settings.items()
         }
+
+    def free_unless_small(self, build: Build, names: Iterable[str]) -> None:
+        """Scratch that a later run might reuse, or that another run may be using now."""
+        if self.context.runs.other() is None:
+            build.free(names, self.store_settings.keep_bytes)
 
     def geometry(self, shape: GraphShape) -> Geometry:
         return Geometry(shape, int(self.store_settings.chunk_bytes))

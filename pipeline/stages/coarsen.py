@@ -58,6 +58,7 @@ def most_coarse(context: Context, size: GraphSize) -> tuple[int, int]:
 class Coarsen(UndirectedStage):
     name = "coarsen"
     format_version = 1
+    results = ("features", "edges")
     settings_type = CoarsenSettings
     settings: CoarsenSettings
 
@@ -67,7 +68,7 @@ class Coarsen(UndirectedStage):
             "the features": inputs["ingest"].outcome.outputs["features"],
         }
 
-    def estimate(self) -> Estimate:
+    def estimate(self, done: Inputs) -> Estimate:
         size = self.expected_size()
         (parts, pairs), shape = most_coarse(self.context, size), size.geometry.shape
         size_bytes = 4 * parts * shape.features + 8 * pairs
@@ -75,7 +76,10 @@ class Coarsen(UndirectedStage):
         seconds += shape.nodes * shape.features * CORE_SECONDS_PER_VALUE
         return Estimate(
             units=size.geometry.features.lanes + min(size.blocks, MAX_BLOCK_GROUPS) + 1,
+            files=2 * (size.geometry.features.lanes + MAX_BLOCK_GROUPS),
             memory=[self._memory(size)],
+            result_bytes=size_bytes,
+            scratch_bytes=MAX_BLOCK_GROUPS * parts**2 // 8,
             peak_disk_bytes=size_bytes + MAX_BLOCK_GROUPS * parts**2 // 8,
             final_disk_bytes=size_bytes,
             core_seconds=seconds if parts else 0,

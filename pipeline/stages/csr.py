@@ -37,6 +37,7 @@ class CsrSettings(Settings):
 class Csr(GraphStage):
     name = "csr"
     section = "csr"
+    results = ("indptr", "indices")
     format_version = 1
     settings_type = CsrSettings
     settings: CsrSettings
@@ -48,19 +49,26 @@ class Csr(GraphStage):
     def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
         return {"the edges": inputs["ingest"].outcome.outputs["edges"]}
 
-    def estimate(self) -> Estimate:
+    def estimate(self, done: Inputs) -> Estimate:
         geometry = self.geometry(self.context.shape)
         nodes, edges = geometry.shape.nodes, geometry.shape.edges
         entries = most_entries(geometry, self.settings)
         block_entries = min(geometry.csr_block_entries, entries)
         csr_bytes = entries * geometry.index_bytes + nodes * 8
         edge_bytes = edges * geometry.edges.row_bytes
-        freed_bytes = edge_bytes if edge_bytes > self.store_settings.keep_bytes else 0
+        # Freed edges come back first, and are freed again before the CSR is written.
+        back_bytes = edge_bytes * ("ingest" in done and "edges" in done["ingest"].record.freed)
+        is_freed = edge_bytes > self.store_settings.keep_bytes and self._is_last_reader_of_edges()
+        final_bytes = csr_bytes + back_bytes - is_freed * edge_bytes
+        blocks = geometry.expected_csr_blocks(entries)
         return Estimate(
-            units=_units(geometry, geometry.expected_csr_blocks(entries)),
+            units=_units(geometry, blocks),
+            files=2 * _units(geometry, blocks) + blocks,
             memory=[_group_memory(geometry), _sort_memory(geometry, block_entries)],
-            peak_disk_bytes=entries * 8 + max(csr_bytes - freed_bytes, 0),
-            final_disk_bytes=csr_bytes - freed_bytes,
+            peak_disk_bytes=entries * 8 + max(final_bytes, back_bytes),
+            final_disk_bytes=final_bytes,
+            result_bytes=csr_bytes,
+            scratch_bytes=entries * 8 + edge_bytes,
             core_seconds=entries * CORE_SECONDS_PER_ENTRY,
         )
 
@@ -90,7 +98,7 @@ class Csr(GraphStage):
         ]
         yield Phase("counting", tasks, _group_memory(geometry), [edges])
 
-        bin_entries = sum(map(counts.read, range(len(counted))), np.zeros(binning.bins, np.int64))
+        bin_entries = sum(counts.read_blocks(), np.zeros(binning.bins, np.int64))
         first_bins = cut_blocks(
             bin_entries,
             geometry.csr_block_entries,
@@ -150,7 +158,7 @@ class Csr(GraphStage):
     def tidy(self, build: Build, inputs: Inputs) -> None:
         # Once the raw files are gone, the ingested edges are the only copy.
         if self.context.dataset.source is not None and self._is_last_reader_of_edges():
-            inputs["ingest"].free(["edges"], self.store_settings.keep_bytes)
+            self.free_unless_small(inputs["ingest"], ["edges"])
 
     def _is_last_reader_of_edges(self) -> bool:
         needs = self.context.config.needs

@@ -16,6 +16,7 @@ class OnTrainingGraph(Stage):
     def __init__(self, stage: GraphStage) -> None:
         self._stage = stage
         self.name, self.format_version = stage.name + TRAINING_SUFFIX, stage.format_version
+        self.results = stage.results
 
     @property
     def needs(self) -> Sequence[str]:
@@ -27,8 +28,8 @@ class OnTrainingGraph(Stage):
     def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
         return self._stage.input_fingerprints(training_inputs(inputs))
 
-    def estimate(self) -> Estimate:
-        return self._stage.estimate()
+    def estimate(self, done: Inputs) -> Estimate:
+        return self._stage.estimate(training_inputs(done))
 
     def phases(self, build: Build, inputs: Inputs) -> Phases:
         return self._stage.phases(build, training_inputs(inputs))

@@ -98,16 +98,21 @@ class Ppr(UndirectedStage):
             **target_fingerprints(inputs["ingest"]),
         }
 
-    def estimate(self) -> Estimate:
+    def estimate(self, done: Inputs) -> Estimate:
         size, settings = self.expected_size(), self.settings
         geometry, shape = size.geometry, size.geometry.shape
         targets = shape.nodes if settings.rows == "all" else shape.targets
         list_bytes = targets * settings.top_k * (4 + geometry.index_bytes)
         graph_bytes = size.entries * geometry.index_bytes + shape.nodes * (12 + 4 * shape.features)
         bundle_bytes = graph_bytes + list_bytes + targets * (20 + shape.label_columns)
+        bundle_bytes *= 1 + self.is_inductive  # At most.
         return Estimate(
             units=self._units(size, size.blocks, targets),
             memory=[self._push_memory(size, targets), self._bundle_memory(size, targets)],
+            files=self._units(size, size.blocks, targets)
+            + 2 * self._list_layout(size, targets).blocks,
+            result_bytes=bundle_bytes,
+            scratch_bytes=list_bytes,
             peak_disk_bytes=bundle_bytes + list_bytes,
             final_disk_bytes=bundle_bytes
             + (list_bytes if list_bytes <= self.store_settings.keep_bytes else 0),
@@ -189,10 +194,10 @@ class Ppr(UndirectedStage):
         ]
         yield Phase("pushing", tasks, self._push_memory(size, targets.total))
         del graph, tasks
-        yield bundle.write({array.path.name: _copy_of(array) for array in lists}, reads=lists)
+        yield bundle.write({array.path.name: _copy_of(array) for array in lists})
 
     def tidy(self, build: Build, inputs: Inputs) -> None:
-        build.free(build.record.arrays, self.store_settings.keep_bytes)
+        self.free_unless_small(build, build.record.arrays)
 
     def describe(self, facts: Mapping[str, Any]) -> str:
         share = facts["lists_with_coarse_nodes"] / facts["targets"]
@@ -287,4 +292,6 @@ def _graph_arrays(csr: StoredCsr) -> dict[str, BundleArray]:
 def _copy_of(array: StoredArray) -> BundleArray:
     layout = array.layout
     rows = [len(range(*layout.bounds(block))) for block in range(layout.blocks)]
-    return BundleArray(layout.dtype, layout.row_shape, rows, lambda block: [array.read(block)])
+    return BundleArray(
+        layout.dtype, layout.row_shape, rows, lambda block: [array.read(block)], [array]
+    )

@@ -13,7 +13,7 @@ class HopBatches:
     """Inputs are the hops, (batch, hops + 1, features), and their mass, (batch, hops + 1)."""
 
     def __init__(self, bundle: Bundle, hops: int) -> None:
-        self._hops = [bundle.array(f"hop_{hop}") for hop in range(hops + 1)]
+        self._hops = [bundle.hop_reader(hop) for hop in range(hops + 1)]
         self._mass = bundle.array("hop_mass")
 
     def __call__(
@@ -22,6 +22,6 @@ class HopBatches:
         return map(self._gather, even_batches(rows, batch_size, rng))
 
     def _gather(self, rows: Rows) -> Batch:
-        hops = np.stack([hop[rows] for hop in self._hops], axis=1)
+        hops = np.stack([read(rows) for read in self._hops], axis=1)
         mass = self._mass[rows, : len(self._hops)]
         return Batch(rows, (torch.from_numpy(hops), torch.from_numpy(mass)))

@@ -69,6 +69,7 @@ class Description(Settings):
     positive: str | None = None
     unlabelled: Names | None = None
     label_separator: str | None = Field(default=None, min_length=1)
+    labels_as_written: bool = False
     settings: dict[str, Any] = Field(default_factory=dict)
 
 

@@ -45,6 +45,10 @@ def conventional_name(folder: Folder, table: str) -> str | None:
     return names[0] if names else None
 
 
+def has_table_suffix(name: str) -> bool:
+    return "." in name[1:] and name.lower().rpartition(".")[2] in SUFFIXES
+
+
 def find_parts(folder: Folder, spec: TableSpec) -> tuple[list[Part], str | None]:
     """The files in order, and the first name that matches none."""
     assert spec.files is not None

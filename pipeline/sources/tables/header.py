@@ -15,6 +15,7 @@ from pipeline.sources.tables.numbers import is_missing, looks_numeric
 from pipeline.sources.tables.records import Dialect, Records
 
 MAX_TITLE_LINES = 20
+MAX_WIDE_TITLES = 2  # That have as many fields as the table.
 BODY_CELLS = 20_000
 
 
@@ -49,9 +50,7 @@ class HeadFinder:
         if self._spec.header is False or not self._content:
             return self._without_header(titles=[])
         top = self._content[:MAX_TITLE_LINES]
-        if named := [
-            record for record in top if self._has_known_names(self._records.cells(record))
-        ]:
+        if named := [record for record in top if self._is_named_header(top, record)]:
             header = next(filter(self._is_full, named), named[0])
             return self._with_header(header, titles=top[: top.index(header)])
         if self._spec.header is None and (head := self._commented_header()):
@@ -77,7 +76,8 @@ class HeadFinder:
         if top:
             found = list(map(plain, self._records.cells(top[0])))
             is_shared = any(name in expected and not looks_numeric(name) for name in found if name)
-            if is_shared or (self._spec.header is None and self._has_known_names(found)):
+            is_named = self._spec.header is None and self._is_named_header(top, top[0])
+            if is_shared or is_named or (expected and self._is_header(0)):
                 raise self._error(top[0], "is a header, and is not that of the table's first file.")
         self._width = first.width
         return self._without_header(titles=[])
@@ -100,7 +100,9 @@ class HeadFinder:
         for record in titles:
             cells = list(filter(None, self._records.cells(record)))
             numbers = sum(map(looks_numeric, cells))
-            if numbers == len(cells) or (2 * numbers >= len(cells) == self._width):
+            is_like_a_row = 2 * numbers >= len(cells) or not any(" " in cell for cell in cells)
+            is_wide = len(cells) == self._width > 1 and self._dialect.separator != " "
+            if numbers == len(cells) or (is_wide and is_like_a_row):
                 raise self._error(
                     record,
                     "comes before the table, and could be a row. Mend it or, if it is a title, "
@@ -127,6 +129,16 @@ class HeadFinder:
         cells = self._records.cells(record)
         is_padded = not any(cells[1:]) and least > 1 and not looks_numeric(cells[0])
         return len(cells) == self._width and (self._width == 1 or not is_padded)
+
+    def _is_named_header(self, top: list[int], record: int) -> bool:
+        """A row may have a cell such as ID or node too, and the rows above it are no titles."""
+        cells, rank = self._records.cells(record), top.index(record)
+        if not self._has_known_names(cells):
+            return False
+        if sum(self._is_full(other, least=2) for other in top[:rank]) > MAX_WIDE_TITLES:
+            return False
+        below = self._records.cells(top[rank + 1])[0] if rank + 1 < len(top) else ""
+        return not (re.search(r"\d", cells[0]) and _shape(cells[0]) == _shape(below))
 
     def _has_known_names(self, cells: list[str]) -> bool:
         known = {name for name in map(plain, cells) if name in self._clues.names}

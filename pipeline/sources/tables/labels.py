@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.tables.cells import LIST_MARK
 from pipeline.sources.tables.description import NONE, Description
-from pipeline.sources.tables.numbers import MISSING
+from pipeline.sources.tables.numbers import MISSING, looks_numeric
 from trainer.bundle import NO_LABEL
 
 SEPARATORS = ";|"
@@ -23,6 +24,7 @@ SEPARATORS = ";|"
 DOUBTFUL = {*MISSING, "unknown", "unlabelled", "unlabeled"}
 WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,14})(?:[.,]0{1,2}|\.0+)?")
 SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{15,}e\+[0-9]{2}")  # As numpy.savetxt writes them.
+STRAY_SHARE = 0.25
 POSITIVE_WORDS = {"true", "yes", "y", "t", "positive", "pos"}
 
 Place = Callable[[str], str]  # Where a cell with this text is.
@@ -76,10 +78,11 @@ def find_scheme(cells: Mapping[str, int], description: Description, place: Place
     )
     counts: Counter[str] = Counter()
     example: dict[str, str] = {}
-    is_multilabel = False
+    is_multilabel, lengths = False, {len(reader.names_in(cell)) for cell in filled}
     for cell, count in cells.items():
         names = reader.names_in(cell)
-        if len(names) > 2 and {_whole_number(name) for name in names} <= {0, 1}:
+        is_marks = len(names) > 1 and {_whole_number(name) for name in names} <= {0, 1}
+        if is_marks and (len(names) > 2 or lengths == {2}):
             raise InputError(
                 f"{place(cell)}: the label is a list of zeros and ones. Give a list of the node's "
                 "classes, or a 0/1 column for each class."
@@ -96,6 +99,8 @@ def find_scheme(cells: Mapping[str, int], description: Description, place: Place
     unlabelled = [name for name in counts if name in unlabelled or _whole_number(name) in numbers]
     names = [name for name in counts if name not in unlabelled]
     is_numeric = None not in map(_whole_number, names)
+    if not is_numeric and not description.labels_as_written:
+        _check_spelling({name: counts[name] for name in names}, lambda name: place(example[name]))
     sizes: Counter[Any] = Counter()
     for name in names:
         sizes[_whole_number(name) if is_numeric else name] += counts[name]
@@ -154,6 +159,31 @@ def _find_unlabelled(names: Collection[str], place: Place) -> list[str]:
             f"In dataset.yaml, say `unlabelled: [{name!r}]`, or `unlabelled: []` if it is a class."
         )
     return doubtful
+
+
+def _check_spelling(sizes: Mapping[str, int], place: Place) -> None:
+    """Refuse names that are more likely slips than classes."""
+
+    def refuse(name: str, problem: str) -> InputError:
+        return InputError(
+            f"{place(name)}: the label {show(name)} {problem}. If each label is a class just as "
+            "it is written, say `labels_as_written: true` in dataset.yaml."
+        )
+
+    spellings: dict[str, str] = {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(". ")
+        if spellings.setdefault(plain, name) != name:
+            raise refuse(name, f"looks like another spelling of {show(spellings[plain])}")
+        if "," in name and all(part.strip() in sizes for part in name.split(",")):
+            raise refuse(name, "looks like several. If so, say `label_separator: ','`")
+    words = [name for name in sizes if not looks_numeric(name)]
+    if not words:
+        for name in sizes:
+            if _whole_number(name) is None and re.search("[.,]", name):
+                raise refuse(name, "looks like a measurement, and Hopmill predicts classes")
+    elif sum(sizes[name] for name in words) < STRAY_SHARE * sum(sizes.values()):
+        raise refuse(words[0], "is a word among numbers. Mend it, or list it under `unlabelled`")
 
 
 def _positive(sizes: Mapping[Any, int], given: str | None) -> Any:

@@ -55,7 +55,7 @@ class NumberColumn:
     length: int | None = None  # Of its lists, if each cell is one.
 
     @classmethod
-    def of(cls, index: int, name: str, sample: pa.Array) -> "NumberColumn | None":
+    def of(cls, index: int, name: str, sample: pa.Array, is_typed: bool) -> "NumberColumn | None":
         """None for a column of text. One stray word does not make it that."""
         kind, cells = sample.type, sample.drop_null()
         if is_list(kind) and _is_number(kind.value_type):
@@ -73,6 +73,8 @@ class NumberColumn:
         if not texts:  # A column that is seldom filled in.
             filled = cells.filter(pc.invert(_missing(cells.cast(pa.string()))))
             texts = filled[:MAX_TYPING_CELLS].to_pylist()
+        if is_typed and any(re.fullmatch("0[0-9]+", text) for text in texts):
+            return None  # Such as account numbers, which were made text to keep their zeros.
         if texts and texts[0].startswith("["):
             items = _split_lists(pa.array(texts[:1]))[0].as_py() or []
             if items and all(looks_numeric(item) or item == "..." for item in items):
@@ -88,15 +90,23 @@ class NumberColumn:
 
 class NumberReader:
     def __init__(
-        self, columns: Sequence[NumberColumn], sample: Rows | None, decimal: str | None
+        self,
+        columns: Sequence[NumberColumn],
+        sample: Rows | None,
+        decimal: str | None,
+        separator: str | None,
     ) -> None:
         self.names = [name for column in columns for name in column.names]
-        self._columns, self._is_stated = columns, decimal is not None
+        self._columns, self._stated = columns, decimal
         self._plain = [column for column in columns if column.length is None]
         widths = np.array([column.length or 1 for column in columns], int)
         self._starts = widths.cumsum() - widths
         self._plain_places = self._starts[[column.length is None for column in columns]]
-        self._decimal = decimal or ("," if sample and self._has_decimal_commas(sample) else ".")
+        # For each plain column, whether 1,234 and whether 1.234 is known to be just over one.
+        self._trusts = np.tile([[False], [True]], len(self._plain))
+        self.has_decimal_commas = decimal == ","
+        if sample and self._plain and decimal is None:
+            self._find_decimal_marks(sample, separator)
 
     def read(self, rows: Rows, out: Floats) -> None:
         def blame(names: Sequence[str], per_row: int) -> Callable[[int], str]:
@@ -108,7 +118,8 @@ class NumberReader:
         if block is not None:
             if isinstance(block, pa.Array):
                 names = [column.name for column in self._plain]
-                block = self._numbers(block, blame(names, len(names))).reshape(len(rows), -1)
+                block = self._parse(block, blame(names, len(names)), self._trusts)
+                block = block.reshape(len(rows), -1)
             out[:, slice(None) if len(self._plain) == out.shape[1] else self._plain_places] = block
         for column, start in zip(self._columns, self._starts, strict=True):
             if column.length is not None:
@@ -139,15 +150,17 @@ class NumberReader:
 
     def _numbers(self, cells: pa.Array, place: Callable[[int], str]) -> Floats:
         if is_text(cells.type):
-            return self._parse(cells.cast(pa.string()), place)
+            return self._parse(cells.cast(pa.string()), place, np.array([[False], [True]]))
         if not _is_number(cells.type) and cells.null_count < len(cells):
             raise InputError(f"{place(0)}: it holds {cells.type} here, and elsewhere numbers.")
         if pa.types.is_decimal(cells.type):  # Arrow's direct cast does not round to the nearest.
             cells = cells.cast(pa.string())
         return _floats(cells)
 
-    def _parse(self, cells: pa.Array, place: Callable[[int], str]) -> Floats:
-        if self._decimal == ".":
+    def _parse(
+        self, cells: pa.Array, place: Callable[[int], str], trusts: NDArray[np.bool_]
+    ) -> Floats:
+        if self._stated != "," and trusts[1].all():
             try:
                 return _floats(cells)
             except pa.ArrowInvalid:
@@ -156,17 +169,20 @@ class NumberReader:
         text = pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
         for word, digit in TRUTHS.items():
             text = pc.if_else(pc.equal(text, word), digit, text)
-        other = "," if self._decimal == "." else "."
-        # 1,234 or 1.234 is a thousand and more in one country, and just over one in another.
-        grouped = rf"[+-]?[1-9]\d{{0,2}}(\{other}\d{{3}})"
-        if self._is_stated:
-            is_grouped = _matches(text, rf"{grouped}+(\{self._decimal}\d*)?")
+        if self._stated:
+            other = "," if self._stated == "." else "."
+            is_grouped = _matches(text, rf"{_grouped(other)}+(\{self._stated}\d*)?")
             text = pc.if_else(is_grouped, pc.replace_substring(text, other, ""), text)
-        elif (cell := pc.index(_matches(text, grouped), True).as_py()) >= 0:
-            raise InputError(
-                f"{place(cell)}: {show(cells[cell].as_py())} could have a decimal mark or a "
-                'thousands separator. Say `decimal: "."` or `decimal: ","` in dataset.yaml.'
-            )
+        for mark, is_trusted in zip(",.", trusts, strict=True):
+            if self._stated or is_trusted.all():
+                continue
+            is_doubtful = _by_column(_matches(text, _grouped(mark)), len(is_trusted)) & ~is_trusted
+            if is_doubtful.any():
+                cell = int(is_doubtful.argmax())
+                raise InputError(
+                    f"{place(cell)}: {show(cells[cell].as_py())} could have a decimal mark or a "
+                    'thousands separator. Say `decimal: "."` or `decimal: ","` in dataset.yaml.'
+                )
         text = pc.replace_substring(text, ",", ".")
         if (cell := pc.index(_matches(text, NUMBER), False).as_py()) >= 0:
             raise InputError(
@@ -175,14 +191,33 @@ class NumberReader:
             )
         return _floats(text)
 
-    def _has_decimal_commas(self, sample: Rows) -> bool:
-        block = sample.block([column.index for column in self._plain]) if self._plain else None
+    def _find_decimal_marks(self, sample: Rows, separator: str | None) -> None:
+        block = sample.block([column.index for column in self._plain])
         if not isinstance(block, pa.Array):
-            return False
-        is_clear = pc.and_not(
-            _matches(block, WITH_COMMA), _matches(block, r"[+-]?[1-9]\d{0,2},\d{3}")
+            return
+        commas, points = (
+            _by_column(
+                pc.and_not(
+                    _matches(block, rf"[+-]?\d*\{mark}\d+(e.*)?"), _matches(block, _grouped(mark))
+                ),
+                len(self._plain),
+            ).any(axis=0)
+            for mark in ",."
         )
-        return bool(pc.any(is_clear).as_py())
+        self.has_decimal_commas = bool(commas.any())
+        # Between commas, a quoted 1,2 may be anything, and says nothing of the other columns.
+        self._trusts[0] = commas | (separator != "," and commas.any() and not points.any())
+        # Semicolons are what spreadsheets use where the comma is the decimal mark.
+        self._trusts[1] = ~self._trusts[0] & (separator != ";" or points.any())
+
+
+def _grouped(mark: str) -> str:
+    """1,234 or 1.234 is a thousand and more in one country, and just over one in another."""
+    return rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})"
+
+
+def _by_column(mask: pa.Array, columns: int) -> NDArray[np.bool_]:
+    return np.asarray(mask.fill_null(False)).reshape(-1, columns)
 
 
 def _floats(cells: pa.Array) -> Floats:

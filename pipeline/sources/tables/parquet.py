@@ -31,13 +31,27 @@ class BatchRows(Rows):
         return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
 
 
+def _index_ranges(pandas: Any, rows: int) -> dict[str, range]:
+    """pandas keeps an index that is a range, such as ids from 1 to n, in the metadata alone."""
+    ranges = {
+        str(index["name"]): range(index["start"], index["stop"], index["step"])
+        for index in (pandas or {}).get("index_columns", [])
+        if isinstance(index, dict) and index["name"] is not None
+    }
+    # A file that was cut from a larger table can carry that one's metadata.
+    columns = {column["name"] for column in (pandas or {}).get("columns", [])}
+    return {name: own for name, own in ranges.items() if len(own) == rows and name not in columns}
+
+
 class ParquetFile(TableFile):
     def __init__(self, source: Bytes) -> None:
         self.name, self._source = source.name, source
         with self._explained():
             file = pyarrow.parquet.ParquetFile(source.open())
             self._metadata, self._names = file.metadata, list(file.schema_arrow.names)
-        self.names, self.width = self._names, len(self._names)
+            self._ranges = _index_ranges(file.schema_arrow.pandas_metadata, file.metadata.num_rows)
+        self.names = [*self._names, *self._ranges]
+        self.width = len(self.names)
         groups = [self._metadata.row_group(g) for g in range(self._metadata.num_row_groups)]
         self._group_rows = [group.num_rows for group in groups]
         largest = max(groups, key=lambda group: group.total_byte_size, default=None)
@@ -59,12 +73,18 @@ class ParquetFile(TableFile):
                 page_checksum_verification=True,
             )
             # Arrow matches names by their dotted prefixes, so it may give more than is asked for.
-            names = [self._names[position] for position in positions]
+            every = [*self._names, *self._ranges]
+            wanted = {position: every[position] for position in positions}
+            names = [name for name in wanted.values() if name not in self._ranges] or self._names[
+                :1
+            ]
             for group in range(first_group, len(self._group_rows)):
                 for batch in file.iter_batches(self._batch_rows, [group], names, use_threads=False):
                     found = dict(zip(batch.schema.names, batch.columns, strict=True))
-                    columns = {position: found[self._names[position]] for position in positions}
-                    yield BatchRows(self.name, np.arange(place, place + len(batch)), columns)
+                    places = np.arange(place, place + len(batch))
+                    for name, index in self._ranges.items():
+                        found[name] = pa.array(index.start + (places - 1) * index.step)
+                    yield BatchRows(self.name, places, {at: found[n] for at, n in wanted.items()})
                     place += len(batch)
 
     def scan(self) -> Scan:

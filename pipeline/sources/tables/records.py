@@ -119,7 +119,8 @@ class TextStream:
             line = first_line + len((text[: error.start] + b".").splitlines()) - 1
             raise InputError(
                 f"{self.name}, line {line}: this is not UTF-8 text. Save the file as CSV in "
-                "UTF-8, or give its encoding in dataset.yaml, such as `encoding: cp1252`."
+                "UTF-8, or give its encoding in dataset.yaml, such as `encoding: cp1252` or, "
+                "for Excel's Unicode Text, `encoding: utf-16`."
             ) from error
 
     @contextmanager

@@ -16,7 +16,7 @@ from pipeline.sources.tables.description import NONE, TableSpec
 from pipeline.sources.tables.files import Part
 from pipeline.sources.tables.header import Clues
 from pipeline.sources.tables.names import plain
-from pipeline.sources.tables.numbers import NumberColumn
+from pipeline.sources.tables.numbers import NumberColumn, is_text
 from pipeline.sources.tables.table import FileTable
 
 CONVENTIONAL_NAMES = {
@@ -69,7 +69,10 @@ class Columns:
             if re.fullmatch("-?[0-9]+", name) and name not in places:
                 matches = [int(name) % len(names)] if -len(names) <= int(name) < len(names) else []
             if len(matches) != 1:
-                raise self.error(f"{self.key}.{key} is {show(name)}, and there is no such column.")
+                advice = " If this export has none, say `label: none`." * (key == "label")
+                raise self.error(
+                    f"{self.key}.{key} is {show(name)}, and there is no such column.{advice}"
+                )
             found += matches
         return found
 
@@ -133,7 +136,7 @@ def assign_roles(tables: Mapping[str, tuple[TableSpec, list[Part]]]) -> Roles:
     ids: list[str] = []
     for key in filter("edges".__ne__, tables):
         node_tables.append(columns := _open(key, *tables[key], ids))
-        _assign(columns, has_tables=tables.keys())
+        _assign(columns, tables.keys(), node_tables[0], ids)
         if not ids and columns.id is not None and (sample := columns.table.sample):
             ids = id_cells(sample, columns.id).to_pylist()
     listing = (c for c in node_tables if c.key in ("nodes", "features") or c.id is None)
@@ -152,8 +155,11 @@ def _open(key: str, spec: TableSpec, parts: list[Part], ids: Collection[str]) ->
 
 def _index_columns(columns: Columns) -> list[int]:
     """Those that pandas adds, and the empty one after a separator at the end of each line."""
-    names = columns.table.names
-    return [index for index, name in enumerate(names) if known.INDEX.fullmatch(plain(name))]
+    return [
+        index
+        for index, name in enumerate(columns.table.names)
+        if known.INDEX.fullmatch(plain(name)) and not _is_fractional(_sample(columns, index))
+    ]
 
 
 def _endpoints(edges: Columns) -> list[int]:
@@ -166,7 +172,8 @@ def _endpoints(edges: Columns) -> list[int]:
     if not ends and len(others) == 2:
         return others
     if not ends and len(others) > 2 and not edges.table.has_header:
-        if len(cells := _sample(edges, 0)) > 2 and cells == list(map(str, range(len(cells)))):
+        cells = _sample(edges, 0)
+        if len(set(cells)) == len(cells) > 2 and all(map(str.isdecimal, cells)):
             raise edges.error("the first column could be sources, or count the rows.", fix)
         return [0, 1]
     if len(set(ends)) != 2:
@@ -174,7 +181,8 @@ def _endpoints(edges: Columns) -> list[int]:
     return ends
 
 
-def _assign(columns: Columns, has_tables: Collection[str]) -> None:
+def _assign(columns: Columns, has_tables: Collection[str], first: Columns, ids: list[str]) -> None:
+    """`ids` are some of those in `first`, the table that came before any other."""
     key, table = columns.key, columns.table
     named_label = columns.one("label", known.LABEL)
     named_split = columns.one("split", known.SPLIT)
@@ -185,8 +193,12 @@ def _assign(columns: Columns, has_tables: Collection[str]) -> None:
     reserved |= {*columns.named((*known.LABEL, *known.SPLIT, *known.MASKS))}
     index_columns = _index_columns(columns)
     free = sorted(set(range(len(table.names))) - reserved - set(index_columns))
+    if key in ("labels", "split"):  # A folder's name is one of those only if it says so.
+        free = [index for index in free if index < table.stored_columns]
 
     columns.id = _id_column(columns, free, index_columns, bool(named_label or named_split))
+    if columns.id in index_columns and table.spec.id is None and first is not columns:
+        columns.id = _index_as_id(columns, first, ids)
     table.keeps_empty_rows = columns.id is None
     free = [index for index in free if index != columns.id]
     if key == "labels":
@@ -238,8 +250,27 @@ def _id_column(
 
 def _could_be_ids(columns: Columns, index: int) -> bool:
     cells = _sample(columns, index)
-    is_fractional = any(re.fullmatch(r"[-+]?\d*[.,]\d*(e[-+]?\d+)?", c, re.I) for c in cells)
-    return len(set(cells)) == len(cells) > 2 and not is_fractional
+    return len(set(cells)) == len(cells) > 2 and not _is_fractional(cells)
+
+
+def _is_fractional(cells: list[str]) -> bool:
+    return any(re.fullmatch(r"[-+]?\d*[.,]\d*(e[-+]?\d+)?", cell, re.I) for cell in cells)
+
+
+def _index_as_id(columns: Columns, first: Columns, ids: list[str]) -> int | None:
+    """A pandas index may hold the ids, or only say where each row was in some data frame."""
+    assert columns.id is not None
+    cells = _sample(columns, columns.id)
+    shared = min(len(cells), len(ids))
+    is_index_too = first.id is None or first.id in _index_columns(first)
+    if is_index_too or cells[:shared] == ids[:shared] or not all(map(str.isdecimal, cells)):
+        return columns.id
+    if not any(map(str.isdecimal, ids)):
+        return None
+    raise columns.error(
+        "the index could hold ids, or number the rows. If row i is node i, say `id: none`.",
+        f"id: {columns.id}",
+    )
 
 
 def _sample(columns: Columns, index: int) -> list[str]:
@@ -255,9 +286,13 @@ def _features(columns: Columns, free: list[int]) -> list[NumberColumn]:
     if leaked := sorted({*chosen} & {*columns.label, *columns.split}):
         raise columns.error(f"{columns.show(leaked)} cannot also be a feature.")
     features: list[NumberColumn] = []
+    is_whole = len(sample) >= table.estimate_rows()
     for index in chosen:
         name = table.names[index] if table.has_header else f"x{len(features)}"
-        feature = NumberColumn.of(index, name, sample.column(index))
+        cells = sample.column(index)
+        feature = NumberColumn.of(index, name, cells, table.separator is None)
+        if is_whole and is_text(cells.type) and not any(cells.unique().to_pylist()):
+            feature = None
         if feature is None and given is not None:
             feature = NumberColumn(index, name)  # Reading it will say what is no number.
         features += filter(None, [feature])

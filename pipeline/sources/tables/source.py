@@ -1,6 +1,6 @@
 """Finds a user's own tables: by their names, by dataset.yaml, or as one file of edges."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from pipeline.sources.tables.description import (
     TableSpec,
     read_description,
 )
-from pipeline.sources.tables.files import Part, conventional_name, find_parts
+from pipeline.sources.tables.files import Part, conventional_name, find_parts, has_table_suffix
 
 if TYPE_CHECKING:
     from pipeline.sources.tables.roles import Roles
@@ -94,12 +94,19 @@ class TableSource(Source):
                     spec.model_dump_json(exclude_defaults=True),
                     *files,
                 ]
+        self._folder = folder
         about_labels = description.model_dump_json(exclude={"folder", "settings", *TABLES})
         self.contents = contents | {"the description of the labels": [about_labels]}
 
     @property
     def settings(self) -> Mapping[str, Any]:
         return self.description.settings
+
+    @property
+    def unused(self) -> Sequence[str]:
+        used = {part.path.partition("/")[0] for _, parts in self.tables.values() for part in parts}
+        names = self._folder.names if self.description.edges is None else []
+        return [name for name in names if name not in used and has_table_suffix(name)]
 
     @cached_property
     def roles(self) -> "Roles":

@@ -45,6 +45,8 @@ class FileTable:
         self.name = file.name if len(parts) == 1 else f"{file.name} and the table's other files"
         self.has_header, self.details = file.names is not None, file.details
         self.is_array = isinstance(file, MatrixFile)
+        self.separator = file.separator if isinstance(file, TextFile) else None
+        self.stored_columns = file.width
         self._stored = file.names or [str(position) for position in range(file.width)]
         stored = set(map(plain, self._stored))
         self._constants = [key for key in part.constants if plain(key) not in stored]

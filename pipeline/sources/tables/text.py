@@ -61,6 +61,7 @@ class TextFile(TableFile):
         self._dialect: Dialect = (
             first._dialect if first else find_dialect(self.name, text, share == 1, spec)
         )
+        self.separator = self._dialect.separator
         sample = Records.split(text, self._dialect, share == 1)
         finder = HeadFinder(self.name, sample, self._dialect, spec, clues)
         self._head: Head = finder.later_file(first._head) if first else finder.first_file()

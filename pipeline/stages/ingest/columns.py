@@ -62,7 +62,9 @@ class Endpoints(ColumnTable):
 
 class Numbers(ColumnTable):
     def __init__(self, source: Columns, columns: Sequence[NumberColumn]) -> None:
-        self._reader = NumberReader(columns, source.table.sample, source.table.spec.decimal)
+        table = source.table
+        self._reader = NumberReader(columns, table.sample, table.spec.decimal, table.separator)
+        self.has_decimal_commas = self._reader.has_decimal_commas
         self._indices, self.names = [column.index for column in columns], self._reader.names
         super().__init__(source, len(self.names))
 

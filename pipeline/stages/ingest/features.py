@@ -54,7 +54,12 @@ class FeatureWriter:
         train, every = np.split(sum(self._build.array("sums").read_blocks(), np.zeros((4, 1))), 2)
         # A graph that is only to be predicted may have no training node.
         totals, counts = train if self._build.total("train") else every
-        self._fill = totals / np.maximum(counts, 1)
+        if not counts.all():
+            raise InputError(
+                f"The feature {self.names[int(counts.argmin())]!r} has no value for any training "
+                "node, and so no mean. Give ingest.missing_features a number, or leave it out."
+            )
+        self._fill = totals / counts
 
     def tasks(self, array: StoredArray) -> list[Task]:
         stream = self.tables[0].stream

@@ -18,6 +18,7 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.ids import Hashes
 from pipeline.sources.tables.cells import id_cells
+from pipeline.sources.tables.numbers import MISSING
 from pipeline.sources.tables.roles import Columns
 from pipeline.sources.tables.rows import Rows
 from pipeline.stages.ingest.hashed import number_hashes
@@ -26,12 +27,24 @@ from pipeline.stages.ingest.stored_text import StoredText
 
 IDS = "ids"
 NUMBERED_BLOCK_ROWS = 1 << 18
+NO_IDS = ("", "\\N")  # The second is how databases export a null.
 
 
 def endpoints(edges: Columns, rows: Rows) -> pa.Array:
     """Each row's source and then its target."""
     both = pa.concat_arrays([id_cells(rows, end) for end in edges.ends])
     return both.take(np.arange(len(both)).reshape(2, -1).T.ravel())
+
+
+def _first_rounded(ids: pa.Array) -> str | None:
+    """A long number as a spreadsheet saves it, such as 4.00012E+15."""
+    likely = ids.filter(pc.match_substring(ids, "+"))
+    found = likely.filter(pc.match_substring_regex(likely, r"^\d(\.\d{1,10})?[eE]\+[1-9]\d$"))
+    return str(found[0].as_py()) if len(found) else None
+
+
+def _rounded_error(place: str, id_: str) -> InputError:
+    return InputError(f"{place}: the id {show(id_)} has been rounded. Export the ids as text.")
 
 
 class Nodes(ABC):
@@ -75,6 +88,14 @@ class ListedNodes(Nodes):
 
     def check(self, unit: str) -> Receipt:
         self.index()
+        if self.ids and self.ids.cell(self.count - 1).lower().rstrip("s:") in (
+            "total",
+            "grand total",
+        ):
+            raise InputError(
+                f"{self._table.place(self.count - 1)}: the last row looks like a spreadsheet's "
+                "totals. Remove it or, if it is a node, move it up."
+            )
         return Receipt(unit=unit)
 
     def _load(self) -> IdIndex:
@@ -86,6 +107,10 @@ class ListedNodes(Nodes):
         for first, ids in self.ids.read_rows(0, self.count):
             if (row := pc.index(ids, "").as_py()) >= 0:
                 raise InputError(f"{self._table.place(first + row)}: the id is empty.")
+            if (rounded := _first_rounded(ids)) is not None:
+                raise _rounded_error(
+                    self._table.place(first + pc.index(ids, rounded).as_py()), rounded
+                )
             if not (is_new := index.add(hashes_of(ids, as_whole=False))).all():
                 row = int(is_new.argmin())
                 earlier = int(index.find(ids[row : row + 1])[0])
@@ -118,16 +143,23 @@ class EdgeNodes(Nodes):
         self.count = self._build.total("new_nodes")
 
     def _collect(self, unit: str, block: int, task_bytes: int) -> Receipt:
-        for earlier in range(self._next_block, block):  # Those that an earlier run finished.
+        if block < self._next_block:  # A unit may be run again.
+            self._growing, self._next_block = IdIndex(0, as_whole=True), 0
+        for earlier in range(self._next_block, block):  # Those that were finished elsewhere.
             self._add(self._ids.read(earlier), task_bytes)
         start, found = block * self._block_rows, []
         for rows in self._edges.table.read(start, start + self._block_rows, self._edges.ends):
             ids = endpoints(self._edges, rows)
-            ids = ids.filter(pc.not_equal(ids, ""))
-            found.append(ids.filter(self._add(ids, task_bytes)))
+            # What is left out here is no node, and so an unknown endpoint.
+            present = ids.filter(pc.invert(pc.is_in(ids, pa.array(NO_IDS))))
+            found.append(new := present.filter(self._add(present, task_bytes)))
+            if (rounded := _first_rounded(new)) is not None:
+                raise _rounded_error(rows.place(pc.index(ids, rounded).as_py() // 2), rounded)
         self._next_block, new = block + 1, pa.concat_arrays(found)
         chunks = self._ids.write(block, new, self._edges.show(self._edges.ends))
-        return Receipt(unit=unit, chunks=chunks, result={"new_nodes": len(new)})
+        null_like = new.filter(pc.is_in(pc.ascii_lower(new), pa.array(MISSING))).to_pylist()
+        result = {"new_nodes": len(new), "null_like": null_like}
+        return Receipt(unit=unit, chunks=chunks, result=result)
 
     def _add(self, ids: pa.Array, task_bytes: int) -> NDArray[np.bool_]:
         index = self._growing

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from hopmill.wording import show, some
 from pipeline.sources.tables.labels import LabelScheme
-from pipeline.sources.tables.roles import Roles
+from pipeline.sources.tables.roles import Columns, Roles
 
 
 def describe_reading(
@@ -17,7 +17,18 @@ def describe_reading(
     else:
         ids = f"row i of {nodes.path} is node i" if nodes.id is None else nodes.show([nodes.id])
     tables = [*roles.node_tables, edges]
-    features = [c.show([each.index for each in c.features]) for c in tables if c.features]
+
+    def taken(columns: Columns, indices: list[int]) -> str:
+        if columns is nodes:
+            return columns.show(indices)
+        by_id = (
+            ""
+            if columns.id is None
+            else f"the ids in column {show(columns.table.names[columns.id])}"
+        )
+        return f"{columns.show(indices)}, matched to the nodes by {by_id or 'the order of rows'}"
+
+    features = [taken(c, [each.index for each in c.features]) for c in tables if c.features]
     left_out = [columns.show(columns.unused) for columns in tables if columns.unused]
     if unmatched:
         left_out.append(f"{unmatched:,} rows whose id is no node's")
@@ -33,8 +44,8 @@ def describe_reading(
     reading = {
         "id": ids,
         "edges": edges.show(edges.ends),
-        "label": labels.show(labels.label) + _describe_classes(scheme) if labels else "none",
-        "split": split.show(split.split) if split else "",
+        "label": taken(labels, labels.label) + _describe_classes(scheme) if labels else "none",
+        "split": taken(split, split.split) if split else "",
         "features": "; ".join(features),
         "left out": "; ".join(left_out),
         "skipped": "; ".join(lines),
@@ -44,7 +55,7 @@ def describe_reading(
 
 def _describe_classes(scheme: LabelScheme | None) -> str:
     if scheme is None:
-        return ", one for each class"
+        return "; a 0/1 column for each class, any number of which a node may have"
     names = [show(name) if isinstance(name, str) else str(name) for name in scheme.classes]
     text = f"; classes {some(names)}" if names else ", which is empty"
     if scheme.is_multilabel:

@@ -3,6 +3,7 @@ from dataclasses import replace
 from typing import Any
 
 from hopmill.progress import say
+from hopmill.wording import show, some
 from pipeline.engine.arrays import ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Outcome
@@ -13,7 +14,7 @@ from pipeline.sources.tables.source import TableSource
 from pipeline.stages.base import GraphStage
 from pipeline.stages.ingest.in_place import InPlaceFeatures, can_stay_in_place
 from pipeline.stages.ingest.settings import COUNT_NAMES, IngestSettings
-from pipeline.stages.ingest.writing import GraphWriter, estimate_writing, ingested_shape
+from pipeline.stages.ingest.writing import RESULTS, GraphWriter, estimate_writing, ingested_shape
 
 ID_BYTES = 24  # A guess at an id's text and length, for the plan.
 TABLE_CORE_SECONDS_PER_CELL = 1.2e-7
@@ -22,6 +23,7 @@ TABLE_CORE_SECONDS_PER_CELL = 1.2e-7
 class Ingest(GraphStage):
     name = "ingest"
     format_version = 1
+    results = RESULTS
     settings_type = IngestSettings
     settings: IngestSettings
 
@@ -31,10 +33,11 @@ class Ingest(GraphStage):
     def check_can_run(self) -> None:
         self.context.dataset.require_source()
 
-    def estimate(self) -> Estimate:
+    def estimate(self, done: Inputs) -> Estimate:
         dataset, geometry = self.context.dataset, self.geometry(self.context.shape)
         source, shape = dataset.source, geometry.shape
-        graph = source.graph if isinstance(source, ArraySource) else None
+        is_open = isinstance(source, ArraySource) and not dataset.has_catalog_shape
+        graph = source.graph if isinstance(source, ArraySource) and is_open else None
         in_place = can_stay_in_place(dataset, geometry.features, self.settings)
         if not isinstance(source, TableSource):
             return estimate_writing(geometry, self.settings, graph, in_place)
@@ -53,12 +56,16 @@ class Ingest(GraphStage):
         joined = [columns for columns in roles.node_tables[1:] if columns.id is not None]
         joined_bytes = sum(ID_BYTES + 20 + 4 * len(columns.features) for columns in joined)
         cells = 2 * shape.edges + shape.nodes * (shape.features + 2)
+        scratch_bytes, id_bytes = shape.nodes * (ID_BYTES + joined_bytes), shape.nodes * ID_BYTES
         return Estimate(
-            writing.units + text_units + len(source.tables) + 2,
-            [memory],
-            writing.peak_disk_bytes + shape.nodes * (2 * ID_BYTES + joined_bytes),
-            writing.final_disk_bytes + shape.nodes * ID_BYTES,
-            writing.core_seconds + cells * TABLE_CORE_SECONDS_PER_CELL,
+            units=writing.units + text_units + len(source.tables) + 2,
+            files=writing.files + 7 * text_units,
+            memory=[memory],
+            peak_disk_bytes=writing.peak_disk_bytes + id_bytes + scratch_bytes,
+            final_disk_bytes=writing.final_disk_bytes + id_bytes,
+            result_bytes=writing.result_bytes + id_bytes,
+            scratch_bytes=writing.scratch_bytes + scratch_bytes,
+            core_seconds=writing.core_seconds + cells * TABLE_CORE_SECONDS_PER_CELL,
         )
 
     def phases(self, build: Build, inputs: Inputs) -> Phases:
@@ -83,7 +90,7 @@ class Ingest(GraphStage):
         chunk_bytes = self.geometry(source.shape).chunk_bytes
         may_drop = self.settings.unknown_endpoints == "drop"
         tables = TableIngest(source, build, chunk_bytes, self.context.budget, may_drop)
-        build.expect_units(self.estimate().units)
+        build.expect_units(self.estimate({}).units)
         graph = yield from tables.phases()
         geometry = self.geometry(self.settings.stored_shape(graph.shape))
         writer = GraphWriter(build, graph, geometry, self.settings, tables.nodes.hashes)
@@ -121,6 +128,8 @@ class Ingest(GraphStage):
             )
         if settings.edge_counts:
             add("features", f"the counts {' and '.join(COUNT_NAMES)}")
+        if unused := self.context.dataset.require_source().unused:
+            add("left out", some(list(map(show, unused))))
         last = ("left out", "skipped")
         return dict(sorted(reading.items(), key=lambda item: item[0] in last))
 

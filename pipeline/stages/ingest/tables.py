@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hopmill.errors import InputError
-from hopmill.wording import show
+from hopmill.wording import show, some
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, ceil_div, floor_power_of_two
 from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
@@ -99,6 +99,7 @@ class TableIngest:
         task_bytes = self._task_bytes + max((each.task_bytes for each in self._joined), default=0)
         yield Phase("matching rows to nodes", tasks, Memory(held_bytes, task_bytes))
 
+        self._has_decimal_commas = any(table.has_decimal_commas for _, table in numbers)
         names = [name for _, table in numbers for name in table.names]
         if len(set(names)) < len(names):  # Such as two arrays, whose columns are both x0 onwards.
             names = [f"{columns.key}.{name}" for columns, table in numbers for name in table.names]
@@ -122,10 +123,13 @@ class TableIngest:
         self._build.free(a.path.name for a in scratch if not a.path.name.startswith(f"{IDS}-"))
         id_type = "int64" if self._roles.has_integer_ids else "string"
         unmatched = self._build.total("unmatched")
-        return {
-            "id_type": id_type if self.nodes.ids else None,
-            "reading": describe_reading(self._roles, self._scheme, self._skipped, unmatched),
-        }
+        reading = describe_reading(self._roles, self._scheme, self._skipped, unmatched)
+        if self._has_decimal_commas:
+            reading["features"] += ", with decimal commas"
+        results = (receipt.result for receipt in self._build.receipts.values())
+        if odd := sorted(show(id_) for result in results for id_ in result.get("null_like", ())):
+            reading["id"] += f". These are nodes too, though they look like no value: {some(odd)}"
+        return {"id_type": id_type if self.nodes.ids else None, "reading": reading}
 
     def _count_rows(self) -> Step:
         tasks: dict[str, list[Task]] = {}
@@ -232,7 +236,8 @@ class TableIngest:
             raise InputError(
                 f"{place(cell)}: every label in {where} is of this one class, "
                 f"{show(str(scheme.classes[0]))}. An empty label means unlabelled, so write out "
-                "the other class too."
+                "the other class too. An export that is only to be scored can say `label: none` "
+                "in dataset.yaml."
             )
         return Receipt(unit=unit, result={"scheme": scheme.model_dump()})
 

@@ -23,7 +23,7 @@ from pipeline.stages.base import TRAINING_SUFFIX, GraphStage
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest.in_place import ingested_features
 from pipeline.stages.ingest.settings import COUNT_NAMES, IngestSettings
-from pipeline.stages.ingest.writing import GraphWriter, estimate_writing, ingested_shape
+from pipeline.stages.ingest.writing import RESULTS, GraphWriter, estimate_writing, ingested_shape
 from trainer.bundle import Split
 
 
@@ -53,6 +53,7 @@ class _Selection(Table):
 class TrainingIngest(GraphStage):
     name = f"ingest{TRAINING_SUFFIX}"
     format_version = 1
+    results = RESULTS
     section = "ingest"
     settings_type = IngestSettings
     settings: IngestSettings
@@ -68,7 +69,7 @@ class TrainingIngest(GraphStage):
         ingested = inputs["ingest"].outcome.outputs
         return {f"the {name}": ingested[name] for name in ("edges", "features", "split")}
 
-    def estimate(self) -> Estimate:
+    def estimate(self, done: Inputs) -> Estimate:
         """Takes every node to be a training node."""
         geometry = self.geometry(self.context.shape)
         writing = estimate_writing(geometry, self.settings, None)

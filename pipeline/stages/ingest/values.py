@@ -65,6 +65,9 @@ def finite_features(
         advice = "Features must be finite numbers that fit float32."
         if np.isnan(values[row, column]):
             advice = "To fill missing values, add --set ingest.missing_features=mean, or a number."
+            advice += " To leave the column out, list it under `ignore` in dataset.yaml." * bool(
+                names
+            )
         raise InputError(
             f"{table.place(start + row)}: {f'the feature {names[column]!r}' if names else feature} "
             f"is {_show(values[row, column])}. {advice}"

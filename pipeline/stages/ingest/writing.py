@@ -22,6 +22,7 @@ from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.split import split_bytes, write_split
 from trainer.bundle import NO_LABEL
 
+RESULTS = ("features", "labels", "split", "ids-lengths", "ids-text")
 MAX_COLUMNS = 100_000
 CORE_SECONDS_PER_BYTE = 4e-9
 DROP_ADVICE = "Fix the edge or, to leave such edges out, add --set ingest.unknown_endpoints=drop."
@@ -57,6 +58,9 @@ def estimate_writing(
     disk_bytes = sum(sizes.values()) - in_place * sizes["features"]
     return Estimate(
         units=sum(layout.blocks for layout in layouts(geometry).values()),
+        files=sum(layout.blocks * (layout.lanes + 1) + 1 for layout in layouts(geometry).values()),
+        result_bytes=disk_bytes - sizes["edges"],
+        scratch_bytes=sizes["edges"],
         memory=[writing_memory(geometry, settings, graph)],
         peak_disk_bytes=disk_bytes,
         final_disk_bytes=disk_bytes,

@@ -7,15 +7,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.engine.arrays import join_lanes
+from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.engine.builds import Build
 from pipeline.engine.bundles import BundleArray
+from pipeline.stages.neighbor2seq.half import as_half, column_exponents
 from pipeline.stages.neighbor2seq.propagation import feature_lanes, mass_lane
 from pipeline.stages.neighbor2seq.view import View
 
 
-def bundle_arrays(build: Build, views: Sequence[View]) -> dict[str, BundleArray]:
-    parts = [view.in_whole_graph.node_arrays() | _hop_arrays(build, view) for view in views]
+def row_arrays(views: Sequence[View]) -> dict[str, BundleArray]:
+    """All but the hops."""
+    return _stacked(
+        [
+            view.in_whole_graph.node_arrays() | {"degree": view.targets.degrees(view.csr)}
+            for view in views
+        ]
+    )
+
+
+def hop_arrays(build: Build, views: Sequence[View]) -> dict[str, BundleArray]:
+    arrays = _stacked([_hop_arrays(build, view) for view in views])
+    if (settings := views[0].sizing.settings).dtype == "float16":
+        by_column = column_exponents(views[0].features)
+        for name in (f"hop_{hop}" for hop in range(settings.hops + 1)):
+            arrays[name], arrays[f"{name}_exponent"] = as_half(arrays[name], by_column)
+        arrays["column_exponent"] = BundleArray.whole(by_column)
+    return arrays
+
+
+def _stacked(parts: Sequence[dict[str, BundleArray]]) -> dict[str, BundleArray]:
     return {name: BundleArray.stacked([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -24,8 +44,7 @@ def _hop_arrays(build: Build, view: View) -> dict[str, BundleArray]:
     columns, lanes = features.layout.columns or 1, feature_lanes(view)
     block_rows = targets.count(view.csr.row_starts)
 
-    def later_hop(hop: int, block: int) -> Iterator[NDArray[Any]]:
-        arrays = [build.array(lane.targets(hop)) for lane in lanes]
+    def later_hop(arrays: list[StoredArray], block: int) -> Iterator[NDArray[Any]]:
         sizes = np.diff(arrays[0].offsets(block))
         buffer = np.empty((sizes.max(), columns), np.float32)
         for segment, size in enumerate(sizes):
@@ -34,16 +53,16 @@ def _hop_arrays(build: Build, view: View) -> dict[str, BundleArray]:
             )
 
     def mass(block: int) -> Iterator[NDArray[Any]]:
-        names = (mass_lane(view).targets(hop) for hop in range(1, hops + 1))
-        later = [build.array(name).read(block) for name in names]
+        later = [array.read(block) for array in masses]
         yield np.hstack([np.ones((block_rows[block], 1), np.float32), *later])
 
-    return {
-        "degree": targets.degrees(view.csr),
+    masses = [build.array(mass_lane(view).targets(hop)) for hop in range(1, hops + 1)]
+    files = {
         "hop_0": targets.rows_of(features, "float32"),
-        **{
-            f"hop_{hop}": BundleArray("float32", (columns,), block_rows, partial(later_hop, hop))
-            for hop in range(1, hops + 1)
-        },
-        "hop_mass": BundleArray("float32", (hops + 1,), block_rows, mass),
+        "hop_mass": BundleArray("float32", (hops + 1,), block_rows, mass, masses),
     }
+    for hop in range(1, hops + 1):
+        stored = [build.array(lane.targets(hop)) for lane in lanes]
+        produce = partial(later_hop, stored)
+        files[f"hop_{hop}"] = BundleArray("float32", (columns,), block_rows, produce, stored)
+    return files

@@ -12,3 +12,4 @@ class Neighbor2SeqSettings(Settings):
     operator: Literal["walk", "symmetric", "mean"]
     self_loops: bool
     rows: Literal["split", "all"]
+    dtype: Literal["float32", "float16"]

@@ -45,6 +45,7 @@ def read_parts(partition: Build) -> Indices:
 class Partition(UndirectedStage):
     name = "partition"
     format_version = 1
+    results = ("part",)
     settings_type = PartitionSettings
     settings: PartitionSettings
 
@@ -54,12 +55,15 @@ class Partition(UndirectedStage):
     def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
         return {"the graph": self.undirected(inputs).outcome.outputs["graph"]}
 
-    def estimate(self) -> Estimate:
+    def estimate(self, done: Inputs) -> Estimate:
         size = self.expected_size()
         method, label_bytes = self._method(size), size.nodes * size.geometry.index_bytes
         return Estimate(
             units=self._units(size, size.blocks),
             memory=[pass_memory(size), self._metis_memory(size)],
+            files=self._units(size, size.blocks) + size.blocks + 2 * EXPECTED_PASSES,
+            result_bytes=label_bytes,
+            scratch_bytes=5 * label_bytes,
             peak_disk_bytes=5 * label_bytes,
             final_disk_bytes=label_bytes,
             core_seconds=size.entries * CORE_SECONDS_PER_ENTRY[method],

@@ -1,0 +1,70 @@
+"""Ctrl-C and SIGTERM both end a command within seconds, with a message that says how to go on."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from hopmill.progress import say
+
+STOPPED = "Stopped. Finished work is kept: repeat the command to go on."
+
+
+class _State:
+    is_asked = False
+    is_deferred = False
+
+
+@contextmanager
+def stoppable(grace_s: float) -> Iterator[None]:
+    """Turn either signal into KeyboardInterrupt. After `grace_s`, exit whatever is running."""
+
+    def on_signal(_number: int, _frame: object) -> None:
+        if _State.is_asked:
+            return
+        _State.is_asked = True
+        deadline.start()
+        if not _State.is_deferred:
+            raise KeyboardInterrupt
+
+    deadline = threading.Timer(grace_s, _exit_now)
+    deadline.daemon = True
+    is_main = threading.current_thread() is threading.main_thread()
+    # A signal that the parent has set to be ignored, as a shell does for `&`, stays so.
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, on_signal) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        deadline.cancel()
+        _State.is_asked = False
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A stop waits for the end of this block."""
+    _State.is_deferred, was_asked = True, _State.is_asked
+    try:
+        yield
+    finally:
+        _State.is_deferred = False
+    if _State.is_asked and not was_asked:
+        raise KeyboardInterrupt
+
+
+def is_stopping() -> bool:
+    return _State.is_asked
+
+
+def _exit_now() -> None:
+    import psutil
+
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            child.kill()
+    with suppress(OSError):
+        say(STOPPED)
+    os._exit(1)

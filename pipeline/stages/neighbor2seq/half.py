@@ -1,0 +1,57 @@
+"""Hops as float16, times a power of two for each row and each column.
+
+The row's keeps its largest value in range, so that nothing can overflow. The column's keeps a small
+feature from vanishing beside a large one. Both are 2^0 wherever that will do.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.engine.arrays import StoredArray
+from pipeline.engine.bundles import BundleArray
+
+# A largest value from 2^-4 to below 2^15 is left as it is.
+LEAST_EXPONENT, MOST_EXPONENT = -3, 15
+PIECE_VALUES = 1 << 16
+
+Exponents = NDArray[np.int16]
+
+
+def column_exponents(features: StoredArray) -> Exponents:
+    """From the first block alone. They serve precision, and need not be exact."""
+    lanes = (features.read(0, lane) for lane in range(features.layout.lanes))
+    largest = np.concatenate([np.maximum(lane.max(axis=0), -lane.min(axis=0)) for lane in lanes])
+    return _exponents(largest[: features.layout.columns])
+
+
+def as_half(hop: BundleArray, by_column: Exponents) -> tuple[BundleArray, BundleArray]:
+    """The values, and each row's exponent."""
+
+    def pieces(block: int) -> Iterator[tuple[NDArray[np.float64], Exponents]]:
+        for rows in hop.produce(block):
+            for piece in np.array_split(rows, min(rows.size // PIECE_VALUES + 1, len(rows))):
+                scaled = piece * 2.0 ** -by_column.astype(np.float64)
+                yield scaled, _exponents(np.abs(scaled).max(axis=1))
+
+    def values(block: int) -> Iterator[NDArray[Any]]:
+        return (rows * 2.0 ** -by_row[:, None].astype(np.float64) for rows, by_row in pieces(block))
+
+    def exponents(block: int) -> Iterator[NDArray[Any]]:
+        return (by_row for _, by_row in pieces(block))
+
+    return (
+        replace(hop, dtype="float16", produce=values),
+        replace(hop, dtype="int16", row_shape=(), produce=exponents),
+    )
+
+
+def _exponents(largest: NDArray[Any]) -> Exponents:
+    exponents = np.frexp(largest)[1]
+    too_small = np.where(exponents < LEAST_EXPONENT, exponents, 0)
+    return np.where(exponents > MOST_EXPONENT, exponents - MOST_EXPONENT, too_small).astype(
+        np.int16
+    )
