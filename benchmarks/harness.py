@@ -43,9 +43,9 @@ class Finished:
 class Command:
     """`pipeline` or `trainer` as a process. Its peak counts this one's, which must stay small."""
 
-    def __init__(self, program: str, *arguments: object) -> None:
+    def __init__(self, program: str, *arguments: object, as_json: bool = True) -> None:
         self._started = time.monotonic()
-        command = [sys.executable, "-m", program, *map(str, arguments), "--json"]
+        command = [sys.executable, "-m", program, *map(str, arguments), *["--json"] * as_json]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
 
     def finish(self) -> Finished:

@@ -9,8 +9,8 @@ the page index. Pages past the last row are absent, so a chunk takes only the ro
 has. That lets one regular array hold blocks of unequal length, such as those of a CSR.
 """
 
-import io
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -23,6 +23,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from hopmill.files import replacing
+from pipeline.engine.direct import read_at, write_at
+from pipeline.engine.workspace import Workspace
 
 PAGE_BYTES = 1 << 16
 ABSENT_PAGE = np.iinfo(np.uint64).max
@@ -163,16 +165,21 @@ class StoredArray:
         *,
         segment: int | None = None,
         out: NDArray[Any] | None = None,
+        space: Workspace | None = None,
     ) -> NDArray[Any]:
-        """The rows of a chunk, or of one of its segments."""
+        """A chunk's rows, or one of its segments'. In a `space`, good until its next read."""
         path = self._chunk_path(block, lane)
         record = self._record(path)
         offsets, checksums = record.offsets, record.checksums
         if segment is not None:
             offsets, checksums = offsets[segment : segment + 2], checksums[segment : segment + 1]
         first, count = offsets[0], offsets[-1] - offsets[0]
-        if out is None:
-            out = np.empty((count, *self.layout.row_shape), self.layout.dtype)
+        shape, dtype = (count, *self.layout.row_shape), self.layout.dtype
+        if out is None and space is not None:
+            most = self.layout.block_rows * math.prod(self.layout.row_shape)
+            out = space.empty(f"chunk of {dtype}", shape, dtype, most)
+        elif out is None:
+            out = np.empty(shape, dtype)
         assert len(out) == count
         if count:
             whole = self._read_rows(block, lane, first, out)
@@ -237,8 +244,8 @@ class StoredArray:
     def _write_file(self, path: Path, rows: NDArray[Any]) -> None:
         # The receipt waits for the flush, and the task's thread does not.
         with replacing((self.elsewhere or self.path) / path.name, durable=False) as file:
-            file.write(rows.data)
-            file.write(self._tail(len(rows)))
+            tail = self._tail(len(rows))
+            write_at(Path(file.name), 0, rows.nbytes + len(tail), [rows, tail])
 
     def _tail(self, rows: int) -> bytes:
         """The zeros that fill the last page, and the index of the pages."""
@@ -252,12 +259,10 @@ class StoredArray:
     def _read_rows(self, block: int, lane: int, first: int, out: NDArray[Any]) -> bool:
         """Whether they were all there."""
         try:
-            file: io.BufferedReader = self.locate(self._chunk_path(block, lane).name).open("rb")
+            file = self.locate(self._chunk_path(block, lane).name)
+            return read_at(file, first * self.layout.row_bytes, out)
         except FileNotFoundError:
             return False
-        with file:
-            file.seek(first * self.layout.row_bytes)
-            return file.readinto(out.data) == out.nbytes
 
     def _chunk_path(self, block: int, lane: int) -> Path:
         return self.path / (f"{block}" if self.layout.columns is None else f"{block}.{lane}")

@@ -9,6 +9,7 @@ from hopmill.sizes import format_bytes
 
 # The interpreter, the libraries, and Numba while it compiles.
 BASELINE_BYTES = 300_000_000
+THREAD_BYTES = 10_000_000  # Its buffers for the disk, and its stack.
 # The share of the available memory that is the default budget. The rest caches files.
 DEFAULT_SHARE = 0.75
 
@@ -28,7 +29,9 @@ class Budget:
     baseline_bytes: int = BASELINE_BYTES
 
     def peak_bytes(self, memory: Memory, workers: int) -> int:
-        return self.baseline_bytes + memory.shared_bytes + workers * memory.task_bytes
+        return (
+            self.baseline_bytes + memory.shared_bytes + workers * (memory.task_bytes + THREAD_BYTES)
+        )
 
     def allows(self, memory: Memory, workers: int) -> bool:
         return self.peak_bytes(memory, workers) <= self.memory_bytes

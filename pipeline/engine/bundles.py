@@ -3,7 +3,7 @@
 import io
 import os
 import shutil
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
-from hopmill.files import TEMPORARY_SUFFIX, flush, rename, replacing, write_text
+from hopmill.files import TEMPORARY_SUFFIX, flush_path, rename, replacing, write_text
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.direct import write_at
 from pipeline.engine.published import bundle_problem, note_sound
 from pipeline.engine.stage import Phase, Task
 from trainer.bundle import MANIFEST_NAME, Bundle, FileRecord, Manifest, file_crc32
@@ -228,16 +229,18 @@ def remove_bundle(path: Path) -> None:
 
 def _write_blocks(unit: str, path: Path, array: BundleArray, blocks: range) -> Receipt:
     crc32 = 0
-    with path.open("r+b") as file:
-        file.seek(array.offset(blocks.start))
-        for block in blocks:
-            if array.block_rows[block]:
-                for piece in array.produce(block):
-                    data = np.ascontiguousarray(piece, array.dtype).data
-                    crc32 = zlib_ng.crc32(data, crc32)
-                    file.write(data)
-        assert file.tell() == array.offset(blocks.stop)
-        flush(file)
+
+    def pieces() -> Iterator[NDArray[Any]]:
+        nonlocal crc32
+        for block in filter(array.block_rows.__getitem__, blocks):
+            for piece in array.produce(block):
+                data = np.ascontiguousarray(piece, array.dtype)
+                crc32 = zlib_ng.crc32(data.data, crc32)
+                yield data
+
+    start, stop = array.offset(blocks.start), array.offset(blocks.stop)
+    write_at(path, start, stop - start, pieces())
+    flush_path(path)
     return Receipt(unit=unit, result={"crc32": crc32})
 
 

@@ -18,6 +18,7 @@ from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Outcome, Receipt
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Estimate, Inputs, Phase, Phases, Task
+from pipeline.engine.workspace import Workspace
 from pipeline.kernels import csr as kernels
 from pipeline.kernels.csr import Indices
 from pipeline.stages.base import Context, GraphStage
@@ -121,15 +122,17 @@ class Csr(GraphStage):
         )
         build.expect_units(_units(geometry, len(blocks)))
         buckets, indptr, indices = map(build.array, ("buckets", "indptr", "indices"))
+        space = Workspace()
         tasks = [
-            Task.single(f"group-{block}", _group, binning, first_bins, edges, buckets, block)
+            Task.single(f"group-{block}", _group, binning, first_bins, edges, buckets, block, space)
             for block in edge_blocks
         ]
         yield Phase("grouping", tasks, _group_memory(geometry), [edges])
         self.tidy(build, inputs)
 
+        space = Workspace()
         tasks = [
-            Task.single(f"sort-{block}", _sort, row_starts, buckets, indptr, indices, block)
+            Task.single(f"sort-{block}", _sort, row_starts, buckets, indptr, indices, block, space)
             for block in blocks
         ]
         yield Phase("sorting", tasks, sort_memory, [buckets])
@@ -229,7 +232,8 @@ class _Binning:
 def _count(
     unit: str, binning: _Binning, edges: StoredArray, blocks: range, counts: StoredArray, index: int
 ) -> Receipt:
-    total = np.sum([binning.count(edges.read(block)) for block in blocks], axis=0)
+    space = Workspace()
+    total = np.sum([binning.count(edges.read(block, space=space)) for block in blocks], axis=0)
     return Receipt(unit=unit, chunks=counts.write(index, total))
 
 
@@ -240,12 +244,13 @@ def _group(
     edges: StoredArray,
     buckets: StoredArray,
     block: int,
+    space: Workspace,
 ) -> Receipt:
     """One chunk, with a segment for each row block."""
-    pairs = edges.read(block)
+    pairs = edges.read(block, space=space)
     offsets = np.concatenate([[0], binning.count(pairs).cumsum()])[first_bins]
     block_of_bin = np.repeat(np.arange(len(first_bins) - 1, dtype=np.int32), np.diff(first_bins))
-    entries = np.empty(offsets[-1], np.int64)
+    entries = space.empty("entries", (offsets[-1],), np.int64, buckets.layout.block_rows)
     kernels.scatter_entries(
         pairs,
         binning.out,
@@ -268,16 +273,17 @@ def _sort(
     indptr: StoredArray,
     indices: StoredArray,
     block: int,
+    space: Workspace,
 ) -> Receipt:
     runs = range(buckets.layout.blocks)
     sizes = (buckets.offsets(run)[block + 1] - buckets.offsets(run)[block] for run in runs)
     ends = list(accumulate(sizes, initial=0))
-    entries = np.empty(ends[-1], np.int64)
+    entries = space.empty("entries", (ends[-1],), np.int64, indices.layout.block_rows)
     for run in runs:
         buckets.read(run, segment=block, out=entries[ends[run] : ends[run + 1]])
     entries.sort()
     offsets = np.zeros(row_starts[block + 1] - row_starts[block] + 1, np.int64)
-    columns = np.empty(len(entries), indices.layout.dtype)
+    columns = space.empty("columns", entries.shape, indices.layout.dtype, indices.layout.block_rows)
     kernels.compress_entries(entries, offsets, columns)
     return Receipt(
         unit=unit,

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from pipeline.engine.arrays import StoredArray, ceil_div
 from pipeline.engine.builds import Build
+from pipeline.engine.workspace import Workspace
 from pipeline.kernels.csr import Indices
 
 MAX_BLOCK_GROUPS = 16
@@ -34,8 +35,8 @@ class StoredCsr:
     def rows(self, block: int) -> slice:
         return slice(self.row_starts[block], self.row_starts[block + 1])
 
-    def read(self, block: int) -> tuple[NDArray[np.int64], Indices]:
-        return self.indptr.read(block), self.indices.read(block)
+    def read(self, block: int, space: Workspace | None = None) -> tuple[NDArray[np.int64], Indices]:
+        return self.indptr.read(block), self.indices.read(block, space=space)
 
     def block_groups(self) -> list[range]:
         """The blocks in a few runs, for passes whose units write much, whatever they read."""

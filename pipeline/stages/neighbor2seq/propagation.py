@@ -19,6 +19,7 @@ from pipeline.engine.arrays import ArrayLayout, ChunkRecord
 from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
+from pipeline.engine.workspace import Workspace
 from pipeline.kernels.csr import Indices, copy_rows
 from pipeline.kernels.hops import aligned_zeros, fill_slab, padded_width, propagate
 from pipeline.stages.neighbor2seq.reach import Depths
@@ -102,20 +103,23 @@ class Propagation:
     ) -> Phase:
         nodes, width = len(self._depths), padded_width(len(lanes) * lanes[0].columns)
         slab = buffer[: nodes * width].reshape(nodes, width)
-        tasks = []
+        tasks, space = [], Workspace()
         for block in self._csr.blocks:
             units = {lane: _unit(lane, hop, block) for lane in lanes}
             units = {lane: unit for lane, unit in units.items() if unit not in self._build.receipts}
-            run = partial(self._run_block, hop, block, lanes, units, slab)
+            run = partial(self._run_block, hop, block, lanes, units, slab, space)
             tasks.append(Task(list(units.values()), run))
 
         loads: list[Callable[[], None]]
+        space = Workspace()
         if hop == 1:
             blocks = range(self._features.layout.blocks)
-            loads = [partial(self._load_features, block, lanes, slab) for block in blocks]
+            loads = [partial(self._load_features, block, lanes, slab, space) for block in blocks]
             reads = [self._features]
         else:
-            loads = [partial(self._load_hop, hop - 1, b, lanes, slab) for b in self._csr.blocks]
+            loads = [
+                partial(self._load_hop, hop - 1, b, lanes, slab, space) for b in self._csr.blocks
+            ]
             names = [name for lane in lanes for name in self._arrays(lane, hop - 1)]
             reads = [self._build.array(name) for name in names]
         return Phase(title, tasks, memory, reads, loads)
@@ -130,33 +134,44 @@ class Propagation:
         if hop < self._settings.hops:
             yield np.flatnonzero((depths > 0) & (depths <= self._settings.hops - hop))
 
-    def _load_features(self, block: int, lanes: Sequence[Lane], slab: Slab) -> None:
+    def _load_features(
+        self, block: int, lanes: Sequence[Lane], slab: Slab, space: Workspace
+    ) -> None:
         nodes = np.arange(*self._features.layout.bounds(block))
         for position, lane in enumerate(lanes):
             if lane.index is None:
                 values = np.ones((len(nodes), 1), np.float32)
             else:
-                values = self._features.read(block, lane.index)
+                values = self._features.read(block, lane.index, space=space)
             fill_slab(values, nodes, self._node_scale, position * lane.columns, slab)
 
-    def _load_hop(self, hop: int, block: int, lanes: Sequence[Lane], slab: Slab) -> None:
+    def _load_hop(
+        self, hop: int, block: int, lanes: Sequence[Lane], slab: Slab, space: Workspace
+    ) -> None:
         for which, rows in enumerate(self._row_sets(hop, block)):
             nodes = rows + self._csr.row_starts[block]
             for position, lane in enumerate(lanes):
-                values = self._build.array(self._arrays(lane, hop)[which]).read(block)
+                values = self._build.array(self._arrays(lane, hop)[which]).read(block, space=space)
                 fill_slab(values, nodes, self._node_scale, position * lane.columns, slab)
 
     def _run_block(
-        self, hop: int, block: int, lanes: Sequence[Lane], units: dict[Lane, str], slab: Slab
+        self,
+        hop: int,
+        block: int,
+        lanes: Sequence[Lane],
+        units: dict[Lane, str],
+        slab: Slab,
+        space: Workspace,
     ) -> list[Receipt]:
         row_sets = list(self._row_sets(hop, block))
         is_needed = any(len(rows) for rows in row_sets)
-        graph = self._csr.read(block) if is_needed else None
+        graph = self._csr.read(block, space) if is_needed else None
         chunks: dict[Lane, dict[str, ChunkRecord]] = {lane: {} for lane in units}
         for which, rows in enumerate(row_sets):
-            out = np.empty((len(lanes), len(rows), lanes[0].columns), np.float32)
+            shape = len(lanes), len(rows), lanes[0].columns
+            out = space.empty("out", shape, np.float32, self._sizing.block_rows * slab.shape[1])
             if graph is not None:
-                self._multiply(hop, block, *graph, rows, slab, out)
+                self._multiply(hop, block, *graph, rows, slab, out, space)
             offsets = [*range(0, len(rows), self._sizing.segment_rows), len(rows)]
             for lane, values in zip(lanes, out, strict=True):
                 if lane in units:
@@ -173,11 +188,14 @@ class Propagation:
         rows: NDArray[np.int64],
         slab: Slab,
         out: NDArray[np.float32],
+        space: Workspace,
     ) -> None:
         degrees = np.diff(indptr)[rows]
         if len(rows) < len(indptr) - 1:
             # The kernel prefetches along `indices`, which must then hold only what it will read.
-            selected = np.empty(degrees.sum(), indices.dtype)
+            selected = space.empty(
+                "selected", (degrees.sum(),), indices.dtype, self._sizing.block_entries
+            )
             copy_rows(indptr, indices, rows, selected)
             indptr, indices = np.concatenate([[0], degrees.cumsum()]), selected
         nodes, self_loops = rows + self._csr.row_starts[block], self._settings.self_loops

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
+from pipeline.engine.workspace import Workspace
 from pipeline.kernels.csr import mark_neighbours
 from pipeline.stages.neighbor2seq.view import View
 from pipeline.stages.stored_csr import StoredCsr
@@ -49,10 +50,10 @@ def _mark(
     out: StoredArray,
     index: int,
 ) -> Receipt:
-    marks = np.zeros(ceil_div(len(depths), 8), np.uint8)
+    marks, space = np.zeros(ceil_div(len(depths), 8), np.uint8), Workspace()
     for block in blocks:
         if len(frontier := np.flatnonzero(depths[csr.rows(block)] == step - 1)):
-            mark_neighbours(*csr.read(block), frontier, marks)
+            mark_neighbours(*csr.read(block, space), frontier, marks)
     return Receipt(unit=unit, chunks=out.write(index, marks))
 
 

@@ -9,6 +9,7 @@ from pipeline.engine.arrays import ArrayLayout, StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
+from pipeline.engine.workspace import Workspace
 from pipeline.kernels import partition as kernels
 from pipeline.kernels.csr import Indices
 from pipeline.stages.stored_csr import StoredCsr
@@ -57,7 +58,8 @@ class Labelling:
         self._build.declare(
             {name: ArrayLayout.ragged(self._dtype, len(blocks), most_rows, columns)}
         )
-        tasks = [Task.single(f"{name}-{b}", self._scan_block, scan, name, b) for b in blocks]
+        space = Workspace()
+        tasks = [Task.single(f"{name}-{b}", self._scan_block, scan, name, b, space) for b in blocks]
         yield self._phase(title, tasks, pass_memory(self._size))
         results = [self._build.receipts[f"{name}-{block}"].result for block in blocks]
         return {key: sum(result[key] for result in results) for key in results[0]}
@@ -103,9 +105,13 @@ class Labelling:
         labels = self.read()
         self._loaded = labels, count_labels(labels, self._label_count)
 
-    def _scan_block(self, unit: str, scan: Scan, name: str, block: int) -> Receipt:
+    def _scan_block(
+        self, unit: str, scan: Scan, name: str, block: int, space: Workspace
+    ) -> Receipt:
         assert self._loaded is not None
-        rows, result = scan(*self._csr.read(block), self._csr.row_starts[block], *self._loaded)
+        rows, result = scan(
+            *self._csr.read(block, space), self._csr.row_starts[block], *self._loaded
+        )
         return Receipt(unit=unit, chunks=self._build.array(name).write(block, rows), result=result)
 
     def _update(self, unit: str, update: Update, scanned: list[StoredArray]) -> Receipt:

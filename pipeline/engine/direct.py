@@ -1,0 +1,141 @@
+"""Large reads and writes that bypass the system's file cache, on disks that are fast enough.
+
+Most of what the pipeline writes is read once, and is far more than the cache holds. On a fast disk,
+finding and clearing pages for it costs more than the transfer. On a slow one the cache wins, as it
+writes in the background. So each disk is timed once, when a large file first goes to or from it.
+"""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hopmill.files import TEMPORARY_SUFFIX
+
+HUGE_PAGE_BYTES = 1 << 21  # A buffer on such pages goes to the disk in few pieces.
+ALIGNMENT = 4096  # Of the memory, the offset and the length of a direct transfer.
+BUFFER_BYTES = 1 << 22
+LEAST_BYTES = 1 << 18
+FAST_BYTES_PER_S = 1e9
+TIMED_WRITES = 4
+
+_is_fast: dict[int, bool] = {}
+_timing = threading.Lock()
+_own = threading.local()
+
+Data = NDArray[Any] | bytes
+
+
+def read_at(path: Path, offset: int, out: NDArray[Any]) -> bool:
+    """Fill `out`, which is contiguous. Returns whether the file had that much."""
+    wanted = _bytes_of(out)
+    if not _bypasses(path, len(wanted)):
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.readinto(wanted.data) == len(wanted)
+    buffer = _buffer("reading")
+    with _opened(path, os.O_RDONLY | os.O_DIRECT) as descriptor:
+        while len(wanted):
+            skip = offset % ALIGNMENT
+            size = min(len(wanted), BUFFER_BYTES - skip)
+            room = buffer[: -(-(skip + size) // ALIGNMENT) * ALIGNMENT]
+            if os.preadv(descriptor, [room.data], offset - skip) < skip + size:
+                return False
+            wanted[:size] = buffer[skip : skip + size]
+            wanted, offset = wanted[size:], offset + size
+    return True
+
+
+def write_at(path: Path, offset: int, size_bytes: int, pieces: Iterable[Data]) -> None:
+    """Write the pieces end to end in an existing file. They add up to `size_bytes`."""
+    with path.open("r+b") as file:
+        file.seek(offset)
+        if not _bypasses(path, size_bytes):
+            for piece in pieces:
+                file.write(_bytes_of(piece).data)
+        else:
+            with _opened(path, os.O_WRONLY | os.O_DIRECT) as descriptor:
+                _write_directly(file, descriptor, pieces)
+        assert file.tell() == offset + size_bytes
+
+
+def _write_directly(file: BinaryIO, descriptor: int, pieces: Iterable[Data]) -> None:
+    """The ends, which fill no whole block, go through the cache."""
+    buffer, filled = _buffer("writing"), 0
+
+    def drain(size: int) -> None:
+        position = file.tell()
+        written = os.pwrite(descriptor, buffer[: size - size % ALIGNMENT].data, position)
+        file.seek(position + written)
+        file.write(buffer[written:size].data)  # After a short write, this one says why.
+
+    for piece in pieces:
+        data, head = _bytes_of(piece), -file.tell() % ALIGNMENT
+        file.write(data[:head].data)
+        data = data[head:]
+        while len(data):
+            size = min(len(data), BUFFER_BYTES - filled)
+            buffer[filled : filled + size] = data[:size]
+            data, filled = data[size:], (filled + size) % BUFFER_BYTES
+            if not filled:
+                drain(BUFFER_BYTES)
+    drain(filled)
+
+
+def _bypasses(path: Path, size_bytes: int) -> bool:
+    if size_bytes < LEAST_BYTES or not hasattr(os, "O_DIRECT"):
+        return False
+    device = path.stat().st_dev
+    with _timing:
+        if device not in _is_fast:
+            _is_fast[device] = _time_disk(path.parent) >= FAST_BYTES_PER_S
+    return _is_fast[device]
+
+
+def _time_disk(folder: Path) -> float:
+    """Bytes a second, at best. 0 where the file system has no direct transfers, or is read-only."""
+    data, seconds = _buffer("reading"), []
+    # Zeros would flatter a disk that compresses.
+    data.view(np.uint64)[:] = np.random.PCG64(0).random_raw(BUFFER_BYTES // 8)
+    try:
+        with (
+            tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=TEMPORARY_SUFFIX) as file,
+            _opened(Path(file.name), os.O_WRONLY | os.O_DIRECT) as descriptor,
+        ):
+            for _ in range(TIMED_WRITES):
+                started = time.perf_counter()
+                os.write(descriptor, data.data)
+                seconds.append(time.perf_counter() - started)
+    except OSError:
+        return 0
+    return BUFFER_BYTES / min(seconds)
+
+
+def _buffer(use: str) -> NDArray[np.uint8]:
+    """This thread's. What is being written may itself be read as it goes, so there are two."""
+    if not hasattr(_own, use):
+        whole = np.empty(2 * BUFFER_BYTES, np.uint8)
+        setattr(_own, use, whole[-whole.ctypes.data % HUGE_PAGE_BYTES :][:BUFFER_BYTES])
+    buffer: NDArray[np.uint8] = getattr(_own, use)
+    return buffer
+
+
+def _bytes_of(data: Data) -> NDArray[np.uint8]:
+    # NumPy copies without the GIL.
+    return np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.reshape(-1).view("u1")
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
