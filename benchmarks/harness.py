@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -54,8 +55,26 @@ class Command:
         self.process.returncode = os.waitstatus_to_exitcode(status)
         if self.process.returncode > 0:
             sys.exit(f"{self.process.args} failed.")
-        report = json.loads(output) if output else None
+        report = json.loads(output) if output.startswith(b"{") else None
         return Finished(report, time.monotonic() - self._started, usage.ru_maxrss * 1024)
+
+
+@contextmanager
+def watching_disk(folder: Path, free_before: int) -> Iterator[list[int]]:
+    """Yields a list whose largest value is the most that the disk has gained. Keep it idle."""
+    used, done = [0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            used.append(free_before - shutil.disk_usage(folder).free)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield used
+    finally:
+        done.set()
+        thread.join()
 
 
 def one_thread_each() -> ThreadPoolExecutor:

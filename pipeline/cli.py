@@ -1,5 +1,6 @@
 """The `pipeline` command. Heavy imports wait inside the commands, so that --help is instant."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,16 +27,39 @@ def _parse_size(_context: click.Context, _option: click.Parameter, text: str | N
         raise click.BadParameter(f"{text!r} is not a size such as 8GB, 1.5GiB or 900MB.") from None
 
 
+dataset_option = click.option(
+    "--dataset",
+    required=True,
+    metavar="D",
+    help="A path, a URL, a known name such as ogbn-papers100M, a dataset under the root, "
+    "or synthetic:demo|arxiv|products|papers100M[,KEY=VALUE]...",
+)
+name_option = click.option("--name", metavar="NAME", help="Another name for the dataset's folder.")
+memory_option = click.option(
+    "--memory",
+    "memory_bytes",
+    callback=_parse_size,
+    metavar="SIZE",
+    help="The most memory to use, such as 8GB. Default: 75% of what is available.",
+)
+workers_option = click.option(
+    "--workers",
+    type=click.IntRange(1, 4096),
+    metavar="N",
+    help="The most threads to compute on. Default: one for each core.",
+)
+scratch_option = click.option(
+    "--scratch",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Where working data goes, such as a node's local disk. Losing it is safe.",
+)
+
+
 def job_options(command: Callable[..., None]) -> Callable[..., None]:
     """The fields of a `Request`, and --json."""
     options = [
-        click.option(
-            "--dataset",
-            required=True,
-            metavar="D",
-            help="A path, a URL, a known name such as ogbn-papers100M, a dataset under the root, "
-            "or synthetic:demo|arxiv|products|papers100M[,KEY=VALUE]...",
-        ),
+        dataset_option,
         click.option(
             "--stage",
             "stages",
@@ -44,29 +68,13 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             help="This stage and those it needs. May be repeated. Default: all.",
         ),
         root_option,
-        click.option("--name", metavar="NAME", help="Another name for the dataset's folder."),
+        name_option,
         click.option("--variant", metavar="V", help="Keep this bundle beside the default one."),
         config_option,
         set_option,
-        click.option(
-            "--memory",
-            "memory_bytes",
-            callback=_parse_size,
-            metavar="SIZE",
-            help="The most memory to use, such as 8GB. Default: 75% of what is available.",
-        ),
-        click.option(
-            "--workers",
-            type=click.IntRange(1, 4096),
-            metavar="N",
-            help="The most threads to use. Default: one for each core.",
-        ),
-        click.option(
-            "--scratch",
-            type=click.Path(file_okay=False, path_type=Path),
-            metavar="DIR",
-            help="Keep working data here, such as on a node's local disk. Losing it is safe.",
-        ),
+        memory_option,
+        workers_option,
+        scratch_option,
         click.option(
             "--scheduler",
             metavar="ADDRESS",
@@ -117,6 +125,55 @@ def status(as_json: bool, **options: Any) -> None:
     from pipeline.job import Request
 
     report = status(Request(**options))
+    print_json(report) if as_json else click.echo(render(report))
+
+
+@main.command()
+@dataset_option
+@root_option
+@name_option
+@memory_option
+@workers_option
+@scratch_option
+@click.option(
+    "--sample",
+    type=click.IntRange(0),
+    default=16,
+    show_default=True,
+    metavar="ROWS",
+    help="How many rows of each bundle to compute again, by another method.",
+)
+@json_option
+def verify(as_json: bool, sample: int, **options: Any) -> None:
+    """Check every file. Exits with 1 if any is damaged, missing or stale; `run` then repairs it."""
+    from pipeline.commands.verify import render, verify
+    from pipeline.job import Request
+
+    report = verify(Request(**options), sample)
+    print_json(report) if as_json else click.echo(render(report))
+    sys.exit(1 if report["problems"] else 0)
+
+
+@main.command()
+@dataset_option
+@click.option(
+    "--stage",
+    "stages",
+    multiple=True,
+    metavar="S",
+    help="Also remove this stage, with its bundle, even if it is finished. May be repeated.",
+)
+@root_option
+@name_option
+@click.option("--variant", metavar="V", help="The variant whose stage to remove.")
+@scratch_option
+@json_option
+def clean(as_json: bool, **options: Any) -> None:
+    """Free scratch data and stale work. Raw files and trained runs are never touched."""
+    from pipeline.commands.clean import clean, render
+    from pipeline.job import Request
+
+    report = clean(Request(**options))
     print_json(report) if as_json else click.echo(render(report))
 
 

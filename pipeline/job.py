@@ -62,8 +62,11 @@ class Job:
         self.stages = [stage for name, stage in stages.items() if name in needed]
 
     def survey(self) -> tuple[Store, dict[str, StageStatus]]:
-        store = Store(self.dataset.folder.store, STAGES, self.variant, self.runs, self.scratch)
+        store = self.open_store()
         return store, survey(self.stages, store)
+
+    def open_store(self) -> Store:
+        return Store(self.dataset.folder.store, STAGES, self.variant, self.runs, self.scratch)
 
     def report(self, stages: object) -> dict[str, Any]:
         return {

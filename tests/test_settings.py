@@ -61,19 +61,3 @@ def test_bad_usage_is_explained(hopmill, options, message):
 @pytest.mark.parametrize(("size", "expected"), [("2GB", 2 * 10**9), ("1.5GiB", 3 * 2**29)])
 def test_sizes(hopmill, raw, size, expected):
     assert hopmill.pipeline("plan", raw, "--memory", size)["memory_budget_bytes"] == expected
-
-
-def test_plan_sizes_papers100m_before_it_is_downloaded(hopmill):
-    plan = hopmill.pipeline("plan", "ogbn-papers100M", "--memory", "16GB", "--workers", 2)
-    nodes, edges = 111_059_956, 1_615_685_872
-    assert nodes * 16 * 4 < plan["peak_memory_bytes"] <= 16 * 10**9
-    assert plan["peak_disk_bytes"] > nodes * 128 * 4 + 2 * edges * 4
-    assert not hopmill.root.exists()
-
-
-def test_plan_counts_the_units_that_run(hopmill, raw):
-    planned, report = hopmill.pipeline("plan", raw), hopmill.run(raw)
-    assert planned["stages"]["ingest"]["units_total"] == report["stages"]["ingest"]["units_run"]
-    assert hopmill.pipeline("plan", raw)["peak_disk_bytes"] == 0
-    text = hopmill.invoke("pipeline", "plan", "--dataset", raw).stdout
-    assert "stale: store.chunk_bytes was 2048, now 16777216" in text

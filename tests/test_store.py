@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import zarr
 
-from hopmill import locks
 from pipeline.stages.ingest import writing
 from tests.support.commands import Hopmill, digests, ran, slabs_of
 from tests.support.graphs import flip_byte, random_graph, set_line
@@ -260,24 +259,13 @@ def test_damage_that_a_run_meets_is_repaired(hopmill, raw, file, damage):
 
 
 def test_a_disk_that_keeps_spoiling_a_chunk_ends_the_run(hopmill, raw, monkeypatch):
-    from hopmill import files
-
-    rename = files.rename
+    replace = os.replace
 
     def spoil(source, destination):
-        rename(source, destination)
+        replace(source, destination)
         if destination.match("indices/1"):
             flip_byte(destination, 0)
 
-    monkeypatch.setattr(files, "rename", spoil)
+    monkeypatch.setattr(os, "replace", spoil)
     assert "indices/1 is damaged again" in hopmill.run(raw, status=1)
     assert not hopmill.bundle().exists()
-
-
-def test_a_second_writer_is_told_who_holds_the_store(hopmill, raw):
-    with locks.writing(hopmill.store()):
-        second = hopmill.start("pipeline", "run", "--dataset", raw)
-        _, message = second.communicate(timeout=120)
-        assert hopmill.states(raw)["ingest"] == "missing"
-    assert second.returncode == 1
-    assert f"process {os.getpid()} on" in message

@@ -75,6 +75,10 @@ class BundleError(InputError):
         )
 
 
+class NewerBundleError(InputError):
+    pass
+
+
 class Bundle:
     """A bundle whose files all exist, at their full sizes."""
 
@@ -82,7 +86,7 @@ class Bundle:
         self.path = path
         self._prefix = ""
         self._replaced: dict[str, NDArray[Any]] = {}
-        self.manifest = _read_manifest(path / MANIFEST_NAME)
+        self.manifest = read_manifest(path / MANIFEST_NAME)
         for name, record in self.manifest.files.items():
             if not (path / name).is_file():
                 raise BundleError(path / name, "is missing")
@@ -169,18 +173,22 @@ def file_crc32(path: Path, start: int, stop: int) -> int:
     return crc32
 
 
-def _read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path) -> Manifest:
     if not path.is_file():
         raise InputError(f"{path.parent} is not a bundle: it has no {MANIFEST_NAME}.")
     try:
         content = json.loads(path.read_bytes())
-        if content["format_version"] > FORMAT_VERSION:
-            raise InputError(
+        checksum = content.pop("crc32", None)
+        is_sound = checksum == _content_crc32(content)
+        # If it would be sound with the version that we know, that digit is what is damaged.
+        is_ours = checksum == _content_crc32(content | {"format_version": FORMAT_VERSION})
+        if content["format_version"] > FORMAT_VERSION and not is_ours:
+            raise NewerBundleError(
                 f"{path} has format version {content['format_version']}, and this Hopmill reads "
                 f"up to version {FORMAT_VERSION}. Upgrade Hopmill."
             )
-        if content.pop("crc32") != _content_crc32(content):
+        if not is_sound:
             raise BundleError(path, "is damaged: its checksum has changed")
         return Manifest.model_validate(content)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise BundleError(path, "is damaged: it is not a valid manifest") from error

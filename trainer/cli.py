@@ -30,6 +30,8 @@ run_argument = click.argument("run_name", metavar="[RUN]", required=False)
 
 
 class TrainerCommands(Commands):
+    stop_grace_s = 25.0  # For a step to end and be saved. SLURM allows 30 s before it kills.
+
     def explain(self, error: Exception) -> HopmillError | None:
         # Torch has a class for this on CUDA, and on the CPU only the words.
         if re.search("out of memory|can't allocate memory", str(error)):

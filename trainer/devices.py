@@ -27,3 +27,15 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
     }
+
+
+def random_states(device: torch.device) -> list[torch.Tensor]:
+    """The CPU's, and the device's if it is CUDA."""
+    own = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [torch.get_rng_state(), *own]
+
+
+def set_random_states(device: torch.device, states: list[torch.Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    if device.type == "cuda" and states[1:]:
+        torch.cuda.set_rng_state(states[1], device)

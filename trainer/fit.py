@@ -13,6 +13,7 @@ from hopmill.errors import InputError
 from hopmill.files import write_json
 from hopmill.progress import say
 from hopmill.settings import validate
+from hopmill.stopping import uninterrupted
 from trainer.bundle import Bundle, Split
 from trainer.checkpoint import Checkpoint, load_state, save_state
 from trainer.devices import describe_hardware
@@ -23,6 +24,7 @@ from trainer.runs import Run, RunRecord, reference
 from trainer.training import Training
 
 REPORT_INTERVAL_S = 5.0
+MID_EPOCH_SAVE_INTERVAL_S = 60.0
 
 
 class Fit:
@@ -102,16 +104,29 @@ class Fit:
             say(f"seed {seed}: resuming after epoch {len(training.history.epochs)}")
 
         history, metric = training.history, METRICS[manifest.task]
-        reported = time.monotonic()
-        while not training.finished:
-            training.run_epoch()
-            if time.monotonic() - reported >= REPORT_INTERVAL_S:
-                save_state(run.resume_path(seed), training.state_dict())
-                reported, last = time.monotonic(), history.epochs[-1]
-                say(
-                    f"seed {seed}, epoch {len(history.epochs)}: loss {last['train_loss']:.4f}, "
-                    f"valid {metric} {last['valid']:.4f}"
-                )
+        saved = reported = time.monotonic()
+
+        def save_if_older(interval_s: float) -> None:
+            nonlocal saved
+            if time.monotonic() - saved >= interval_s:
+                with uninterrupted():
+                    save_state(run.resume_path(seed), training.state_dict())
+                saved = time.monotonic()
+
+        try:
+            while not training.finished:
+                training.run_epoch(after_step=lambda: save_if_older(MID_EPOCH_SAVE_INTERVAL_S))
+                save_if_older(REPORT_INTERVAL_S)
+                if time.monotonic() - reported >= REPORT_INTERVAL_S:
+                    reported, last = time.monotonic(), history.epochs[-1]
+                    say(
+                        f"seed {seed}, epoch {len(history.epochs)}: loss {last['train_loss']:.4f}, "
+                        f"valid {metric} {last['valid']:.4f}"
+                    )
+        except KeyboardInterrupt:
+            save_if_older(0)
+            say(f"seed {seed}: saved a checkpoint. To go on from it, give --out {run.path}.")
+            raise
 
         checkpoint = Checkpoint(
             model=self._model,

@@ -3,9 +3,10 @@
 import errno
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from hopmill.errors import InputError
 from hopmill.layout import mark_outdated, outdated_marker
 from hopmill.progress import say
 from pipeline.commands.plan import check_disk, describe_cost, plan_job
@@ -19,6 +20,7 @@ from pipeline.engine.runner import Runner, StageReport
 from pipeline.engine.survey import StageStatus
 from pipeline.job import Job, Request, choose_budget
 from pipeline.run_log import log_event, versions
+from trainer.bundle import Bundle
 
 # As a network file system gives them while a server is away.
 PASSING_ERRORS = {
@@ -102,7 +104,8 @@ def _bring_up_to_date(
     dataset, folder = job.dataset, job.dataset.folder
     bundles = {stage.name: stage.bundle_path for stage in job.stages if stage.bundle_path}
     for path in bundles.values():
-        recheck(path)
+        with suppress(InputError):  # The survey sees what is wrong with that one.
+            recheck(path, Bundle(path).manifest)
     store, statuses = job.survey()
     if any(status.state != "done" for status in statuses.values()):
         _announce(job, statuses)

@@ -48,8 +48,10 @@ class BuildRecord(BaseModel):
     finished: bool = False
     outcome: Outcome | None = None  # Stays while a finished build is being repaired.
     units_total: int = 0
+    units: list[str] = []  # As they were when it last finished, to tell a lost receipt by.
     arrays: dict[str, ArrayLayout] = {}
     freed: list[str] = []
+    has_scratch_elsewhere: bool = False  # On a disk that is allowed to lose it.
 
 
 class Build:
@@ -145,12 +147,6 @@ class Build:
     def scratch_arrays(self) -> list[str]:
         return [name for name in self.record.arrays if name not in self.record.results]
 
-    def scratch_arrays_elsewhere(self) -> list[str]:
-        """Those that have chunks on the scratch disk."""
-        return [
-            n for n in self.scratch_arrays if self._scratch and any(self._scratch.glob(f"{n}/*"))
-        ]
-
     def disk_bytes(self) -> tuple[int, int]:
         """What it takes in the store, and on the scratch disk."""
         return allocated_bytes(self.path), allocated_bytes(self._scratch) if self._scratch else 0
@@ -159,11 +155,13 @@ class Build:
         self._update(units_total=units_total)
 
     def finish(self, outcome: Outcome) -> None:
-        self._update(finished=True, outcome=outcome, units_total=len(self.receipts))
+        units = sorted(self.receipts)
+        self._update(finished=True, outcome=outcome, units_total=len(units), units=units)
 
     def reopen(self) -> None:
         """Prepare for more work, and sweep up what a killed run left half written."""
-        self._update(finished=False)
+        is_elsewhere = self.record.has_scratch_elsewhere or self._scratch is not None
+        self._update(finished=False, units=[], has_scratch_elsewhere=is_elsewhere)
         self.planned_units = 0
         self.sweep()
 
@@ -182,7 +180,7 @@ class Build:
         keys = {chunk.relative_to(self.path).as_posix() for chunk in chunks}
         # An array is freed whole, so it comes back whole.
         unfreed = {chunk.parent.name for chunk in chunks} & set(self.record.freed)
-        self._update(finished=False)
+        self._update(finished=False, units=[])
         self.revoke(
             unit
             for unit, receipt in self.receipts.items()

@@ -173,7 +173,7 @@ class BundleWriter:
             remove_bundle(replaced)
             rename(self._path, replaced)
         rename(self._staging, self._path)
-        note_sound(self._path)
+        note_sound(self._path, manifest)
 
     def _whole_file_task(self, name: str, write: Callable[[Path, T], None], source: T) -> Task:
         file, unit = self._staging / name, UNIT_PREFIX + name

@@ -121,7 +121,7 @@ def _time_disk(folder: Path) -> float:
 def _buffer(use: str) -> NDArray[np.uint8]:
     """This thread's. What is being written may itself be read as it goes, so there are two."""
     if not hasattr(_own, use):
-        whole = np.empty(2 * BUFFER_BYTES, np.uint8)
+        whole = np.empty(BUFFER_BYTES + HUGE_PAGE_BYTES, np.uint8)
         setattr(_own, use, whole[-whole.ctypes.data % HUGE_PAGE_BYTES :][:BUFFER_BYTES])
     buffer: NDArray[np.uint8] = getattr(_own, use)
     return buffer

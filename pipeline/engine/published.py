@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from hopmill.errors import InputError
 from pipeline.engine.records import read_record, write_record
-from trainer.bundle import Bundle, file_crc32
+from trainer.bundle import Bundle, Manifest, NewerBundleError, file_crc32
 
 
 class Checked(BaseModel):
@@ -29,46 +29,43 @@ def bundle_problem(path: Path, fingerprint: str) -> str | None:
     if not path.exists():
         return "its bundle is missing"
     try:
-        bundle = Bundle(path)
+        manifest = Bundle(path).manifest
+    except NewerBundleError:
+        raise
     except InputError:
         return "its bundle is damaged"
-    if bundle.manifest.fingerprint != fingerprint:
+    if manifest.fingerprint != fingerprint:
         return "its bundle is from other settings or data"
-    damaged = _known(bundle).damaged.items() & dict(_stamps(bundle)).items()
+    damaged = _known(path, manifest).damaged.items() & dict(_stamps(path, manifest)).items()
     return f"its bundle's {min(damaged)[0]} is damaged" if damaged else None
 
 
-def recheck(path: Path, every_file: bool = False) -> list[str]:
-    """Compare the files that have changed with their checksums. Returns those that are damaged."""
-    try:
-        bundle = Bundle(path)
-    except InputError:
-        return []  # That needs no reading to be seen.
-    known = _known(bundle)
-    found = Checked(fingerprint=bundle.manifest.fingerprint)
-    for name, stamp in _stamps(bundle):
-        record = bundle.manifest.files[name]
-        is_sound = not every_file and known.sound.get(name) == stamp
-        is_sound = is_sound or file_crc32(path / name, 0, record.size_bytes) == record.crc32
+def recheck(path: Path, manifest: Manifest, every_file: bool = False) -> list[str]:
+    """Compare the files that have changed with their checksums. Returns those that fail."""
+    known, found = _known(path, manifest), Checked(fingerprint=manifest.fingerprint)
+    for name, stamp in _stamps(path, manifest):
+        record = manifest.files[name]
+        is_sound = stamp.startswith(f"{record.size_bytes} ") and (
+            (not every_file and known.sound.get(name) == stamp)
+            or file_crc32(path / name, 0, record.size_bytes) == record.crc32
+        )
         (found.sound if is_sound else found.damaged)[name] = stamp
     if found != known:
         write_record(checked_path(path), found)
     return list(found.damaged)
 
 
-def note_sound(path: Path) -> None:
-    bundle = Bundle(path)
-    checked = Checked(fingerprint=bundle.manifest.fingerprint, sound=dict(_stamps(bundle)))
+def note_sound(path: Path, manifest: Manifest) -> None:
+    checked = Checked(fingerprint=manifest.fingerprint, sound=dict(_stamps(path, manifest)))
     write_record(checked_path(path), checked)
 
 
-def _known(bundle: Bundle) -> Checked:
-    known = read_record(checked_path(bundle.path), Checked)
-    is_its = known is not None and known.fingerprint == bundle.manifest.fingerprint
-    return known if known and is_its else Checked(fingerprint="")
+def _known(path: Path, manifest: Manifest) -> Checked:
+    known = read_record(checked_path(path), Checked)
+    return known if known and known.fingerprint == manifest.fingerprint else Checked(fingerprint="")
 
 
-def _stamps(bundle: Bundle) -> Iterator[tuple[str, str]]:
-    for name in bundle.manifest.files:
-        status = (bundle.path / name).stat()
-        yield name, f"{status.st_size} {status.st_mtime_ns}"
+def _stamps(path: Path, manifest: Manifest) -> Iterator[tuple[str, str]]:
+    for name in manifest.files:
+        status = (path / name).stat() if (path / name).is_file() else None
+        yield name, f"{status.st_size} {status.st_mtime_ns}" if status else "absent"

@@ -29,6 +29,7 @@ class Claim(BaseModel):
 
     current: str | None = None
     started: list[str] = []
+    is_pending: bool = False  # The variant's last run was after the last of those.
 
 
 class Claims(BaseModel):
@@ -69,7 +70,9 @@ class Store:
         with self.runs.records_locked():
             self._read()
             if not self._holds(identity):
-                self.mine.setdefault(identity.stage, Claim()).started.append(key)
+                claim = self.mine.setdefault(identity.stage, Claim())
+                claim.is_pending = key != claim.current
+                claim.started = [*filter(key.__ne__, claim.started), *[key] * claim.is_pending]
                 self.save_claims()
             if key not in self.builds:
                 path = self.path / identity.stage
@@ -125,11 +128,7 @@ class Store:
             if claim.current in self.builds:
                 self._give_plain_name(self.builds[claim.current], self.path / stage)
         if self._scratch is not None and self._scratch.exists():
-            # Nobody comes back to a node to clean its disk.
-            for build in self.builds.values():
-                if build.record.finished:
-                    build.free(build.scratch_arrays_elsewhere())
-            shutil.rmtree(self._scratch)
+            self._tidy_scratch(self._scratch)
 
     def save_claims(self) -> None:
         write_record(self.path / CLAIMS_NAME, self.claims)
@@ -137,6 +136,17 @@ class Store:
     def folders(self) -> list[Path]:
         pattern = re.compile(rf"({'|'.join(self._stages)})(-[0-9a-f]{{16}})?")
         return sorted(path for path in self.path.glob("*") if pattern.fullmatch(path.name))
+
+    def _tidy_scratch(self, scratch: Path) -> None:
+        """Nobody comes back to a node to clean its disk, so only unfinished work stays there."""
+        for folder in scratch.iterdir():
+            build = self.builds.get(folder.name.rpartition("-")[2])
+            if build is None or build.record.finished:
+                if build is not None:
+                    build.free(array.name for array in folder.iterdir())
+                shutil.rmtree(folder)
+        if not any(scratch.iterdir()):
+            scratch.rmdir()
 
     def _read(self) -> None:
         found = (Build.open(folder, self._scratch) for folder in self.folders())
@@ -154,7 +164,7 @@ class Store:
 
     def _holds(self, identity: Identity) -> bool:
         claim = self.mine.get(identity.stage, Claim())
-        return identity.fingerprint in (claim.current, *claim.started)
+        return identity.fingerprint == (claim.started[-1] if claim.is_pending else claim.current)
 
     def _give_plain_name(self, build: Build, plain: Path) -> None:
         if build.path == plain:

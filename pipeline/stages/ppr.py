@@ -140,7 +140,9 @@ class Ppr(UndirectedStage):
         assert self.bundle_path is not None
         memory = self._bundle_memory(self.size(inputs), targets.total)
         bundle = BundleWriter(self.bundle_path, build, memory)
-        if not bundle.is_published():
+        if bundle.is_published():  # Nothing reads its scratch again, so that needs no repair.
+            build.free(build.scratch_arrays)
+        else:
             yield bundle.write({}, ids)
             for view in views:
                 yield from self._write_graph(build, bundle, *view)

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 from click.testing import CliRunner
@@ -15,6 +17,7 @@ from pipeline.stages.neighbor2seq.sizing import Sizing
 from trainer.cli import main as trainer
 
 # Cuts a graph of a hundred nodes into several blocks and lanes, as a large one is.
+BOTH_BUNDLES = ("--stage", "neighbor2seq", "--stage", "ppr")
 SMALL_CHUNKS = {"store.chunk_bytes": 2048}
 PROGRAMS = {"pipeline": pipeline, "trainer": trainer}
 
@@ -46,6 +49,22 @@ class Hopmill:
 
     def run(self, dataset, *options, **keywords):
         return self.pipeline("run", dataset, *options, **keywords)
+
+    def problems(self, name="toy", *options):
+        """What `verify` finds, as the kind of problem by each path from the dataset's folder."""
+        arguments = ["verify", "--dataset", name, "--json", *options]
+        result = self.invoke("pipeline", *arguments, status=None)
+        found = json.loads(result.stdout)["problems"]
+        assert result.exit_code == bool(found)
+        return {
+            os.path.relpath(each["path"], self.root / Path(name).name): each["kind"]
+            for each in found
+        }
+
+    def clean(self, *options):
+        return self._outcome(
+            self.invoke("pipeline", "clean", "--dataset", "toy", "--json", *options)
+        )
 
     def states(self, dataset, *options, **keywords):
         report = self.pipeline("status", dataset, *options, **keywords)
@@ -98,6 +117,11 @@ def digests(folder):
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
+
+
+def bundle_digests(hopmill, name="toy"):
+    every = digests(hopmill.root / name / "bundles")
+    return {path: digest for path, digest in every.items() if not path.startswith(".")}
 
 
 @contextmanager

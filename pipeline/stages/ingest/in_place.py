@@ -62,8 +62,5 @@ class InPlaceFeatures(StoredArray):
             out[:, : values.shape[1]], out[:, values.shape[1] :] = values, 0
         return True
 
-    def is_sound(self, chunk: str) -> bool:
-        return True  # The raw files' hashes answer for it.
-
     def absent_chunks(self) -> list[Path]:
         return []

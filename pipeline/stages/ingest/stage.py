@@ -78,6 +78,7 @@ class Ingest(GraphStage):
         geometry = self.geometry(self.settings.stored_shape(source.graph.shape))
         writer, in_place = GraphWriter(build, source.graph, geometry, self.settings), None
         if can_stay_in_place(dataset, geometry.features, self.settings):
+            build.free(["features"])  # Which records that the store holds no chunks of it.
             in_place = InPlaceFeatures.of(build.array("features"), dataset)
         outcome = yield from writer.phases(in_place=in_place)
         facts = {"id_type": None, "reading": self._reading(outcome.facts, {})}

@@ -74,11 +74,14 @@ class Neighbor2Seq(GraphStage):
 
         assert self.bundle_path is not None
         bundle = BundleWriter(self.bundle_path, build, views[-1].sizing.bundle_memory)
-        if not bundle.is_published():
-            hops = None
-            if donor := self._donor(inputs):
-                hops = yield from adopt_hops(bundle, donor, self.settings.hops)
-            hops = hops or (yield from self._compute(build, views))
+        is_published, hops = bundle.is_published(), None
+        if not is_published and (donor := self._donor(inputs)):
+            hops = yield from adopt_hops(bundle, donor, self.settings.hops)
+        if hops is not None:
+            build.free(build.scratch_arrays)
+        elif not is_published or build.record.arrays:  # Or some of its chunks are to be repaired.
+            hops = yield from self._compute(build, views)
+        if hops is not None and not is_published:
             yield bundle.write(row_arrays(views) | hops, ids)
             bundle.publish(
                 kind=self.bundle_kind,

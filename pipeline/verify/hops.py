@@ -1,0 +1,144 @@
+"""Recomputes some rows of a hops bundle, and finds some raw edges in the CSR.
+
+All the columns are checked at once, as a hop of a random mixture of them must be that mixture of
+their hops. So memory holds three numbers a node, however many columns there are.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.engine.arrays import StoredArray, join_lanes
+from pipeline.sources.base import Table
+from pipeline.stages.stored_csr import StoredCsr
+from trainer.bundle import Bundle
+
+PIECE_ENTRIES = 1 << 20
+SAMPLED_EDGE_RUNS, EDGES_PER_RUN = 8, 125
+# Times the sum of the terms' sizes. A hop in float32 loses a few roundings.
+TOLERANCE_PER_HOP, FLOAT16_TOLERANCE = 2e-6, 1e-3
+BYTES_PER_NODE = 2 * 3 * 8 + 8 + 3
+
+MIXTURE, SIZE, MASS = range(3)
+Vectors = NDArray[np.float64]  # (3, nodes)
+
+
+def wrong_hops(
+    bundle: Bundle,
+    rows: NDArray[np.int64],
+    nodes: NDArray[np.int64],
+    csr: StoredCsr,
+    features: StoredArray,
+) -> Iterator[tuple[str, int]]:
+    """The file and the row of each mismatch. `nodes` are the rows' nodes in this graph."""
+    settings = bundle.manifest.settings
+    hops = settings["neighbor2seq.hops"]
+    needed_until = _last_hop_needed(csr, nodes, hops)
+    degrees = np.concatenate([csr.degrees(block) for block in csr.blocks], dtype=np.float64)
+    weights = _mixture(features)
+    vectors = _first_vectors(features, weights)
+    for hop in range(hops + 1):
+        if hop:
+            vectors = _step(csr, vectors, degrees, needed_until >= hop, settings)
+        exact, stored = vectors[:, nodes], bundle.hop_reader(hop)(rows).astype(np.float64)
+        tolerance = TOLERANCE_PER_HOP * (hop + 1)
+        rounding = FLOAT16_TOLERANCE * (settings["neighbor2seq.dtype"] == "float16")
+        errors = {
+            f"hop_{hop}.npy": abs(stored @ weights - exact[MIXTURE])
+            - (tolerance + rounding) * exact[SIZE],
+            "hop_mass.npy": abs(bundle.array("hop_mass")[rows, hop] - exact[MASS])
+            - tolerance * exact[MASS],
+        }
+        for name, excess in errors.items():
+            yield from ((name, int(row)) for row in rows[~(excess <= 1e-37)])
+
+
+def absent_edges(edges: Table, count: int, csr: StoredCsr, direction: str) -> Iterator[str]:
+    """The places of sampled raw edges that the CSR lacks."""
+    runs = 1 if edges.stream(0) else SAMPLED_EDGE_RUNS  # A stream is not read through for this.
+    wanted: dict[int, list[tuple[int, int, int]]] = {}
+    for start in np.linspace(0, max(count - EDGES_PER_RUN, 0), runs).astype(int).tolist():
+        for row, pair in enumerate(edges.read(start, start + EDGES_PER_RUN).tolist(), start):
+            ends = {"out": [pair], "in": [pair[::-1]]}.get(direction, [pair, pair[::-1]])
+            for own, other in ends if min(pair) >= 0 and max(pair) < csr.row_starts[-1] else []:
+                block = int(np.searchsorted(csr.row_starts, own, side="right")) - 1
+                wanted.setdefault(block, []).append((row, int(own), int(other)))
+    for block, entries in wanted.items():
+        indptr, indices = csr.read(block)
+        for row, own, other in entries:
+            start, stop = indptr[own - csr.row_starts[block] :][:2]
+            if own != other and other not in indices[start:stop]:
+                yield edges.place(row)
+
+
+def _entries(
+    csr: StoredCsr, is_wanted: NDArray[np.bool_]
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """The wanted rows' entries in pieces, as rows and columns."""
+    for block in csr.blocks:
+        if (own := is_wanted[csr.rows(block)]).any():
+            indptr, indices = csr.read(block)
+            degrees = np.diff(indptr)
+            nodes = (np.flatnonzero(own) + csr.row_starts[block]).astype(indices.dtype)
+            rows, columns = nodes.repeat(degrees[own]), indices[own.repeat(degrees)]
+            for start in range(0, len(rows), PIECE_ENTRIES):
+                yield rows[start:][:PIECE_ENTRIES], columns[start:][:PIECE_ENTRIES]
+
+
+def _last_hop_needed(csr: StoredCsr, nodes: NDArray[np.int64], hops: int) -> NDArray[np.uint8]:
+    last = np.zeros(csr.row_starts[-1], np.uint8)
+    last[nodes] = hops
+    for hop in range(hops, 1, -1):
+        for _, columns in _entries(csr, last == hop):
+            last[columns] = np.maximum(last[columns], hop - 1)
+    return last
+
+
+def _block_of(features: StoredArray, block: int) -> NDArray[np.float32]:
+    layout = features.layout
+    out = np.empty((len(range(*layout.bounds(block))), layout.columns or 1), np.float32)
+    return join_lanes((features.read(block, lane) for lane in range(layout.lanes)), out)
+
+
+def _mixture(features: StoredArray) -> NDArray[np.float64]:
+    """Weights that give each column about the same say, whatever its scale."""
+    largest = abs(_block_of(features, 0)).max(axis=0).astype(np.float64)
+    signed = np.random.default_rng(0).uniform(1, 2, len(largest)) * (-1) ** np.arange(len(largest))
+    return np.asarray(signed / np.where(largest > 0, largest, 1))
+
+
+def _first_vectors(features: StoredArray, weights: NDArray[np.float64]) -> Vectors:
+    vectors = np.ones((3, features.layout.rows))
+    for block in range(features.layout.blocks):
+        values, own = _block_of(features, block), slice(*features.layout.bounds(block))
+        vectors[MIXTURE, own] = np.einsum("ij,j->i", values, weights)
+        vectors[SIZE, own] = np.einsum("ij,j->i", abs(values), abs(weights))
+    return vectors
+
+
+def _step(
+    csr: StoredCsr,
+    vectors: Vectors,
+    degrees: NDArray[np.float64],
+    is_wanted: NDArray[np.bool_],
+    settings: Mapping[str, Any],
+) -> Vectors:
+    operator, loops = settings["neighbor2seq.operator"], int(settings["neighbor2seq.self_loops"])
+
+    def divide(values: Vectors, power: float) -> None:
+        for block in csr.blocks:
+            sums = degrees[csr.rows(block)] + loops
+            values[:, csr.rows(block)] /= np.where(sums > 0, sums, np.inf) ** power
+
+    if operator == "symmetric":
+        divide(vectors, 0.5)
+    summed = vectors * loops
+    for rows, columns in _entries(csr, is_wanted):
+        starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        for total, vector in zip(summed, vectors, strict=True):
+            total[rows[starts]] += np.add.reduceat(vector[columns], starts)
+    if operator != "walk":
+        divide(summed, 0.5 if operator == "symmetric" else 1)
+    return summed

@@ -1,0 +1,73 @@
+"""Checks each file of a store and of a bundle, and has the next run rebuild what is damaged."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hopmill.errors import InputError
+from hopmill.files import replacing
+from hopmill.progress import progress
+from pipeline.engine.builds import GROUP_METADATA, METADATA_NAME, Build
+from pipeline.engine.published import recheck
+from trainer.bundle import MANIFEST_NAME, NewerBundleError, read_manifest
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: Path
+    kind: Literal["damaged", "missing", "stale", "wrong"]
+    detail: str = ""
+
+    @classmethod
+    def of(cls, path: Path, detail: str = "") -> "Problem":
+        return cls(path, "damaged" if path.exists() else "missing", detail)
+
+
+def check_build(build: Build, workers: int) -> Iterator[Problem]:
+    """Metadata is written again at once. A unit with a bad chunk loses its receipt."""
+    expected = {build.path / METADATA_NAME: GROUP_METADATA.encode()}
+    for name, layout in build.record.arrays.items():
+        expected[build.path / name / METADATA_NAME] = layout.zarr_metadata()
+    for path, content in expected.items():
+        if not path.exists() or path.read_bytes() != content:
+            yield Problem.of(path, "It has been written again.")
+            with replacing(path) as file:
+                file.write(content)
+
+    lost = [unit for unit in build.record.units if unit not in build.receipts]
+    lost += [
+        path.stem for path in build.receipts_path.glob("[!.]*") if path.stem not in build.receipts
+    ]
+    yield from (Problem.of(build.receipt_path(unit)) for unit in dict.fromkeys(lost))
+
+    def is_sound(key: str) -> bool:
+        name, _, chunk = key.partition("/")
+        array = build.array(name)
+        may_be_lost = build.record.has_scratch_elsewhere and name not in build.record.results
+        return (may_be_lost and not array.locate(chunk).exists()) or array.is_sound(chunk)
+
+    keys = [key for receipt in build.receipts.values() for key in receipt.chunks]
+    keys = [key for key in keys if key.partition("/")[0] not in build.record.freed]
+    bad = []
+    title = f"checking {build.path.name}"
+    with progress(title, len(keys), "chunks") as advance, ThreadPoolExecutor(workers) as pool:
+        for key, is_good in zip(keys, pool.map(is_sound, keys), strict=True):
+            bad += [build.path / key] * (not is_good)
+            advance(1)
+    yield from map(Problem.of, bad)
+    if bad or lost:
+        build.revoke_writers(bad)
+        build.revoke(lost)
+
+
+def check_bundle(path: Path) -> Iterator[Problem]:
+    try:
+        manifest = read_manifest(path / MANIFEST_NAME)
+    except NewerBundleError:
+        raise
+    except InputError:
+        yield Problem.of(path / MANIFEST_NAME)
+        return
+    yield from (Problem.of(path / name) for name in recheck(path, manifest, every_file=True))

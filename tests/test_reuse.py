@@ -1,0 +1,138 @@
+"""What the hops reuse, where their scratch goes, and their float16 form."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from pipeline.engine import direct
+from pipeline.engine.bundles import BundleArray
+from pipeline.stages.neighbor2seq import propagation
+from pipeline.stages.neighbor2seq.half import as_half
+from tests.support.commands import BOTH_BUNDLES, Hopmill, bundle_digests, digests, ran
+from tests.support.graphs import flip_byte
+from tests.support.oracle import assert_bundle_matches
+from tests.test_resume import failing_after
+from trainer.bundle import Bundle
+
+FREE_ALL = {"store.keep_bytes": 0}
+HALF = {"neighbor2seq.dtype": "float16"}
+
+
+@pytest.mark.parametrize("mode", [{}, HALF, {"inductive": True}])
+def test_fewer_hops_and_other_labels_compute_nothing(
+    hopmill, graph, raw, tmp_path, mode, monkeypatch
+):
+    hopmill.run(raw, settings=FREE_ALL | mode)
+    fewer, fresh = mode | {"neighbor2seq.hops": 2}, Hopmill(tmp_path / "fresh")
+    with monkeypatch.context() as patch:
+        patch.setattr(propagation, "propagate", None)
+        hopmill.run(raw, "--variant", "short", settings=fewer)
+        graph.labels = (graph.labels + 1) % 3
+        hopmill.run(graph.write_csv(raw), settings=fewer)
+    assert (
+        hopmill.bundle()
+        .joinpath("hop_2.npy")
+        .samefile(hopmill.bundle(variant="short") / "hop_2.npy")
+    )
+    fresh.run(raw, settings=fewer)
+    assert digests(hopmill.bundle()) == digests(fresh.bundle())
+
+
+def test_more_hops_reuse_ingest_and_csr(hopmill, graph, raw):
+    hopmill.run(raw, settings=FREE_ALL)
+    assert ran(hopmill.run(raw, settings={"neighbor2seq.hops": 4})) == ["neighbor2seq"]
+    assert_bundle_matches(hopmill.bundle(), graph, hops=4)
+
+
+def test_hops_are_not_taken_from_a_damaged_bundle_or_for_other_targets(hopmill, graph, raw):
+    hopmill.run(raw)
+    flip_byte(hopmill.bundle() / "hop_1.npy", -1)
+    hopmill.run(raw, "--variant", "short", settings={"neighbor2seq.hops": 2})
+    assert_bundle_matches(hopmill.bundle(variant="short"), graph, hops=2)
+    graph.splits["test"] = np.flatnonzero(graph.split_codes == 0)[:10]
+    hopmill.run(graph.write_csv(raw), settings={"neighbor2seq.hops": 1})
+    assert_bundle_matches(hopmill.bundle(), graph, hops=1)
+
+
+@pytest.mark.parametrize("then", ["kept", "lost", "elsewhere", "not given"])
+@pytest.mark.parametrize("renames", [60, 90, 230])
+def test_scratch_may_be_lost(hopmill, raw, tmp_path, monkeypatch, renames, then):
+    calm, scratch = Hopmill(tmp_path / "calm"), tmp_path / "node"
+    calm.run(raw, *BOTH_BUNDLES)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", failing_after(renames, os.replace, OSError()))
+        hopmill.run(raw, *BOTH_BUNDLES, "--scratch", scratch, "--workers", 1, status=1)
+    in_store = {path.parent.name for path in hopmill.store().glob("*/*/[0-9]*")}
+    assert in_store <= {"features", "labels", "split", "indptr", "indices"}
+    assert any(scratch.glob("*/*/*/[0-9]*"))
+
+    if then == "lost":
+        shutil.rmtree(scratch)
+    place = {"elsewhere": ["--scratch", tmp_path / "other"], "not given": []}
+    hopmill.run(raw, *BOTH_BUNDLES, *place.get(then, ["--scratch", scratch]))
+    assert bundle_digests(hopmill) == bundle_digests(calm)
+    assert hopmill.problems() == {}
+    assert then in place or not any(scratch.iterdir())
+
+
+@pytest.mark.parametrize("operator", ["walk", "symmetric"])
+def test_float16_halves_the_bundle_and_keeps_every_columns_precision(hopmill, graph, toy, operator):
+    graph.features = np.abs(graph.features) * np.float32(10) ** np.linspace(-12, 20, 40, dtype="f4")
+    chosen = {"neighbor2seq.operator": operator, "neighbor2seq.hops": 6, "neighbor2seq.rows": "all"}
+    hopmill.run(raw := graph.write_binary(toy), settings=chosen)
+    hopmill.run(raw, "--variant", "half", settings=chosen | HALF)
+    full, half = Bundle(hopmill.bundle()), Bundle(hopmill.bundle(variant="half"))
+    for hop in range(1, 7):
+        assert 2 * half.array(f"hop_{hop}").nbytes == full.array(f"hop_{hop}").nbytes
+        found = half.hop_reader(hop)(np.arange(120))
+        np.testing.assert_allclose(found, full.array(f"hop_{hop}"), rtol=2**-11)
+    assert hopmill.problems() == {}
+    scores = [
+        hopmill.trainer("fit", *variant, settings={"epochs": 2})["valid_loss"]
+        for variant in ([], ["--variant", "half"])
+    ]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-2)
+
+
+def test_ordinary_float16_values_need_no_scaling(hopmill, raw):
+    hopmill.run(raw, settings=HALF | {"neighbor2seq.operator": "mean"})
+    assert not any(np.load(path).any() for path in hopmill.bundle().glob("*exponent.npy"))
+
+
+@given(
+    arrays("f4", (4, 3), elements=st.floats(width=32, allow_nan=False, allow_infinity=False)),
+    arrays("i2", 3, elements=st.integers(-148, 113)),
+)
+def test_no_float32_overflows_as_float16(values, by_column):
+    stored, by_row = (
+        np.concatenate(list(array.produce(0))).astype(array.dtype)
+        for array in as_half(BundleArray.whole(values), by_column)
+    )
+    assert np.isfinite(stored).all()
+    scaled = np.ldexp(values.astype(float), -by_column)
+    errors = np.abs(np.ldexp(stored.astype(float), by_row[:, None]) - scaled)
+    assert (errors <= 2**-11 * np.abs(scaled).max(axis=1, keepdims=True)).all()
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 9000), st.lists(st.integers(0, 20_000), max_size=4), st.integers(0, 9000))
+def test_direct_transfers_at_any_offset_and_size(tmp_path_factory, offset, sizes, skip):
+    path, rng = tmp_path_factory.mktemp("direct") / "file", np.random.default_rng(0)
+    path.write_bytes(before := rng.bytes(30_000))
+    pieces = [rng.bytes(size) for size in sizes]
+    with pytest.MonkeyPatch.context() as patch:
+        if not direct._time_disk(path.parent):
+            pytest.skip("this file system has no direct transfers")
+        patch.setattr(direct, "_bypasses", lambda *_: True)
+        patch.setattr(direct, "BUFFER_BYTES", 8192)
+        direct.write_at(path, offset, sum(sizes), pieces)
+        expected = before[:offset] + b"".join(pieces) + before[offset + sum(sizes) :]
+        assert path.read_bytes() == expected
+        assert direct.read_at(path, skip, out := np.empty(len(expected) - skip, np.uint8))
+        assert out.tobytes() == expected[skip:]
+        assert not direct.read_at(path, skip + 1, out)
