@@ -1,17 +1,21 @@
 """Hashes of raw files, remembered for as long as a file's size and times stay the same."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import xxhash
 from pydantic import BaseModel
 
 from hopmill.progress import progress, say
+from pipeline.engine.limits import core_limit
 from pipeline.engine.records import read_record, write_record
 from pipeline.sources.archives import signature
 
 MEGABYTE = 10**6
+PIECE_BYTES = 256 * MEGABYTE
+MAX_THREADS = 4  # More would only make a disk seek.
 # File times come from a coarse clock, so a write this soon after another may not change them.
 SETTLING_NS = 50_000_000
 
@@ -57,19 +61,29 @@ def _megabytes(files: Sequence[Path]) -> int:
 
 
 def _hash_all(files: Sequence[Path]) -> dict[Path, str]:
-    with progress("hashing the raw files", _megabytes(files), "MB") as advance:
-        return {file: _hash(file, advance) for file in dict.fromkeys(files)}
-
-
-def _hash(file: Path, advance: Callable[[int], None]) -> str:
-    age_ns = time.time_ns() - file.stat().st_ctime_ns
+    """In pieces, so that one large file keeps several cores busy."""
+    digests = {file: xxhash.xxh3_128() for file in files}
+    age_ns = time.time_ns() - max((file.stat().st_ctime_ns for file in files), default=0)
     time.sleep(min(max(SETTLING_NS - age_ns, 0), SETTLING_NS) / 1e9)
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(MEGABYTE))
-    with file.open("rb") as stream:
-        while size := stream.readinto(buffer):
+    pieces = [(f, start) for f in digests for start in range(0, f.stat().st_size, PIECE_BYTES)]
+    with (
+        progress("hashing the raw files", _megabytes(files), "MB") as advance,
+        ThreadPoolExecutor(min(core_limit(), MAX_THREADS)) as pool,
+    ):
+        for (file, _), (digest, megabytes) in zip(pieces, pool.map(_hash, pieces), strict=True):
+            digests[file].update(digest)
+            advance(megabytes)
+    return {file: digest.hexdigest() for file, digest in digests.items()}
+
+
+def _hash(piece: tuple[Path, int]) -> tuple[bytes, int]:
+    digest, buffer, megabytes = xxhash.xxh3_128(), memoryview(bytearray(MEGABYTE)), 0
+    with piece[0].open("rb") as stream:
+        stream.seek(piece[1])
+        while megabytes * MEGABYTE < PIECE_BYTES and (size := stream.readinto(buffer)):
             digest.update(buffer[:size])
-            advance(1)
-    return digest.hexdigest()
+            megabytes += 1
+    return digest.digest(), megabytes
 
 
 def _signature(file: Path) -> str:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -5,6 +7,8 @@ from scipy import sparse
 from pipeline.kernels.csr import COLUMN_BITS, compress_entries
 from pipeline.kernels.hops import aligned_zeros, padded_width, propagate
 from pipeline.stages.csr import cut_blocks
+from pipeline.stages.ppr import _graph_arrays
+from pipeline.stages.stored_csr import StoredCsr
 
 
 def multiply(matrix, values, lane_columns, index_dtype=np.int32):
@@ -49,3 +53,14 @@ def test_blocks_respect_both_limits_and_isolate_a_hub():
 
 def test_blocks_are_cut_correctly_past_32_bit_offsets():
     assert cut_blocks(np.full(6, 2**29), most_entries=2**30, most_bins=9).tolist() == [0, 2, 4, 6]
+
+
+def test_a_bundles_offsets_pass_32_bits():
+    """Three row blocks of 2^30 entries each, of which only the counts exist."""
+    indptr = SimpleNamespace(read=lambda _: np.array([0, 2**29, 2**30]))
+    indices = SimpleNamespace(layout=SimpleNamespace(dtype="int32"))
+    arrays = _graph_arrays(StoredCsr(indptr, indices, [0, 2, 4, 6], [0, 2**30, 2**31, 3 * 2**30]))
+    offsets = np.concatenate([next(arrays["indptr"].produce(block)) for block in range(3)])
+    assert offsets.astype(arrays["indptr"].dtype).tolist() == [step * 2**29 for step in range(7)]
+    assert arrays["indices"].shape == (3_221_225_472,)
+    assert arrays["indices"].size_bytes == 128 + 4 * 3_221_225_472

@@ -64,6 +64,47 @@ def test_the_least_budget_holds_with_the_widest_text(hopmill, tmp_path):
     assert peak_bytes <= budget_bytes
 
 
+PRINT_PRIVATE_MEMORY = """
+import re, sys
+from pathlib import Path
+from trainer.cli import main
+from trainer.training import Training
+
+run_epoch = Training.run_epoch
+
+def measured(*arguments, **keywords):
+    run_epoch(*arguments, **keywords)
+    print(re.search(r"RssAnon:\\s*(\\d+)", Path("/proc/self/status").read_text())[1], file=log)
+
+with open(sys.argv.pop(), "w") as log:
+    Training.run_epoch = measured
+    main(standalone_mode=False)
+"""
+
+
+@pytest.mark.parametrize("stage", ["neighbor2seq", "ppr"])  # Only SEIGNN loads in the background.
+def test_the_trainers_private_memory_follows_the_batch_and_not_the_bundle(hopmill, tmp_path, stage):
+    if sys.platform != "linux":
+        pytest.skip("RssAnon is Linux's")
+    chosen = {
+        "store.chunk_bytes": "16MiB",
+        "neighbor2seq.hops": 0,
+        "ppr.top_k": 2,
+        "ppr.epsilon": 0.1,
+    }
+    training = assignments({"epochs": 4, "hidden": 4, "batch_size": 512, "scored_nodes": 512})
+    private = []
+    for nodes in (4000, 60_000):
+        dataset = f"synthetic:papers100M,nodes={nodes},edges={nodes},targets={nodes},features=1024"
+        hopmill.run(dataset, "--stage", stage, settings=chosen)
+        options = ["fit", "--root", hopmill.root, *training, tmp_path / "log"]
+        subprocess.run([sys.executable, "-c", PRINT_PRIVATE_MEMORY, *options], check=True)
+        private.append([1024 * int(line) for line in (tmp_path / "log").read_text().split()])
+    bundle_bytes = 60_000 * 1024 * 4
+    assert max(private[1]) - max(private[0]) < bundle_bytes / 4
+    assert private[1][-1] - private[1][0] < bundle_bytes / 8
+
+
 def test_a_budget_too_small_is_refused_before_any_work(hopmill, raw):
     assert "The least that works is --memory" in hopmill.run(raw, "--memory", "1MB", status=2)
     assert set(hopmill.states(raw).values()) == {"missing"}

@@ -80,6 +80,10 @@ if (child := os.fork()) == 0:
     os._exit(0)
 assert os.waitpid(child, 0)[1] == 0
 pipeline(["run", "--dataset", "{TINY},seed=2"], standalone_mode=False)
+
+import numba, pytest
+with pytest.raises(ValueError, match="not initialized"):  # So which layer is chosen cannot matter.
+    numba.threading_layer()
 """
     result = python(script, env=os.environ | {"HOPMILL_ROOT": str(tmp_path)})
     assert result.returncode == 0, result.stderr

@@ -87,10 +87,9 @@ class _Replay:
                 f"A worker with only {format_bytes(memory_limit or 0)} has joined. Repeat the "
                 "command, and the work will be sized for it."
             )
-        workers = own.workers_for(phase.memory)
-        prepare(phase, workers)
+        prepare(phase, own)
         self._tasks = {task.units[0]: task for task in phase.tasks if task.units}
-        self.slots, self.order = threading.Semaphore(workers), order
+        self.slots, self.order = threading.Semaphore(own.workers_for(phase.memory)), order
 
     def run(self, unit: str) -> Sequence[Receipt]:
         task = self._tasks[unit]

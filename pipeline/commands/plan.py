@@ -91,9 +91,8 @@ def plan_job(job: Job, statuses: Mapping[str, StageStatus]) -> dict[str, Any]:
 
 
 def _most_memory(budget: Budget, memory: Memory) -> int:
-    """If the budget holds workers back, blocks that prove smaller may let more of them run."""
-    is_free = budget.allows(memory, budget.workers)
-    return budget.peak_bytes(memory, budget.workers) if is_free else budget.memory_bytes
+    """If the budget holds threads back, blocks that prove smaller may let more of them run."""
+    return min(budget.peak_bytes(memory, budget.most_threads), budget.memory_bytes)
 
 
 def _written_bytes(stage: Stage, found: StageStatus) -> tuple[int, int]:

@@ -46,6 +46,15 @@ class Budget:
             )
         return max(count for count in range(1, self.workers + 1) if self.allows(memory, count))
 
+    @property
+    def most_threads(self) -> int:
+        """Those beyond the workers compute while others wait for the disk."""
+        return self.workers + (self.workers + 1) // 2
+
+    def threads_for(self, memory: Memory) -> int:
+        counts = range(self.workers_for(memory), self.most_threads + 1)
+        return max(count for count in counts if self.allows(memory, count))
+
 
 def return_freed_memory() -> None:
     """Have glibc hand each large block back when it is freed.

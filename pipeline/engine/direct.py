@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.files import TEMPORARY_SUFFIX
+from pipeline.engine.cores import waiting
 
 HUGE_PAGE_BYTES = 1 << 21  # A buffer on such pages goes to the disk in few pieces.
 ALIGNMENT = 4096  # Of the memory, the offset and the length of a direct transfer.
@@ -46,8 +47,9 @@ def read_at(path: Path, offset: int, out: NDArray[Any]) -> bool:
             skip = offset % ALIGNMENT
             size = min(len(wanted), BUFFER_BYTES - skip)
             room = buffer[: -(-(skip + size) // ALIGNMENT) * ALIGNMENT]
-            if os.preadv(descriptor, [room.data], offset - skip) < skip + size:
-                return False
+            with waiting():
+                if os.preadv(descriptor, [room.data], offset - skip) < skip + size:
+                    return False
             wanted[:size] = buffer[skip : skip + size]
             wanted, offset = wanted[size:], offset + size
     return True
@@ -72,7 +74,8 @@ def _write_directly(file: BinaryIO, descriptor: int, pieces: Iterable[Data]) -> 
 
     def drain(size: int) -> None:
         position = file.tell()
-        written = os.pwrite(descriptor, buffer[: size - size % ALIGNMENT].data, position)
+        with waiting():
+            written = os.pwrite(descriptor, buffer[: size - size % ALIGNMENT].data, position)
         file.seek(position + written)
         file.write(buffer[written:size].data)  # After a short write, this one says why.
 

@@ -1,5 +1,6 @@
 """Runs a phase's tasks, on Dask's threads unless a cluster takes their place."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from hopmill.progress import progress
 from pipeline.engine.arrays import UnreadableChunksError
 from pipeline.engine.budget import Budget
 from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.cores import computing
 from pipeline.engine.stage import Inputs, Phase, Task
 
 Graph = dict[tuple[str, int], tuple[Any, ...]]
@@ -56,7 +58,7 @@ class Threads(Executor):
         self, phase: Phase, tasks: Sequence[Task], build: Build, inputs: Inputs, finished: Finished
     ) -> None:
         workers = self._budget.workers_for(phase.memory)
-        prepare(phase, workers)
+        prepare(phase, self._budget)
         flushes: deque[Future[None]] = deque()
 
         def run(task: Task, *_predecessor: object) -> Sequence[Receipt]:
@@ -76,16 +78,16 @@ class Threads(Executor):
             if task.stream is not None:
                 last_of_stream[task.stream] = [("task", index)]
         with ThreadPoolExecutor(FLUSHES_PER_WORKER * workers) as flushing:
-            _compute(graph, workers, after_task)
+            _compute(graph, phase, self._budget, after_task)
         for flush in flushes:
             flush.result()
 
 
-def prepare(phase: Phase, workers: int) -> None:
+def prepare(phase: Phase, budget: Budget) -> None:
     """Fill the memory that the phase's tasks share."""
     if phase.prepare:
         loads: Graph = {("load", index): (job,) for index, job in enumerate(phase.prepare)}
-        _compute(loads, workers, lambda _: None)
+        _compute(loads, phase, budget, lambda _: None)
 
 
 def run_task(task: Task) -> Sequence[Receipt]:
@@ -94,13 +96,19 @@ def run_task(task: Task) -> Sequence[Receipt]:
     return receipts
 
 
-def _compute(graph: Graph, workers: int, on_result: Callable[[Any], None]) -> None:
+def _compute(graph: Graph, phase: Phase, budget: Budget, on_result: Callable[[Any], None]) -> None:
     import dask.threaded  # A run with nothing to do never gets here, and should not pay for it.
 
     def after_task(_key: object, result: Any, *_state: object) -> None:
         on_result(result)
 
+    def on_a_core(job: Callable[..., Any], *arguments: Any) -> Any:
+        with computing(cores):
+            return job(*arguments)
+
+    cores = threading.Semaphore(budget.workers)
+    graph = {key: (partial(on_a_core, job), *rest) for key, (job, *rest) in graph.items()}
     # Leaving the pool waits for running tasks, so that none writes after a failure or Ctrl-C.
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(budget.threads_for(phase.memory)) as pool:
         callbacks = [(None, None, None, after_task, None)]
         dask.threaded.get(graph, list(graph), pool=pool, callbacks=callbacks)

@@ -44,9 +44,10 @@ class _GeneratedTable(Table):
     columns: int
     itemsize: int
     generate: Callable[[int, int], NDArray[Any]]  # From a first row and a count.
+    working_bytes: int = 0  # For each row.
 
     def read_bytes(self, rows: int) -> int:
-        return rows * (self.columns * self.itemsize + 24)
+        return rows * (self.columns * self.itemsize + self.working_bytes)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         count = max(min(stop, self.rows) - start, 0)
@@ -79,8 +80,8 @@ class SyntheticSource(ArraySource):
         return RawGraph(
             GraphShape(spec.nodes, spec.edges, spec.features, spec.targets),
             edges=table(spec.edges, 2, 8, self._edges),
-            features=[table(spec.nodes, spec.features, 4, self._features)],
-            labels=table(spec.nodes, 1, 8, self._labels),
+            features=[table(spec.nodes, spec.features, 4, self._features, 8)],
+            labels=table(spec.nodes, 1, 8, self._labels, 17),
             split={
                 split: table(stop - start, 1, 8, partial(self._split_nodes, start))
                 for split, (start, stop) in zip(list(Split)[1:], bounds, strict=True)

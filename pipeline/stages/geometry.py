@@ -80,7 +80,10 @@ class Geometry:
 
     @property
     def csr_block_rows(self) -> int:
-        return min(self.chunk_bytes // (4 * LINE_COLUMNS), MAX_BLOCK_ROWS, self.shape.nodes)
+        """At most. Not far above a usual block's, so that a plan's memory is near the real one."""
+        nodes, edges = self.shape.nodes, self.shape.edges
+        usual = ceil_div(self.csr_block_entries * nodes, max(2 * edges, 1))
+        return min(self.chunk_bytes // (4 * LINE_COLUMNS), 5 * usual // 4, MAX_BLOCK_ROWS, nodes)
 
     def expected_csr_blocks(self, entries: int) -> int:
         by_rows = ceil_div(self.shape.nodes, self.csr_block_rows)

@@ -1,6 +1,6 @@
 """A source's table, cut as the array that it will fill is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from pipeline.engine.arrays import ArrayLayout
 from pipeline.engine.builds import Receipt
 from pipeline.engine.stage import Task
 from pipeline.sources.base import RawGraph, Table
+
+PIECE_VALUES = 1 << 17
 
 
 def block_tasks(
@@ -26,6 +28,12 @@ def block_tasks(
         task = Task.single(f"{name}-{block}", run, block)
         tasks.append(replace(task, stream=f"{name} {stream}") if stream else task)
     return tasks
+
+
+def in_pieces(values: NDArray[Any], first_row: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    """So small that the copies which checking them makes stay in cache, and out of the budget."""
+    rows = max(PIECE_VALUES // values.shape[1], 1)
+    return ((first_row + at, values[at : at + rows]) for at in range(0, len(values), rows))
 
 
 def read_block(graph: RawGraph, table: Table, layout: ArrayLayout, block: int) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.csr import count_ends
 from pipeline.sources.base import RawGraph, Table
 from pipeline.stages.ingest import values as raw_values
-from pipeline.stages.ingest.blocks import block_tasks, read_block
+from pipeline.stages.ingest.blocks import block_tasks, in_pieces, read_block
 from pipeline.stages.ingest.hashed import IdHashes, RandomFeatures
 from pipeline.stages.ingest.settings import COUNT_NAMES, IngestSettings
 from trainer.bundle import Split
@@ -85,7 +85,7 @@ class FeatureWriter:
     def _write(self, array: StoredArray, unit: str, block: int) -> Receipt:
         start, stop = array.layout.bounds(block)
         parts: list[NDArray[Any]] = []
-        filled = 0
+        filled, is_binary = 0, not self._settings.edge_counts
         for table, first in zip(self.tables, self._starts, strict=False):
             values = read_block(self._graph, table, array.layout, block)
             own = slice(first, first + table.columns)
@@ -93,7 +93,10 @@ class FeatureWriter:
                 values = np.where(is_missing, self._fill[own], values)
                 filled += int(np.count_nonzero(is_missing))
             names = self.names[own] if self._graph.feature_names else None
-            parts.append(raw_values.finite_features(table, start, values, names))
+            for first_row, piece in in_pieces(values, start):
+                checked = raw_values.finite_features(table, first_row, piece, names)
+                is_binary = is_binary and raw_values.is_binary(checked)
+            parts.append(values)
         if self._settings.edge_counts:
             parts.append(self._counts[start:stop])
         features = parts[0] if len(parts) == 1 else np.hstack(parts, dtype=np.float32)
@@ -105,5 +108,5 @@ class FeatureWriter:
             columns = features[:, lane * width : (lane + 1) * width]
             chunk[:, : columns.shape[1]], chunk[:, columns.shape[1] :] = columns, 0
             chunks |= array.write(block, chunk, lane)
-        result = {"real_valued": int(not raw_values.is_binary(features)), "filled": filled}
+        result = {"real_valued": int(not is_binary), "filled": filled}
         return Receipt(unit=unit, chunks=chunks, result=result)

@@ -76,8 +76,7 @@ def finite_features(
 
 
 def is_binary(features: NDArray[np.float32]) -> bool:
-    # The first row nearly always settles it for real-valued features.
-    return all(((rows == 0) | (rows == 1)).all() for rows in (features[:1], features))
+    return bool(((features == 0) | (features == 1)).all())
 
 
 def class_labels(table: Table, start: int, values: NDArray[Any]) -> NDArray[np.int32]:

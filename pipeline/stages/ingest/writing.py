@@ -15,7 +15,7 @@ from pipeline.kernels.csr import MAX_NODES
 from pipeline.sources.base import GraphShape, RawGraph, Table
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest import values as raw_values
-from pipeline.stages.ingest.blocks import block_tasks, read_block
+from pipeline.stages.ingest.blocks import block_tasks, in_pieces, read_block
 from pipeline.stages.ingest.features import FeatureWriter
 from pipeline.stages.ingest.hashed import IdHashes, number_hashes
 from pipeline.stages.ingest.settings import IngestSettings
@@ -69,7 +69,7 @@ def estimate_writing(
 
 
 def writing_memory(geometry: Geometry, settings: IngestSettings, graph: RawGraph | None) -> Memory:
-    """A block as it is read, its converted copy, and the masks of the checks."""
+    """A block as it is read, and its converted copy."""
 
     def block_bytes(layout: ArrayLayout, tables: Sequence[Table], bytes_per_value: int) -> int:
         values = layout.block_rows * (layout.columns or 1)
@@ -77,11 +77,13 @@ def writing_memory(geometry: Geometry, settings: IngestSettings, graph: RawGraph
         return (read_bytes if tables else values * 8) + values * bytes_per_value
 
     nodes, is_filled = geometry.shape.nodes, settings.missing_features != "error"
+    is_joined = settings.edge_counts or graph is None or len(graph.features) > 1
+    copied_bytes = 4 // geometry.features.lanes + 1 + 4 * is_joined + 20 * is_filled
     task_bytes = max(
-        block_bytes(geometry.edges, [graph.edges] if graph else [], 14),
-        block_bytes(geometry.features, graph.features if graph else [], 9 + 12 * is_filled)
+        block_bytes(geometry.edges, [graph.edges] if graph else [], geometry.index_bytes),
+        block_bytes(geometry.features, graph.features if graph else [], copied_bytes)
         + nodes * is_filled,
-        block_bytes(geometry.labels, [graph.labels] if graph and graph.labels else [], 20),
+        block_bytes(geometry.labels, [graph.labels] if graph and graph.labels else [], 14),
         split_bytes(graph, nodes),
     )
     return Memory(
@@ -183,9 +185,13 @@ class GraphWriter:
         array, table, nodes = self._build.array("edges"), self._graph.edges, self._graph.shape.nodes
         values = read_block(self._graph, table, array.layout, block)
         drop, (start, _) = self._settings.unknown_endpoints == "drop", array.layout.bounds(block)
-        edges = raw_values.known_nodes(table, start, values, nodes, drop, f" {DROP_ADVICE}")
-        dropped = len(values) - len(edges)
-        return Receipt(unit=unit, chunks=array.write(block, edges), result={"dropped": dropped})
+        edges, kept = np.empty(values.shape, array.layout.dtype), 0
+        for first, piece in in_pieces(values, start):
+            known = raw_values.known_nodes(table, first, piece, nodes, drop, f" {DROP_ADVICE}")
+            edges[kept : kept + len(known)] = known
+            kept += len(known)
+        result = {"dropped": len(values) - kept}
+        return Receipt(unit=unit, chunks=array.write(block, edges[:kept]), result=result)
 
     def _write_labels(self, unit: str, block: int) -> Receipt:
         array, table = self._build.array("labels"), self._graph.labels
@@ -194,7 +200,8 @@ class GraphWriter:
             labels = np.full(stop - start, NO_LABEL)
         else:
             convert = raw_values.class_labels if table.columns == 1 else raw_values.multiple_labels
-            labels = convert(table, start, read_block(self._graph, table, array.layout, block))
+            pieces = in_pieces(read_block(self._graph, table, array.layout, block), start)
+            labels = np.concatenate([convert(table, *piece) for piece in pieces])
         result = {
             "unlabelled": int(np.count_nonzero(labels == NO_LABEL)) // (array.layout.columns or 1),
             # The largest three tell both how many classes there are, and whether only two.

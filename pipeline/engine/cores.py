@@ -1,0 +1,31 @@
+"""Lets a thread that waits for the disk lend its core to another.
+
+A phase runs on more threads than it has workers, where memory allows, and only so many compute.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_own = threading.local()
+
+
+@contextmanager
+def computing(cores: threading.Semaphore) -> Iterator[None]:
+    with cores:
+        _own.cores = cores
+        try:
+            yield
+        finally:
+            _own.cores = None
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    if cores := getattr(_own, "cores", None):
+        cores.release()
+    try:
+        yield
+    finally:
+        if cores:
+            cores.acquire()

@@ -1,0 +1,132 @@
+"""`--scheduler` gives the bundles that threads give, whatever happens to the workers."""
+
+import os
+import shutil
+from collections import Counter
+
+import pytest
+
+from pipeline.cluster import driver
+from tests.support.cluster import running_cluster
+from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments, bundle_digests
+from tests.support.graphs import flip_byte, random_graph, set_line
+from tests.support.tables import Tables
+from tests.test_stops import wait_until
+
+# Each worker notes when it loads what a phase shares.
+PRELOAD = """
+import os
+from pipeline.cluster import worker
+
+prepare = worker.prepare
+
+def noting(phase, workers):
+    with open("loads", "a") as file:
+        print(os.getpid(), phase.title, file=file)
+    prepare(phase, workers)
+
+worker.prepare = noting
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    (folder / "noting.py").write_text(PRELOAD)
+    with running_cluster(folder) as cluster:
+        cluster.loads = folder / "loads"
+        for memory in ("2GB", "3GB"):
+            cluster.add_worker("--preload", "noting.py", memory=memory)
+        cluster.wait_for(2)
+        yield cluster
+
+
+@pytest.mark.parametrize("case", ["ogb", "tables", "edges alone"])
+def test_every_stage_gives_the_same_bytes(cluster, hopmill, graph, tmp_path, monkeypatch, case):
+    monkeypatch.chdir(tmp_path)
+    chosen, tables = {"partition.method": "multilevel", "csr.direction": "in"}, Tables.of(graph)
+    if case == "ogb":
+        graph.write_binary(tmp_path / "toy")
+    elif case == "tables":
+        labels = tables.nodes[["id", "label"]][::-1]
+        labels.to_csv(tables.write(tmp_path / "toy", "csv.gz") / "labels.csv", index=False)
+        chosen = {"inductive": True, "ingest.edge_counts": True, "neighbor2seq.dtype": "float16"}
+    else:
+        Tables(None, tables.edges).write(tmp_path / "toy")
+    (threads := Hopmill(tmp_path / "threads")).run("./toy", *BOTH_BUNDLES, settings=chosen)
+    hopmill.run("./toy", *BOTH_BUNDLES, "--scheduler", cluster.address, settings=chosen)
+    assert bundle_digests(hopmill) == bundle_digests(threads)
+    assert hopmill.problems() == {}
+
+
+def test_a_worker_loads_a_slab_once_for_all_its_units(cluster, hopmill, toy):
+    cluster.loads.write_text("")
+    hopmill.run(random_graph(0, 600, 3000).write_binary(toy), "--scheduler", cluster.address)
+    loads = Counter(line for line in cluster.loads.read_text().splitlines() if "of columns" in line)
+    assert set(loads.values()) == {1}
+    assert {line.split()[0] for line in loads} == {str(each.pid) for each in cluster.workers}
+    assert len(list(hopmill.store().glob("neighbor2seq/receipts/hop1-lane0-*"))) > 10
+
+
+def test_the_budget_is_the_smallest_workers(cluster, hopmill, raw):
+    planned = hopmill.pipeline("plan", raw, "--scheduler", cluster.address)
+    assert (planned["memory_budget_bytes"], planned["workers"]) == (1.5e9, 2)
+    message = hopmill.run("synthetic:papers100M", "--scheduler", cluster.address, status=2)
+    assert "A memory budget of 1.5GB is too small" in message
+
+
+def test_bad_input_and_damage_reach_the_command(cluster, hopmill, graph, raw, tmp_path):
+    options = ["--scheduler", cluster.address]
+    set_line(raw / "raw/edge.csv.gz", 301, "5,120")
+    assert "edge.csv.gz, line 301: node 120 is outside" in hopmill.run(raw, *options, status=2)
+    hopmill.run(graph.write_csv(raw), *options)
+    expected = bundle_digests(hopmill)
+    shutil.rmtree(hopmill.bundle())
+    flip_byte(hopmill.store() / "ingest/features/1.1", 2)
+    (hopmill.store() / "neighbor2seq/hop3-lane1-targets/1.0").unlink()
+    hopmill.run(raw, *options)
+    assert bundle_digests(hopmill) == expected
+
+
+def test_workers_die_and_join_in_mid_run(hopmill, tmp_path):
+    raw = random_graph(0, nodes=20_000, edges=300_000, targets=3000).write_binary(tmp_path / "toy")
+    chosen = {"store.chunk_bytes": "64KiB", "store.keep_bytes": 0}
+    (threads := Hopmill(tmp_path / "threads")).run(raw, *BOTH_BUNDLES, settings=chosen)
+
+    def has_receipts(stage):
+        return lambda: len(list(hopmill.store().glob(f"{stage}/receipts/[!.]*"))) > 20
+
+    with running_cluster(tmp_path / "cluster") as cluster:
+        first, second = cluster.add_worker(), cluster.add_worker()
+        cluster.wait_for(2)
+        job = ["--dataset", raw, *BOTH_BUNDLES, *assignments(chosen)]
+        process = hopmill.start("pipeline", "run", *job, "--scheduler", cluster.address)
+        wait_until(has_receipts("ingest"), process)
+        first.kill()
+        wait_until(has_receipts("neighbor2seq"), process)
+        second.kill()  # For a while there is no worker at all.
+        cluster.add_worker()
+        said = process.communicate(timeout=300)[1]
+        assert process.returncode == 0, said
+        assert bundle_digests(hopmill) == bundle_digests(threads)
+
+        shutil.rmtree(hopmill.root)
+        process = hopmill.start("pipeline", "run", *job, "--scheduler", cluster.address)
+        wait_until(has_receipts("csr"), process)
+        cluster.scheduler.kill()
+        said = process.communicate(timeout=120)[1]
+    assert (process.returncode, "has gone" in said, "Traceback" in said) == (1, True, False), said
+    assert hopmill.run(raw, *BOTH_BUNDLES, settings=chosen)["stages"]["ingest"]["units_run"] == 0
+    assert bundle_digests(hopmill) == bundle_digests(threads)
+
+
+def test_a_cluster_that_cannot_be_used(hopmill, raw, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "CONNECT_TIMEOUT_S", 1)
+    nobody = ["--scheduler", "tcp://127.0.0.1:9"]
+    assert "No Dask scheduler answers" in hopmill.run(raw, *nobody, status=1)
+    assert "no --scratch" in hopmill.run(raw, *nobody, "--scratch", tmp_path, status=2)
+    monkeypatch.setattr(driver, "CONNECT_TIMEOUT_S", 30)
+    monkeypatch.setattr(driver, "WORKERLESS_S", 0.5)
+    with running_cluster(tmp_path / "cluster") as cluster:
+        assert "no running worker" in hopmill.run(raw, "--scheduler", cluster.address, status=1)
+    assert not os.path.lexists(hopmill.root)

@@ -1,0 +1,134 @@
+"""The pipeline dies at each write, flush, rename and deletion of a run of all six stages."""
+
+import os
+import random
+import shutil
+import threading
+
+from pipeline import metis
+from pipeline.engine import arrays, bundles, direct
+from tests.support.commands import (
+    BOTH_BUNDLES,
+    Hopmill,
+    assignments,
+    bundle_digests,
+    digests,
+    slabs_of,
+)
+from tests.support.graphs import random_graph
+from tests.support.oracle import assert_bundle_matches, assert_subgraphs_match
+
+CHOSEN = {
+    "store.chunk_bytes": 1024,
+    "store.keep_bytes": 0,
+    "neighbor2seq.hops": 2,
+    "partition.parts": 3,
+}
+
+
+class Crashes:
+    """Keeps the root as it is at each event: as a crash leaves it, with nothing tidied up."""
+
+    def __init__(self, root, patch):
+        self.root, self.events, self.states = root, 0, {}
+        self._unflushed, self._lock = set(), threading.RLock()
+        self._real = {name: getattr(os, name) for name in ("fsync", "replace", "unlink")}
+        for name in self._real:
+            patch.setattr(
+                os, name, lambda *arguments, name=name, **rest: self._call(name, arguments, rest)
+            )
+        for module in (arrays, bundles):
+            patch.setattr(module, "write_at", self._write_in_halves)
+
+    def _call(self, name, arguments, keywords):
+        with self._lock:
+            self._crash()
+            self._real[name](*arguments, **keywords)
+            if name == "fsync":
+                self._unflushed.discard(os.fstat(arguments[0]).st_ino)
+
+    def _write_in_halves(self, path, offset, size_bytes, pieces):
+        data, half = b"".join(map(bytes, pieces)), size_bytes // 2
+        with self._lock:
+            if "bundles" not in path.parts:
+                self._unflushed.add(path.stat().st_ino)
+            direct.write_at(path, offset, half, [data[:half]])
+            self._crash()
+            direct.write_at(path, offset + half, size_bytes - half, [data[half:]])
+
+    def _crash(self):
+        """Keeps what a kill would leave, and what a power cut would: no unflushed chunk."""
+        self.events += 1
+        files = [
+            path for path in self.root.rglob("*") if path.is_file() and "lock" not in path.name
+        ]
+        killed = {path.relative_to(self.root): path.read_bytes() for path in files}
+        lost = [
+            p.relative_to(self.root)
+            for p in files
+            if p.name[0].isdigit() and p.stat().st_ino in self._unflushed
+        ]
+        for state in (killed, killed | dict.fromkeys(lost, b"")):
+            # Temporary files are never read, so only which folders have one tells states apart.
+            key = {(p.parent, b"") if p.suffix == ".tmp" else (p, state[p]) for p in state}
+            self.states.setdefault(hash(frozenset(key)), state)
+
+
+def remembering(function):
+    """METIS takes most of a toy's time, in starting its process."""
+    results = {}
+
+    def remembered(indptr, indices, *rest):
+        key = indptr.tobytes(), indices.tobytes(), rest
+        if key not in results:
+            results[key] = function(indptr, indices, *rest)
+        return results[key].copy()
+
+    return remembered
+
+
+def test_each_resumed_run_equals_an_undisturbed_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(metis, "part_graph", remembering(metis.part_graph))
+    graph = random_graph(0, nodes=24, edges=70, features=20, targets=6)
+    raw, calm, hopmill = (
+        graph.write_binary(tmp_path / "toy"),
+        Hopmill(tmp_path / "a"),
+        Hopmill(tmp_path / "b"),
+    )
+    with monkeypatch.context() as patch:
+        crashes = Crashes(calm.root, patch)
+        assert len(calm.run(raw, *BOTH_BUNDLES, "--workers", 1, settings=CHOSEN)["stages"]) == 6
+    assert_bundle_matches(calm.bundle(), graph, hops=2)
+    assert_subgraphs_match(calm.bundle().with_name("subgraphs"), graph)
+    expected, files = bundle_digests(calm), digests(calm.root).keys()
+    assert crashes.events > 700
+
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # For speed: these runs are not disturbed.
+    rng = random.Random(0)
+    for number, state in enumerate(crashes.states.values()):
+        shutil.rmtree(hopmill.root, ignore_errors=True)
+        for path, content in state.items():
+            (hopmill.root / path).parent.mkdir(parents=True, exist_ok=True)
+            (hopmill.root / path).write_bytes(content)
+        # A bundle is whole, or it is absent.
+        published = bundle_digests(hopmill)
+        assert published.items() <= expected.items()
+        assert {
+            name for name in expected if (hopmill.bundle().parent / name).parent.exists()
+        } == published.keys()
+
+        options = [
+            "--dataset",
+            raw,
+            *BOTH_BUNDLES,
+            *assignments(CHOSEN),
+            "--workers",
+            rng.randint(1, 3),
+        ]
+        with slabs_of(rng.randint(1, 2)):
+            said = hopmill.invoke("pipeline", "run", *options).stderr
+        assert "damaged" not in said, (
+            f"state {number} had a receipt for a chunk that was not on disk"
+        )
+        assert bundle_digests(hopmill) == expected, f"state {number}"
+        assert digests(hopmill.root).keys() == files, f"state {number}"
