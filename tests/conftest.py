@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -23,6 +24,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def no_real_downloads(monkeypatch):
     monkeypatch.setenv("HOPMILL_MIRROR", "http://127.0.0.1:9")
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Flushing is much of a toy's time. Real processes still do it, and test_crashes tracks it."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture

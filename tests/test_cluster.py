@@ -17,13 +17,12 @@ from tests.test_stops import wait_until
 PRELOAD = """
 import os
 from pipeline.cluster import worker
+from pipeline.engine import execute
 
-prepare = worker.prepare
-
-def noting(phase, workers):
+def noting(phase, budget):
     with open("loads", "a") as file:
         print(os.getpid(), phase.title, file=file)
-    prepare(phase, workers)
+    execute.prepare(phase, budget)
 
 worker.prepare = noting
 """

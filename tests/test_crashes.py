@@ -103,7 +103,6 @@ def test_each_resumed_run_equals_an_undisturbed_one(tmp_path, monkeypatch):
     expected, files = bundle_digests(calm), digests(calm.root).keys()
     assert crashes.events > 700
 
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # For speed: these runs are not disturbed.
     rng = random.Random(0)
     for number, state in enumerate(crashes.states.values()):
         shutil.rmtree(hopmill.root, ignore_errors=True)

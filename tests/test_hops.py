@@ -163,4 +163,4 @@ def test_hops_are_computed_only_where_the_targets_need_them(hopmill, tmp_path, m
     monkeypatch.setattr(propagation, "propagate", spy)
     hopmill.run(path.write_binary(tmp_path / "toy"))
     assert_bundle_matches(hopmill.bundle(), path)
-    assert sorted(computed) == sorted(2 * [0, 1, 2, 0, 1, 0])  # Once more for the mass.
+    assert sorted(computed) == sorted([0, 1, 2, 0, 1, 0, 0, 1, 0])  # And the mass.

@@ -71,12 +71,14 @@ def test_sigkill_in_the_middle_of_each_stage(hopmill, larger):
     assert not list(hopmill.root.rglob("*.tmp"))
 
 
-def test_ctrl_c_stops_without_a_traceback(hopmill, larger):
-    message, status = stop_in(hopmill, larger[0], "csr", signal.SIGINT)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_it_without_a_traceback(hopmill, larger, number):
+    message, status = stop_in(hopmill, larger[0], "csr", number)
     assert status == 1
     assert "Finished work is kept" in message
     assert "Traceback" not in message
-    hopmill.run(larger[0], settings=LARGER)
+    assert '"event": "stopped"' in (hopmill.root / "toy" / "pipeline.log").read_text()
+    assert hopmill.run(larger[0], settings=LARGER)["stages"]["csr"]["units_reused"] >= 20
     assert digests(hopmill.bundle()) == larger[1]
 
 

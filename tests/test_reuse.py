@@ -20,6 +20,7 @@ from tests.test_resume import failing_after
 from trainer.bundle import Bundle
 
 FREE_ALL = {"store.keep_bytes": 0}
+OFFSETS = st.sampled_from([0, 4096]) | st.integers(0, 9000)
 HALF = {"neighbor2seq.dtype": "float16"}
 
 
@@ -120,11 +121,13 @@ def test_no_float32_overflows_as_float16(values, by_column):
 
 
 @settings(max_examples=60)
-@given(st.integers(0, 9000), st.lists(st.integers(0, 20_000), max_size=4), st.integers(0, 9000))
+@given(OFFSETS, st.lists(st.integers(0, 20_000), max_size=4), OFFSETS)
 def test_direct_transfers_at_any_offset_and_size(tmp_path_factory, offset, sizes, skip):
     path, rng = tmp_path_factory.mktemp("direct") / "file", np.random.default_rng(0)
     path.write_bytes(before := rng.bytes(30_000))
-    pieces = [rng.bytes(size) for size in sizes]
+    pieces = [direct.aligned_empty(size + 1, np.uint8)[size % 2 :][:size] for size in sizes]
+    for piece in pieces:
+        piece[:] = rng.integers(256, size=len(piece))
     with pytest.MonkeyPatch.context() as patch:
         if not direct._time_disk(path.parent):
             pytest.skip("this file system has no direct transfers")
@@ -133,6 +136,8 @@ def test_direct_transfers_at_any_offset_and_size(tmp_path_factory, offset, sizes
         direct.write_at(path, offset, sum(sizes), pieces)
         expected = before[:offset] + b"".join(pieces) + before[offset + sum(sizes) :]
         assert path.read_bytes() == expected
-        assert direct.read_at(path, skip, out := np.empty(len(expected) - skip, np.uint8))
+        assert direct.read_at(
+            path, skip, out := direct.aligned_empty(len(expected) - skip, np.uint8)
+        )
         assert out.tobytes() == expected[skip:]
         assert not direct.read_at(path, skip + 1, out)

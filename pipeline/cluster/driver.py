@@ -21,7 +21,7 @@ from pipeline.engine.execute import Executor, Finished
 from pipeline.engine.stage import Inputs, Phase, Task
 from pipeline.job import Job, Request
 
-CONNECT_TIMEOUT_S = 15
+CONNECT_TIMEOUT_S = 10
 WORKERLESS_S = 600.0  # A batch system may take a while to start workers, or to replace them.
 POLL_S = 1.0
 
@@ -38,7 +38,8 @@ class Cluster:
         from distributed import Client
 
         # Failures reach the user as our own messages.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        for name in ("distributed", "distributed.client"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         address = self._request.scheduler
         try:
             self.client: Any = Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
@@ -136,7 +137,10 @@ class _ClusterExecutor(Executor):
             for stream in streams.values():
                 submissions.submit(stream, None)
             while submissions.running:
-                stream, (address, receipts) = submissions.next_result()
+                stream, result = submissions.next_result()
+                if isinstance(result, Exception):
+                    raise result
+                address, receipts = result
                 finished(receipts)
                 if stream:  # That worker has its place in the stream.
                     submissions.submit(stream, address)
@@ -154,7 +158,10 @@ class _Submissions:
         unit, client = stream.popleft().units[0], self._cluster.client
         near = {"workers": [address], "allow_other_workers": True} if address else {}
         key = f"{self._order.stage}-{uuid.uuid4().hex}"
-        future = client.submit(worker.run_unit, self._order, unit, key=key, **near)
+        try:
+            future = client.submit(worker.run_unit, self._order, unit, key=key, **near)
+        except Exception as error:
+            raise self._cluster.lost() from error
         self.running[future] = stream
         future.add_done_callback(self._ended.put)
 
@@ -173,11 +180,9 @@ class _Submissions:
             except queue.Empty:
                 self._cluster.wait_for_workers()
             except TimeoutError:
-                if future.status == "error":
-                    raise
                 self._cluster.wait_for_workers()
                 self._ended.put(future)
-            except CancelledError as error:
+            except (CancelledError, OSError) as error:
                 raise self._cluster.lost() from error
             except KilledWorker as error:
                 raise HopmillError(

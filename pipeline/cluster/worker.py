@@ -2,15 +2,16 @@
 
 import asyncio
 import threading
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hopmill.errors import HopmillError
+from hopmill.errors import HopmillError, InputError
 from hopmill.sizes import format_bytes
 from pipeline.cluster.orders import PhaseOrder, stamp_of
 from pipeline.engine import budget
-from pipeline.engine.arrays import ArrayLayout
+from pipeline.engine.arrays import ArrayLayout, UnreadableChunksError
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.execute import prepare, run_task
 from pipeline.engine.records import read_record
@@ -123,13 +124,28 @@ class _State:
     abandoned: set[str] = set()  # noqa: RUF012
 
 
-def run_unit(order: PhaseOrder, unit: str) -> tuple[str, Sequence[Receipt]]:
+def run_unit(order: PhaseOrder, unit: str) -> tuple[str, Sequence[Receipt]] | Exception:
     """Run the task that starts with this unit. Returns the worker's address and the receipts."""
     from distributed import get_worker
 
     worker: Any = get_worker()
-    with _at_phase(order, worker.memory_manager.memory_limit) as replay:
-        return worker.address, replay.run(unit)
+    try:
+        with _at_phase(order, worker.memory_manager.memory_limit) as replay:
+            return worker.address, replay.run(unit)
+    except Exception as error:
+        return _plain(error)
+
+
+def _plain(error: Exception) -> Exception:
+    """One that is sure to reach the driver. Dask can hang on one that cannot be unpickled."""
+    if isinstance(error, UnreadableChunksError):
+        return UnreadableChunksError(error.chunks)
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, error.strerror, error.filename)
+    for kind in (InputError, HopmillError, OSError, MemoryError):
+        if isinstance(error, kind):
+            return kind(str(error))
+    return RuntimeError(f"On a worker:\n{traceback.format_exc(limit=-20)}")
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from hopmill.files import replacing
-from pipeline.engine.direct import read_at, write_at
+from pipeline.engine.direct import aligned_empty, read_at, write_at
 from pipeline.engine.workspace import Workspace
 
 PAGE_BYTES = 1 << 16
@@ -179,7 +179,7 @@ class StoredArray:
             most = self.layout.block_rows * math.prod(self.layout.row_shape)
             out = space.empty(f"chunk of {dtype}", shape, dtype, most)
         elif out is None:
-            out = np.empty(shape, dtype)
+            out = aligned_empty(math.prod(shape), dtype).reshape(shape)
         assert len(out) == count
         if count:
             whole = self._read_rows(block, lane, first, out)

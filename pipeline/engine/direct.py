@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from hopmill.files import TEMPORARY_SUFFIX
 from pipeline.engine.cores import waiting
@@ -23,7 +23,7 @@ from pipeline.engine.cores import waiting
 HUGE_PAGE_BYTES = 1 << 21  # A buffer on such pages goes to the disk in few pieces.
 ALIGNMENT = 4096  # Of the memory, the offset and the length of a direct transfer.
 BUFFER_BYTES = 1 << 22
-LEAST_BYTES = 1 << 18
+LEAST_BYTES, MOST_BYTES = 1 << 18, 1 << 26
 FAST_BYTES_PER_S = 1e9
 TIMED_WRITES = 4
 
@@ -32,6 +32,13 @@ _timing = threading.Lock()
 _own = threading.local()
 
 Data = NDArray[Any] | bytes
+
+
+def aligned_empty(size: int, dtype: DTypeLike) -> NDArray[Any]:
+    """A vector that can go to and from the disk without a copy."""
+    size_bytes = size * np.dtype(dtype).itemsize
+    whole = np.empty(size_bytes + ALIGNMENT, np.uint8)
+    return whole[-whole.ctypes.data % ALIGNMENT :][:size_bytes].view(dtype)
 
 
 def read_at(path: Path, offset: int, out: NDArray[Any]) -> bool:
@@ -45,12 +52,16 @@ def read_at(path: Path, offset: int, out: NDArray[Any]) -> bool:
     with _opened(path, os.O_RDONLY | os.O_DIRECT) as descriptor:
         while len(wanted):
             skip = offset % ALIGNMENT
-            size = min(len(wanted), BUFFER_BYTES - skip)
-            room = buffer[: -(-(skip + size) // ALIGNMENT) * ALIGNMENT]
+            size = _aligned_bytes(wanted) if not skip else 0
+            room = wanted[:size]
+            if is_copied := not size:
+                size = min(len(wanted), BUFFER_BYTES - skip)
+                room = buffer[: -(-(skip + size) // ALIGNMENT) * ALIGNMENT]
             with waiting():
                 if os.preadv(descriptor, [room.data], offset - skip) < skip + size:
                     return False
-            wanted[:size] = buffer[skip : skip + size]
+            if is_copied:
+                wanted[:size] = buffer[skip : skip + size]
             wanted, offset = wanted[size:], offset + size
     return True
 
@@ -72,24 +83,33 @@ def _write_directly(file: BinaryIO, descriptor: int, pieces: Iterable[Data]) -> 
     """The ends, which fill no whole block, go through the cache."""
     buffer, filled = _buffer("writing"), 0
 
-    def drain(size: int) -> None:
-        position = file.tell()
+    def drain(data: NDArray[np.uint8]) -> None:
+        position, size = file.tell(), len(data) - len(data) % ALIGNMENT
         with waiting():
-            written = os.pwrite(descriptor, buffer[: size - size % ALIGNMENT].data, position)
+            written = os.pwrite(descriptor, data[:size].data, position)
         file.seek(position + written)
-        file.write(buffer[written:size].data)  # After a short write, this one says why.
+        file.write(data[written:].data)  # After a short write, this one says why.
 
     for piece in pieces:
         data, head = _bytes_of(piece), -file.tell() % ALIGNMENT
         file.write(data[:head].data)
         data = data[head:]
+        while not filled and (size := _aligned_bytes(data)):
+            drain(data[:size])
+            data = data[size:]
         while len(data):
             size = min(len(data), BUFFER_BYTES - filled)
             buffer[filled : filled + size] = data[:size]
             data, filled = data[size:], (filled + size) % BUFFER_BYTES
             if not filled:
-                drain(BUFFER_BYTES)
-    drain(filled)
+                drain(buffer[:BUFFER_BYTES])
+    drain(buffer[:filled])
+
+
+def _aligned_bytes(data: NDArray[np.uint8]) -> int:
+    """How much of it can be transferred where it is, with no copy."""
+    size = min(len(data), MOST_BYTES)
+    return 0 if data.ctypes.data % ALIGNMENT else size - size % ALIGNMENT
 
 
 def _bypasses(path: Path, size_bytes: int) -> bool:

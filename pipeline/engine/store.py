@@ -122,8 +122,9 @@ class Store:
         self.builds = {key: build for key, build in self.builds.items() if key in held}
         for folder in set(self.folders()) - {build.path for build in self.builds.values()}:
             delete_build(folder)
-        for path in self.path.glob(f".*{TEMPORARY_SUFFIX}"):
-            path.unlink()
+        for folder in (self.path, *(build.path for build in self.builds.values())):
+            for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
+                path.unlink()
         for stage, claim in self.claims.by_variant.get(DEFAULT_VARIANT, {}).items():
             if claim.current in self.builds:
                 self._give_plain_name(self.builds[claim.current], self.path / stage)

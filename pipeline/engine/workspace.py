@@ -7,8 +7,9 @@ import math
 import threading
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from pipeline.engine.direct import aligned_empty
 
 
 class Workspace(threading.local):
@@ -16,6 +17,6 @@ class Workspace(threading.local):
         """Good until the name is used again. `most` values are reserved, and few may be touched."""
         size = math.prod(shape)
         if name not in self.__dict__ or len(self.__dict__[name]) < size:
-            self.__dict__[name] = np.empty(max(size, most), dtype)
+            self.__dict__[name] = aligned_empty(max(size, most), dtype)
         array: NDArray[Any] = self.__dict__[name][:size].reshape(shape)
         return array

@@ -111,10 +111,11 @@ def propagate(
     """Row i of `out` becomes row_scale[i] * (the sum of its neighbours' rows of `slab`).
 
     indptr: (rows + 1,). nodes: (rows,), the node of each row, which `self_loops` adds to the sum.
-    slab: (n, padded_width(lanes * lane_columns)), contiguous. out: (lanes, rows, lane_columns).
+    slab: (n, padded_width(lanes * lane_columns)), contiguous.
+    out: (lanes, rows or more, lane_columns).
     A column's result does not depend on the slab's width. Returns False if any value overflowed.
     """
-    lanes, rows, lane_columns = out.shape
+    (lanes, _, lane_columns), rows = out.shape, len(nodes)
     width = slab.shape[1]
     total = np.empty(width, np.float64)
     overflowed = False

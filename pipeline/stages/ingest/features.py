@@ -12,6 +12,7 @@ from hopmill.errors import InputError
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.direct import aligned_empty
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.csr import count_ends
 from pipeline.sources.base import RawGraph, Table
@@ -103,7 +104,7 @@ class FeatureWriter:
 
         (width,) = array.layout.row_shape
         chunks: dict[str, ChunkRecord] = {}
-        chunk = np.empty((len(features), width), np.float32)
+        chunk = aligned_empty(len(features) * width, np.float32).reshape(-1, width)
         for lane in range(array.layout.lanes):
             columns = features[:, lane * width : (lane + 1) * width]
             chunk[:, : columns.shape[1]], chunk[:, columns.shape[1] :] = columns, 0

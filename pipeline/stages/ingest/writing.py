@@ -9,6 +9,7 @@ from hopmill.errors import InputError
 from pipeline.engine.arrays import ArrayLayout, StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Outcome, Receipt
+from pipeline.engine.direct import aligned_empty
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Estimate, Phase, Phases, Task
 from pipeline.kernels.csr import MAX_NODES
@@ -185,10 +186,14 @@ class GraphWriter:
         array, table, nodes = self._build.array("edges"), self._graph.edges, self._graph.shape.nodes
         values = read_block(self._graph, table, array.layout, block)
         drop, (start, _) = self._settings.unknown_endpoints == "drop", array.layout.bounds(block)
-        edges, kept = np.empty(values.shape, array.layout.dtype), 0
+        edges, kept = aligned_empty(values.size, array.layout.dtype).reshape(-1, 2), 0
         for first, piece in in_pieces(values, start):
             known = raw_values.known_nodes(table, first, piece, nodes, drop, f" {DROP_ADVICE}")
-            edges[kept : kept + len(known)] = known
+            for end in (
+                0,
+                1,
+            ):  # The source may keep the two apart, and this copy is then the faster.
+                edges[kept : kept + len(known), end] = known[:, end]
             kept += len(known)
         result = {"dropped": len(values) - kept}
         return Receipt(unit=unit, chunks=array.write(block, edges[:kept]), result=result)

@@ -12,6 +12,7 @@ from pipeline.stages.neighbor2seq.sizing import Sizing
 from pipeline.stages.stored_csr import MAX_BLOCK_GROUPS
 
 CORE_SECONDS_PER_ENTRY = 4e-9  # For each slab and hop.
+CACHED_NODES = 30_000_000  # Past this, finding a row's page takes longer than reading the row.
 CORE_SECONDS_PER_ENTRY_COLUMN = 0.25e-9
 CORE_SECONDS_PER_BYTE_WRITTEN = 2e-9
 
@@ -51,6 +52,7 @@ def estimate_hops(sizing: Sizing, entries: int, budget: Budget, keep_bytes: int)
 
     written_bytes = target_bytes + bundle_bytes + lanes * sum(other_bytes)
     seconds_per_entry = (ceil_div(lanes, per_slab) + 1) * CORE_SECONDS_PER_ENTRY
+    seconds_per_entry *= 1 + 3 * (shape.nodes > CACHED_NODES)
     seconds_per_entry += shape.features * CORE_SECONDS_PER_ENTRY_COLUMN
     blocks = geometry.expected_csr_blocks(entries)
     units = count_units(sizing, blocks, targets)

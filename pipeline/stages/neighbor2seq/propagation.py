@@ -15,15 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.engine.arrays import ArrayLayout, ChunkRecord
+from pipeline.engine.arrays import ArrayLayout, ChunkRecord, ceil_div
 from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.direct import ALIGNMENT
 from pipeline.engine.stage import Phase, Task
 from pipeline.engine.workspace import Workspace
 from pipeline.kernels.csr import Indices, copy_rows
-from pipeline.kernels.hops import aligned_zeros, fill_slab, padded_width, propagate
+from pipeline.kernels.hops import LINE_BYTES, aligned_zeros, fill_slab, padded_width, propagate
 from pipeline.stages.neighbor2seq.reach import Depths
 from pipeline.stages.neighbor2seq.view import View
+
+ALIGNED_ROWS = ALIGNMENT // LINE_BYTES
 
 Slab = NDArray[np.float32]
 
@@ -165,18 +168,26 @@ class Propagation:
     ) -> list[Receipt]:
         row_sets = list(self._row_sets(hop, block))
         is_needed = any(len(rows) for rows in row_sets)
-        graph = self._csr.read(block, space) if is_needed else None
+        # Unless nodes are scaled, the first hop of ones is a row's count, which needs no entries.
+        is_count = hop == 1 and lanes[0].index is None and not len(self._node_scale)
+        graph = self._csr.read(block, space) if is_needed and not is_count else None
         chunks: dict[Lane, dict[str, ChunkRecord]] = {lane: {} for lane in units}
         for which, rows in enumerate(row_sets):
-            shape = len(lanes), len(rows), lanes[0].columns
+            # Each lane starts where it can go to the disk without a copy.
+            shape = len(lanes), ceil_div(len(rows), ALIGNED_ROWS) * ALIGNED_ROWS, lanes[0].columns
             out = space.empty("out", shape, np.float32, self._sizing.block_rows * slab.shape[1])
             if graph is not None:
                 self._multiply(hop, block, *graph, rows, slab, out, space)
+            elif is_count:
+                degrees = self._csr.degrees(block)[rows]
+                out[0, : len(rows), 0] = (degrees + self._settings.self_loops) * self._scale(
+                    degrees
+                )
             offsets = [*range(0, len(rows), self._sizing.segment_rows), len(rows)]
             for lane, values in zip(lanes, out, strict=True):
                 if lane in units:
                     array = self._build.array(self._arrays(lane, hop)[which])
-                    chunks[lane] |= array.write(block, values, offsets=offsets)
+                    chunks[lane] |= array.write(block, values[: len(rows)], offsets=offsets)
         return [Receipt(unit=unit, chunks=chunks[lane]) for lane, unit in units.items()]
 
     def _multiply(
@@ -200,7 +211,7 @@ class Propagation:
             indptr, indices = np.concatenate([[0], degrees.cumsum()]), selected
         nodes, self_loops = rows + self._csr.row_starts[block], self._settings.self_loops
         if not propagate(indptr, indices, nodes, self_loops, self._scale(degrees), slab, out):
-            node = nodes[np.isfinite(out).all(axis=(0, 2)).argmin()]
+            node = nodes[np.isfinite(out[:, : len(rows)]).all(axis=(0, 2)).argmin()]
             advice = (
                 f"Counts of walks grow with every hop: use --set neighbor2seq.hops={hop - 1}, or "
                 "--set neighbor2seq.operator=symmetric or mean, which stay in range."
