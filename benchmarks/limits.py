@@ -16,9 +16,9 @@ from pipeline.engine.limits import core_limit
 SIZE_BYTES = 2**31
 
 
-def rate(work, rounds: int = 3) -> str:
+def rate(work) -> str:
     seconds = []
-    for _ in range(rounds):
+    for _ in range(3):
         started = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - started)
@@ -27,7 +27,7 @@ def rate(work, rounds: int = 3) -> str:
 
 def main() -> None:
     with scratch(needed_gb=3) as folder, ThreadPoolExecutor(core_limit()) as pool:
-        values = np.empty(SIZE_BYTES // 8, np.uint64)
+        values = np.ones(SIZE_BYTES // 8, np.uint64)
         parts = np.array_split(values, core_limit())
         paths = [folder / str(index) for index in range(len(parts))]
 
@@ -36,7 +36,6 @@ def main() -> None:
                 write_at(path, 0, part.nbytes, [part])
                 os.fsync(file.fileno())
 
-        print("first touch of memory:", rate(lambda: list(pool.map(lambda p: p.fill(1), parts)), 1))
         print("reading memory:", rate(lambda: list(pool.map(np.bitwise_or.reduce, parts))))
         print("writing the disk:", rate(lambda: list(pool.map(write, paths, parts))))
         print(

@@ -10,22 +10,23 @@ import click
 
 from hopmill.errors import HopmillError
 from hopmill.progress import say
-from hopmill.stopping import STOPPED, is_stopping, stoppable
+from hopmill.stopping import is_stopping, stoppable
 
 
 class Commands(click.Group):
     """Turns an expected failure into a message and an exit status."""
 
     stop_grace_s = 4.0  # For the units in flight to end, and be kept.
+    stopped = "Stopped. Finished work is kept: repeat the command to go on."
 
     def invoke(self, ctx: click.Context) -> Any:
-        with stoppable(self.stop_grace_s):
+        with stoppable(self.stop_grace_s, self.stopped):
             try:
                 return super().invoke(ctx)
             except (KeyboardInterrupt, Exception) as error:
                 # A library may have caught the interrupt, and raised something else.
                 if isinstance(error, KeyboardInterrupt) or is_stopping():
-                    say(STOPPED)
+                    say(self.stopped)
                     sys.exit(1)
                 if (expected := self.explain(error)) is None:
                     raise

@@ -25,6 +25,8 @@ POLL_S = 0.05
 QUIET_WAIT_S = 2.0
 NOTE_SUFFIX = "-holder"
 
+_dead: set[str] = set()  # Holders that fell silent. Their other locks need no watching.
+
 
 class HeldError(HopmillError):
     def __init__(self, what: str, holder: str, advice: str) -> None:
@@ -81,6 +83,10 @@ def _take(lock: FileLock, note: "_Note") -> str | None:
     return holder
 
 
+def _process_of(note: str) -> str:
+    return " ".join(note.split("\n")[:2])
+
+
 class _Note:
     """Its lines are the host, the process, a token, and the number of the beat."""
 
@@ -97,10 +103,14 @@ class _Note:
         first = self._read()
         if first and not first.startswith(f"{socket.gethostname()}\n"):
             deadline = time.monotonic() + SILENT_BEATS * HEARTBEAT_S
-            while time.monotonic() < deadline and (latest := self._read()):
+            if not (is_known := _process_of(first) in _dead):
+                say(f"Checking that {self.holder()} has ended.")
+            while not is_known and time.monotonic() < deadline and (latest := self._read()):
                 if latest != first:
                     return self.holder()
                 time.sleep(POLL_S)
+            if self._read() == first:
+                _dead.add(_process_of(first))
         self._path.unlink(missing_ok=True)
         return None
 

@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 
 from hopmill.progress import say
 
-STOPPED = "Stopped. Finished work is kept: repeat the command to go on."
-
 
 class _State:
     is_asked = False
@@ -17,7 +15,7 @@ class _State:
 
 
 @contextmanager
-def stoppable(grace_s: float) -> Iterator[None]:
+def stoppable(grace_s: float, message: str) -> Iterator[None]:
     """Turn either signal into KeyboardInterrupt. After `grace_s`, exit whatever is running."""
 
     def on_signal(_number: int, _frame: object) -> None:
@@ -28,7 +26,7 @@ def stoppable(grace_s: float) -> Iterator[None]:
         if not _State.is_deferred:
             raise KeyboardInterrupt
 
-    deadline = threading.Timer(grace_s, _exit_now)
+    deadline = threading.Timer(grace_s, _exit_now, [message])
     deadline.daemon = True
     is_main = threading.current_thread() is threading.main_thread()
     # A signal that the parent has set to be ignored, as a shell does for `&`, stays so.
@@ -59,12 +57,12 @@ def is_stopping() -> bool:
     return _State.is_asked
 
 
-def _exit_now() -> None:
+def _exit_now(message: str) -> None:
     import psutil
 
     for child in psutil.Process().children():
         with suppress(psutil.Error):
             child.kill()
     with suppress(OSError):
-        say(STOPPED)
+        say(message)
     os._exit(1)

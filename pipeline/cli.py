@@ -166,14 +166,15 @@ def verify(as_json: bool, sample: int, **options: Any) -> None:
 @root_option
 @name_option
 @click.option("--variant", metavar="V", help="The variant whose stage to remove.")
+@click.option("--unfinished", is_flag=True, help="Also remove work that a run could resume.")
 @scratch_option
 @json_option
-def clean(as_json: bool, **options: Any) -> None:
+def clean(as_json: bool, unfinished: bool, **options: Any) -> None:
     """Free scratch data and stale work. Raw files and trained runs are never touched."""
     from pipeline.commands.clean import clean, render
     from pipeline.job import Request
 
-    report = clean(Request(**options))
+    report = clean(Request(**options), unfinished)
     print_json(report) if as_json else click.echo(render(report))
 
 

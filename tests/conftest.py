@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -10,6 +11,9 @@ from tests.support.tables import Tables
 
 # Importing ogb would otherwise start a thread that looks up its version online.
 sys.modules["outdated"] = None
+
+# Started in the background, the tests would hand on to their processes that Ctrl-C is ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -10,6 +10,7 @@ from pipeline.cluster import driver
 from tests.support.cluster import running_cluster
 from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments, bundle_digests
 from tests.support.graphs import flip_byte, random_graph, set_line
+from tests.support.oracle import assert_bundle_matches
 from tests.support.tables import Tables
 from tests.test_stops import wait_until
 
@@ -84,7 +85,11 @@ def test_bad_input_and_damage_reach_the_command(cluster, hopmill, graph, raw, tm
     flip_byte(hopmill.store() / "ingest/features/1.1", 2)
     (hopmill.store() / "neighbor2seq/hop3-lane1-targets/1.0").unlink()
     hopmill.run(raw, *options)
+    flip_byte(hopmill.bundle() / "hop_1.npy", -1)
+    hopmill.run(raw, *options)
     assert bundle_digests(hopmill) == expected
+    hopmill.run(raw, *options, settings={"neighbor2seq.hops": 2})
+    assert_bundle_matches(hopmill.bundle(), graph, hops=2)
 
 
 def test_workers_die_and_join_in_mid_run(hopmill, tmp_path):

@@ -126,7 +126,7 @@ def test_another_slab_width_keeps_the_finished_units(
     hopmill, graph, raw, monkeypatch, before, after
 ):
     with slabs_of(before), monkeypatch.context() as patch:
-        patch.setattr(propagation, "propagate", failing_after(33, propagation.propagate, OSError()))
+        patch.setattr(propagation, "propagate", failing_after(25, propagation.propagate, OSError()))
         hopmill.run(raw, status=1)
     done = hopmill.pipeline("status", raw)["stages"]["neighbor2seq"]["units_done"]
     with slabs_of(after):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from pipeline import metis
 from pipeline.engine import direct
 from pipeline.engine.bundles import BundleArray
 from pipeline.stages.neighbor2seq import propagation
@@ -98,6 +99,24 @@ def test_float16_halves_the_bundle_and_keeps_every_columns_precision(hopmill, gr
         for variant in ([], ["--variant", "half"])
     ]
     assert scores[0] == pytest.approx(scores[1], rel=1e-2)
+
+
+def test_an_outlier_does_not_cost_its_column_its_precision(hopmill, graph, toy):
+    graph.features[:, 0] *= 1e-3
+    graph.features[0, 0] = 1e12
+    hopmill.run(graph.write_binary(toy), settings=HALF | {"neighbor2seq.rows": "all"})
+    found = Bundle(hopmill.bundle()).hop_reader(0)(np.arange(120))
+    np.testing.assert_allclose(found[:, 0], graph.features[:, 0], rtol=2**-11)
+
+
+def test_a_forgotten_number_of_hops_and_a_stop_cost_nothing(hopmill, graph, raw, monkeypatch):
+    hopmill.run(raw, settings=FREE_ALL | {"neighbor2seq.hops": 5})
+    with monkeypatch.context() as patch:
+        patch.setattr(metis, "part_graph", failing_after(0, None, OSError()))
+        hopmill.run(raw, *BOTH_BUNDLES, settings=FREE_ALL, status=1)
+    monkeypatch.setattr(propagation, "propagate", None)
+    hopmill.run(raw, settings=FREE_ALL | {"neighbor2seq.hops": 5})
+    assert_bundle_matches(hopmill.bundle(), graph, hops=5)
 
 
 def test_ordinary_float16_values_need_no_scaling(hopmill, raw):

@@ -79,7 +79,7 @@ def test_two_chunks_are_named_and_only_they_are_computed_again(hopmill, graph, t
         "store/neighbor2seq/hop3-lane0-targets/1.0": "missing",
         "store/neighbor2seq/hop3-lane2-targets/0.0": "damaged",
     }
-    assert hopmill.states(raw)["neighbor2seq"] == "partial"
+    assert hopmill.problems() == {"store/neighbor2seq": "stale"}
     assert ran(hopmill.run(raw)) == ["neighbor2seq"]
     assert digests(store) == before
 
@@ -159,6 +159,22 @@ def test_a_csr_that_lacks_edges_is_found(hopmill, raw, monkeypatch):
     assert hopmill.problems() == {"store/csr": "wrong"}
 
 
+def test_damage_that_cannot_be_repaired_leaves_the_rest_usable(hopmill, raw):
+    hopmill.run(raw)
+    shutil.rmtree(raw)
+    flip_byte(hopmill.store() / "ingest/edges/0.0", 0)
+    assert hopmill.problems() == {"store/ingest/edges/0.0": "damaged"}
+    assert ran(hopmill.run("toy", settings={"neighbor2seq.hops": 4})) == ["neighbor2seq"]
+
+
+def test_an_open_bundle_stays_the_one_that_was_checked(hopmill, raw):
+    hopmill.run(raw)
+    bundle, expected = Bundle(hopmill.bundle()), np.load(hopmill.bundle() / "hop_1.npy")
+    hopmill.run(raw, settings={"neighbor2seq.operator": "mean"})
+    bundle.verify()
+    np.testing.assert_array_equal(bundle.array("hop_1"), expected)
+
+
 def test_a_newer_bundle_is_refused_and_never_replaced(hopmill, raw):
     hopmill.run(raw)
     newer = Manifest(**vars(Bundle(hopmill.bundle()).manifest) | {"format_version": 2})
@@ -222,6 +238,15 @@ def test_clean_keeps_work_that_can_be_resumed_until_it_is_abandoned(hopmill, raw
         "ingest",
         "neighbor2seq",
     ]
+
+
+def test_clean_can_remove_unfinished_work_alone(hopmill, raw, monkeypatch):
+    hopmill.run(raw)
+    with monkeypatch.context() as patch:
+        patch.setattr(propagation, "propagate", failing_after(9, propagation.propagate, OSError()))
+        hopmill.run(raw, "--variant", "mean", settings={"neighbor2seq.operator": "mean"}, status=1)
+    assert hopmill.clean("--unfinished")["unfinished"] == {}
+    assert ran(hopmill.run(raw)) == []
 
 
 def test_clean_removes_a_named_stage_of_one_variant(hopmill, graph, raw):

@@ -2,10 +2,13 @@
 
 import copy
 import json
+import math
+import mmap
+import os
 from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,19 +82,31 @@ class NewerBundleError(InputError):
     pass
 
 
+class _OpenFiles(dict[str, BinaryIO]):
+    """Closed when the last view of their bundle has gone."""
+
+    def __del__(self) -> None:
+        for file in self.values():
+            file.close()
+
+
 class Bundle:
-    """A bundle whose files all exist, at their full sizes."""
+    """A bundle whose files all exist, at their full sizes.
+
+    They are opened once. So what is checked is what is read, even if the pipeline then puts another
+    bundle in its place.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._prefix = ""
+        self.path, self._prefix = path, ""
         self._replaced: dict[str, NDArray[Any]] = {}
+        self._files = _OpenFiles()
         self.manifest = read_manifest(path / MANIFEST_NAME)
         for name, record in self.manifest.files.items():
             if not (path / name).is_file():
                 raise BundleError(path / name, "is missing")
-            size_bytes = (path / name).stat().st_size
-            if size_bytes != record.size_bytes:
+            self._files[name] = (path / name).open("rb")
+            if (size_bytes := os.fstat(self._files[name].fileno()).st_size) != record.size_bytes:
                 raise BundleError(
                     path / name, f"has {size_bytes:,} bytes and should have {record.size_bytes:,}"
                 )
@@ -100,16 +115,21 @@ class Bundle:
         """Read every file once and compare its checksum with the manifest's."""
         with progress("checking the bundle", len(self.manifest.files), "files") as advance:
             for name, record in self.manifest.files.items():
-                if file_crc32(self.path / name, 0, record.size_bytes) != record.crc32:
+                if _crc32(self._files[name], 0, record.size_bytes) != record.crc32:
                     raise BundleError(self.path / name, "is damaged: its checksum has changed")
                 advance(1)
+
+    def file(self, name: str) -> BinaryIO:
+        return self._files[name]
 
     def array(self, name: str) -> NDArray[Any]:
         """Map `<name>.npy`, read-only."""
         if name in self._replaced:
             return self._replaced[name]
-        path = self.path / f"{self._prefix}{name}.npy"
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        record = self.manifest.files[file := f"{self._prefix}{name}.npy"]
+        mapped = mmap.mmap(self._files[file].fileno(), 0, access=mmap.ACCESS_READ)
+        header_bytes = record.size_bytes - math.prod(record.shape) * np.dtype(record.dtype).itemsize
+        return np.frombuffer(mapped, record.dtype, offset=header_bytes).reshape(record.shape)
 
     def hop_reader(self, hop: int) -> Callable[[NDArray[np.int64]], NDArray[np.float32]]:
         """A function from rows to their values in this hop, however those are stored."""
@@ -165,11 +185,15 @@ class Bundle:
 
 
 def file_crc32(path: Path, start: int, stop: int) -> int:
-    crc32 = 0
     with path.open("rb") as file:
-        file.seek(start)
-        while block := file.read(min(stop - file.tell(), 1 << 19)):
-            crc32 = zlib_ng.crc32(block, crc32)
+        return _crc32(file, start, stop)
+
+
+def _crc32(file: BinaryIO, start: int, stop: int) -> int:
+    crc32 = 0
+    file.seek(start)
+    while block := file.read(min(stop - file.tell(), 1 << 19)):
+        crc32 = zlib_ng.crc32(block, crc32)
     return crc32
 
 

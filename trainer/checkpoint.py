@@ -1,5 +1,6 @@
 """A trained model on disk: tensors and plain values, so it loads with `weights_only=True`."""
 
+import io
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +18,10 @@ FORMAT_VERSION = 1
 
 
 def save_state(path: Path, state: dict[str, Any]) -> None:
+    content = io.BytesIO()  # Torch would hide a failed write behind an error of its own.
+    torch.save({"format_version": FORMAT_VERSION, **state}, content)
     with replacing(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **state}, file)
+        file.write(content.getbuffer())
 
 
 def load_state(path: Path) -> dict[str, Any]:

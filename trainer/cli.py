@@ -31,6 +31,7 @@ run_argument = click.argument("run_name", metavar="[RUN]", required=False)
 
 class TrainerCommands(Commands):
     stop_grace_s = 25.0  # For a step to end and be saved. SLURM allows 30 s before it kills.
+    stopped = "Stopped. A fit goes on when it is repeated with --out and its run's folder."
 
     def explain(self, error: Exception) -> HopmillError | None:
         # Torch has a class for this on CUDA, and on the CPU only the words.

@@ -16,7 +16,7 @@ def read_ids(bundle: Bundle) -> pa.Array:
     if IDS_NAME not in bundle.manifest.files:
         return pa.array(bundle.array("node_index"))
     with (
-        pyarrow.parquet.ParquetFile(bundle.path / IDS_NAME, pre_buffer=False) as table,
+        pyarrow.parquet.ParquetFile(bundle.file(IDS_NAME), pre_buffer=False) as table,
         tempfile.TemporaryFile() as numbers,
         tempfile.TemporaryFile() as text,
     ):

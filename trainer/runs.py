@@ -63,7 +63,8 @@ class Run:
                 for key, value in new.items()
                 if old.get(key) != value
             ]
-            if not set(earlier.seeds) <= set(record.seeds):
+            finished = {seed for seed in earlier.seeds if self.checkpoint_path(seed).exists()}
+            if not finished <= set(record.seeds):
                 changes.append(f"its seeds were {earlier.seeds}, and are now {record.seeds}")
             if changes:
                 raise InputError(

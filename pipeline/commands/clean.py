@@ -14,7 +14,7 @@ from pipeline.job import Job, Request, choose_budget
 from pipeline.stages.base import TRAINING_SUFFIX
 
 
-def clean(request: Request) -> dict[str, Any]:
+def clean(request: Request, unfinished_too: bool) -> dict[str, Any]:
     job = Job(request, choose_budget(request, is_run=False))
     folder = job.dataset.folder
     if not folder.store.is_dir():
@@ -28,13 +28,13 @@ def clean(request: Request) -> dict[str, Any]:
             build.sweep()
             if build.record.finished:
                 build.free(_scratch_of(build, job))
-        _drop_stale(store)
+        _drop_stale(store, unfinished_too)
         removed = _drop_named(job, store, request)
         store.tidy()
         sweep(folder.bundles, store.builds)
         store.save_claims()  # Last, as the disk may have been full.
         freed_bytes = max(before_bytes - sum(map(allocated_bytes, places)), 0)
-    unfinished = [build for build in store.builds.values() if not build.record.finished]
+    unfinished = [build for build in store.builds.values() if not build.record.outcome]
     return {
         "dataset": folder.name,
         "freed_bytes": freed_bytes,
@@ -46,8 +46,8 @@ def clean(request: Request) -> dict[str, Any]:
 def render(report: dict[str, Any]) -> str:
     removed = f", and removed {', '.join(report['removed'])}" if report["removed"] else ""
     kept = (
-        f"Kept {name}, of {format_bytes(size_bytes)}, which a run can resume. To remove it, name "
-        "its stage with --stage."
+        f"Kept {name}, of {format_bytes(size_bytes)}, which a run can resume. To remove it, add "
+        "--unfinished."
         for name, size_bytes in report["unfinished"].items()
     )
     return "\n".join([f"Freed {format_bytes(report['freed_bytes'])}{removed}.", *kept])
@@ -59,13 +59,17 @@ def _scratch_of(build: Build, job: Job) -> list[str]:
     return [] if is_only_copy else build.scratch_arrays
 
 
-def _drop_stale(store: Store) -> None:
+def _drop_stale(store: Store, unfinished_too: bool) -> None:
     """A build that was started is stale once its variant has finished a run without it."""
     for variant, claims in store.claims.by_variant.items():
         for claim in claims.values():
             # Otherwise the last is kept, as a run may yet resume it.
             keeps_all = variant == UNKNOWN_VARIANT
             claim.started = claim.started if keeps_all else claim.started[-1:] * claim.is_pending
+            if unfinished_too:
+                builds = filter(None, map(store.builds.get, claim.started))
+                claim.started = [build.fingerprint for build in builds if build.record.outcome]
+                claim.is_pending &= bool(claim.started)
 
 
 def _drop_named(job: Job, store: Store, request: Request) -> list[str]:

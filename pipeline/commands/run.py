@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from hopmill.errors import InputError
+from hopmill.errors import HopmillError, InputError
 from hopmill.layout import mark_outdated, outdated_marker
 from hopmill.progress import say
 from pipeline.commands.plan import check_disk, describe_cost, plan_job
@@ -15,7 +15,7 @@ from pipeline.engine.budget import Budget, return_freed_memory
 from pipeline.engine.builds import Build
 from pipeline.engine.bundles import sweep
 from pipeline.engine.execute import Executor, Threads
-from pipeline.engine.published import recheck
+from pipeline.engine.published import bundle_problem, recheck
 from pipeline.engine.runner import Runner, StageReport
 from pipeline.engine.survey import StageStatus
 from pipeline.job import Job, Request, choose_budget
@@ -127,7 +127,12 @@ def _bring_up_to_date(
         if is_last:
             store.tidy()
             sweep(folder.bundles, store.builds)
-        for path in bundles.values():
+        for name, path in bundles.items():
+            if problem := bundle_problem(path, builds[name].fingerprint):
+                raise HopmillError(
+                    f"Another run has written {path} since this one did: {problem}. To keep both, "
+                    "give one a --variant."
+                )
             outdated_marker(path).unlink(missing_ok=True)
             folder.mark_finished()
     return builds
@@ -141,7 +146,7 @@ def _announce(job: Job, statuses: Mapping[str, StageStatus]) -> None:
         if status.state != "done" and status.reasons:
             fate = "may be replaced" if status.is_waiting else "to be replaced"
             say(f"{name}: {fate}, as {'; '.join(status.reasons)}.")
-        if status.state == "partial":
+        if status.state == "partial" and status.units_done:
             say(f"{name}: resuming after {status.units_done:,} of {status.units_total:,} units.")
 
 

@@ -59,20 +59,25 @@ def render(report: dict[str, Any]) -> str:
     )
     if not problems:
         return f"{checked}: all is sound."
-    return "\n".join([*lines, f"{checked}. Repeat `pipeline run`: it rebuilds only what it must."])
+    return "\n".join(
+        [*lines, f"{checked}. Repeat each `pipeline run`, with its own settings, to repair them."]
+    )
 
 
 class _Verifier:
     def __init__(self, job: Job, store: Store, sample: int) -> None:
         self._job, self._dataset, self.store, self._sample = job, job.dataset, store, sample
-        self.bundles = sorted(job.dataset.folder.bundles.glob("[!.]*"))
+        self.bundles = sorted(filter(Path.is_dir, job.dataset.folder.bundles.glob("[!.]*")))
         self.rows_recomputed = 0
 
     def problems(self) -> Iterator[Problem]:
         yield from self._records()
         yield from self._raw_files()
         for build in self.store.builds.values():
-            yield from check_build(build, self._workers(build))
+            can_rebuild = (
+                self._dataset.source is not None or build.record.identity.stage != "ingest"
+            )
+            yield from check_build(build, self._workers(build), can_rebuild)
         damaged = set()
         for path in self.bundles:
             for problem in check_bundle(path):
@@ -114,9 +119,10 @@ class _Verifier:
         folder = self._dataset.folder
         for stage, build in current.items():
             if build is None:
-                is_claimed = self.store.claims.by_variant[variant or ""][stage].current
-                if is_claimed and not (self.store.path / stage).exists():
-                    yield Problem(self.store.path / stage, "missing")
+                key = self.store.claims.by_variant[variant or ""][stage].current
+                path = self.store.path / (f"{stage}-{key}" if variant else stage)
+                if key and not path.exists():
+                    yield Problem(path, "missing")
             elif stage == "ingest" and self._dataset.source is not None:
                 old, new = build.record.identity.inputs, self._dataset.contents
                 for name in sorted(name for name in old | new if old.get(name) != new.get(name)):
@@ -149,7 +155,8 @@ class _Verifier:
             if rows_found:
                 detail = (
                     f"Row {min(rows_found)} is not what another method gives. To compute it anew, "
-                    f"first run `pipeline clean --stage {build.record.identity.stage}`."
+                    f"first run `pipeline clean --stage {build.record.identity.stage}` for each "
+                    "variant that has the same rows."
                 )
                 yield Problem(bundle.path / name, "wrong", detail)
 

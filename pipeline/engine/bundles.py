@@ -3,30 +3,30 @@
 import io
 import os
 import shutil
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from hopmill.files import TEMPORARY_SUFFIX, flush_path, rename, replacing, write_text
+from hopmill.progress import progress
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.direct import write_at
 from pipeline.engine.published import bundle_problem, note_sound
 from pipeline.engine.stage import Phase, Task
-from trainer.bundle import MANIFEST_NAME, Bundle, FileRecord, Manifest, file_crc32
+from trainer.bundle import MANIFEST_NAME, FileRecord, Manifest, file_crc32
 
 UNIT_PREFIX = "bundle-"
 STAGING_PREFIX = ".partial-"
 REPLACED_PREFIX = ".replaced-"
 BLOCKS_PER_UNIT = 8
-
-T = TypeVar("T")
+MEASURES = {"size_bytes", "crc32"}
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,13 @@ class BundleTable:
     write: Callable[[BinaryIO], None]
 
 
+class Donor(NamedTuple):
+    """A published bundle that has files which a new one needs."""
+
+    path: Path
+    manifest: Manifest
+
+
 def staging_path(bundle: Path, fingerprint: str) -> Path:
     return bundle.with_name(STAGING_PREFIX + fingerprint)
 
@@ -101,7 +108,8 @@ class BundleWriter:
         self._path, self._build, self._memory = path, build, memory
         self._staging = staging_path(path, build.fingerprint)
         self._arrays: dict[str, BundleArray] = {}
-        self._whole: dict[str, tuple[tuple[int, ...], str]] = {}  # Each file's shape and type.
+        self._tables: dict[str, BundleTable] = {}
+        self._adopted: dict[str, FileRecord] = {}
 
     def is_published(self) -> bool:
         return bundle_problem(self._path, self._build.fingerprint) is None
@@ -124,25 +132,25 @@ class BundleWriter:
             if not units.keys() <= self._build.receipts.keys():
                 reads += array.reads
         for name, table in (tables or {}).items():
-            self._whole[name] = (table.rows,), table.dtype
-            tasks.append(self._whole_file_task(name, _write_table, table))
+            self._tables[name] = table
+            tasks.append(self._table_task(name, table))
         return Phase("bundle", tasks, self._memory, reads)
 
-    def adopt(self, donor: Bundle, names: Mapping[str, str]) -> Generator[Phase, None, bool]:
-        """Take files of another bundle, under these names. Returns whether all were sound.
+    def adopt(self, donor: Donor, names: Mapping[str, str]) -> bool:
+        """Take files of another bundle, under these names, if all of them are sound.
 
         One whose new name starts with a dot is only to be read, and is not published.
         """
         records = {name: donor.manifest.files[theirs] for name, theirs in names.items()}
-        tasks = [self._whole_file_task(name, _share, donor.path / names[name]) for name in names]
-        yield Phase("reusing an earlier bundle", tasks, self._memory)
-        for name, record in records.items():
-            found = self._build.receipts[UNIT_PREFIX + name].result
-            if found != record.model_dump(include={"size_bytes", "crc32"}):
-                if not self._build.is_replica:
-                    self._build.revoke(task.units[0] for task in tasks)
-                return False
-        self._whole |= {n: (r.shape, r.dtype) for n, r in records.items() if not n.startswith(".")}
+        with progress("reusing an earlier bundle", len(names), "files") as advance:
+            for name, record in records.items():
+                original, expected = donor.path / names[name], record.model_dump(include=MEASURES)
+                if not original.is_file() or _measure(original) != expected:
+                    return False
+                advance(1)
+        for name in names:
+            _share(self._staging / name, donor.path / names[name])
+        self._adopted = {name: record for name, record in records.items() if name[0] != "."}
         return True
 
     def staged(self, name: str) -> Path:
@@ -158,9 +166,10 @@ class BundleWriter:
             f"{name}.npy": _file_record(name, array, self._build)
             for name, array in self._arrays.items()
         }
-        for name, (shape, dtype) in self._whole.items():
+        files |= self._adopted
+        for name, table in self._tables.items():
             written = self._build.receipts[UNIT_PREFIX + name].result
-            files[name] = FileRecord(shape=shape, dtype=dtype, **written)
+            files[name] = FileRecord(shape=(table.rows,), dtype=table.dtype, **written)
         manifest = Manifest(
             fingerprint=self._build.fingerprint, files=dict(sorted(files.items())), **description
         )
@@ -175,7 +184,7 @@ class BundleWriter:
         rename(self._staging, self._path)
         note_sound(self._path, manifest)
 
-    def _whole_file_task(self, name: str, write: Callable[[Path, T], None], source: T) -> Task:
+    def _table_task(self, name: str, table: BundleTable) -> Task:
         file, unit = self._staging / name, UNIT_PREFIX + name
         if not self._build.is_replica and (receipt := self._build.receipts.get(unit)):
             self._salvage(file)
@@ -183,7 +192,8 @@ class BundleWriter:
                 self._build.revoke([unit])
 
         def run(unit: str) -> Receipt:
-            write(file, source)
+            with replacing(file) as new:
+                table.write(new)
             return Receipt(unit=unit, result=_measure(file))
 
         return Task.single(unit, run)
@@ -242,11 +252,6 @@ def _write_blocks(unit: str, path: Path, array: BundleArray, blocks: range) -> R
     write_at(path, start, stop - start, pieces())
     flush_path(path)
     return Receipt(unit=unit, result={"crc32": crc32})
-
-
-def _write_table(path: Path, table: BundleTable) -> None:
-    with replacing(path) as file:
-        table.write(file)
 
 
 def _share(path: Path, original: Path) -> None:

@@ -112,7 +112,10 @@ class Runner:
         self._damage.update(damaged)
         if worn := [chunk for chunk in damaged if self._damage[chunk] > MAX_DAMAGE_COUNT]:
             raise HopmillError(f"{worn[0]} is damaged again after it was rebuilt. Check the disk.")
-        if damaged:
+        is_scratch = all(chunk.parent.name not in build.record.results for chunk in damaged)
+        if damaged and is_scratch and build.record.has_scratch_elsewhere:
+            say(f"{build.record.identity.stage}: some of its --scratch data is gone. Rebuilding.")
+        elif damaged:
             more = f", and so are {len(damaged) - 1:,} more" if len(damaged) > 1 else ""
             say(f"{damaged[0]} is missing or damaged{more}. Rebuilding.")
         else:

@@ -25,7 +25,7 @@ class Problem:
         return cls(path, "damaged" if path.exists() else "missing", detail)
 
 
-def check_build(build: Build, workers: int) -> Iterator[Problem]:
+def check_build(build: Build, workers: int, can_rebuild: bool) -> Iterator[Problem]:
     """Metadata is written again at once. A unit with a bad chunk loses its receipt."""
     expected = {build.path / METADATA_NAME: GROUP_METADATA.encode()}
     for name, layout in build.record.arrays.items():
@@ -57,9 +57,13 @@ def check_build(build: Build, workers: int) -> Iterator[Problem]:
             bad += [build.path / key] * (not is_good)
             advance(1)
     yield from map(Problem.of, bad)
-    if bad or lost:
+    if not can_rebuild:  # To revoke would leave it unfinished for good, and unusable.
+        build.free({chunk.parent.name for chunk in bad} & set(build.scratch_arrays))
+    elif bad or lost:
         build.revoke_writers(bad)
         build.revoke(lost)
+    elif build.record.outcome and not build.record.finished:
+        yield Problem(build.path, "stale", "Its repair has not been run.")
 
 
 def check_bundle(path: Path) -> Iterator[Problem]:

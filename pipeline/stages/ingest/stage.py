@@ -23,9 +23,10 @@ TABLE_CORE_SECONDS_PER_CELL = 1.2e-7
 class Ingest(GraphStage):
     name = "ingest"
     format_version = 1
-    results = RESULTS
     settings_type = IngestSettings
     settings: IngestSettings
+
+    results = RESULTS
 
     def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
         return self.context.dataset.contents

@@ -14,18 +14,21 @@ from numpy.typing import NDArray
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.bundles import BundleArray
 
-# A largest value from 2^-4 to below 2^15 is left as it is.
+# A size from 2^-4 to below 2^15 is left as it is.
 LEAST_EXPONENT, MOST_EXPONENT = -3, 15
 PIECE_VALUES = 1 << 16
+TYPICAL_ROWS = 1 << 14
 
 Exponents = NDArray[np.int16]
 
 
 def column_exponents(features: StoredArray) -> Exponents:
-    """From the first block alone. They serve precision, and need not be exact."""
-    lanes = (features.read(0, lane) for lane in range(features.layout.lanes))
-    largest = np.concatenate([np.maximum(lane.max(axis=0), -lane.min(axis=0)) for lane in lanes])
-    return _exponents(largest[: features.layout.columns])
+    """Of each column's median size in the first block, which an outlier does not move."""
+    sizes: list[float] = []
+    for lane in range(features.layout.lanes):
+        for column in abs(features.read(0, lane)[:TYPICAL_ROWS].T):
+            sizes.append(float(np.median(column[column > 0])) if column.any() else 0.0)
+    return _exponents(np.array(sizes[: features.layout.columns]))
 
 
 def as_half(hop: BundleArray, by_column: Exponents) -> tuple[BundleArray, BundleArray]:

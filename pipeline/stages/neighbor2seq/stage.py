@@ -1,11 +1,11 @@
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pipeline.engine.builds import Build, Outcome
-from pipeline.engine.bundles import BundleArray, BundleWriter
+from pipeline.engine.bundles import BundleArray, BundleWriter, Donor
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Estimate, Inputs, Phase, Phases
 from pipeline.sources.base import GraphShape
@@ -17,13 +17,12 @@ from pipeline.stages.neighbor2seq.bundle import hop_arrays, row_arrays
 from pipeline.stages.neighbor2seq.estimate import count_units, estimate_hops
 from pipeline.stages.neighbor2seq.propagation import Propagation
 from pipeline.stages.neighbor2seq.reach import find_depths
-from pipeline.stages.neighbor2seq.reuse import adopt_hops, find_donor
+from pipeline.stages.neighbor2seq.reuse import DONORS_MASS, adopt_hops, adopted_mass, find_donors
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 from pipeline.stages.neighbor2seq.sizing import Sizing
 from pipeline.stages.neighbor2seq.view import View
 from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.targets import Targets, describe_task, id_table, target_fingerprints
-from trainer.bundle import Bundle
 
 CHECKED_BYTES_PER_SECOND = 1e9
 
@@ -47,14 +46,14 @@ class Neighbor2Seq(GraphStage):
         sizing, keep_bytes = self._sizing(self.context.shape), self.store_settings.keep_bytes
         entries = most_entries(sizing.geometry, effective_settings(self.context))
         estimate = estimate_hops(sizing, entries, self.context.budget, keep_bytes)
-        if not ({"ingest", "csr"} <= done.keys() and self._donor(done)):
+        if not ({"ingest", "csr"} <= done.keys() and any(self._donors(done))):
             return estimate
         shape = sizing.geometry.shape
         rows = shape.nodes if self.settings.rows == "all" else shape.targets
         own_bytes = rows * (24 + 4 * self.settings.hops + shape.label_columns)
         units = count_units(replace(sizing, settings=self._without_hops()), 1, rows)
         return Estimate(
-            units=units + self.settings.hops,
+            units=units,
             files=2 * units,
             memory=[sizing.bundle_memory],
             peak_disk_bytes=own_bytes,
@@ -75,8 +74,15 @@ class Neighbor2Seq(GraphStage):
         assert self.bundle_path is not None
         bundle = BundleWriter(self.bundle_path, build, views[-1].sizing.bundle_memory)
         is_published, hops = bundle.is_published(), None
-        if not is_published and (donor := self._donor(inputs)):
-            hops = yield from adopt_hops(bundle, donor, self.settings.hops)
+        if build.is_replica:  # It follows what the driver has chosen.
+            is_adopted = bundle.staged(DONORS_MASS).exists()
+            hops = adopted_mass(bundle, self.settings.hops) if is_adopted else None
+        elif not is_published:
+            bundle.staged(DONORS_MASS).unlink(missing_ok=True)
+            adoptions = (
+                adopt_hops(bundle, each, self.settings.hops) for each in self._donors(inputs)
+            )
+            hops = next(filter(None, adoptions), None)
         if hops is not None:
             build.free(build.scratch_arrays)
         elif not is_published or build.record.arrays:  # Or some of its chunks are to be repaired.
@@ -155,6 +161,6 @@ class Neighbor2Seq(GraphStage):
         settings = self.identity_settings() | {"neighbor2seq.hops": None}
         return fingerprint([self.format_version, settings, [read[name] for name in names]])
 
-    def _donor(self, inputs: Inputs) -> Bundle | None:
+    def _donors(self, inputs: Inputs) -> Iterator[Donor]:
         bundles = self.context.dataset.folder.bundles
-        return find_donor(bundles, self._hops_fingerprint(inputs), self.settings.hops)
+        return find_donors(bundles, self._hops_fingerprint(inputs), self.settings.hops)
