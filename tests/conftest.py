@@ -9,6 +9,9 @@ from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph
 from tests.support.tables import Tables
 
+# The tests run side by side, and small models gain nothing from more threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # Importing ogb would otherwise start a thread that looks up its version online.
 sys.modules["outdated"] = None
 

@@ -53,7 +53,8 @@ def _attempt(request: Request, reports: dict[str, StageReport]) -> dict[str, Any
     with _workers(request) as (budget, executor_for):
         job = Job(request, budget)
         if name := job.dataset.download_name:
-            plan_job(job, job.survey()[1])  # A budget that is too small is refused before the wait.
+            # A budget or a disk that is too small is refused before the long wait.
+            check_disk(job, plan_job(job, job.survey()[1]))
             download(name, request.root)
             job = Job(request, budget)
         if job.dataset.source is None:

@@ -26,7 +26,7 @@ class Runs:
     def joined(self) -> Iterator[None]:
         with ExitStack() as self._presence:
             with self.records_locked():
-                self._presence.enter_context(locks.holding(self._own, "this run"))
+                self._presence.enter_context(locks.holding(self._own, "this run", wait=True))
             yield
 
     @contextmanager
