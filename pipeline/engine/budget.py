@@ -20,6 +20,9 @@ class Memory:
 
     shared_bytes: int = 0
     task_bytes: int = 0
+    # A few of its tasks may hold more than the others.
+    large_tasks: int = 0
+    large_task_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,10 @@ class Budget:
     baseline_bytes: int = BASELINE_BYTES
 
     def peak_bytes(self, memory: Memory, workers: int) -> int:
-        return (
-            self.baseline_bytes + memory.shared_bytes + workers * (memory.task_bytes + THREAD_BYTES)
-        )
+        extra_bytes = max(memory.large_task_bytes - memory.task_bytes, 0)
+        own_bytes = workers * (memory.task_bytes + THREAD_BYTES)
+        own_bytes += min(workers, memory.large_tasks) * extra_bytes
+        return self.baseline_bytes + memory.shared_bytes + own_bytes
 
     def allows(self, memory: Memory, workers: int) -> bool:
         return self.peak_bytes(memory, workers) <= self.memory_bytes

@@ -62,9 +62,9 @@ class UndirectedStage(GraphStage):
         return inputs[self._csr_name]
 
     def expected_size(self) -> GraphSize:
-        """Before the CSR exists: every edge distinct, and no hub of over a quarter of a block."""
+        """Before the CSR exists: every edge distinct, and no hub of over a 16th of a block."""
         geometry = self.geometry(self.context.shape)
-        max_degree = min(geometry.shape.nodes, geometry.csr_block_entries // 4)
+        max_degree = min(geometry.shape.nodes, geometry.csr_block_entries // 16)
         return GraphSize(geometry, 2 * geometry.shape.edges, max_degree)
 
     def size(self, inputs: Inputs) -> GraphSize:

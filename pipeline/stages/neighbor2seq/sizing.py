@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from pipeline.engine.arrays import ceil_div
 from pipeline.engine.budget import Budget, Memory
+from pipeline.engine.bundles import BLOCKS_PER_UNIT
 from pipeline.kernels.hops import padded_width
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 
 # A task's lists of rows and nodes, their degrees, offsets and scales.
 BOOKKEEPING_BYTES_PER_ROW = 80
+SEGMENTS_PER_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Sizing:
     @property
     def segment_rows(self) -> int:
         """The bundle is put together so many rows at a time: few enough to stay in cache."""
-        return max(self.geometry.features.block_rows // 16, 1)
+        return max(self.geometry.features.block_rows // SEGMENTS_PER_BLOCK, 1)
 
     @property
     def reach_memory(self) -> Memory:
@@ -39,10 +41,17 @@ class Sizing:
 
     @property
     def bundle_memory(self) -> Memory:
-        rows_bytes = self.geometry.joined_features_bytes
+        geometry = self.geometry
         mass_bytes = self.block_rows * (8 * self.settings.hops + BOOKKEEPING_BYTES_PER_ROW)
-        task_bytes = max(rows_bytes, mass_bytes, 2 * self.geometry.chunk_bytes)
-        return Memory(shared_bytes=2 * self.geometry.shape.nodes, task_bytes=task_bytes)
+        segment_bytes = geometry.joined_features_bytes // SEGMENTS_PER_BLOCK
+        # The units of hop 0 take whole blocks. In inductive mode it has up to twice as many.
+        units = ceil_div(2 * geometry.features.blocks, BLOCKS_PER_UNIT)
+        return Memory(
+            shared_bytes=2 * geometry.shape.nodes,
+            task_bytes=max(segment_bytes, mass_bytes, 2 * geometry.chunk_bytes),
+            large_tasks=units * (1 + (self.settings.dtype == "float16")),
+            large_task_bytes=geometry.joined_features_bytes,
+        )
 
     def lanes_per_slab(self, budget: Budget) -> int:
         """As few slabs as leave room for every worker that fits, and those of even width."""

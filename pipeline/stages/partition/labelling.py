@@ -24,10 +24,10 @@ Scan = Callable[[Indices, Indices, int, Indices, Indices], tuple[Indices, Result
 
 
 def pass_memory(size: GraphSize) -> Memory:
-    """Labels and sizes; then a block with its table of counts, or a merge's three more arrays."""
+    """Labels and sizes; then a block with its table of counts, or a merge's four arrays more."""
     node_bytes = size.nodes * size.geometry.index_bytes
     block_bytes = size.block_bytes + 64 * size.max_degree
-    return Memory(shared_bytes=7 * node_bytes, task_bytes=block_bytes)
+    return Memory(shared_bytes=6 * node_bytes, task_bytes=block_bytes)
 
 
 def count_labels(labels: Indices, most: int) -> Indices:
