@@ -24,6 +24,10 @@ class Memory:
     large_tasks: int = 0
     large_task_bytes: int = 0
 
+    @property
+    def most_task_bytes(self) -> int:
+        return max(self.task_bytes, self.large_task_bytes)
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -32,9 +36,8 @@ class Budget:
     baseline_bytes: int = BASELINE_BYTES
 
     def peak_bytes(self, memory: Memory, workers: int) -> int:
-        extra_bytes = max(memory.large_task_bytes - memory.task_bytes, 0)
         own_bytes = workers * (memory.task_bytes + THREAD_BYTES)
-        own_bytes += min(workers, memory.large_tasks) * extra_bytes
+        own_bytes += min(workers, memory.large_tasks) * (memory.most_task_bytes - memory.task_bytes)
         return self.baseline_bytes + memory.shared_bytes + own_bytes
 
     def allows(self, memory: Memory, workers: int) -> bool:

@@ -51,7 +51,7 @@ class Ingest(GraphStage):
         writing = estimate_writing(geometry, self.settings, None)
         memory = Memory(
             writing.memory[0].shared_bytes + index_bytes(shape.nodes),
-            writing.memory[0].task_bytes + text_task_bytes(source.roles, geometry.chunk_bytes),
+            writing.memory[0].most_task_bytes + text_task_bytes(source.roles, geometry.chunk_bytes),
         )
         roles = source.roles
         joined = [columns for columns in roles.node_tables[1:] if columns.id is not None]

@@ -76,7 +76,7 @@ class TrainingIngest(GraphStage):
         selecting = _selecting_memory(geometry)
         memory = Memory(
             writing.memory[0].shared_bytes + selecting.shared_bytes,
-            2 * writing.memory[0].task_bytes + selecting.task_bytes,
+            2 * writing.memory[0].most_task_bytes + selecting.task_bytes,
         )
         return replace(writing, units=writing.units + geometry.edges.blocks, memory=[memory])
 

@@ -80,15 +80,16 @@ def writing_memory(geometry: Geometry, settings: IngestSettings, graph: RawGraph
     nodes, is_filled = geometry.shape.nodes, settings.missing_features != "error"
     is_joined = settings.edge_counts or graph is None or len(graph.features) > 1
     copied_bytes = 4 // geometry.features.lanes + 1 + 4 * is_joined + 20 * is_filled
-    task_bytes = max(
-        block_bytes(geometry.edges, [graph.edges] if graph else [], geometry.index_bytes),
-        block_bytes(geometry.features, graph.features if graph else [], copied_bytes)
-        + nodes * is_filled,
-        block_bytes(geometry.labels, [graph.labels] if graph and graph.labels else [], 14),
-        split_bytes(graph, nodes),
-    )
+    feature_bytes = block_bytes(geometry.features, graph.features if graph else [], copied_bytes)
     return Memory(
-        (graph.held_bytes if graph else 0) + 16 * nodes * settings.edge_counts, task_bytes
+        shared_bytes=(graph.held_bytes if graph else 0) + 16 * nodes * settings.edge_counts,
+        task_bytes=max(
+            block_bytes(geometry.edges, [graph.edges] if graph else [], geometry.index_bytes),
+            block_bytes(geometry.labels, [graph.labels] if graph and graph.labels else [], 14),
+            split_bytes(graph, nodes),
+        ),
+        large_tasks=geometry.features.blocks,
+        large_task_bytes=feature_bytes + nodes * is_filled,
     )
 
 
