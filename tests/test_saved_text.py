@@ -236,6 +236,7 @@ def test_cells_that_are_no_numbers(refused, toy, cells, message):
         ({"dataset_yaml": "edges: {header: maybe}"}, "edges.header is not valid"),
         ({"dataset_yaml": "nodes: people.csv"}, "people.csv is missing"),
         ({"dataset_yaml": "settings: {hops: 2}"}, "Did you mean neighbor2seq.hops?"),
+        ({"dataset_yaml": "nodes:"}, "nodes.files is not valid"),
         ({"dataset_yaml": "edges: ["}, "cannot be read as YAML"),
     ],
 )

@@ -40,6 +40,14 @@ class TableSpec(Settings):
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
 
+    @field_validator("files")
+    @classmethod
+    def _named(cls, files: list[str] | dict[str, list[str]]) -> object:
+        for names in files.values() if isinstance(files, dict) else [files]:
+            if not names or not all(name.strip("/") for name in names):
+                raise ValueError("it must name a file")
+        return files
+
     @field_validator("separator")
     @classmethod
     def _one_byte(cls, separator: str) -> str:
