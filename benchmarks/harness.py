@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from pipeline.engine.limits import core_limit
+from hopmill.limits import core_limit
 
 PRODUCTS = "synthetic:products,features=128"
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.harness import scratch
+from hopmill.limits import core_limit
 from pipeline.engine.direct import read_at, write_at
-from pipeline.engine.limits import core_limit
 
 SIZE_BYTES = 2**31
 

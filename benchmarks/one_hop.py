@@ -12,8 +12,8 @@ import torch
 from scipy import sparse
 
 from benchmarks.harness import PRODUCTS, Command, conclude, scratch
+from hopmill.limits import core_limit
 from pipeline.engine.builds import Build
-from pipeline.engine.limits import core_limit
 from pipeline.kernels.hops import LINE_COLUMNS, aligned_zeros, propagate
 from pipeline.sources.synthetic import SyntheticSource
 from pipeline.stages.stored_csr import StoredCsr

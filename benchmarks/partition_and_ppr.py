@@ -58,7 +58,7 @@ def compare_ppr(bundle: Path) -> dict[str, bool]:
     from scipy import sparse
     from torch_geometric.utils import ppr as pyg
 
-    from pipeline.engine.limits import core_limit
+    from hopmill.limits import core_limit
     from pipeline.kernels.ppr import table_bits
     from pipeline.stages.coarsen import CoarseNodes
     from pipeline.stages.ppr import PprSettings, PushGraph

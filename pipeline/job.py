@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hopmill import limits
 from hopmill.layout import DatasetFolder, check_name
 from hopmill.progress import say
 from hopmill.settings import check_known
 from hopmill.sizes import format_bytes
 from pipeline.config import load_config
 from pipeline.dataset import Dataset
-from pipeline.engine import limits
 from pipeline.engine.budget import BASELINE_BYTES, DEFAULT_SHARE, Budget
 from pipeline.engine.records import fingerprint
 from pipeline.engine.runs import Runs

@@ -8,8 +8,8 @@ from pathlib import Path
 import xxhash
 from pydantic import BaseModel
 
+from hopmill.limits import core_limit
 from hopmill.progress import progress, say
-from pipeline.engine.limits import core_limit
 from pipeline.engine.records import read_record, write_record
 from pipeline.sources.archives import signature
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from pydantic import ByteSize, TypeAdapter
 
-from pipeline.engine import limits
+from hopmill import limits
 from tests.support.commands import assignments
 from tests.support.graphs import random_graph
 
