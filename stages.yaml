@@ -28,6 +28,8 @@ stages:
       operator: walk            # or symmetric, or mean
       self_loops: true
       rows: split               # the train, valid and test nodes; or all
+      label_hops: 0             # also take the training labels through so many hops
+      label_folds: 5            # a training node gets the labels of the folds that it is not in
       dtype: float32            # or float16, which halves the bundle
 
   partition:

@@ -26,7 +26,7 @@ def main() -> None:
         full, half = (sum(f.size_bytes for f in each.manifest.files.values()) for each in bundles)
         rows, worst = np.arange(len(bundles[0].array("split"))), 0.0
         for hop in range(HOPS + 1):
-            exact, rounded = (bundle.hop_reader(hop)(rows) for bundle in bundles)
+            exact, rounded = (bundle.hop_reader(f"hop_{hop}")(rows) for bundle in bundles)
             worst = max(worst, (abs(rounded - exact).max(axis=1) / abs(exact).max(axis=1)).max())
     print(
         f"largest value {abs(exact).max():.1e}; test accuracy {scores[0]:.4f} and {scores[1]:.4f}"

@@ -91,7 +91,7 @@ def test_float16_halves_the_bundle_and_keeps_every_columns_precision(hopmill, gr
     full, half = Bundle(hopmill.bundle()), Bundle(hopmill.bundle(variant="half"))
     for hop in range(1, 7):
         assert 2 * half.array(f"hop_{hop}").nbytes == full.array(f"hop_{hop}").nbytes
-        found = half.hop_reader(hop)(np.arange(120))
+        found = half.hop_reader(f"hop_{hop}")(np.arange(120))
         np.testing.assert_allclose(found, full.array(f"hop_{hop}"), rtol=2**-11)
     assert hopmill.problems() == {}
     scores = [
@@ -105,7 +105,7 @@ def test_an_outlier_does_not_cost_its_column_its_precision(hopmill, graph, toy):
     graph.features[:, 0] *= 1e-3
     graph.features[0, 0] = 1e12
     hopmill.run(graph.write_binary(toy), settings=HALF | {"neighbor2seq.rows": "all"})
-    found = Bundle(hopmill.bundle()).hop_reader(0)(np.arange(120))
+    found = Bundle(hopmill.bundle()).hop_reader("hop_0")(np.arange(120))
     np.testing.assert_allclose(found[:, 0], graph.features[:, 0], rtol=2**-11)
 
 

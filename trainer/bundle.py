@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ MANIFEST_NAME = "manifest.json"
 IDS_NAME = "ids.parquet"
 TRAINING_PREFIX = "train_"  # Of an inductive subgraphs bundle's second set of files.
 NO_LABEL = -1
+NO_FOLD = -1  # Of a row whose label hops hold every training label.
 FLOAT32_MAX = np.finfo(np.float32).max
 
 Task = Literal["binary", "multiclass", "multilabel"]
@@ -59,6 +60,7 @@ class Manifest(BaseModel):
     settings: dict[str, Any]
     files: dict[str, FileRecord]
     hops_fingerprint: str | None = None  # Bundles that share it have the same hop_l files.
+    known_dataset: str | None = None  # Such as ogbn-products, whatever its folder is named.
 
     def sealed(self) -> str:
         """As JSON, with a checksum of the rest."""
@@ -80,6 +82,18 @@ class BundleError(InputError):
 
 class NewerBundleError(InputError):
     pass
+
+
+class Mapped(NamedTuple):
+    values: NDArray[Any]
+    memory: mmap.mmap  # The whole file, with its header.
+
+    def read_ahead(self, start_row: int, stop_row: int) -> None:
+        """Have the system fetch these rows in one request, without waiting for it."""
+        header_bytes, row_bytes = len(self.memory) - self.values.nbytes, self.values.strides[0]
+        start, stop = (header_bytes + row * row_bytes for row in (start_row, stop_row))
+        start -= start % mmap.PAGESIZE
+        self.memory.madvise(mmap.MADV_WILLNEED, start, stop - start)
 
 
 class _OpenFiles(dict[str, BinaryIO]):
@@ -124,19 +138,22 @@ class Bundle:
 
     def array(self, name: str) -> NDArray[Any]:
         """Map `<name>.npy`, read-only."""
-        if name in self._replaced:
-            return self._replaced[name]
+        return self._replaced[name] if name in self._replaced else self.mapped(name).values
+
+    def mapped(self, name: str) -> Mapped:
         record = self.manifest.files[file := f"{self._prefix}{name}.npy"]
         mapped = mmap.mmap(self._files[file].fileno(), 0, access=mmap.ACCESS_READ)
         header_bytes = record.size_bytes - math.prod(record.shape) * np.dtype(record.dtype).itemsize
-        return np.frombuffer(mapped, record.dtype, offset=header_bytes).reshape(record.shape)
+        values = np.frombuffer(mapped, record.dtype, offset=header_bytes).reshape(record.shape)
+        return Mapped(values, mapped)
 
-    def hop_reader(self, hop: int) -> Callable[[NDArray[np.int64]], NDArray[np.float32]]:
-        """A function from rows to their values in this hop, however those are stored."""
-        values = self.array(f"hop_{hop}")
+    def hop_reader(self, name: str) -> Callable[[NDArray[np.int64]], NDArray[np.float32]]:
+        """A function from rows to their values in a hop's file, however those are stored."""
+        values = self.array(name)
         if values.dtype == np.float32:
             return lambda rows: values[rows]
-        by_row, by_column = self.array(f"hop_{hop}_exponent"), self.array("column_exponent")
+        by_row = self.array(f"{name}_exponent")
+        by_column = self.array("column_exponent") if name.startswith("hop") else 0
 
         def read(rows: NDArray[np.int64]) -> NDArray[np.float32]:
             # Rounding up can take a value that was at float32's very limit past it.

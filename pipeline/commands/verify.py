@@ -190,7 +190,11 @@ class _Verifier:
             graphs.append((own, own_csr, rows, rows))
         for stored, graph, rows, nodes in graphs:
             features = ingested_features(self._dataset, stored)
-            for name, row in hops.wrong_hops(bundle, rows, nodes, StoredCsr.of(graph), features):
+            edges = StoredCsr.of(graph)
+            found = [*hops.wrong_hops(bundle, rows, nodes, edges, features)]
+            if bundle.manifest.settings["neighbor2seq.label_hops"]:
+                found += hops.wrong_label_hops(bundle, rows, nodes, edges, stored is not ingest)
+            for name, row in found:
                 wrong.setdefault(name, []).append(row)
 
     def _finished(self, stage: str) -> Iterator[Build]:

@@ -1,6 +1,7 @@
 """Random numbers as pure functions of a key and a counter, so that no order of work matters."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.kernels import kernel
 
@@ -22,3 +23,11 @@ def stream_key(seed: int, stream: int) -> np.uint64:
 @kernel
 def uniform_of(key: np.uint64, counter: int) -> float:
     return float(hash_of(key, counter) >> np.uint64(11)) * 2.0**-53
+
+
+@kernel
+def fill_folds(count: int, folds: NDArray[np.int8]) -> None:
+    """Give each place one of `count` folds, at random, and the same one on every machine."""
+    key = stream_key(0, 0)
+    for place in range(len(folds)):
+        folds[place] = int(uniform_of(key, place) * count)

@@ -146,7 +146,8 @@ class Ppr(UndirectedStage):
             yield bundle.write({}, ids)
             for view in views:
                 yield from self._write_graph(build, bundle, *view)
-            task, settings = describe_task(ingest, trained_on), self.bundle_settings(build, inputs)
+            task = describe_task(self.context.dataset, ingest, trained_on)
+            settings = self.bundle_settings(build, inputs)
             bundle.publish(kind=self.bundle_kind, settings=settings, **task)
         facts = {
             "targets": targets.total,

@@ -5,6 +5,7 @@ their hops. So memory holds three numbers a node, however many columns there are
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from numpy.typing import NDArray
 from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.sources.base import Table
 from pipeline.stages.stored_csr import StoredCsr
-from trainer.bundle import Bundle
+from trainer.bundle import NO_FOLD, Bundle, Split
 
 PIECE_ENTRIES = 1 << 20
 SAMPLED_EDGE_RUNS, EDGES_PER_RUN = 8, 125
 # Times the sum of the terms' sizes. A hop in float32 loses a few roundings.
 TOLERANCE_PER_HOP, FLOAT16_TOLERANCE = 2e-6, 1e-3
+TINY = 1e-37  # Float32 flushes what is smaller.
 BYTES_PER_NODE = 2 * 3 * 8 + 8 + 3
 
 MIXTURE, SIZE, MASS = range(3)
@@ -33,26 +35,82 @@ def wrong_hops(
     features: StoredArray,
 ) -> Iterator[tuple[str, int]]:
     """The file and the row of each mismatch. `nodes` are the rows' nodes in this graph."""
-    settings = bundle.manifest.settings
-    hops = settings["neighbor2seq.hops"]
+    settings, weights = bundle.manifest.settings, _mixture(features)
+    hops = _exact_hops(_first_vectors(features, weights), csr, nodes, settings, "hops")
+    for hop, exact in enumerate(hops):
+        yield from _mismatches(bundle, f"hop_{hop}", hop, rows, weights, exact)
+        mass_error = abs(bundle.array("hop_mass")[rows, hop] - exact[MASS])
+        excess = mass_error - TOLERANCE_PER_HOP * (hop + 1) * exact[MASS]
+        yield from (("hop_mass.npy", int(row)) for row in rows[~(excess <= TINY)])
+
+
+def wrong_label_hops(
+    bundle: Bundle,
+    rows: NDArray[np.int64],
+    nodes: NDArray[np.int64],
+    csr: StoredCsr,
+    is_training_graph: bool,
+) -> Iterator[tuple[str, int]]:
+    """As `wrong_hops`, for the rows of two folds at most: each takes its own passes."""
+    settings, folds = bundle.manifest.settings, bundle.array("label_fold")
+    weights = np.random.default_rng(0).uniform(1, 2, len(bundle.manifest.classes) + 1)
+    count, labels = settings["neighbor2seq.label_folds"], bundle.array("labels")
+    training = bundle.labelled_rows(Split.TRAIN)
+    for fold in {folds[rows].min(), folds[rows].max()} if len(rows) else ():
+        known, own = training[folds[training] != fold], folds[rows] == fold
+        if labels.ndim == 1:
+            mixed = weights[labels[known]]
+        else:
+            mixed = sum(weight * labels[known, c] for c, weight in enumerate(weights[:-1]))
+        sources = known if is_training_graph else bundle.array("node_index")[known]
+        scale = 1 if fold == NO_FOLD else count / (count - 1)
+        hops = _exact_hops(
+            _sparse_vectors(csr, sources, scale * (mixed + weights[-1])),
+            csr,
+            nodes[own],
+            settings,
+            "label_hops",
+        )
+        for hop, exact in islice(enumerate(hops), 1, None):
+            yield from _mismatches(bundle, f"label_hop_{hop}", hop, rows[own], weights, exact)
+
+
+def _sparse_vectors(csr: StoredCsr, nodes: NDArray[np.int64], values: NDArray[Any]) -> Vectors:
+    vectors = np.zeros((SIZE + 1, csr.row_starts[-1]))
+    vectors[:, nodes] = values
+    return vectors
+
+
+def _exact_hops(
+    vectors: Vectors,
+    csr: StoredCsr,
+    nodes: NDArray[np.int64],
+    settings: Mapping[str, Any],
+    key: str,
+) -> Iterator[Vectors]:
+    """The nodes' entries, in hop 0 and in as many more as that setting says."""
+    hops = settings[f"neighbor2seq.{key}"]
     needed_until = _last_hop_needed(csr, nodes, hops)
     degrees = np.concatenate([csr.degrees(block) for block in csr.blocks], dtype=np.float64)
-    weights = _mixture(features)
-    vectors = _first_vectors(features, weights)
     for hop in range(hops + 1):
         if hop:
             vectors = _step(csr, vectors, degrees, needed_until >= hop, settings)
-        exact, stored = vectors[:, nodes], bundle.hop_reader(hop)(rows).astype(np.float64)
-        tolerance = TOLERANCE_PER_HOP * (hop + 1)
-        rounding = FLOAT16_TOLERANCE * (settings["neighbor2seq.dtype"] == "float16")
-        errors = {
-            f"hop_{hop}.npy": abs(stored @ weights - exact[MIXTURE])
-            - (tolerance + rounding) * exact[SIZE],
-            "hop_mass.npy": abs(bundle.array("hop_mass")[rows, hop] - exact[MASS])
-            - tolerance * exact[MASS],
-        }
-        for name, excess in errors.items():
-            yield from ((name, int(row)) for row in rows[~(excess <= 1e-37)])
+        yield vectors[:, nodes]
+
+
+def _mismatches(
+    bundle: Bundle,
+    name: str,
+    hop: int,
+    rows: NDArray[np.int64],
+    weights: NDArray[np.float64],
+    exact: Vectors,
+) -> Iterator[tuple[str, int]]:
+    is_half = bundle.manifest.settings["neighbor2seq.dtype"] == "float16"
+    tolerance = TOLERANCE_PER_HOP * (hop + 1) + FLOAT16_TOLERANCE * is_half
+    stored = bundle.hop_reader(name)(rows).astype(np.float64)
+    excess = abs(stored @ weights - exact[MIXTURE]) - tolerance * exact[SIZE]
+    return ((f"{name}.npy", int(row)) for row in rows[~(excess <= TINY)])
 
 
 def absent_edges(edges: Table, count: int, csr: StoredCsr, direction: str) -> Iterator[str]:

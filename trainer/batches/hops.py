@@ -13,7 +13,7 @@ class HopBatches:
     """Inputs are the hops, (batch, hops + 1, features), and their mass, (batch, hops + 1)."""
 
     def __init__(self, bundle: Bundle, hops: int) -> None:
-        self._hops = [bundle.hop_reader(hop) for hop in range(hops + 1)]
+        self._hops = [bundle.hop_reader(f"hop_{hop}") for hop in range(hops + 1)]
         self._mass = bundle.array("hop_mass")
 
     def __call__(

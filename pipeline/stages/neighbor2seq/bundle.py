@@ -11,7 +11,8 @@ from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.engine.builds import Build
 from pipeline.engine.bundles import BundleArray
 from pipeline.stages.neighbor2seq.half import as_half, column_exponents
-from pipeline.stages.neighbor2seq.propagation import feature_lanes, mass_lane
+from pipeline.stages.neighbor2seq.labels import LabelHops
+from pipeline.stages.neighbor2seq.propagation import column_lanes, mass_lane
 from pipeline.stages.neighbor2seq.view import View
 
 
@@ -35,13 +36,22 @@ def hop_arrays(build: Build, views: Sequence[View]) -> dict[str, BundleArray]:
     return arrays
 
 
+def label_arrays(parts: Sequence[LabelHops]) -> dict[str, BundleArray]:
+    arrays = _stacked([part.arrays() for part in parts])
+    if (settings := parts[0].sizing.settings).dtype == "float16":
+        for name in (f"label_hop_{hop}" for hop in range(1, settings.label_hops + 1)):
+            unscaled = np.zeros(arrays[name].row_shape, np.int16)
+            arrays[name], arrays[f"{name}_exponent"] = as_half(arrays[name], unscaled)
+    return arrays
+
+
 def _stacked(parts: Sequence[dict[str, BundleArray]]) -> dict[str, BundleArray]:
     return {name: BundleArray.stacked([part[name] for part in parts]) for name in parts[0]}
 
 
 def _hop_arrays(build: Build, view: View) -> dict[str, BundleArray]:
     features, targets, hops = view.features, view.targets, view.sizing.settings.hops
-    columns, lanes = features.layout.columns or 1, feature_lanes(view)
+    columns, lanes = features.layout.columns or 1, column_lanes(view)
     block_rows = targets.count(view.csr.row_starts)
 
     def later_hop(arrays: list[StoredArray], block: int) -> Iterator[NDArray[Any]]:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.engine.arrays import ArrayLayout, ChunkRecord, ceil_div
+from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray, ceil_div
 from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.direct import ALIGNMENT
@@ -29,6 +29,7 @@ from pipeline.stages.neighbor2seq.view import View
 ALIGNED_ROWS = ALIGNMENT // LINE_BYTES
 
 Slab = NDArray[np.float32]
+Loads = tuple[Sequence[Callable[[], None]], list[StoredArray]]  # What fills a slab, and from what.
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,16 @@ def mass_lane(view: View) -> Lane:
     return Lane(None, 1, view.prefix)
 
 
-def feature_lanes(view: View) -> list[Lane]:
-    layout = view.features.layout
+def column_lanes(view: View) -> list[Lane]:
+    layout = view.sizing.geometry.features
     return [Lane(index, layout.row_shape[0], view.prefix) for index in range(layout.lanes)]
 
 
 class Propagation:
+    has_mass = True
+    subject = "columns"
+    setting = "neighbor2seq.hops"
+
     def __init__(self, build: Build, view: View, depths: Depths) -> None:
         self._build, self._view, self._csr, self._features = build, view, view.csr, view.features
         self._depths, self._sizing, self._settings = depths, view.sizing, view.sizing.settings
@@ -66,8 +71,8 @@ class Propagation:
         self._node_scale = np.empty(0, np.float32)
 
     def phases(self, budget: Budget) -> Generator[Phase, None, None]:
-        lanes, mass = feature_lanes(self._view), mass_lane(self._view)
-        self._declare([mass, *lanes])
+        lanes, mass = column_lanes(self._view), [mass_lane(self._view)] * self.has_mass
+        self._declare([*mass, *lanes])
         if self._settings.operator == "symmetric":
             self._node_scale = np.empty(len(self._depths), np.float32)
             for block in self._csr.blocks:
@@ -77,10 +82,11 @@ class Propagation:
         memory = self._sizing.hop_memory(per_slab)
         buffer = aligned_zeros(len(self._depths) * padded_width(per_slab * lanes[0].columns))
         # The mass is quick, and under `walk` the likeliest to overflow.
-        slabs = {"the mass": [mass]}
+        slabs = {"the mass": mass}
         for first in range(0, len(lanes), per_slab):
             last = min((first + per_slab) * lanes[0].columns, self._sizing.geometry.shape.features)
-            slabs[f"columns {first * lanes[0].columns}-{last - 1}"] = lanes[first:][:per_slab]
+            title = f"{self.subject} {first * lanes[0].columns}-{last - 1}"
+            slabs[title] = lanes[first:][:per_slab]
         for title, slab_lanes in slabs.items():
             for hop in self._hops:
                 # A run under another budget may have left these lanes at different hops.
@@ -113,19 +119,20 @@ class Propagation:
             run = partial(self._run_block, hop, block, lanes, units, slab, space)
             tasks.append(Task(list(units.values()), run))
 
-        loads: list[Callable[[], None]]
-        space = Workspace()
-        if hop == 1:
-            blocks = range(self._features.layout.blocks)
-            loads = [partial(self._load_features, block, lanes, slab, space) for block in blocks]
-            reads = [self._features]
-        else:
-            loads = [
-                partial(self._load_hop, hop - 1, b, lanes, slab, space) for b in self._csr.blocks
-            ]
-            names = [name for lane in lanes for name in self._arrays(lane, hop - 1)]
-            reads = [self._build.array(name) for name in names]
+        loads, reads = (
+            self._first_loads(lanes, slab) if hop == 1 else self._loads(hop - 1, lanes, slab)
+        )
         return Phase(title, tasks, memory, reads, loads)
+
+    def _first_loads(self, lanes: Sequence[Lane], slab: Slab) -> Loads:
+        blocks, space = range(self._features.layout.blocks), Workspace()
+        loads = [partial(self._load_features, block, lanes, slab, space) for block in blocks]
+        return loads, [self._features]
+
+    def _loads(self, hop: int, lanes: Sequence[Lane], slab: Slab) -> Loads:
+        blocks, space = self._csr.blocks, Workspace()
+        loads = [partial(self._load_hop, hop, block, lanes, slab, space) for block in blocks]
+        return loads, [self._build.array(n) for lane in lanes for n in self._arrays(lane, hop)]
 
     def _arrays(self, lane: Lane, hop: int) -> list[str]:
         return [lane.targets(hop), lane.others(hop)][: 1 if hop == self._settings.hops else 2]
@@ -183,12 +190,15 @@ class Propagation:
                 out[0, : len(rows), 0] = (degrees + self._settings.self_loops) * self._scale(
                     degrees
                 )
-            offsets = [*range(0, len(rows), self._sizing.segment_rows), len(rows)]
+            offsets = self._segment_offsets(block, rows)
             for lane, values in zip(lanes, out, strict=True):
                 if lane in units:
                     array = self._build.array(self._arrays(lane, hop)[which])
                     chunks[lane] |= array.write(block, values[: len(rows)], offsets=offsets)
         return [Receipt(unit=unit, chunks=chunks[lane]) for lane, unit in units.items()]
+
+    def _segment_offsets(self, block: int, rows: NDArray[np.int64]) -> list[int]:
+        return [*range(0, len(rows), self._sizing.segment_rows), len(rows)]
 
     def _multiply(
         self,
@@ -213,7 +223,7 @@ class Propagation:
         if not propagate(indptr, indices, nodes, self_loops, self._scale(degrees), slab, out):
             node = nodes[np.isfinite(out[:, : len(rows)]).all(axis=(0, 2)).argmin()]
             advice = (
-                f"Counts of walks grow with every hop: use --set neighbor2seq.hops={hop - 1}, or "
+                f"Counts of walks grow with every hop: use --set {self.setting}={hop - 1}, or "
                 "--set neighbor2seq.operator=symmetric or mean, which stay in range."
                 if self._settings.operator == "walk"
                 else "Scale the features down."

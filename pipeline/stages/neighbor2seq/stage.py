@@ -4,17 +4,26 @@ from typing import Any
 
 import numpy as np
 
+from hopmill.errors import InputError
+from pipeline.catalog import KNOWN_DATASETS
 from pipeline.engine.builds import Build, Outcome
 from pipeline.engine.bundles import BundleArray, BundleWriter, Donor
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Estimate, Inputs, Phase, Phases
 from pipeline.sources.base import GraphShape
+from pipeline.sources.synthetic import SyntheticSource
 from pipeline.stages.base import GraphStage, training_inputs
 from pipeline.stages.csr import effective_settings, most_entries
 from pipeline.stages.ingest.in_place import ingested_features
 from pipeline.stages.ingest.writing import ingested_shape
-from pipeline.stages.neighbor2seq.bundle import hop_arrays, row_arrays
-from pipeline.stages.neighbor2seq.estimate import count_units, estimate_hops
+from pipeline.stages.neighbor2seq.bundle import hop_arrays, label_arrays, row_arrays
+from pipeline.stages.neighbor2seq.estimate import (
+    count_label_units,
+    count_units,
+    estimate_hops,
+    with_label_hops,
+)
+from pipeline.stages.neighbor2seq.labels import ARRAY_MARK, LabelHops
 from pipeline.stages.neighbor2seq.propagation import Propagation
 from pipeline.stages.neighbor2seq.reach import find_depths
 from pipeline.stages.neighbor2seq.reuse import DONORS_MASS, adopt_hops, adopted_mass, find_donors
@@ -25,6 +34,7 @@ from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.targets import Targets, describe_task, id_table, target_fingerprints
 
 CHECKED_BYTES_PER_SECOND = 1e9
+GUESSED_CLASSES = 15  # For a plan, until ingest has counted them.
 
 
 class Neighbor2Seq(GraphStage):
@@ -43,9 +53,28 @@ class Neighbor2Seq(GraphStage):
         }
 
     def estimate(self, done: Inputs) -> Estimate:
-        sizing, keep_bytes = self._sizing(self.context.shape), self.store_settings.keep_bytes
+        sizing = self._sizing(self.context.shape)
         entries = most_entries(sizing.geometry, effective_settings(self.context))
-        estimate = estimate_hops(sizing, entries, self.context.budget, keep_bytes)
+        features = self._estimate_features(sizing, entries, done)
+        if not self.settings.label_hops:
+            return features
+        labels = sizing.of_labels(self._expected_classes(done))
+        return with_label_hops(features, labels, entries, self.context.budget)
+
+    def _expected_classes(self, done: Inputs) -> int:
+        dataset = self.context.dataset
+        if "ingest" in done:
+            return len(done["ingest"].outcome.facts["classes"])
+        if isinstance(dataset.source, SyntheticSource):
+            return dataset.source.spec.classes
+        if dataset.settings_name in KNOWN_DATASETS:
+            return KNOWN_DATASETS[dataset.settings_name].counts.classes
+        return max(dataset.shape.label_columns, GUESSED_CLASSES)
+
+    def _estimate_features(self, sizing: Sizing, entries: int, done: Inputs) -> Estimate:
+        estimate = estimate_hops(
+            sizing, entries, self.context.budget, self.store_settings.keep_bytes
+        )
         if not ({"ingest", "csr"} <= done.keys() and any(self._donors(done))):
             return estimate
         shape = sizing.geometry.shape
@@ -69,7 +98,12 @@ class Neighbor2Seq(GraphStage):
         units = (
             count_units(view.sizing, len(view.csr.blocks), view.targets.total) for view in views
         )
-        build.expect_units(len(ids) + sum(units))
+        labels = self._label_hops(build, views)
+        label_units = (
+            count_label_units(part.sizing, len(view.csr.blocks), len(part.groups))
+            for part, view in zip(labels, views, strict=False)
+        )
+        build.expect_units(len(ids) + sum(units) + sum(label_units))
 
         assert self.bundle_path is not None
         bundle = BundleWriter(self.bundle_path, build, views[-1].sizing.bundle_memory)
@@ -83,21 +117,26 @@ class Neighbor2Seq(GraphStage):
                 adopt_hops(bundle, each, self.settings.hops) for each in self._donors(inputs)
             )
             hops = next(filter(None, adoptions), None)
+        feature_arrays = [name for name in build.scratch_arrays if ARRAY_MARK not in name]
         if hops is not None:
-            build.free(build.scratch_arrays)
-        elif not is_published or build.record.arrays:  # Or some of its chunks are to be repaired.
+            build.free(feature_arrays)
+        elif not is_published or feature_arrays:  # Or some of its chunks are to be repaired.
             hops = yield from self._compute(build, views)
+        for part in labels:
+            yield from part.phases(self.context.budget)
         if hops is not None and not is_published:
+            hops |= label_arrays(labels) if labels else {}
             yield bundle.write(row_arrays(views) | hops, ids)
             bundle.publish(
                 kind=self.bundle_kind,
                 settings=self.bundle_settings(build, inputs),
                 hops_fingerprint=self._hops_fingerprint(inputs),
-                **describe_task(ingest, trained_on=views[0].targets.ingest),
+                **describe_task(self.context.dataset, ingest, trained_on=views[0].targets.ingest),
             )
         facts = {
             "targets": sum(view.targets.total for view in views),
             "hops": self.settings.hops,
+            "label_hops": self.settings.label_hops,
             "operator": self.settings.operator,
         }
         return Outcome(outputs={"hops": build.fingerprint}, facts=facts)
@@ -106,8 +145,9 @@ class Neighbor2Seq(GraphStage):
         self.free_unless_small(build, (n for n in build.record.arrays if n.endswith("-targets")))
 
     def describe(self, facts: Mapping[str, Any]) -> str:
+        labels = f", and label hops 1 to {facts['label_hops']}," * bool(facts["label_hops"])
         return (
-            f"Hops 0 to {facts['hops']} of {facts['targets']:,} nodes, operator "
+            f"Hops 0 to {facts['hops']}{labels} of {facts['targets']:,} nodes, operator "
             f"{facts['operator']}, in {self.bundle_path}."
         )
 
@@ -118,6 +158,17 @@ class Neighbor2Seq(GraphStage):
             depths = yield from find_depths(build, view)
             yield from Propagation(build, view, depths).phases(self.context.budget)
         return hop_arrays(build, views)
+
+    def _label_hops(self, build: Build, views: Sequence[View]) -> list[LabelHops]:
+        if not self.settings.label_hops:
+            return []
+        facts = views[0].in_whole_graph.ingest.outcome.facts
+        if not (facts["classes"] and facts["train"]):
+            raise InputError(
+                "neighbor2seq.label_hops needs training nodes with labels, and this dataset has "
+                "none. Give them their labels, or leave the setting at 0."
+            )
+        return [LabelHops(build, view) for view in views]
 
     def _views(self, inputs: Inputs) -> list[View]:
         def view(prefix: str, builds: Inputs, own: Targets, in_whole_graph: Targets) -> View:
@@ -158,7 +209,8 @@ class Neighbor2Seq(GraphStage):
         read = self.input_fingerprints(inputs)
         has_split_rows = self.settings.rows == "split" or self.is_inductive
         names = ["the graph", "the features", *["the split"] * has_split_rows]
-        settings = self.identity_settings() | {"neighbor2seq.hops": None}
+        ignored = (f"{self.name}.{key}" for key in ("hops", "label_hops", "label_folds"))
+        settings = self.identity_settings() | dict.fromkeys(ignored)
         return fingerprint([self.format_version, settings, [read[name] for name in names]])
 
     def _donors(self, inputs: Inputs) -> Iterator[Donor]:
