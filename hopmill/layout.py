@@ -89,6 +89,10 @@ class DatasetFolder:
     def runs(self) -> Path:
         return self.path / "runs"
 
+    @property
+    def searches(self) -> Path:
+        return self.path / "searches"
+
     def bundle(self, kind: str, variant: str | None) -> Path:
         return self.bundles / bundle_name(kind, variant)
 

@@ -3,12 +3,14 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from hopmill.sizes import format_duration
 
 LOG_INTERVAL_S = 15.0
 BAR_DELAY_S = 0.3  # Work that ends sooner would only flicker.
+
+Track = Callable[[str, int, str], AbstractContextManager[Callable[[int], None]]]  # As `progress`.
 
 # Shared by all work, so that a long series of short pieces is not silent.
 _last_said = time.monotonic()
@@ -20,6 +22,12 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def describe_pace(done: int, total: int, noun: str, seconds: float) -> str:
+    rate = done / max(seconds, 1e-9)
+    left = format_duration((total - done) / rate) if rate else "unknown time"
+    return f"{done:,}/{total:,} {noun}, {rate:,.{int(rate < 100)}f}/s, {left} left"
+
+
 @contextmanager
 def progress(title: str, total: int, noun: str) -> Iterator[Callable[[int], None]]:
     """Yield a function that takes how many more of `total` are done."""
@@ -27,9 +35,7 @@ def progress(title: str, total: int, noun: str) -> Iterator[Callable[[int], None
     draw: Callable[[int, str], None] | None = None
 
     def pace() -> str:
-        rate = done / max(time.monotonic() - started, 1e-9)
-        left = format_duration((total - done) / rate) if rate else "unknown time"
-        return f"{done:,}/{total:,} {noun}, {rate:,.{int(rate < 100)}f}/s, {left} left"
+        return describe_pace(done, total, noun, time.monotonic() - started)
 
     def advance(count: int) -> None:
         nonlocal done, draw

@@ -1,6 +1,6 @@
 """Users' text, and lists of it, in messages."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def show(text: str) -> str:
@@ -18,3 +18,12 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = (zip(row, sides, widths, strict=True) for row in rows)
     return "\n".join("  ".join(f"{c:{s}{w}}" for c, s, w in row).rstrip() for row in cells)
+
+
+def as_typed(value: object) -> str:
+    """A setting's value as --set takes it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def assigned(settings: Mapping[str, object]) -> list[str]:
+    return [f"{key}={as_typed(value)}" for key, value in settings.items()]

@@ -17,6 +17,7 @@ from hopmill.settings import (
     read_yaml,
     validate,
 )
+from hopmill.wording import as_typed
 
 # A wheel holds the file inside the package, and a checkout at its top.
 _PACKED = Path(__file__).with_name("stages.yaml")
@@ -37,6 +38,7 @@ class _Mode(Settings):
 class Config:
     needs: Mapping[str, Sequence[str]]
     values: Mapping[str, Any]  # By full name, such as "csr.direction".
+    given: Collection[str]  # Those that --config or --set changed.
 
     @property
     def inductive(self) -> bool:
@@ -63,11 +65,12 @@ def load_config(
     values = _layer(declared, dataset, needs)
     documents = [with_data or {}, read_yaml(file) if file else {}]
     layers = [_layer(document, dataset, needs, values) for document in documents]
+    usual = values | layers[0]
     for layer in (*layers, parse_assignments(assignments)):
         for key in layer:
             check_known(key, values, "setting")
         values |= layer
-    return Config(needs, values)
+    return Config(needs, values, [k for k in values if as_typed(values[k]) != as_typed(usual[k])])
 
 
 def _layer(

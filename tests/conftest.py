@@ -28,6 +28,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def only_cuda_tests_use_cuda(request, monkeypatch):
+    """The others compare bits, which only a CPU repeats."""
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+
 @pytest.fixture(autouse=True)
 def no_real_downloads(monkeypatch):
     monkeypatch.setenv("HOPMILL_MIRROR", "http://127.0.0.1:9")
@@ -57,6 +73,12 @@ def graph():
 @pytest.fixture
 def raw(graph, tmp_path):
     return graph.write_csv(tmp_path / "toy")
+
+
+@pytest.fixture
+def ready(hopmill, raw):
+    hopmill.run(raw)
+    return hopmill
 
 
 @pytest.fixture

@@ -26,6 +26,10 @@ def built(request, tmp_path_factory):
     return bundle, graph, with_coarse_nodes(graph, bundle.array("part") if request.param else None)
 
 
+def subgraph_batches(bundle, sampler, fanouts, loading="auto"):
+    return SubgraphBatches(bundle, lambda *x: x, torch.device("cpu"), sampler, fanouts, loading)
+
+
 def nodes_of(batch, bundle):
     """Features are random, so they tell the nodes apart."""
     known = np.vstack([bundle.array("features"), bundle.array("coarse_features")])
@@ -33,18 +37,20 @@ def nodes_of(batch, bundle):
     return np.array([index[row.tobytes()] for row in batch.inputs[0].numpy()])
 
 
-@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize(("seed", "loading"), [(None, "auto"), (0, "foreground"), (0, "device")])
 @pytest.mark.parametrize("sampler", ["ppr", "cluster", "neighbor", "full"])
-def test_each_batch_is_the_induced_subgraph(built, sampler, seed, monkeypatch):
+def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monkeypatch):
     monkeypatch.setattr(graph_module, "PIECE_ENTRIES", 37)  # Pieces end inside rows.
+    monkeypatch.setattr(graph_module, "DEVICE_PIECE_ENTRIES", 37)
     monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 64)  # Nodes share their low bits.
     bundle, graph, matrix = built
     rows, part, covered = np.arange(5, 90), bundle.array("part"), []
     rng = None if seed is None else np.random.default_rng(seed)
-    for batch in SubgraphBatches(bundle, sampler, (3,))(rows, 20, rng):
+    for batch in subgraph_batches(bundle, sampler, (3,), loading)(rows, 20, rng):
         _, is_coarse, places, indptr, indices, weights = (x.numpy() for x in batch.inputs)
         nodes, targets = nodes_of(batch, bundle), bundle.array("node_index")[batch.rows]
         np.testing.assert_array_equal(nodes[places], targets)
+        np.testing.assert_array_equal(batch.labels, graph.labels[targets, 0])
         np.testing.assert_array_equal(is_coarse, nodes >= graph.nodes)
         assert is_coarse.any() == (matrix.shape[0] > graph.nodes)
         expected = transition(matrix[nodes][:, nodes], "symmetric", self_loops=True)
@@ -71,7 +77,7 @@ def test_each_batch_is_the_induced_subgraph(built, sampler, seed, monkeypatch):
 @pytest.mark.parametrize("sampler", ["ppr", "cluster", "neighbor"])
 def test_batches_are_fixed_without_a_generator_and_vary_with_one(built, sampler):
     def first(rng):
-        return next(SubgraphBatches(built[0], sampler, (2, 2))(np.arange(90), 20, rng)).inputs[0]
+        return next(subgraph_batches(built[0], sampler, (2, 2))(np.arange(90), 20, rng)).inputs[0]
 
     assert torch.equal(first(None), first(None))
     assert not torch.equal(*(first(np.random.default_rng(seed)) for seed in (0, 1)))
@@ -87,8 +93,8 @@ def test_a_hub_costs_a_batch_no_memory(subgraphs, tmp_path, monkeypatch):
     monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 4096)
     graph = Graph(Bundle(subgraphs.bundle()))
     tracemalloc.start()
-    found = graph.adjacency(np.array([0, 5, 299_999]))
+    *_, indptr, _, _ = graph.subgraph(np.array([0]), np.array([5, 299_999]))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert found.indptr.tolist() == [0, 3, 5, 7]
+    assert indptr.tolist() == [0, 3, 5, 7]
     assert peak_bytes < leaves  # Under one byte a neighbour.

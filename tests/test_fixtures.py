@@ -13,7 +13,13 @@ import pytest
 from tests.support.commands import BOTH_BUNDLES, digests, ran
 
 ARCHIVE = Path(__file__).parent / "fixtures" / "version-1.zip"
-AS_MADE = {"store.chunk_bytes": "16MiB", "partition.parts": 2, "ppr.top_k": 4}
+AS_MADE = {
+    "store.chunk_bytes": "16MiB",
+    "partition.parts": 2,
+    "ppr.top_k": 4,
+    "neighbor2seq.label_hops": 1,
+    "neighbor2seq.label_folds": 2,
+}
 
 
 @pytest.fixture

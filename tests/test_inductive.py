@@ -10,7 +10,7 @@ from tests.support.commands import Hopmill
 from tests.support.graphs import Graph, random_graph
 from tests.support.oracle import adjacency, assert_subgraphs_match, transition
 from tests.support.tables import Tables, by_id, ids_of
-from trainer.batches.subgraphs import SubgraphBatches
+from tests.test_batches import subgraph_batches
 from trainer.bundle import Bundle, Split
 
 INDUCTIVE = {"inductive": True}
@@ -98,7 +98,7 @@ def test_other_nodes_change_no_training_row_batch_or_weight(graph, tmp_path, ind
 
         bundle = Bundle(hopmill.bundle().with_name("subgraphs")).for_training()
         for sampler in ("ppr", "cluster", "neighbor", "full"):
-            source = SubgraphBatches(bundle, sampler, (3, 3))
+            source = subgraph_batches(bundle, sampler, (3, 3))
             batches = source(bundle.labelled_rows(Split.TRAIN), 32, np.random.default_rng(0))
             found[sampler] = [tensor.tolist() for batch in batches for tensor in batch.inputs]
         for model in ("conv", "seignn"):

@@ -1,5 +1,8 @@
 """Propagated training labels: against SciPy, and for leaks."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +13,7 @@ from tests.support.commands import Hopmill, digests, ran, slabs_of
 from tests.support.graphs import random_graph
 from tests.support.oracle import adjacency, assert_bundle_matches, transition
 from tests.test_resume import failing_after
+from tests.test_trainer import predictions
 from trainer.bundle import Bundle
 
 TWO_HOPS = {"neighbor2seq.label_hops": 2}
@@ -161,3 +165,36 @@ def test_the_plan_counts_them(hopmill, raw):
 def test_data_without_training_labels_is_refused(hopmill, graph, raw):
     graph.labels[:] = np.nan
     assert "needs training nodes" in hopmill.run(graph.write_csv(raw), settings=TWO_HOPS, status=2)
+
+
+def test_they_carry_what_the_features_do_not_and_nothing_when_shuffled(hopmill, tmp_path):
+    """The neighbours' labels are the only evidence. Shuffled, only a leak could score."""
+    nodes, rng = 6000, np.random.default_rng(0)
+    graph = random_graph(0, nodes, edges=5 * nodes, features=2, classes=3, targets=nodes)
+    graph.edges[:, 1] += graph.edges[:, 0] % 3 - graph.edges[:, 1] % 3
+    chosen = {"neighbor2seq.hops": 0, "neighbor2seq.label_hops": 3, "store.chunk_bytes": "1MB"}
+
+    def scores(labels):
+        graph.labels = labels[:, None].astype(float)
+        hopmill.run(graph.write_binary(tmp_path / "toy"), settings=chosen)
+        quick = {"label_hops": 3, "hidden": 16, "epochs": 12, "learning_rate": 0.01, "averaging": 0}
+        result = hopmill.trainer("fit", "--model", "sign", settings=quick)
+        history = json.loads((Path(result["run"]) / "seed-0" / "history.json").read_text())
+        right = predictions(hopmill, tmp_path / "out.csv").sort_index()["prediction"] == labels
+        return right[graph.splits["train"]].mean(), result["test"], history[-1]["train_loss"]
+
+    assert min(scores(np.arange(nodes) % 3)[:2]) > 0.98
+    train, test, last_loss = scores(rng.permutation(np.arange(nodes) % 3))
+    assert max(train, test) < 1 / 3 + 0.06
+    assert last_loss > np.log(3) - 0.02
+
+
+def test_a_run_that_reads_them_is_applied_only_where_they_are(hopmill, graph, raw):
+    hopmill.run(raw, settings=TWO_HOPS)
+    hopmill.trainer("fit", settings={"epochs": 1})
+    hopmill.run(raw)
+    refusal = hopmill.trainer("evaluate", "--bundle", hopmill.bundle(), status=2)
+    assert "neighbor2seq.label_hops is 0, and the model reads 2" in refusal
+    graph.labels %= 19
+    hopmill.run(graph.write_csv(raw), settings=TWO_HOPS)
+    assert "other classes" in hopmill.trainer("evaluate", "--bundle", hopmill.bundle(), status=2)

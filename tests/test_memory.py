@@ -82,8 +82,13 @@ with open(sys.argv.pop(), "w") as log:
 """
 
 
-@pytest.mark.parametrize("stage", ["neighbor2seq", "ppr"])  # Only SEIGNN loads in the background.
-def test_the_trainers_private_memory_follows_the_batch_and_not_the_bundle(hopmill, tmp_path, stage):
+@pytest.mark.parametrize(
+    ("stage", "loading"),
+    [("neighbor2seq", "foreground"), ("neighbor2seq", "background"), ("ppr", "auto")],
+)
+def test_the_trainers_private_memory_follows_the_batch_and_not_the_bundle(
+    hopmill, tmp_path, stage, loading
+):
     if sys.platform != "linux":
         pytest.skip("RssAnon is Linux's")
     chosen = {
@@ -92,7 +97,9 @@ def test_the_trainers_private_memory_follows_the_batch_and_not_the_bundle(hopmil
         "ppr.top_k": 2,
         "ppr.epsilon": 0.1,
     }
-    training = assignments({"epochs": 4, "hidden": 4, "batch_size": 512, "scored_nodes": 512})
+    training = assignments(
+        {"epochs": 4, "hidden": 4, "batch_size": 512, "scored_nodes": 512, "loading": loading}
+    )
     private = []
     for nodes in (4000, 60_000):
         dataset = f"synthetic:papers100M,nodes={nodes},edges={nodes},targets={nodes},features=1024"

@@ -1,18 +1,15 @@
-"""The models against their equations, and the metrics against scikit-learn."""
+"""The models against their equations, in NumPy."""
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from sklearn import metrics
+from scipy.special import softmax
 
-from trainer.batches import Batch
 from trainer.bundle import Manifest
-from trainer.metrics import Scorer
 from trainer.models import MODELS
-from trainer.models.scaling import HopScaling
-from trainer.models.sequence import SequenceSettings
+from trainer.models.dropout import Dropout
+from trainer.models.hop_model import NetworkSettings
+from trainer.models.scaling import HopScaling, Moments, means_and_log_mass
 
 MANIFEST = Manifest(
     kind="hops",
@@ -22,57 +19,126 @@ MANIFEST = Manifest(
     feature_names=list("abcde"),
     binary_features=False,
     num_nodes=9,
-    settings={"neighbor2seq.hops": 3},
+    settings={"neighbor2seq.hops": 3, "neighbor2seq.label_hops": 2},
     files={},
 )
 
 
-def random_model(name, **settings):
-    """The model, its parameters as NumPy, some hops, and their first layer done by hand."""
-    torch.manual_seed(0)
-    model_type = MODELS[name]
-    model = model_type(
-        model_type.settings_type(hidden=6, inputs="raw", dropout=0.5, **settings), MANIFEST
-    )
-    weights = {key: p.data.normal_().double().numpy() for key, p in model.named_parameters()}
-    hops, encoded = torch.randn(9, 4, 5), []
-    for hop in range(4):
-        mapped = hops[:, hop].numpy() @ weights["weight"][hop] + weights["bias"][hop]
-        normal = (mapped - mapped.mean(1, keepdims=True)) / np.sqrt(mapped.var(1)[:, None] + 1e-5)
-        encoded.append((normal * weights["norm_gain"][hop] + weights["norm_bias"][hop]).clip(0))
-    logits = model.eval()(hops, torch.ones(9, 4)).detach()
-    return weights, np.stack(encoded, axis=1), logits
+class Random:
+    """A model with random weights, some inputs, and its shared layers done by hand."""
+
+    def __init__(self, name, label_hops=0, **settings):
+        torch.manual_seed(0)
+        given = {"inputs": "raw", "label_hops": label_hops} | settings
+        given |= {"hidden": 6} if name != "sgc" else {}
+        model = MODELS[name](MODELS[name].settings_type(**given).adapted(9), MANIFEST).eval()
+        self.weights = {
+            key: p.data.normal_().double().numpy() for key, p in model.named_parameters()
+        }
+        inputs = [torch.randn(9, model.length, 5), torch.randn(9, 2, 4)][: 1 + bool(label_hops)]
+        self.hops, *self.labels = (x.numpy() for x in inputs)
+        self.logits, self.attention = model(*inputs).detach(), model.attention(*inputs)
+
+    def linear(self, name, x):
+        return x @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"]
+
+    def encode(self, name, hops):
+        weight, bias, gain, shift = (
+            self.weights[f"{name}.{part}"] for part in ("weight", "bias", "norm_gain", "norm_bias")
+        )
+        by_hop = (
+            normalised(hops[:, hop] @ weight[hop] + bias[hop]) * gain[hop] + shift[hop]
+            for hop in range(hops.shape[1])
+        )
+        return np.stack([*by_hop], axis=1).clip(0)
+
+    def assert_ends_with(self, pooled, residual_layers=0):
+        for labels in self.labels:
+            pooled = pooled + self.encode("label_encoder", labels.reshape(9, 1, 8))[:, 0]
+        for layer in (f"residuals.{index}" for index in range(residual_layers)):
+            gain, shift = self.weights[f"{layer}.norm.weight"], self.weights[f"{layer}.norm.bias"]
+            pooled = pooled + (
+                normalised(self.linear(f"{layer}.linear", pooled)) * gain + shift
+            ).clip(0)
+        np.testing.assert_allclose(
+            self.logits, self.linear("classifier", pooled), rtol=1e-4, atol=1e-4
+        )
 
 
-def classify(weights, pooled):
-    return pooled @ weights["classifier.weight"].T + weights["classifier.bias"]
+def normalised(x):
+    return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
 
 
-@pytest.mark.parametrize("size", [1, 3, 7])
-def test_conv_follows_its_equation(size):
-    weights, encoded, logits = random_model("conv", kernel_size=size)
+@pytest.mark.parametrize(("size", "label_hops"), [(1, 0), (3, 2), (7, 0)])
+def test_conv_follows_its_equation(size, label_hops):
+    model = Random("conv", label_hops, kernel_size=size)
 
     def convolve(sequence, layer):
-        kernel, bias = (weights[f"convolutions.{layer}.{part}"] for part in ("weight", "bias"))
+        kernel, bias = (model.weights[f"convolutions.{layer}.{p}"] for p in ("weight", "bias"))
         kernel, bias = 0.1 * kernel, 0.1 * bias
         kernel[:, :, size // 2] += np.eye(6)
         padded = np.pad(sequence, [(0, 0), (size // 2, size // 2), (0, 0)])
         return bias + sum(padded[:, tap : tap + 4] @ kernel[:, :, tap].T for tap in range(size))
 
-    expected = classify(weights, convolve(convolve(encoded, 0).clip(0), 2).mean(axis=1))
-    np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-4)
+    encoded = model.encode("encoder", model.hops)
+    model.assert_ends_with(convolve(convolve(encoded, 0).clip(0), 2).mean(axis=1))
 
 
 @pytest.mark.parametrize("positional", [True, False])
 def test_attn_follows_its_equation(positional):
-    weights, keys, logits = random_model("attn", positional=positional)
+    model = Random("attn", positional=positional)
+    keys = model.encode("encoder", model.hops)
     for hop in range(4 * positional):
         for pair in range(3):
             angle = hop / 10_000 ** (2 * pair / 6)
             keys[:, hop, 2 * pair : 2 * pair + 2] += np.sin(angle), np.cos(angle)
-    attention = np.exp(keys @ weights["query"] / np.sqrt(6))[:, :, None]
-    expected = classify(weights, (attention * keys).sum(axis=1) / attention.sum(axis=1))
-    np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-4)
+    attention = softmax(keys @ model.weights["query"] / np.sqrt(6), axis=1)
+    np.testing.assert_allclose(model.attention.detach(), attention, atol=1e-5)
+    model.assert_ends_with(np.einsum("bl,blh->bh", attention, keys))
+
+
+def test_mlp_follows_its_equation():
+    model = Random("mlp", residual_layers=2)
+    assert model.hops.shape[1] == 1
+    model.assert_ends_with(model.encode("encoder", model.hops)[:, 0], residual_layers=2)
+
+
+@pytest.mark.parametrize("label_hops", [0, 2])
+def test_sgc_follows_its_equation(label_hops):
+    model = Random("sgc", label_hops)
+    side_by_side = np.hstack([x.reshape(9, -1) for x in (model.hops, *model.labels)])
+    assert side_by_side.shape[1] == 5 + 4 * label_hops
+    np.testing.assert_allclose(model.logits, model.linear("classifier", side_by_side), atol=1e-5)
+
+
+def test_sign_follows_its_equation():
+    model = Random("sign", label_hops=2, residual_layers=1)
+    side_by_side = model.encode("encoder", model.hops).reshape(9, 1, 4 * 6)
+    model.assert_ends_with(model.encode("joint", side_by_side)[:, 0], residual_layers=1)
+
+
+def test_gamlp_follows_its_equation():
+    model = Random("gamlp", label_hops=2, residual_layers=1)
+    own = model.linear("key_and_reference", model.hops)[..., :16]
+    reference = model.linear("key_and_reference", model.hops.mean(axis=1, keepdims=True))[..., 16:]
+    scores = np.tanh(own + reference) @ model.weights["query"] + model.weights["hop_bias"]
+    attention = softmax(scores, axis=1)
+    assert np.ptp(attention, axis=0).min() > 0.01  # Each node has its own.
+    mixed = np.einsum("bl,blf->bf", attention, model.hops)[:, None]
+    model.assert_ends_with(model.encode("encoder", mixed)[:, 0], residual_layers=1)
+
+
+@pytest.mark.parametrize("share", [0.001, 0.3, 0.9])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(share):
+    torch.manual_seed(0)
+    ones = torch.ones(3, 200_001).T
+    dropped = Dropout(share)(ones)
+    error = 4 * (share * (1 - share) / ones.numel()) ** 0.5
+    assert (dropped == 0).float().mean() == pytest.approx(share, abs=error)
+    assert dropped.max() == pytest.approx(1 / (1 - share), rel=1e-3)
+    quarters = dropped.ravel()[:600_000].reshape(-1, 4).T  # Those that come of one draw.
+    assert (torch.corrcoef(quarters) - torch.eye(4)).abs().max() < 0.02
+    assert Dropout(share).eval()(ones) is ones
 
 
 @pytest.mark.parametrize("binary", [True, False])
@@ -81,9 +147,11 @@ def test_scaling_gives_standardised_means_and_log_mass(binary):
     mass = np.stack([np.ones(500), 10 ** rng.uniform(0, 30, 500)], axis=1)
     means = rng.normal([40, 5e4, 0.1], [10, 2e4, 0], size=(500, 2, 3))
     inputs = [torch.tensor(x, dtype=torch.float32) for x in (means * mass[:, :, None], mass)]
-    scaling = HopScaling(2, 3, binary_features=binary)
-    scaling.fit(Batch(None, pair) for pair in zip(*(x.split(77) for x in inputs), strict=True))
-    scaled = scaling(*inputs).numpy()
+    scaling, moments = HopScaling(2, 3, are_shares=binary), Moments()
+    for batch in means_and_log_mass(*inputs).split(77):
+        moments.add(batch)
+    scaling.fit(moments)
+    scaled = scaling.standardise_(means_and_log_mass(*inputs)).numpy()
 
     def standardise(values):
         return (values - values.mean(0)) / values.std(0)
@@ -95,36 +163,13 @@ def test_scaling_gives_standardised_means_and_log_mass(binary):
         assert not scaled[:, :, 2].any()  # A constant column's rounding errors are not blown up.
     np.testing.assert_allclose(scaled[:, 1, 3], standardise(np.log(mass[:, 1])), atol=1e-5)
     assert not scaled[:, 0, 3].any()
-    assert scaling(torch.zeros(1, 2, 3), torch.zeros(1, 2)).isfinite().all()
-
-
-@given(seed=st.integers(0, 999), rows=st.integers(2, 200), levels=st.sampled_from([1, 3, 1000]))
-def test_metrics_match_scikit_learn(seed, rows, levels):
-    rng = np.random.default_rng(seed)
-    logits = (rng.integers(levels, size=(rows, 4)) - levels // 2).astype(np.float32)  # With ties.
-    labels = rng.integers(2, size=(rows, 4))
-    labels[:2, 0] = 0, 1
-
-    def ours(task, logits, labels):
-        scorer = Scorer(task)
-        for batch in zip(*(torch.tensor(x).split(33) for x in (logits, labels)), strict=True):
-            scorer.add(*batch)
-        return scorer.scores()
-
-    binary, margin = ours("binary", logits[:, :2], labels[:, 0]), logits[:, 1] - logits[:, 0]
-    assert binary["roc_auc"] == pytest.approx(metrics.roc_auc_score(labels[:, 0], margin))
-    precision = metrics.average_precision_score(labels[:, 0], margin)
-    assert binary["average_precision"] == pytest.approx(precision)
-    micro_f1 = metrics.f1_score(labels, logits > 0, average="micro")
-    assert ours("multilabel", logits, labels)["micro_f1"] == pytest.approx(micro_f1)
-    accuracy = metrics.accuracy_score(labels[:, 1], logits.argmax(axis=1))
-    assert ours("multiclass", logits, labels[:, 1])["accuracy"] == pytest.approx(accuracy)
+    assert not means_and_log_mass(torch.zeros(1, 2, 3), torch.zeros(1, 2)).any()
 
 
 def test_batch_size_patience_and_dropout_adapt_unless_they_are_set():
-    small, large = SequenceSettings().adapted(140), SequenceSettings().adapted(1_200_000)
+    small, large = NetworkSettings().adapted(140), NetworkSettings().adapted(1_200_000)
     assert small.batch_size < 140 < 2048 <= large.batch_size
     assert small.patience > 4 * large.patience
     assert (small.dropout, large.dropout) == (0.85, 0.26)
-    given = SequenceSettings(batch_size=7, patience=9, dropout=0).adapted(1000)
+    given = NetworkSettings(batch_size=7, patience=9, dropout=0).adapted(1000)
     assert (given.batch_size, given.patience, given.dropout) == (7, 9, 0)

@@ -134,3 +134,5 @@ def test_installed_elsewhere_both_commands_run_the_main_job(repository, graph, t
     )
     run("pipeline", "run", "--stage", "neighbor2seq", "--dataset", "ogbn-papers100M")
     assert 0 <= json.loads(run("trainer", "fit", "--set", "epochs=2", "--json"))["test"] <= 1
+    run("trainer", "report", "--output", "report.html")
+    assert "neighbor2seq-papers100M" in (work / "report.html").read_text()

@@ -10,7 +10,7 @@ from tests.support.oracle import adjacency, transition
 from tests.test_trainer import predictions, weights_of
 from trainer.batches.graph import Adjacency
 from trainer.bundle import Bundle, Split
-from trainer.evaluate import scorable_rows
+from trainer.job import scorable_rows
 from trainer.models import solvers
 from trainer.models.seignn import ImplicitLayer, SeignnSettings
 
@@ -149,7 +149,7 @@ def test_several_labels(subgraphs, graph, tmp_path):
     subgraphs.run(graph.write_csv(tmp_path / "toy"))
     result, test = subgraphs.trainer("fit", settings=QUICK), graph.splits["test"]
     table = predictions(subgraphs, tmp_path / "out.parquet").loc[test].filter(like="probability")
-    expected = metrics.f1_score(graph.labels[test], table > 0.5, average="micro")
+    expected = metrics.f1_score(graph.labels[test], table > result["threshold"], average="micro")
     assert result["test"] == pytest.approx(expected)
 
 
@@ -193,11 +193,3 @@ def test_bad_usage_is_explained(subgraphs, raw):
     assert "no longer finite" in subgraphs.trainer("fit", settings=diverging, status=1)
     wrong_kind = ["fit", "--model", "conv", "--bundle", subgraphs.bundle()]
     assert "conv reads a hops bundle" in subgraphs.trainer(*wrong_kind, status=2)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-def test_a_checkpoint_from_cuda_scores_the_same_on_a_cpu(subgraphs, raw):
-    subgraphs.run(raw)
-    result = subgraphs.trainer("fit", settings=QUICK)
-    on_cpu = subgraphs.trainer("evaluate", "--device", "cpu")
-    assert on_cpu["test_loss"] == pytest.approx(result["test_loss"], rel=1e-2)

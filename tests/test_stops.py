@@ -17,10 +17,11 @@ import torch
 from hopmill import locks
 from pipeline.commands import run
 from pipeline.engine import arrays
-from tests.support.commands import SMALL_CHUNKS, Hopmill, assignments, bundle_digests, digests, ran
+from tests.support.commands import SMALL_CHUNKS, Hopmill, assignments, bundle_digests, ran
 from tests.support.oracle import assert_bundle_matches
 from tests.test_resume import failing_after
 from trainer import training
+from trainer.runs import Run
 
 # The hops of this process stop at a file, until that is removed.
 GATED = """
@@ -207,7 +208,7 @@ def weights_of(run_folder):
 
 @pytest.mark.parametrize("model", ["conv", "seignn"])
 @pytest.mark.parametrize(
-    ("name", "calls"), [("mean_loss", 1), ("mean_loss", 4), ("mean_loss", 5), ("score_rows", 1)]
+    ("name", "calls"), [("mean_loss", 1), ("mean_loss", 4), ("mean_loss", 5), ("infer", 1)]
 )
 def test_sigterm_saves_the_very_step_that_training_was_at(
     hopmill, raw, tmp_path, monkeypatch, model, name, calls
@@ -234,7 +235,6 @@ def test_sigterm_saves_the_very_step_that_training_was_at(
     torch.testing.assert_close(
         weights_of(tmp_path / "run"), weights_of(tmp_path / "calm"), rtol=0, atol=0
     )
-    assert (
-        digests(tmp_path / "run")["seed-0/history.json"]
-        == digests(tmp_path / "calm")["seed-0/history.json"]
-    )
+    resumed, calm = (Run(tmp_path / run).history(0) for run in ("run", "calm"))
+    untimed = {"seconds": 0, "waiting_seconds": 0}
+    assert [epoch | untimed for epoch in resumed] == [epoch | untimed for epoch in calm]

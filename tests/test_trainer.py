@@ -14,15 +14,9 @@ from sklearn import metrics
 from tests.support.commands import Hopmill
 from tests.support.graphs import flip_byte, random_graph, real_folder
 from tests.test_resume import failing_after
-from trainer import fit, training
+from trainer import resuming, training
 
 QUICK = {"epochs": 4, "hidden": 16}
-
-
-@pytest.fixture
-def ready(hopmill, raw):
-    hopmill.run(raw)
-    return hopmill
 
 
 def weights_of(run, seed=0):
@@ -34,7 +28,7 @@ def predictions(hopmill, path, *options):
     return (pd.read_csv if path.suffix == ".csv" else pd.read_parquet)(path).set_index("id")
 
 
-@pytest.mark.parametrize("model", ["conv", "attn"])
+@pytest.mark.parametrize("model", ["conv", "attn", "sgc", "sign", "gamlp"])
 def test_the_hops_are_what_it_learns_from(hopmill, model):
     dataset = "synthetic:demo,nodes=4000"
     hopmill.run(dataset, settings={"store.chunk_bytes": "1MB"})
@@ -82,7 +76,7 @@ def test_two_classes_give_roc_auc_and_the_positive_class_probability(hopmill, tm
     assert result["test_average_precision"] == pytest.approx(
         metrics.average_precision_score(*truth)
     )
-    assert (table["prediction"] == negative + (table["probability"] > 0.5)).all()
+    assert (table["prediction"] == negative + (table["probability"] > result["threshold"])).all()
 
 
 def test_several_labels_give_micro_f1_and_a_column_a_class(hopmill, graph, tmp_path):
@@ -91,7 +85,7 @@ def test_several_labels_give_micro_f1_and_a_column_a_class(hopmill, graph, tmp_p
     hopmill.run(graph.write_csv(tmp_path / "toy"))
     result, test = hopmill.trainer("fit", settings=QUICK), graph.splits["test"][1:]
     table = predictions(hopmill, tmp_path / "out.parquet").loc[test]
-    chosen = table[[f"probability_{name}" for name in range(3)]].to_numpy() > 0.5
+    chosen = table[[f"probability_{name}" for name in range(3)]].to_numpy() > result["threshold"]
     assert result["metric"] == "micro_f1"
     expected = metrics.f1_score(graph.labels[test], chosen, average="micro")
     assert result["test"] == pytest.approx(expected)
@@ -139,12 +133,12 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(ready, tmp_path, monkeyp
     expected = ready.trainer("fit", "--seeds", 2, settings=QUICK)
     command = ["fit", "--seeds", 2, "--out", tmp_path / "run"]
     with monkeypatch.context() as patch:
-        patch.setattr(fit, "REPORT_INTERVAL_S", 0)
-        patch.setattr(training, "score_rows", failing_after(6, training.score_rows, OSError()))
+        patch.setattr(resuming, "SAVE_INTERVAL_S", 0)
+        patch.setattr(training, "infer", failing_after(6, training.infer, OSError()))
         ready.trainer(*command, settings=QUICK, status=1)
     assert "has not finished" in ready.trainer("evaluate", tmp_path / "run", status=2)
     with monkeypatch.context() as patch:  # Only the last two epochs are left to run.
-        patch.setattr(training, "score_rows", failing_after(2, training.score_rows, OSError()))
+        patch.setattr(training, "infer", failing_after(2, training.infer, OSError()))
         assert ready.trainer(*command, settings=QUICK)["seeds"] == expected["seeds"]
     assert "epochs was 4, and is now 5" in ready.trainer(
         *command, settings=QUICK | {"epochs": 5}, status=2
@@ -197,6 +191,13 @@ def test_a_damaged_bundle_is_refused_by_name(ready, name, damage):
         (["--set", "hops=4"], "the bundle holds only 3"),
         (["--set", "hiden=4"], "Did you mean hidden?"),
         (["--set", "kernel_size=4"], "must be odd"),
+        (["--set", "metric=roc_auc"], "Choose from: accuracy, macro_f1"),
+        (["--set", "threshold=0.3"], "threshold is for two classes"),
+        (["--set", "label_hops=1"], "--set neighbor2seq.label_hops=1"),
+        (["--model", "mlp", "--set", "hops=1"], "hops cannot be"),
+        (["--model", "sgc", "--set", "model=mlp"], "settings for mlp, and --model says sgc"),
+        (["--recipe", "neighbor2seq-prodcts"], "Did you mean neighbor2seq-products?"),
+        (["--recipe", "neighbor2seq-products", "--model", "sgc"], "is for conv and attn"),
         (["--model", "atn"], "Did you mean attn?"),
         (["--dataset", "other"], "which has toy"),
         (["--variant", "other"], "hops-other does not exist"),
@@ -215,7 +216,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(ready):
 
 
 def test_a_model_too_large_for_memory_names_the_settings(ready):
-    assert "batch_size, or hidden" in ready.trainer("fit", settings={"hidden": 10**13}, status=1)
+    assert "or hidden from 10,000," in ready.trainer("fit", settings={"hidden": 10**13}, status=1)
 
 
 def test_labels_of_minus_one_and_one_are_explained(hopmill, graph, tmp_path):
@@ -239,12 +240,3 @@ def test_hidden_test_labels_give_no_test_score(hopmill, graph, tmp_path):
     graph.labels[graph.splits["test"]] = np.nan
     hopmill.run(graph.write_csv(tmp_path / "toy"))
     assert hopmill.trainer("fit", settings=QUICK)["test"] is None
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-@pytest.mark.parametrize("model", ["conv", "attn"])
-def test_cuda_is_used_and_its_checkpoint_scores_the_same_on_a_cpu(ready, model):
-    result = ready.trainer("fit", "--model", model, settings=QUICK)
-    assert result["hardware"]["device"] == torch.cuda.get_device_name()
-    on_cpu = ready.trainer("evaluate", "--device", "cpu")
-    assert on_cpu["test_loss"] == pytest.approx(result["test_loss"], rel=1e-2)

@@ -60,6 +60,7 @@ class Manifest(BaseModel):
     settings: dict[str, Any]
     files: dict[str, FileRecord]
     hops_fingerprint: str | None = None  # Bundles that share it have the same hop_l files.
+    given_settings: list[str] = []  # Those that --config or --set changed.
     known_dataset: str | None = None  # Such as ogbn-products, whatever its folder is named.
 
     def sealed(self) -> str:

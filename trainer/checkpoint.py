@@ -11,6 +11,7 @@ import torch
 from hopmill.errors import InputError
 from hopmill.files import replacing
 from trainer.bundle import Bundle, Manifest
+from trainer.config import Loading
 from trainer.models import MODELS
 from trainer.models.base import Model
 
@@ -48,6 +49,7 @@ class Checkpoint:
     settings: dict[str, Any]
     manifest: dict[str, Any]  # Of the bundle it was trained on.
     weights: dict[str, torch.Tensor]
+    threshold: float  # The margin above which a class is predicted, unless there are several.
     seed: int
     valid: float
     best_epoch: int
@@ -64,10 +66,12 @@ class Checkpoint:
     def trained_on(self) -> Manifest:
         return Manifest.model_validate(self.manifest)
 
-    def restore(self, bundle: Bundle, device: torch.device) -> Model:
+    def restore(self, bundle: Bundle, device: torch.device, loading: Loading = "auto") -> Model:
         """The model, once it is clear that `bundle` holds the inputs it learned from."""
         model_type = MODELS[self.model]
-        model = model_type(model_type.settings_type(**self.settings), self.trained_on)
+        model = model_type(
+            model_type.settings_type(**self.settings, loading=loading), self.trained_on
+        )
         model.load_state_dict(self.weights)
         differences = model.input_differences(self.trained_on, bundle.manifest)
         if differences:

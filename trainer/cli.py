@@ -1,6 +1,8 @@
 """The `trainer` command. Heavy imports wait inside the commands, so that --help is instant."""
 
-import re
+import math
+import time
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,12 @@ from hopmill.cli import (
     root_option,
     set_option,
 )
-from hopmill.errors import HopmillError, InputError
+from hopmill.errors import HopmillError
+
+TRIALS = 30
+SEED = click.IntRange(0, 2**32)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+EXTRA_MODULES = ("torch", "array_api_compat", "jinja2", "optuna")
 
 bundle_option = click.option(
     "--bundle",
@@ -29,18 +36,38 @@ device_option = click.option("--device", help="Such as cpu or cuda:1. Default: C
 run_argument = click.argument("run_name", metavar="[RUN]", required=False)
 
 
+def choice_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The arguments of a `Choice`."""
+    options = [
+        click.option("--dataset", metavar="NAME", help="Default: the one most recently finished."),
+        click.option(
+            "--variant", metavar="V", help="Use the bundle of `pipeline run --variant V`."
+        ),
+        bundle_option,
+        root_option,
+        click.option(
+            "--model",
+            metavar="M",
+            help="conv, attn, mlp, sgc, sign, gamlp or seignn. "
+            "Default: conv if there is a hops bundle, else seignn.",
+        ),
+        click.option(
+            "--recipe",
+            metavar="NAME",
+            help="One of `trainer recipes`, or none. Default: the dataset's own, if it has one.",
+        ),
+        config_option,
+        set_option,
+        device_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 class TrainerCommands(Commands):
     stop_grace_s = 25.0  # For a step to end and be saved. SLURM allows 30 s before it kills.
-    stopped = "Stopped. A fit goes on when it is repeated with --out and its run's folder."
-
-    def explain(self, error: Exception) -> HopmillError | None:
-        # Torch has a class for this on CUDA, and on the CPU only the words.
-        if re.search("out of memory|can't allocate memory", str(error)):
-            return HopmillError(
-                "Out of memory. Lower the setting batch_size, or hidden. A batch of the cluster "
-                "sampler holds at least one part, so for it raise partition.parts."
-            )
-        return super().explain(error)
+    stopped = "Stopped. To go on, repeat the command; for a fit, with --out and its run's folder."
 
 
 @click.group(cls=TrainerCommands, context_settings=HELP_OPTIONS)
@@ -50,71 +77,69 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--dataset", metavar="NAME", help="Default: the one most recently finished.")
-@click.option("--variant", metavar="V", help="Use the bundle of `pipeline run --variant V`.")
-@bundle_option
-@root_option
-@click.option(
-    "--model",
-    metavar="M",
-    help="conv, attn or seignn. Default: conv if there is a hops bundle, else seignn.",
-)
-@config_option
-@set_option
-@click.option(
-    "--seed", type=click.IntRange(0, 2**32), default=0, metavar="N", help="The first seed."
-)
+@choice_options
+@click.option("--seed", type=SEED, default=0, metavar="N", help="The first seed.")
 @click.option(
     "--seeds", type=click.IntRange(1), default=1, metavar="COUNT", help="How many to train."
 )
-@device_option
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=FOLDER,
     metavar="RUN",
     help="The run's folder; give it again to resume. Default: a new one in the dataset's runs/.",
 )
 @json_option
-def fit(
-    dataset: str | None,
-    variant: str | None,
-    bundle_path: Path | None,
-    root: Path,
-    model: str | None,
-    config: Path | None,
-    assignments: tuple[str, ...],
+def fit(seed: int, seeds: int, out: Path | None, as_json: bool, **options: Any) -> None:
+    """Train a model, choose its epoch on the validation split, and score it."""
+    _require_extra()
+    from trainer.choice import Choice
+    from trainer.evaluate import summarise
+    from trainer.fit import fit
+
+    result = fit(Choice(**options), range(seed, seed + seeds), out)
+    print_json(result) if as_json else click.echo(summarise(result))
+
+
+@main.command()
+@choice_options
+@click.option(
+    "--trials",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"Stop when the search has so many. Default: {TRIALS}, unless --minutes is given.",
+)
+@click.option(
+    "--minutes",
+    type=click.FloatRange(0, min_open=True),
+    metavar="M",
+    help="Stop when this command has run so long. The trial under way is saved.",
+)
+@click.option("--seed", type=SEED, default=0, metavar="N", help="Of the search and its trainings.")
+@click.option(
+    "--out", type=FOLDER, metavar="DIR", help="Default: a folder in the dataset's searches/."
+)
+@json_option
+def tune(
+    trials: int | None,
+    minutes: float | None,
     seed: int,
-    seeds: int,
-    device: str | None,
     out: Path | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
-    """Train a model, choose its epoch on the validation split, and score it."""
-    _require_torch()
-    from hopmill.settings import check_known, parse_assignments, read_yaml
-    from trainer.bundle import Bundle
-    from trainer.datasets import find_bundle, find_dataset, owner_of
-    from trainer.devices import choose_device
-    from trainer.fit import Fit
-    from trainer.models import DEFAULT_MODELS, MODELS
-    from trainer.runs import Run, new_run
+    """Search settings on the validation split, and write the best for `fit --config`.
 
-    if model is not None:
-        check_known(model, MODELS, "model")
-    if bundle_path is None:
-        folder = find_dataset(root, dataset)
-        kinds = [MODELS[model].bundle_kind] if model else list(DEFAULT_MODELS)
-        bundle_path = find_bundle(folder, kinds, variant)
-    elif dataset is None and variant is None:
-        folder = owner_of(root, bundle_path)
-    else:
-        raise InputError("Give either --bundle, or --dataset and --variant.")
-    overrides = (read_yaml(config) if config else {}) | parse_assignments(assignments)
-    bundle = Bundle(bundle_path)
-    model = model or DEFAULT_MODELS[bundle.manifest.kind]
-    job = Fit(bundle, model, overrides, choose_device(device))
-    run = Run(out) if out else new_run(folder, model)
-    _report(job.run(run, range(seed, seed + seeds), root), as_json)
+    Those given with --config or --set stay fixed. Repeat the command to resume it.
+    """
+    deadline = time.monotonic() + 60 * minutes if minutes else math.inf
+    _require_extra()
+    from trainer.choice import Choice
+    from trainer.tune import Search, summarise
+
+    result = Search(Choice(**options), seed, out).run(
+        trials or (None if minutes else TRIALS), deadline
+    )
+    print_json(result) if as_json else click.echo(summarise(result))
 
 
 @main.command()
@@ -133,13 +158,16 @@ def evaluate(
     as_json: bool,
 ) -> None:
     """Score RUN, by default the latest, on the validation and test splits."""
-    _require_torch()
+    _require_extra()
     from trainer.devices import choose_device
-    from trainer.evaluate import evaluate
+    from trainer.evaluate import evaluate, summarise
     from trainer.runs import find_finished_run
 
     run = find_finished_run(root, run_name)
-    _report(evaluate(run, run.open_bundle(bundle_path), choose_device(device), by_degree), as_json)
+    result, details = evaluate(run, run.open_bundle(bundle_path), choose_device(device))
+    if by_degree:
+        result["by_degree"] = details["by_degree"] if details["split"] == "test" else []
+    print_json(result) if as_json else click.echo(summarise(result))
 
 
 @main.command()
@@ -165,7 +193,7 @@ def predict(
     embeddings: bool,
 ) -> None:
     """Write the prediction of RUN, by default the latest, for each node of the bundle."""
-    _require_torch()
+    _require_extra()
     from trainer.devices import choose_device
     from trainer.predict import predict
     from trainer.runs import find_finished_run
@@ -175,18 +203,47 @@ def predict(
     click.echo(f"Wrote {count:,} predictions of {run.path} to {output}.")
 
 
-def _require_torch() -> None:
-    if find_spec("torch") is None:
+@main.command()
+@click.argument("run_names", metavar="[RUN]...", nargs=-1)
+@click.option("--dataset", metavar="NAME", help="Only this dataset's runs.")
+@root_option
+@json_option
+def runs(run_names: tuple[str, ...], dataset: str | None, root: Path, as_json: bool) -> None:
+    """Compare runs, by default all under the root, with the best on validation first."""
+    from trainer.comparison import compare, render
+
+    rows = compare(root, run_names, dataset)
+    print_json({"runs": rows}) if as_json else click.echo(render(rows, root))
+
+
+@main.command()
+@run_argument
+@root_option
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="An .html file. Default: report.html in the run's folder.",
+)
+def report(run_name: str | None, root: Path, output: Path | None) -> None:
+    """Write one self-contained HTML page about RUN, by default the latest."""
+    _require_extra()
+    from trainer.report import write_report
+    from trainer.runs import find_finished_run
+
+    click.echo(f"Wrote {write_report(find_finished_run(root, run_name), output)}.")
+
+
+@main.command()
+def recipes() -> None:
+    """List the papers' settings, which --recipe can name."""
+    from trainer.recipes import describe, every_recipe
+
+    click.echo("\n\n".join(map(describe, every_recipe().values())))
+
+
+def _require_extra() -> None:
+    if missing := [name for name in EXTRA_MODULES if find_spec(name) is None]:
         raise HopmillError(
-            "The trainer needs PyTorch. Install Hopmill with its extra, hopmill[trainer], or run:\n"
-            "  pip install torch"
+            f"The trainer needs {', '.join(missing)}. Install Hopmill with its extra, "
+            f"hopmill[trainer], or run:\n  pip install {' '.join(missing)}"
         )
-
-
-def _report(result: dict[str, Any], as_json: bool) -> None:
-    from trainer.evaluate import summarise
-
-    if as_json:
-        print_json(result)
-    else:
-        click.echo(summarise(result))

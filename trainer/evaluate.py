@@ -3,95 +3,93 @@
 from statistics import fmean, pstdev
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainer.batches import Rows
-from trainer.bundle import Bundle, Split
+from trainer.bundle import Bundle
 from trainer.checkpoint import Checkpoint
-from trainer.inference import score_groups
-from trainer.metrics import METRICS
+from trainer.config import Loading, Metric
+from trainer.details import Details
+from trainer.devices import explaining_memory
+from trainer.inference import infer
+from trainer.job import scored_splits
+from trainer.metrics import Scorer, probability_of
+from trainer.models.base import Model
 from trainer.runs import Run
 
-DEGREE_GROUPS = 5
-
-
-def scorable_rows(bundle: Bundle, split: Split, most: int | None) -> Rows:
-    """The split's labelled rows, or a fixed sample. None if they cannot define the metric."""
-    rows = bundle.labelled_rows(split)
-    if most is not None and len(rows) > most:
-        rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
-    if bundle.manifest.task == "binary" and bundle.array("labels")[rows].sum() in (0, len(rows)):
-        return rows[:0]
-    return rows
+SCORING_ADVICE = "The run is trained. Score it on another --device, such as cpu."
 
 
 def evaluate(
-    run: Run, bundle: Bundle, device: torch.device, by_degree: bool = False
-) -> dict[str, Any]:
-    """Each seed's scores, and their means. A split that cannot be scored gets None."""
+    run: Run, bundle: Bundle, device: torch.device, loading: Loading = "auto"
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each seed's scores, with their means, and the details for a report.
+
+    A split that cannot be scored gets None.
+    """
     record = run.record()
     manifest = Checkpoint.load(run.checkpoint_path(record.seeds[0])).trained_on
-    bundle = bundle.with_classes_of(manifest)
-    metric = METRICS[manifest.task]
-    splits = {
-        split.name.lower(): scorable_rows(bundle, split, record.settings["scored_nodes"])
-        for split in (Split.VALID, Split.TEST)
-    }
-    groups = _degree_groups(bundle, splits["test"]) if by_degree else []
-    seeds: list[dict[str, Any]] = []
-    group_scores: list[list[float | None]] = []
-    for seed in record.seeds:
-        checkpoint = Checkpoint.load(run.checkpoint_path(seed))
-        model = checkpoint.restore(bundle, device)
-        entry: dict[str, float] = {
-            "seed": seed,
-            "best_epoch": checkpoint.best_epoch,
-            "epochs": checkpoint.epochs,
-        }
-        for split, rows in splits.items():
-            if len(rows):
-                scores, *parts = score_groups(
-                    model, bundle, rows, groups if split == "test" else []
-                )
-                if parts:
-                    group_scores.append([part.get(metric) for part in parts])
-                entry |= {split: scores.pop(metric)}
-                entry |= {f"{split}_{name}": value for name, value in scores.items()}
-        seeds.append(entry)
+    relabelled, metric = bundle.with_classes_of(manifest), record.settings["metric"]
+    splits = scored_splits(relabelled, record.settings["scored_nodes"])
+    details, seeds = Details(relabelled, metric, splits), []
+    with explaining_memory(device, SCORING_ADVICE):
+        for seed in record.seeds:
+            checkpoint = Checkpoint.load(run.checkpoint_path(seed))
+            model = checkpoint.restore(bundle, device, loading)
+            entry: dict[str, float] = {
+                "seed": seed,
+                "best_epoch": checkpoint.best_epoch,
+                "epochs": checkpoint.epochs,
+            }
+            if manifest.task != "multiclass":
+                entry["threshold"] = probability_of(checkpoint.threshold)
+            entry |= score_splits(model, relabelled, splits, metric, checkpoint.threshold, details)
+            seeds.append(entry)
 
     result: dict[str, Any] = {"metric": metric, "valid": None, "test": None}
     for key in seeds[0]:
-        if key.startswith(tuple(splits)):
+        if key.startswith((*splits, "threshold")):
             result[key] = fmean(entry[key] for entry in seeds)
         if key in splits:
             result[f"{key}_deviation"] = pstdev(entry[key] for entry in seeds)
     result |= {f"{split}_nodes": len(rows) for split, rows in splits.items()}
-    if by_degree:
-        degrees = bundle.array("degree")
-        result["by_degree"] = [
-            {
-                "min_degree": int(degrees[group[0]]),
-                "max_degree": int(degrees[group[-1]]),
-                "nodes": len(group),
-                "test": None if None in scores else fmean(scores),
-            }
-            for group, scores in zip(groups, zip(*group_scores, strict=True), strict=True)
-        ]
     if manifest.task == "binary":
         result["positive_class"] = manifest.classes[1]
-    return result | {
+    result |= {
         "model": record.model,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "seeds": seeds,
         "run": str(run.path),
     }
+    return result, details.summary()
 
 
-def _degree_groups(bundle: Bundle, rows: Rows) -> list[Rows]:
-    """Equal groups, from the lowest degree up. Nodes of one degree may fall in two."""
-    order = rows[np.argsort(bundle.array("degree")[rows], kind="stable")]
-    return [group for group in np.array_split(order, DEGREE_GROUPS) if len(group)]
+def score_splits(
+    model: Model,
+    bundle: Bundle,
+    splits: dict[str, Rows],
+    metric: Metric,
+    threshold: float,
+    details: Details | None = None,
+) -> dict[str, float]:
+    """One pass over each split, from which the details are taken too."""
+    batches, entry = model.batches(bundle), {}
+    for split, rows in splits.items():
+        if len(rows):
+            scorer, outputs = (
+                Scorer(bundle.manifest, metric, threshold),
+                infer(model, batches, rows),
+            )
+            if details and split == details.split:
+                outputs = details.watch(outputs, scorer)
+            for batch in outputs:
+                scorer.add(batch.logits, batch.labels)
+            scores = scorer.scores()
+            entry[split] = scores.pop(metric)
+            entry |= {f"{split}_{name}": value for name, value in scores.items()}
+    if details:
+        details.weigh_hops(model, batches)
+    return entry
 
 
 def summarise(result: dict[str, Any]) -> str:
@@ -105,7 +103,10 @@ def summarise(result: dict[str, Any]) -> str:
             if len(result["seeds"]) > 1:
                 line += f" +/- {result[f'{split}_deviation']:.4f} over {len(result['seeds'])} seeds"
             if "positive_class" in result:
-                line += f" (average precision {result[f'{split}_average_precision']:.4f})"
+                names = ("average_precision", "precision", "recall")
+                beside = (name for name in names if name != result["metric"])
+                scores = ", ".join(f"{name} {result[f'{split}_{name}']:.4f}" for name in beside)
+                line += f" ({scores.replace('_', ' ')})"
         lines.append(line)
     for group in result.get("by_degree", ()):
         score = "none, as it has one class" if group["test"] is None else f"{group['test']:.4f}"
@@ -115,4 +116,6 @@ def summarise(result: dict[str, Any]) -> str:
         )
     if "positive_class" in result:
         lines.append(f"positive class: {result['positive_class']}")
+    if "threshold" in result:
+        lines.append(f"threshold: a probability above {result['threshold']:.3g}")
     return "\n".join([*lines, f"run: {result['run']}"])

@@ -14,11 +14,12 @@ import torch
 from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.progress import say
-from trainer.bundle import Bundle, Manifest, Split
+from trainer.bundle import Bundle, Manifest
 from trainer.checkpoint import Checkpoint
-from trainer.evaluate import scorable_rows
 from trainer.ids import read_ids
 from trainer.inference import Inferred, infer
+from trainer.job import scored_splits
+from trainer.metrics import margins_of
 from trainer.runs import Run
 from trainer.spreadsheets import CsvCells
 
@@ -43,17 +44,16 @@ def predict(
         say(f"Using seed {checkpoint.seed}, the best on the validation split.")
     model, trained_on = checkpoint.restore(bundle, device), checkpoint.trained_on
 
-    ids = read_ids(bundle)
+    ids, batches = read_ids(bundle), model.batches(bundle)
     groups = [np.arange(len(ids))]
     if model.rows_interact:
         # The batches that `evaluate` makes, so that these are the predictions it scored.
-        most = checkpoint.settings["scored_nodes"]
-        scored = [scorable_rows(bundle, split, most) for split in (Split.VALID, Split.TEST)]
+        scored = [*scored_splits(bundle, checkpoint.settings["scored_nodes"]).values()]
         groups = [np.delete(groups[0], np.concatenate(scored)), *scored]
     tables: Iterator[pa.Table] = (
-        _table(trained_on, ids.take(batch.rows), batch, with_embeddings)
+        _table(trained_on, checkpoint.threshold, ids.take(batch.rows), batch, with_embeddings)
         for group in filter(len, groups)
-        for batch in infer(model, bundle, group)
+        for batch in infer(model, batches, group)
     )
     csv = CsvCells()
     if suffix == ".csv":
@@ -80,19 +80,22 @@ def _holds_predictions(path: Path) -> bool:
     return bool(schema.names[:2] == ["id", "prediction"])
 
 
-def _table(trained_on: Manifest, ids: pa.Array, batch: Inferred, with_embeddings: bool) -> pa.Table:
-    classes, logits = pa.array(trained_on.classes), batch.logits
+def _table(
+    trained_on: Manifest, threshold: float, ids: pa.Array, batch: Inferred, with_embeddings: bool
+) -> pa.Table:
+    classes, logits = pa.array(trained_on.classes), batch.logits.cpu()
+    chosen = (margins_of(trained_on.task, logits) > threshold).numpy()
     columns = {"id": ids.cast(pa.string()) if ids.type == pa.large_string() else ids}
     if trained_on.task == "multilabel":
-        chosen = (logits > 0).numpy()
         offsets = np.concatenate([[0], chosen.sum(axis=1).cumsum()])
         columns["prediction"] = pa.ListArray.from_arrays(offsets, classes.take(chosen.nonzero()[1]))
         by_class = zip(trained_on.classes, logits.sigmoid().T.numpy(), strict=True)
         columns |= {f"probability_{name}": probabilities for name, probabilities in by_class}
     else:
-        probabilities = logits.softmax(dim=1)
-        shown = probabilities[:, 1] if trained_on.task == "binary" else probabilities.amax(dim=1)
-        columns["prediction"] = classes.take(logits.argmax(dim=1).numpy())
+        probabilities, is_binary = logits.softmax(dim=1), trained_on.task == "binary"
+        shown = probabilities[:, 1] if is_binary else probabilities.amax(dim=1)
+        predicted = chosen[:, 0].astype(int) if is_binary else logits.argmax(dim=1).numpy()
+        columns["prediction"] = classes.take(predicted)
         columns["probability"] = shown.numpy()
     if with_embeddings:
         values = batch.embeddings.cpu().numpy()

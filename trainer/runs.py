@@ -1,5 +1,6 @@
 """A run's folder: its settings, one checkpoint a seed, and its metrics."""
 
+import json
 import os
 from contextlib import suppress
 from datetime import datetime
@@ -7,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from pydantic import BaseModel, ValidationError
 
 from hopmill.errors import InputError
@@ -15,12 +17,17 @@ from hopmill.layout import DatasetFolder
 from trainer.bundle import Bundle
 
 LATEST_RUN_NAME = ".latest-run"
+ELSEWHERE_NAME = ".runs-elsewhere"  # A file for each run that --out put in another place.
+RUNS_PATTERN = "*/runs/*"
 
 
 class RunRecord(BaseModel):
     model: str
     settings: dict[str, Any]
+    changed_settings: dict[str, Any]  # Those that differ from the defaults.
+    recipe: str | None
     seeds: list[int]
+    dataset: str
     bundle_fingerprint: str
     bundle: str
 
@@ -33,6 +40,7 @@ class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics_path = path / "metrics.json"
+        self.details_path = path / "details.json"
         self._record_path = path / "settings.json"
 
     def checkpoint_path(self, seed: int) -> Path:
@@ -44,8 +52,27 @@ class Run:
     def history_path(self, seed: int) -> Path:
         return self.path / f"seed-{seed}" / "history.json"
 
+    def history(self, seed: int) -> list[dict[str, float]]:
+        epochs: list[dict[str, float]] = self.read(self.history_path(seed))
+        return epochs
+
+    def read(self, path: Path) -> Any:
+        """One of its JSON files."""
+        try:
+            return json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError) as error:
+            raise InputError(
+                f"{path} is missing or damaged. Delete the seed's folder, if it is in one, and "
+                f"repeat the run's `trainer fit` with --out {self.path}."
+            ) from error
+
     def exists(self) -> bool:
         return self._record_path.is_file()
+
+    def is_scored(self) -> bool:
+        """With all its seeds: a later `fit` may have added some."""
+        scored = self.read(self.metrics_path)["seeds"] if self.metrics_path.exists() else []
+        return [entry["seed"] for entry in scored] == self.record().seeds
 
     def record(self) -> RunRecord:
         try:
@@ -55,14 +82,11 @@ class Run:
 
     def begin(self, record: RunRecord) -> None:
         """Start the run or take it up again. Never writes over anything else."""
-        if self.exists():
+        if not self.exists():
+            check_unused(self.path)
+        elif any(self.path.glob("seed-*/*.pt")):  # One that saved nothing may be given up.
             earlier = self.record()
-            old, new = earlier.identity(), record.identity()
-            changes = [
-                f"{key} was {old.get(key)}, and is now {value}"
-                for key, value in new.items()
-                if old.get(key) != value
-            ]
+            changes = changes_between(earlier.identity(), record.identity())
             finished = {seed for seed in earlier.seeds if self.checkpoint_path(seed).exists()}
             if not finished <= set(record.seeds):
                 changes.append(f"its seeds were {earlier.seeds}, and are now {record.seeds}")
@@ -70,8 +94,6 @@ class Run:
                 raise InputError(
                     f"{self.path} holds another run: {'; '.join(changes)}. Give another --out."
                 )
-        elif any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-            raise InputError(f"{self.path} holds other files. Give --out a new or empty folder.")
         write_text(self._record_path, record.model_dump_json(indent=2))
 
     def open_bundle(self, named: Path | None) -> Bundle:
@@ -92,7 +114,24 @@ class Run:
     def mark_latest(self, root: Path) -> None:
         # A run with --bundle and --out has no need of a root that it can write to.
         with suppress(OSError):
-            write_text(root / LATEST_RUN_NAME, reference(self.path, root, root))
+            write_text(root / LATEST_RUN_NAME, place := reference(self.path, root, root))
+            if self.path.resolve() not in map(Path.resolve, root.glob(RUNS_PATTERN)):
+                write_text(
+                    root / ELSEWHERE_NAME / xxhash.xxh64_hexdigest(os.fsencode(place)), place
+                )
+
+
+def changes_between(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [
+        f"{key} was {old.get(key)}, and is now {now}"
+        for key, now in new.items()
+        if old.get(key) != now
+    ]
+
+
+def check_unused(out: Path) -> None:
+    if any(not entry.name.startswith(".") for entry in out.iterdir()):
+        raise InputError(f"{out} holds other files. Give --out a new or empty folder.")
 
 
 def reference(target: Path, start: Path, root: Path) -> str:
@@ -114,7 +153,13 @@ def new_run(folder: DatasetFolder, model: str) -> Run:
     return Run(path)
 
 
-def find_finished_run(root: Path, name: str | None) -> Run:
+def known_runs(root: Path) -> list[Path]:
+    elsewhere = (root / note.read_text() for note in root.glob(f"{ELSEWHERE_NAME}/[!.]*"))
+    every = (*root.glob(RUNS_PATTERN), *elsewhere)
+    return sorted({path.resolve(): path for path in every if Run(path).exists()}.values())
+
+
+def find_run(root: Path, name: str | None) -> Run:
     """The run at a path, or with a name under the root, or else the latest."""
     if name is None:
         if not (root / LATEST_RUN_NAME).is_file():
@@ -122,11 +167,17 @@ def find_finished_run(root: Path, name: str | None) -> Run:
         name = str(root.resolve() / (root / LATEST_RUN_NAME).read_text())
     run = Run(Path(name))
     if not run.exists():
-        matches = [path for path in root.glob("*/runs/*") if path.name == name]
+        matches = [path for path in known_runs(root) if path.name == name]
         if len(matches) > 1:
             raise InputError(f"Several runs are named {name}: {', '.join(map(str, matches))}.")
-        if not matches or not (run := Run(matches[0])).exists():
+        if not matches:
             raise InputError(f"{name} is neither a run's folder nor a run's name under {root}.")
+        run = Run(matches[0])
+    return run
+
+
+def find_finished_run(root: Path, name: str | None) -> Run:
+    run = find_run(root, name)
     if not all(run.checkpoint_path(seed).is_file() for seed in run.record().seeds):
         raise InputError(
             f"{run.path} has not finished. Repeat its `trainer fit` with --out {run.path}."

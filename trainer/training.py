@@ -1,33 +1,32 @@
 """The training loop of one seed."""
 
+import copy
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.swa_utils import AveragedModel
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from hopmill.errors import HopmillError
-from hopmill.progress import progress
+from hopmill.progress import Track
 from hopmill.stopping import uninterrupted
-from trainer.batches import Rows
-from trainer.bundle import Bundle
-from trainer.config import TrainSettings
-from trainer.devices import random_states, set_random_states
-from trainer.inference import score_rows
-from trainer.metrics import METRICS, mean_loss
-from trainer.models.base import Model
+from trainer.batches import Batch
+from trainer.devices import choose_precision, random_states, set_random_states
+from trainer.history import History
+from trainer.inference import infer
+from trainer.job import Job
+from trainer.losses import class_weights, mean_loss
+from trainer.metrics import Scorer, margin_of
+
+OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
 
 
-@dataclass
-class History:
-    """One entry an epoch, and the weights of the epoch that validated best."""
-
-    epochs: list[dict[str, float]] = field(default_factory=list)
-    best_epoch: int = 0
-    best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
+class DivergedError(HopmillError):
+    pass
 
 
 @dataclass
@@ -40,121 +39,138 @@ class Position:
 
 
 class Training:
-    """Trains on the training rows and chooses on the validation rows. It is given no others."""
+    """Trains on the job's training rows, and chooses on its validation rows."""
 
-    def __init__(
-        self,
-        model: Model,
-        settings: TrainSettings,
-        bundle: Bundle,
-        train_rows: Rows,
-        valid_rows: Rows,
-        seed: int,
-    ) -> None:
-        assert settings.batch_size is not None, "settings must be adapted first"
-        assert settings.patience is not None
+    def __init__(self, job: Job, seed: int) -> None:
         self.history, self._position = History(), Position()
-        self._model, self._bundle, self._seed = model, bundle, seed
-        self._train_rows, self._valid_rows = train_rows, valid_rows
-        self._batch_size, self._patience = settings.batch_size, settings.patience
-        self._max_epochs = settings.epochs
-        self._device = next(model.parameters()).device
-        self._optimizer = torch.optim.AdamW(
-            model.parameters(),
-            lr=settings.learning_rate,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self._job, self._seed, self._settings = job, seed, job.settings
+        self.model = model = job.new_model(seed)
         # A moving average of the weights is what gets validated and kept: it has less of the
         # steps' noise, so that the best epoch is less often just the luckiest.
-        self._averaged = AveragedModel(
-            model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(settings.averaging)
+        self._averaged = copy.deepcopy(model)
+        self._average = get_ema_multi_avg_fn(job.settings.averaging)
+        self._weights = [*self._averaged.parameters()], [*model.parameters()]
+        self._optimizer = OPTIMIZERS[job.settings.optimizer](
+            model.parameters(),
+            lr=job.settings.learning_rate,
+            weight_decay=job.settings.weight_decay,
+            fused=True,
         )
+        self.precision = choose_precision(job.settings.precision, job.device)
+        self._scaler = torch.GradScaler(job.device.type, enabled=self.precision == torch.float16)
+
+        own = job.bundle.for_training()
+        weights = class_weights(job.settings.class_weights, own, job.train_rows)
+        self._class_weights = None if weights is None else weights.to(job.device)
+        if own is job.bundle:
+            both = np.concatenate([job.train_rows, job.valid_rows])
+            self.batches = self._valid_batches = model.batches(own, both)
+        else:
+            self.batches = model.batches(own, job.train_rows)
+            self._valid_batches = model.batches(job.bundle, job.valid_rows)
 
     @property
-    def finished(self) -> bool:
-        scores = [epoch["valid"] for epoch in self.history.epochs]
-        # After a perfect score the loss alone could go on improving for ever.
-        last_gain = scores.index(1.0) if 1.0 in scores else self.history.best_epoch
-        return len(scores) >= min(self._max_epochs, last_gain + 1 + self._patience)
+    def epochs_left(self) -> int:
+        assert self._settings.patience is not None, "settings must be adapted first"
+        return self.history.epochs_left(self._settings.epochs, self._settings.patience)
 
-    def run_epoch(self, after_step: Callable[[], None]) -> None:
+    def run_epoch(self, after_step: Callable[[], None], track: Track) -> None:
         """Wherever a stop interrupts it, `state_dict` can be saved and gone on from."""
-        history, task = self.history, self._bundle.manifest.task
-        train_loss = self._train(len(history.epochs), after_step)
-        averaged = self._averaged.module
-        assert isinstance(averaged, Model)
-        valid = score_rows(averaged, self._bundle, self._valid_rows)
-        entry = {
-            "train_loss": train_loss,
-            "valid_loss": valid["loss"],
-            "valid": valid[METRICS[task]],
-        }
+        entry = self._train(len(self.history.epochs), after_step, track) | self._validate(track)
         with uninterrupted():
-            history.epochs.append(entry)
+            self.history.add(entry, self._averaged.state_dict())
             self._position = Position()
-            if _rank(entry) >= _rank(history.epochs[history.best_epoch]):
-                history.best_epoch = len(history.epochs) - 1
-                history.best_weights = {
-                    name: value.to("cpu", copy=True)
-                    for name, value in averaged.state_dict().items()
-                }
 
-    def _train(self, epoch: int, after_step: Callable[[], None]) -> float:
+    def _train(self, epoch: int, after_step: Callable[[], None], track: Track) -> dict[str, float]:
         # Seeded for each epoch, so that a resumed run sees the same batches and dropout.
         rng, position = np.random.default_rng([self._seed, epoch]), self._position
         with uninterrupted():
             torch.manual_seed(int(rng.integers(2**63)))
             if position.steps:
-                set_random_states(self._device, position.random_states)
+                set_random_states(self._job.device, position.random_states)
                 position.random_states = []
-        bundle = self._bundle.for_training()
-        task, labels = bundle.manifest.task, bundle.array("labels")
-        self._model.train()
-        batches = self._model.batches(bundle)(self._train_rows, self._batch_size, rng)
-        title = f"seed {self._seed}, epoch {epoch + 1}"
-        with progress(title, len(self._train_rows), "nodes") as advance:
+        rows, started, waits = self._job.train_rows, time.perf_counter(), list[float]()
+        assert self._settings.batch_size is not None
+        batches = _timed(self.batches(rows, self._settings.batch_size, rng), waits)
+        self.model.train()
+        with track(f"epoch {epoch + 1}", len(rows), "nodes") as advance:
             for step, batch in enumerate(batches):
                 if step == position.steps:  # Those before it were taken by an earlier command.
                     with uninterrupted():
-                        logits = self._model(*(tensor.to(self._device) for tensor in batch.inputs))
-                        truth = torch.from_numpy(labels[batch.rows]).to(self._device)
-                        loss = mean_loss(task, logits, truth)
-                        self._optimizer.zero_grad()
-                        loss.backward()
-                        self._optimizer.step()
-                        self._averaged.update_parameters(self._model)
-                        position.loss = position.loss + loss.detach() * len(batch.rows)
+                        loss = self._step(batch, is_first=epoch == step == 0)
+                        position.loss = position.loss + loss * len(batch.rows)
                         position.steps += 1
                     after_step()
                 advance(len(batch.rows))
-        total = position.loss
-        if not math.isfinite(total.item()):
-            raise HopmillError(
+        if not math.isfinite(total := position.loss.item()):
+            raise DivergedError(
                 f"The loss is no longer finite in epoch {epoch + 1}. Lower learning_rate or, if "
                 "you set inputs=raw, hops."
             )
-        return total.item() / len(self._train_rows)
+        return {
+            "train_loss": total / len(rows),
+            "seconds": time.perf_counter() - started,
+            "waiting_seconds": sum(waits),
+        }
+
+    def _step(self, batch: Batch, is_first: bool) -> torch.Tensor:
+        is_mixed = self.precision != torch.float32
+        with torch.autocast(self._job.device.type, self.precision if is_mixed else None, is_mixed):
+            logits = self.model(*batch.inputs)
+        loss = mean_loss(logits, batch.labels, self._class_weights)
+        self._optimizer.zero_grad()
+        self._scaler.scale(loss).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        if is_first:
+            self._averaged.load_state_dict(self.model.state_dict())
+        else:
+            self._average(*self._weights, None)
+        return loss.detach()
+
+    def _validate(self, track: Track) -> dict[str, float]:
+        job, chosen = self._job, self._settings.threshold
+        for averaged, own in zip(self._averaged.buffers(), self.model.buffers(), strict=True):
+            averaged.copy_(own)  # Such as a batch norm's statistics.
+        threshold = None if chosen == "validation" else margin_of(chosen)
+        scorer = Scorer(job.bundle.manifest, job.metric, threshold)
+        for batch in infer(self._averaged, self._valid_batches, job.valid_rows, track):
+            scorer.add(batch.logits, batch.labels)
+        scores = scorer.scores()
+        if not math.isfinite(scores["loss"]):
+            raise DivergedError("The validation loss is no longer finite. Lower learning_rate.")
+        return {
+            "valid_loss": scores["loss"],
+            "valid": scores[job.metric],
+            "threshold": scorer.threshold,
+        }
 
     def state_dict(self) -> dict[str, Any]:
+        states = self._position.random_states or random_states(self._job.device)
         return {
-            "model": self._model.state_dict(),
+            "model": self.model.state_dict(),
             "averaged": self._averaged.state_dict(),
             "optimizer": self._optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
             "history": vars(self.history),
-            "position": vars(self._position)
-            | {"random_states": self._position.random_states or random_states(self._device)},
+            "position": vars(self._position) | {"random_states": states},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._model.load_state_dict(state["model"])
+        self.model.load_state_dict(state["model"])
         self._averaged.load_state_dict(state["averaged"])
         self._optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:  # It may have been saved on a device that needed none.
+            self._scaler.load_state_dict(state["scaler"])
         self.history = History(**state["history"])
         position = Position(**state["position"])
         self._position = position if position.steps else Position()
 
 
-def _rank(epoch: dict[str, float]) -> tuple[float, float]:
-    # A small validation set often ties on the metric.
-    return epoch["valid"], -epoch["valid_loss"]
+def _timed(batches: Iterator[Batch], waits: list[float]) -> Iterator[Batch]:
+    """Notes how long each batch took to come."""
+    asked = time.perf_counter()
+    for batch in batches:
+        waits.append(time.perf_counter() - asked)
+        yield batch
+        asked = time.perf_counter()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hopmill.settings import Settings
+from pipeline.catalog import KNOWN_DATASETS
 from pipeline.config import Config, StoreSettings
 from pipeline.dataset import Dataset
 from pipeline.engine.budget import Budget
@@ -78,12 +79,19 @@ class GraphStage(Stage):
         mode = {"inductive": self.is_inductive} if self.bundle_kind else {}
         return own | mode | {"store.chunk_bytes": int(self.store_settings.chunk_bytes)}
 
-    def bundle_settings(self, build: Build, inputs: Inputs) -> dict[str, Any]:
-        """The settings of this stage and of those it reads, for a manifest."""
-        return {
+    def provenance(self, build: Build, inputs: Inputs) -> dict[str, Any]:
+        """A manifest's fields that say how it was made, by this stage and by those it reads."""
+        settings = {
             key: value
             for source in (*inputs.values(), build)
             for key, value in source.record.identity.settings.items()
+        }
+        name = self.context.dataset.settings_name
+        return {
+            "kind": self.bundle_kind,
+            "settings": settings,
+            "given_settings": [key for key in self.context.config.given if key in settings],
+            "known_dataset": name if name in KNOWN_DATASETS else None,
         }
 
     def free_unless_small(self, build: Build, names: Iterable[str]) -> None:

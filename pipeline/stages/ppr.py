@@ -146,9 +146,7 @@ class Ppr(UndirectedStage):
             yield bundle.write({}, ids)
             for view in views:
                 yield from self._write_graph(build, bundle, *view)
-            task = describe_task(self.context.dataset, ingest, trained_on)
-            settings = self.bundle_settings(build, inputs)
-            bundle.publish(kind=self.bundle_kind, settings=settings, **task)
+            bundle.publish(**self.provenance(build, inputs), **describe_task(ingest, trained_on))
         facts = {
             "targets": targets.total,
             "top_k": self.settings.top_k,

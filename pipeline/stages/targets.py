@@ -10,8 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.catalog import KNOWN_DATASETS
-from pipeline.dataset import Dataset
 from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.engine.builds import Build
 from pipeline.engine.bundles import BundleArray, BundleTable
@@ -112,12 +110,11 @@ def _write_ids(groups: Sequence[Targets], id_type: str, file: BinaryIO) -> None:
                     writer.write_table(pa.table([own.cast(id_type)], schema=schema))
 
 
-def describe_task(dataset: Dataset, ingest: Build, trained_on: Build) -> dict[str, Any]:
+def describe_task(ingest: Build, trained_on: Build) -> dict[str, Any]:
     """The manifest's fields that come from the raw graph."""
     shape, facts = ingested_shape(ingest), ingest.outcome.facts
     single_label = "binary" if len(facts["classes"]) == 2 else "multiclass"
     return {
-        "known_dataset": dataset.settings_name if dataset.settings_name in KNOWN_DATASETS else None,
         "task": "multilabel" if shape.label_columns > 1 else single_label,
         "classes": facts["classes"],
         "feature_names": facts["feature_names"],

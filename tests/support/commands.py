@@ -16,8 +16,8 @@ from pipeline.cli import main as pipeline
 from pipeline.stages.neighbor2seq.sizing import Sizing
 from trainer.cli import main as trainer
 
-# Cuts a graph of a hundred nodes into several blocks and lanes, as a large one is.
 BOTH_BUNDLES = ("--stage", "neighbor2seq", "--stage", "ppr")
+# Cuts a graph of a hundred nodes into several blocks and lanes, as a large one is.
 SMALL_CHUNKS = {"store.chunk_bytes": 2048}
 PROGRAMS = {"pipeline": pipeline, "trainer": trainer}
 

@@ -1,6 +1,6 @@
-"""Turns rows of a bundle into a model's inputs."""
+"""Turns rows of a bundle into a model's inputs, on its device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -8,19 +8,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Rows = NDArray[np.int64]
+Inputs = tuple[Tensor, ...]
+Prepare = Callable[..., Inputs]  # From what the bundle holds to what the model's layers read.
 
 
 class Batch(NamedTuple):
     rows: Rows  # The bundle row behind each row of the model's output.
-    inputs: tuple[Tensor, ...]
+    inputs: Inputs
+    labels: Tensor
 
 
 class Batches(Protocol):
+    @property
+    def description(self) -> str:
+        """Where they come from, for the user."""
+
     def __call__(
         self, rows: Rows, batch_size: int, rng: np.random.Generator | None = None
     ) -> Iterator[Batch]:
         """Cover `rows` once: shuffled when `rng` is given, otherwise in a fixed order."""
-        ...
 
 
 def even_batches(rows: Rows, most: int, rng: np.random.Generator | None = None) -> Iterator[Rows]:

@@ -1,20 +1,27 @@
-"""A subgraphs bundle's graph, with its coarse nodes, and the subgraphs that it induces."""
+"""A subgraphs bundle's graph, with its coarse nodes, and the subgraphs that it induces.
+
+It is written to the array API standard. So the same code runs on the mapped files, with NumPy, and
+on a copy of them on the device, with torch.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from array_api_compat import array_namespace, device
 from torch import Tensor
 
+from trainer.batches.loading import upload
 from trainer.bundle import Bundle
 
-Nodes = NDArray[np.int64]
+Array = Any  # NumPy's or torch's.
 
 # Neighbours are read so many at a time, even within one row, so a hub costs time and not memory.
 PIECE_ENTRIES = 1 << 19
+DEVICE_PIECE_ENTRIES = 1 << 23  # There each piece waits for the device several times.
 MAX_FILTER_SIZE = 1 << 23
+FILES = ("indptr", "indices", "part", "features", "coarse_features", "coarse_edges")
 
 
 class Adjacency(NamedTuple):
@@ -25,77 +32,93 @@ class Adjacency(NamedTuple):
     weights: Tensor
 
 
+def graph_bytes(bundle: Bundle) -> int:
+    return sum(bundle.array(name).nbytes for name in FILES)
+
+
 class Graph:
     """Nodes 0 to n - 1 are real. Node n + c is the coarse node of part c."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self.indptr, self.indices = bundle.array("indptr"), bundle.array("indices")
-        self.part = bundle.array("part")
-        self._features = bundle.array("features")
-        self._coarse_features = bundle.array("coarse_features")
+    def __init__(self, bundle: Bundle, on_device: torch.device | None = None) -> None:
+        def place(array: Array) -> Array:
+            return array if on_device is None else upload(array, on_device)
+
+        self._csr = place(bundle.array("indptr")), place(bundle.array("indices"))
+        self._part, self._features = place(bundle.array("part")), place(bundle.array("features"))
+        self._coarse_features = place(bundle.array("coarse_features"))
         smaller, larger = bundle.array("coarse_edges").T  # The pairs are sorted.
         parts = np.arange(len(self._coarse_features) + 1, dtype=smaller.dtype)
-        self._coarse_csr = np.searchsorted(smaller, parts), larger
-        self.num_nodes = len(self.part)
-        self.coarse_nodes = self.num_nodes + np.arange(len(self._coarse_features))
+        self._coarse_csr = place(np.searchsorted(smaller, parts)), place(larger)
+        self._xp, self._device = array_namespace(self._part), device(self._part)
+        self._piece_entries = PIECE_ENTRIES if on_device is None else DEVICE_PIECE_ENTRIES
 
-    def count_real(self, nodes: Nodes) -> int:
-        return int(np.searchsorted(nodes, self.num_nodes))
+    def subgraph(self, targets: Array, others: Array) -> tuple[Tensor, ...]:
+        """The features, which nodes are coarse, the targets' places, and the adjacency."""
+        xp = self._xp
+        both = xp.asarray(np.concatenate([targets, others]), device=self._device)
+        nodes = xp.sort(both, stable=False)
+        nodes = xp.concat([nodes[:1], nodes[1:][nodes[1:] > nodes[:-1]]])
+        is_coarse, places = nodes >= len(self._part), xp.searchsorted(nodes, both[: len(targets)])
+        real, parts = nodes[~is_coarse], nodes[is_coarse] - len(self._part)
+        arrays = self._features_of(real, parts), is_coarse, places, *self._adjacency(real, parts)
+        return tuple(map(torch.as_tensor, arrays))
 
-    def features(self, nodes: Nodes) -> Tensor:
-        """`nodes` is sorted and has no repeats, here and below."""
-        real, out = self.count_real(nodes), np.empty((len(nodes), self._features.shape[1]), "f4")
-        # With mode="raise", take goes through a buffer of the same size.
-        self._features.take(nodes[:real], axis=0, out=out[:real], mode="clip")
-        out[real:] = self._coarse_features[nodes[real:] - self.num_nodes]
-        return torch.from_numpy(out)
+    def _features_of(self, real: Array, parts: Array) -> Array:
+        # Coarse nodes take some real row first, so that the rest is gathered in its final place.
+        xp = self._xp
+        features = xp.take(self._features, xp.concat([real, xp.zeros_like(parts)]), axis=0)
+        features[len(real) :] = self._coarse_features[parts]
+        return features
 
-    def adjacency(self, nodes: Nodes) -> Adjacency:
-        real = self.count_real(nodes)
-        edges = [
-            *_edges_among(self.indptr, self.indices, nodes[:real]),
-            (np.arange(len(nodes)),) * 2,
-        ]
-        if real < len(nodes):
-            parts = nodes[real:] - self.num_nodes
-            local_of_part = np.full(len(self.coarse_nodes), -1)
-            local_of_part[parts] = np.arange(real, len(nodes))
-            own_coarse = local_of_part[self.part[nodes[:real]]]
-            members = np.flatnonzero(own_coarse >= 0)
+    def _adjacency(self, real: Array, parts: Array) -> tuple[Array, Array, Array]:
+        xp, first_coarse, count = self._xp, len(real), len(real) + len(parts)
+        edges = [*self._edges_among(*self._csr, real), (self._range(0, count),) * 2]
+        if len(parts):
+            local_of_part = xp.full(len(self._coarse_features), -1, device=self._device)
+            local_of_part[parts] = self._range(first_coarse, count)
+            own_coarse = local_of_part[self._part[real]]
+            (members,) = xp.nonzero(own_coarse >= 0)
+            among_parts = self._edges_among(*self._coarse_csr, parts)
             one_way = [(members, own_coarse[members])]
-            one_way += [(real + a, real + b) for a, b in _edges_among(*self._coarse_csr, parts)]
+            one_way += [(first_coarse + a, first_coarse + b) for a, b in among_parts]
             edges += [*one_way, *((second, first) for first, second in one_way)]
-        rows, columns = (np.concatenate(side) for side in zip(*edges, strict=True))
-        order = np.argsort(rows, kind="stable")  # Mostly a merge of runs that are in order.
-        degrees = np.bincount(rows, minlength=len(nodes))
-        scale, columns = (degrees**-0.5).astype(np.float32), columns[order]
-        indptr = np.concatenate([[0], degrees.cumsum()])
-        weights = scale.repeat(degrees) * scale[columns]
-        return Adjacency(*map(torch.from_numpy, (indptr, columns, weights)))
+        rows, columns = (xp.concat(side) for side in zip(*edges, strict=True))
+        order = xp.argsort(rows, stable=True)  # Mostly a merge of runs that are in order.
+        rows, columns = rows[order], columns[order]
+        indptr = xp.searchsorted(rows, self._range(0, count + 1))
+        scale = xp.astype(xp.astype(xp.diff(indptr), xp.float64) ** -0.5, xp.float32)
+        return indptr, columns, scale[rows] * scale[columns]
 
+    def _edges_among(
+        self, indptr: Array, indices: Array, nodes: Array
+    ) -> Iterator[tuple[Array, Array]]:
+        """The CSR's entries between these sorted nodes, as rows and columns that index them."""
+        # Most neighbours are outside the batch. A table of the nodes' low bits rejects nearly all
+        # of those with one lookup, and its size does not grow with the graph.
+        xp, size = self._xp, min(1 << len(indptr).bit_length(), MAX_FILTER_SIZE)
+        local = xp.full(size, -1, dtype=xp.int32, device=self._device)
+        local[nodes & (size - 1)] = xp.astype(self._range(0, len(nodes)), xp.int32)
+        starts = indptr[nodes]
+        offsets = xp.cumulative_sum(indptr[nodes + 1] - starts, include_initial=True)
+        total = int(offsets[-1])
+        for start in range(0, total, self._piece_entries):
+            stop = min(start + self._piece_entries, total)
+            ends = xp.asarray([start, stop - 1], device=self._device)
+            first, last = (xp.searchsorted(offsets, ends, side="right") - 1).tolist()
+            counts = xp.diff(offsets[first : last + 2].clip(start, stop))
+            rows = xp.repeat(self._range(first, last + 1), counts)
+            shifts = xp.repeat(starts[first : last + 1] - offsets[first : last + 1], counts)
+            neighbours = indices[self._range(start, stop) + shifts]
+            columns = local[neighbours & (size - 1)]
+            (maybe,) = xp.nonzero(columns >= 0)
+            rows = rows[maybe]
+            neighbours, columns = (
+                xp.astype(each[maybe], xp.int64) for each in (neighbours, columns)
+            )
+            (clash,) = xp.nonzero(nodes[columns] != neighbours)
+            columns[clash] = xp.searchsorted(nodes, neighbours[clash]).clip(max=len(nodes) - 1)
+            inside = nodes[columns] == neighbours
+            yield rows[inside], columns[inside]
 
-def _edges_among(
-    indptr: NDArray[Any], indices: NDArray[Any], nodes: Nodes
-) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    """The CSR's entries between these nodes, as rows and columns that index `nodes`."""
-    # Most neighbours are outside the batch. A table of the nodes' low bits rejects nearly all
-    # of those with one lookup, and its size does not grow with the graph.
-    size = min(1 << len(indptr).bit_length(), MAX_FILTER_SIZE)
-    local = np.full(size, -1, np.int32)
-    local[nodes & (size - 1)] = np.arange(len(nodes))
-    starts = indptr[nodes]
-    offsets = np.concatenate([[0], (indptr[nodes + 1] - starts).cumsum()])
-    for start in range(0, offsets[-1], PIECE_ENTRIES):
-        stop = min(start + PIECE_ENTRIES, offsets[-1])
-        first, last = np.searchsorted(offsets, [start, stop - 1], side="right") - 1
-        counts = np.diff(offsets[first : last + 2].clip(start, stop))
-        rows = np.arange(first, last + 1).repeat(counts)
-        shifts = (starts[first : last + 1] - offsets[first : last + 1]).repeat(counts)
-        neighbours = indices[np.arange(start, stop) + shifts]
-        columns = local[neighbours & (size - 1)]
-        maybe = np.flatnonzero(columns >= 0)
-        rows, neighbours, columns = rows[maybe], neighbours[maybe], columns[maybe]
-        clash = np.flatnonzero(nodes[columns] != neighbours)
-        columns[clash] = np.searchsorted(nodes, neighbours[clash]).clip(max=len(nodes) - 1)
-        inside = nodes[columns] == neighbours
-        yield rows[inside], columns[inside]
+    def _range(self, start: int, stop: int) -> Array:
+        return self._xp.arange(start, stop, device=self._device)

@@ -4,18 +4,29 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainer.batches import Rows, even_batches
-from trainer.batches.graph import Graph, Nodes
 from trainer.bundle import Bundle
 
+Nodes = NDArray[np.int64]
 Samples = Iterator[tuple[Rows, Nodes]]  # Target rows, and nodes in any order, with repeats.
+
+
+class Topology:
+    """The mapped graph. Node n + c is the coarse node of part c."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.indptr, self.indices = bundle.array("indptr"), bundle.array("indices")
+        self.part = bundle.array("part")
+        self.num_nodes = len(self.part)
+        self.coarse_nodes = self.num_nodes + np.arange(len(bundle.array("coarse_features")))
 
 
 @dataclass(frozen=True)
 class Sampling:
     bundle: Bundle
-    graph: Graph
+    graph: Topology
     fanouts: tuple[int, ...]
     batch_size: int
     rng: np.random.Generator | None

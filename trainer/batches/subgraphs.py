@@ -1,40 +1,49 @@
-"""Batches of induced subgraphs, built on a thread while the model works on the one before."""
+"""Batches of induced subgraphs, each built while the model works on the one before."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
-from trainer.batches import Batch, Rows
-from trainer.batches.graph import Graph, Nodes
-from trainer.batches.samplers import SAMPLERS, Sampling
+from trainer.batches import Batch, Prepare, Rows
+from trainer.batches.graph import Graph, graph_bytes
+from trainer.batches.loading import load
+from trainer.batches.samplers import SAMPLERS, Nodes, Sampling, Topology
 from trainer.bundle import Bundle
+from trainer.config import Loading
+from trainer.devices import should_keep
 
 
 class SubgraphBatches:
-    """Inputs are the features, which nodes are coarse, the targets' places, and the adjacency."""
+    """The host lists a batch's nodes. Their edges and features are found where the graph is."""
 
-    def __init__(self, bundle: Bundle, sampler: str, fanouts: tuple[int, ...]) -> None:
-        self._bundle, self._graph = bundle, Graph(bundle)
+    def __init__(
+        self,
+        bundle: Bundle,
+        prepare: Prepare,
+        device: torch.device,
+        sampler: str,
+        fanouts: tuple[int, ...],
+        loading: Loading = "auto",
+    ) -> None:
+        # A CPU has the graph already, and NumPy builds a subgraph faster there than torch does.
+        is_host = loading == "auto" and device.type == "cpu"
+        is_kept = not is_host and should_keep(graph_bytes(bundle), device, loading)
+        self.description = "built on the device" if is_kept else "built from the files"
+        self._bundle, self._graph = bundle, Graph(bundle, device if is_kept else None)
+        self._topology, self._prepare, self._device = Topology(bundle), prepare, device
         self._sample, self._fanouts = SAMPLERS[sampler], fanouts
-        self._node_index = bundle.array("node_index")
+        self._threads = int(loading != "foreground")
+        self._node_index, self._labels = bundle.array("node_index"), bundle.array("labels")
 
     def __call__(
         self, rows: Rows, batch_size: int, rng: np.random.Generator | None = None
     ) -> Iterator[Batch]:
-        sampling = Sampling(self._bundle, self._graph, self._fanouts, batch_size, rng)
-        batches = (self._build(*sample) for sample in self._sample(sampling, rows))
-        with ThreadPoolExecutor(1) as thread:
-            upcoming = thread.submit(lambda: next(batches, None))
-            while (batch := upcoming.result()) is not None:
-                upcoming = thread.submit(lambda: next(batches, None))
-                yield batch
+        sampling = Sampling(self._bundle, self._topology, self._fanouts, batch_size, rng)
+        for batch in load(self._sample(sampling, rows), self._build, self._device, self._threads):
+            yield batch._replace(inputs=self._prepare(*batch.inputs))
 
-    def _build(self, rows: Rows, sampled: Nodes) -> Batch:
-        graph, targets = self._graph, self._node_index[rows]
-        nodes = np.sort(np.concatenate([targets, sampled]))
-        nodes = nodes[np.diff(nodes, prepend=-1) > 0]
-        is_coarse = torch.from_numpy(nodes >= graph.num_nodes)
-        places = torch.from_numpy(np.searchsorted(nodes, targets))
-        return Batch(rows, (graph.features(nodes), is_coarse, places, *graph.adjacency(nodes)))
+    def _build(self, sample: tuple[Rows, Nodes]) -> Batch:
+        rows, others = sample
+        inputs = self._graph.subgraph(self._node_index[rows], others)
+        return Batch(rows, inputs, torch.from_numpy(self._labels[rows]))

@@ -1,17 +1,21 @@
-"""Neighbor2Seq+Attn."""
+"""Neighbor2Seq+Attn.
+
+Liu and Ji, "Neighbor2Seq: Deep Learning on Massive Graphs by Transforming Neighbors to Sequences".
+"""
 
 import torch
 from torch import Tensor, nn
 
 from trainer.bundle import Manifest
-from trainer.models.sequence import SequenceModel, SequenceSettings
+from trainer.models.hop_model import NetworkSettings
+from trainer.models.layers import HopEncoder, Network
 
 
-class AttnSettings(SequenceSettings):
+class AttnSettings(NetworkSettings):
     positional: bool = True
 
 
-class Attn(SequenceModel):
+class Attn(Network):
     """k_l = h_l + position_l; logits = classifier(sum over l of softmax(k_l . q) k_l)."""
 
     settings_type = AttnSettings
@@ -19,16 +23,26 @@ class Attn(SequenceModel):
 
     def __init__(self, settings: AttnSettings, manifest: Manifest) -> None:
         super().__init__(settings, manifest)
-        positions = sinusoidal_encoding(self.hops + 1, settings.hidden)
+        self.encoder = HopEncoder(self.length, self.width, settings)
+        positions = sinusoidal_encoding(self.length, settings.hidden)
         self.register_buffer("positions", positions * settings.positional)
         self.query = nn.Parameter(torch.zeros(settings.hidden))  # All hops start equal.
 
-    def embed(self, *inputs: Tensor) -> Tensor:
-        keys: Tensor = self.encode(*inputs) + self.positions
+    def pool(self, hops: Tensor) -> Tensor:
+        keys = self._keys(hops)
+        return (self._weights(keys).unsqueeze(-1) * keys).sum(dim=1)
+
+    def attention(self, *inputs: Tensor) -> Tensor:
+        return self._weights(self._keys(inputs[0]))
+
+    def _keys(self, hops: Tensor) -> Tensor:
+        keys: Tensor = self.encoder(self.input_dropout(hops)) + self.positions
+        return keys
+
+    def _weights(self, keys: Tensor) -> Tensor:
         # Unscaled, the softmax settles on one hop before the others have learned anything.
-        query = self.query * len(self.query) ** -0.5
-        weights: Tensor = (keys @ query).softmax(dim=1)  # (batch, hops + 1)
-        return (weights.unsqueeze(-1) * keys).sum(dim=1)
+        scores: Tensor = keys @ (self.query * len(self.query) ** -0.5)
+        return scores.softmax(dim=1)
 
 
 def sinusoidal_encoding(length: int, width: int) -> Tensor:

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from hopmill.wording import some
-from trainer.batches import Batches, Rows
+from trainer.batches import Batches, Inputs, Rows
 from trainer.bundle import Bundle, Manifest
 from trainer.config import TrainSettings
 
@@ -21,6 +22,7 @@ class Model(nn.Module, ABC):
     bundle_kind: ClassVar[str]
     settings_type: ClassVar[type[TrainSettings]]
     input_settings: ClassVar[tuple[str, ...]]  # The pipeline's, that give its inputs their meaning.
+    memory_settings: ClassVar[tuple[str, ...]]  # Those that a step's memory grows with.
     rows_interact: ClassVar[bool] = False  # A row's output depends on the others in its batch.
     # Fixed, so that a checkpoint gives the same scores wherever it is evaluated.
     inference_batch_size = 2048
@@ -31,22 +33,45 @@ class Model(nn.Module, ABC):
     def __init__(self, settings: TrainSettings, manifest: Manifest) -> None:
         """Size the layers for the bundle that `manifest` describes."""
         super().__init__()
+        self.register_buffer("_placed", torch.empty(0), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_placed").device
+
+    @classmethod
+    def memory_advice(cls, settings: TrainSettings, device: torch.device) -> str:
+        first, *others = (
+            key + (f" from {value:,}" if (value := getattr(settings, key)) else "")
+            for key in cls.memory_settings
+        )
+        advice = f"Lower the setting {first}" + "".join(f", or {other}" for other in others) + "."
+        if settings.loading == "device" or (settings.loading == "auto" and device.type != "cpu"):
+            advice += " With loading=background, only a few batches are on the device at a time."
+        return advice
 
     def forward(self, *inputs: Tensor) -> Tensor:
         logits: Tensor = self.classifier(self.embed(*inputs))
         return logits
 
     @abstractmethod
-    def embed(self, *inputs: Tensor) -> Tensor:
-        """The classifier's input, (batch, width). The first input's last axis is the features."""
-
-    @abstractmethod
-    def batches(self, bundle: Bundle) -> Batches:
-        """The source of this model's inputs."""
+    def batches(self, bundle: Bundle, reused: Rows | None = None) -> Batches:
+        """The source of its prepared inputs. `reused` are all that it will be asked for, often."""
 
     @abstractmethod
     def fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
         """Measure the inputs' statistics. They are buffers, so the checkpoint keeps them."""
+
+    @abstractmethod
+    def prepare(self, *stored: Tensor) -> Inputs:
+        """Scale a batch's inputs. With no weights and no randomness, its result can be kept."""
+
+    @abstractmethod
+    def embed(self, *inputs: Tensor) -> Tensor:
+        """The classifier's input, (batch, width), from prepared inputs."""
+
+    def in_own_order(self, features: Tensor) -> Tensor:
+        return features if self.column_order is None else features[..., self.column_order]
 
     def input_differences(self, trained_on: Manifest, offered: Manifest) -> list[str]:
         """Why the trained model cannot read the offered bundle. Empty when it can."""

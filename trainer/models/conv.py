@@ -1,13 +1,18 @@
-"""Neighbor2Seq+Conv."""
+"""Neighbor2Seq+Conv.
+
+Liu and Ji, "Neighbor2Seq: Deep Learning on Massive Graphs by Transforming Neighbors to Sequences".
+"""
 
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from trainer.bundle import Manifest
-from trainer.models.sequence import SequenceModel, SequenceSettings
+from trainer.config import SearchSpace
+from trainer.models.hop_model import NetworkSettings
+from trainer.models.layers import HopEncoder, Network
 
 
-class ConvSettings(SequenceSettings):
+class ConvSettings(NetworkSettings):
     kernel_size: int = Field(default=5, ge=1)
 
     @field_validator("kernel_size")
@@ -16,6 +21,9 @@ class ConvSettings(SequenceSettings):
         if kernel_size % 2 == 0:
             raise ValueError("it must be odd, to have a middle")
         return kernel_size
+
+    def search_space(self, manifest: Manifest) -> SearchSpace:
+        return super().search_space(manifest) | {"kernel_size": (3, 5, 7)}
 
 
 class NearIdentityConv(nn.Conv1d):
@@ -36,7 +44,7 @@ class NearIdentityConv(nn.Conv1d):
         return input.add(super().forward(input), alpha=self.GAIN)
 
 
-class Conv(SequenceModel):
+class Conv(Network):
     """logits = classifier(mean over l of conv(relu(conv(h)))_l), convolving along the hops."""
 
     settings_type = ConvSettings
@@ -44,11 +52,12 @@ class Conv(SequenceModel):
     def __init__(self, settings: ConvSettings, manifest: Manifest) -> None:
         super().__init__(settings, manifest)
         hidden, kernel_size = settings.hidden, settings.kernel_size
+        self.encoder = HopEncoder(self.length, self.width, settings)
         self.convolutions = nn.Sequential(
             NearIdentityConv(hidden, kernel_size), nn.ReLU(), NearIdentityConv(hidden, kernel_size)
         )
 
-    def embed(self, *inputs: Tensor) -> Tensor:
-        channels = self.encode(*inputs).transpose(1, 2)  # (batch, hidden, hops + 1)
+    def pool(self, hops: Tensor) -> Tensor:
+        channels = self.encoder(self.input_dropout(hops)).transpose(1, 2)  # (batch, hidden, length)
         convolved: Tensor = self.convolutions(channels)
         return convolved.mean(dim=2)

@@ -8,11 +8,11 @@ from pydantic import Field, ValidationInfo, field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.batches import Rows
+from trainer.batches import Inputs, Rows
 from trainer.batches.graph import Adjacency
 from trainer.batches.subgraphs import SubgraphBatches
 from trainer.bundle import Bundle, Manifest
-from trainer.config import TrainSettings, dropout_for
+from trainer.config import Range, SearchSpace, TrainSettings, dropout_for
 from trainer.models import solvers
 from trainer.models.base import INITIAL_SCALE, Model
 from trainer.models.scaling import NodeScaling
@@ -53,6 +53,13 @@ class SeignnSettings(TrainSettings):
         continuation = self.continuation or (self.gamma if self.norm == "spectral" else 0.5)
         update = {"dropout": dropout, "continuation": continuation}
         return super().adapted(num_train).model_copy(update=update)
+
+    def search_space(self, manifest: Manifest) -> SearchSpace:
+        return super().search_space(manifest) | {
+            "hidden": (max(self.hidden // 2, 1), self.hidden, 2 * self.hidden),
+            "dropout": Range(0.0, 0.8),
+            "layers": Range(1, 3),
+        }
 
 
 class _Spread(torch.autograd.Function):
@@ -101,8 +108,14 @@ class ImplicitLayer(nn.Module):
         return weight / (norm + 1e-12)
 
     def forward(self, x: Tensor, adjacency: Adjacency) -> Tensor:
+        mapped = self.linear(x).to(self.weight.dtype)
+        # Half precision would round away the later terms, and could take the norm past 1.
+        with torch.autocast(x.device.type, enabled=False):
+            return self._solve(spread(adjacency, mapped), adjacency)
+
+    def _solve(self, f: Tensor, adjacency: Adjacency) -> Tensor:
         settings = self.settings
-        f, weight = spread(adjacency, self.linear(x)), settings.gamma * self.bounded_weight()
+        weight = settings.gamma * self.bounded_weight()
 
         def step(z: Tensor) -> Tensor:
             return spread(adjacency, z) @ weight
@@ -131,6 +144,7 @@ class Seignn(Model):
     bundle_kind = "subgraphs"
     settings_type = SeignnSettings
     input_settings = ("coarsen.enabled", "ppr.top_k", "ppr.alpha", "ppr.epsilon")
+    memory_settings = ("batch_size", "hidden", "layers", "phantom_steps")
     rows_interact = True
 
     def __init__(self, settings: SeignnSettings, manifest: Manifest) -> None:
@@ -148,6 +162,16 @@ class Seignn(Model):
         self.classifier = nn.Linear(hidden, len(manifest.classes))
         self._start_simple()
 
+    @classmethod
+    def memory_advice(cls, settings: TrainSettings, device: torch.device) -> str:
+        assert isinstance(settings, SeignnSettings)
+        by_sampler = {
+            "cluster": " A batch holds at least one whole part: raise partition.parts.",
+            "neighbor": " A batch also grows with fanout and sampled_hops.",
+            "full": " With sampler=full a batch is the whole graph: use another.",
+        }
+        return super().memory_advice(settings, device) + by_sampler.get(settings.sampler, "")
+
     @torch.no_grad()
     def _start_simple(self) -> None:
         """With few labels, a start close to one layer of plain smoothing generalises best."""
@@ -159,16 +183,23 @@ class Seignn(Model):
             nn.init.zeros_(layer.get_parameter("linear.bias"))
             nn.init.constant_(norm.get_parameter("weight"), INITIAL_SCALE)
 
-    def batches(self, bundle: Bundle) -> SubgraphBatches:
+    def batches(self, bundle: Bundle, reused: Rows | None = None) -> SubgraphBatches:
         settings = self.settings
-        return SubgraphBatches(bundle, settings.sampler, (settings.fanout,) * settings.sampled_hops)
+        fanouts = (settings.fanout,) * settings.sampled_hops
+        return SubgraphBatches(
+            bundle, self.prepare, self.device, settings.sampler, fanouts, settings.loading
+        )
 
     def fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
-        self.scaling.fit(bundle.array("features"))
+        self.scaling.measure(bundle.array("features"))
+
+    def prepare(self, *stored: Tensor) -> Inputs:
+        features, is_coarse, *targets_and_adjacency = stored
+        return self.scaling(self.in_own_order(features), is_coarse), *targets_and_adjacency
 
     def embed(self, *inputs: Tensor) -> Tensor:
-        features, is_coarse, targets, *csr = inputs
-        adjacency, x = Adjacency(*csr), self.scaling(features, is_coarse)
+        x, targets, *csr = inputs
+        adjacency = Adjacency(*csr)
         h: Tensor = self.shortcut(x)
         for layer, norm in zip(self.layers, self.norms, strict=True):
             x = h = self.dropout(h + norm(layer(x, adjacency)).relu())

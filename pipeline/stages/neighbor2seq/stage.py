@@ -128,10 +128,9 @@ class Neighbor2Seq(GraphStage):
             hops |= label_arrays(labels) if labels else {}
             yield bundle.write(row_arrays(views) | hops, ids)
             bundle.publish(
-                kind=self.bundle_kind,
-                settings=self.bundle_settings(build, inputs),
+                **self.provenance(build, inputs),
                 hops_fingerprint=self._hops_fingerprint(inputs),
-                **describe_task(self.context.dataset, ingest, trained_on=views[0].targets.ingest),
+                **describe_task(ingest, trained_on=views[0].targets.ingest),
             )
         facts = {
             "targets": sum(view.targets.total for view in views),

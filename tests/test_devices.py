@@ -1,0 +1,174 @@
+"""Other devices and precisions against float32 on the CPU."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments
+from tests.support.graphs import random_graph
+from tests.test_resume import failing_after
+from trainer import devices, training
+from trainer.batches.hop_files import HopFiles
+from trainer.batches.hops import hop_batches
+from trainer.batches.subgraphs import SubgraphBatches
+from trainer.bundle import Bundle, Split
+from trainer.models import MODELS
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A dataset of each task, with both bundles."""
+    folder, graph = tmp_path_factory.mktemp("devices"), random_graph(0, 300, 900, 8, targets=300)
+    hopmill, signs = Hopmill(folder / "root"), (graph.features[:, :3] > 0).astype(float)
+    for name, labels, chosen in [
+        ("multiclass", signs.sum(axis=1, keepdims=True), {}),
+        ("binary", signs[:, :1], {"neighbor2seq.dtype": "float16"}),
+        ("multilabel", signs, {"inductive": True}),
+    ]:
+        graph.labels = labels
+        chosen |= {"neighbor2seq.label_hops": 2, "store.chunk_bytes": "1MB"}
+        hopmill.run(graph.write_binary(folder / name), *BOTH_BUNDLES, settings=chosen)
+    return hopmill
+
+
+def fit_options(model, dataset="multiclass", **chosen):
+    """With no random draws but the first weights, which are made on the CPU."""
+    chosen = {"epochs": 3, "batch_size": 32, "learning_rate": 0.01, "averaging": 0} | chosen
+    chosen |= {"hidden": 16, "dropout": 0} if model != "sgc" else {}
+    chosen |= {"solver": "neumann"} if model == "seignn" else {}
+    return ["fit", "--dataset", dataset, "--model", model, *assignments(chosen)]
+
+
+def assert_scores_agree(found, expected, rel):
+    for key in ("valid_loss", "test_loss"):
+        assert found[key] == pytest.approx(expected[key], rel=rel)
+
+
+def test_a_mock_device_gives_the_cpus_results(built, tmp_path):
+    cases = [
+        fit_options("conv", "binary", loading="background", class_weights="sqrt"),
+        fit_options("attn", loading="device", shuffle="blocks", class_weights="balanced"),
+        fit_options("gamlp", "multilabel", loading="foreground", class_weights="sqrt"),
+        fit_options("sign", "multilabel"),
+        fit_options("mlp", "binary", inputs="raw"),
+        fit_options("sgc"),
+        fit_options("seignn", "multilabel", loading="background", epochs=1),
+        fit_options("seignn", "binary", loading="device", sampler="neighbor", epochs=1),
+    ]
+    lines = [[*case, "--out", tmp_path / str(index)] for index, case in enumerate(cases)]
+    predict = ["predict", tmp_path / "0", "--embeddings", "--output"]
+    common = ["--root", built.root, "--device", "other"]
+    script = "".join(
+        shlex.join(map(str, [*line, *common])) + "\n"
+        for line in [*lines, [*predict, tmp_path / "other.csv"]]
+    )
+    command = [sys.executable, "-m", "tests.support.other_device"]
+    ran = subprocess.run(
+        command, input=script, text=True, capture_output=True, cwd=Path(__file__).parents[1]
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert "built on the device" in ran.stderr
+    for index, case in enumerate(cases):
+        found = json.loads((tmp_path / str(index) / "metrics.json").read_text())
+        assert found["hardware"]["device"] == "other:0"
+        assert_scores_agree(found, built.trainer(*case), rel=1e-3)
+    built.invoke("trainer", *predict, tmp_path / "cpu.csv")
+    tables = (pd.read_csv(tmp_path / name) for name in ("other.csv", "cpu.csv"))
+    pd.testing.assert_frame_equal(*tables, atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("model", ["attn", "gamlp", "seignn"])
+def test_mixed_precision_trains_to_nearly_the_same_float32_model(built, model, precision):
+    exact, mixed = (built.trainer(*fit_options(model, precision=p)) for p in ("auto", precision))
+    assert (exact["speed"]["precision"], mixed["speed"]["precision"]) == ("float32", precision)
+    assert mixed["test_loss"] != exact["test_loss"]
+    assert_scores_agree(mixed, exact, rel=0.1)
+    assert built.trainer("evaluate")["seeds"] == mixed["seeds"]
+
+
+@pytest.mark.parametrize(
+    ("generation", "dtype"), [(6, torch.float32), (7, torch.float16), (9, torch.bfloat16)]
+)
+def test_precision_and_room_follow_the_cuda_device(monkeypatch, generation, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (8 * 10**9, 24 * 10**9))
+    assert devices.choose_precision("auto", CUDA) == dtype
+    assert devices.should_keep(3 * 10**9, CUDA, "auto")
+    assert not devices.should_keep(5 * 10**9, CUDA, "auto")
+
+
+@pytest.mark.parametrize(
+    ("model", "chosen", "advice"),
+    [
+        ("conv", {"loading": "device"}, "With loading=background"),
+        ("seignn", {"sampler": "cluster"}, "partition.parts"),
+    ],
+)
+def test_running_out_of_device_memory_says_what_to_lower(
+    built, tmp_path, monkeypatch, model, chosen, advice
+):
+    command = [*fit_options(model, **chosen), "--out", tmp_path / "run"]
+    error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "mean_loss", failing_after(0, None, error))
+        said = built.trainer(*command, status=1)
+    assert "Lower the setting batch_size from 32, or hidden from 16" in said
+    assert advice in said
+    assert built.trainer(*command, settings={"batch_size": 16})["test"]  # In the same folder.
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("loading", ["device", "background", "foreground"])
+@pytest.mark.parametrize("kind", ["hops", "subgraphs"])
+def test_cuda_batches_are_the_cpus(built, kind, loading):
+    bundle = Bundle(built.root / "binary" / "bundles" / kind)
+    rows = bundle.labelled_rows(Split.TRAIN)
+
+    def batches(device):
+        if kind == "hops":
+            files = HopFiles(bundle, range(4), 2, device)
+            source = hop_batches(files, lambda *x: x, device, rows, loading)
+        else:
+            source = SubgraphBatches(bundle, lambda *x: x, device, "ppr", (), loading)
+        return [
+            (*batch.inputs, batch.labels) for batch in source(rows, 7, np.random.default_rng(0))
+        ]
+
+    on_cuda = batches(CUDA)
+    assert all(tensor.is_cuda for batch in on_cuda for tensor in batch)
+    torch.testing.assert_close(on_cuda, batches(CPU), check_device=False)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("precision", "rel"), [("float32", 0.02), ("auto", 0.1), ("float16", 0.1)])
+@pytest.mark.parametrize("dataset", ["binary", "multiclass", "multilabel"])
+@pytest.mark.parametrize("model", MODELS)
+def test_cuda_trains_as_the_cpu_does_and_its_checkpoint_scores_the_same_there(
+    built, model, dataset, precision, rel
+):
+    expected = built.trainer(*fit_options(model, dataset), "--device", "cpu")
+    found = built.trainer(*fit_options(model, dataset, precision=precision))
+    assert found["hardware"]["device"] == torch.cuda.get_device_name()
+    assert found["hardware"]["peak_device_bytes"] > 0
+    assert_scores_agree(found, expected, rel)
+    assert_scores_agree(built.trainer("evaluate", "--device", "cpu"), found, rel=5e-3)
+
+
+@pytest.mark.cuda
+def test_a_fit_that_began_on_cuda_ends_on_a_cpu(built, tmp_path, monkeypatch):
+    command = [*fit_options("sign", precision="float32"), "--out", tmp_path / "run"]
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "infer", failing_after(1, training.infer, KeyboardInterrupt()))
+        built.trainer(*command, status=1)
+    expected = built.trainer(*fit_options("sign"), "--device", "cpu")
+    assert_scores_agree(built.trainer(*command, "--device", "cpu"), expected, rel=0.02)

@@ -1,0 +1,98 @@
+"""A model, its settings and a bundle, checked against one another before any training."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from hopmill.errors import InputError
+from hopmill.settings import validate
+from trainer.batches import Rows
+from trainer.bundle import Bundle, Manifest, Split
+from trainer.devices import explaining_memory
+from trainer.metrics import METRICS
+from trainer.models.base import Model
+
+
+def scorable_rows(bundle: Bundle, split: Split, most: int | None) -> Rows:
+    """The split's labelled rows, or a fixed sample. None if they cannot define the metric."""
+    rows = bundle.labelled_rows(split)
+    if most is not None and len(rows) > most:
+        rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+    if bundle.manifest.task == "binary" and bundle.array("labels")[rows].sum() in (0, len(rows)):
+        return rows[:0]
+    return rows
+
+
+def scored_splits(bundle: Bundle, most: int | None) -> dict[str, Rows]:
+    return {s.name.lower(): scorable_rows(bundle, s, most) for s in (Split.VALID, Split.TEST)}
+
+
+class Job:
+    """It knows the training and the validation rows, and no others."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        model_type: type[Model],
+        given: Mapping[str, Any],
+        device: torch.device,
+        build: Callable[[Any, Manifest], Model] | None = None,
+    ) -> None:
+        self.bundle, self.model_type, self.device = bundle, model_type, device
+        self._build = build or model_type
+        settings = validate(model_type.settings_type, given)
+        self.train_rows = training_rows(bundle)
+        self.valid_rows = scorable_rows(bundle, Split.VALID, settings.scored_nodes)
+        if not len(self.valid_rows):
+            raise InputError(
+                f"{bundle.path} has no labelled validation nodes, or they are all of one class "
+                "out of two. They are needed to choose the model: change the split or, if the "
+                "pipeline made it, ingest.seed or ingest.valid_share."
+            )
+        task = bundle.manifest.task
+        self.metric = settings.metric or METRICS[task][0]
+        if self.metric not in METRICS[task]:
+            raise InputError(
+                f"metric cannot be {self.metric} for {task} labels. "
+                f"Choose from: {', '.join(METRICS[task])}."
+            )
+        if task == "multiclass" and settings.threshold != "validation":
+            raise InputError("threshold is for two classes, or for several labels a node.")
+        self.settings = settings.model_copy(update={"metric": self.metric}).adapted(
+            len(self.train_rows)
+        )
+        with explaining_memory(device, model_type.memory_advice(self.settings, device)):
+            self._build(self.settings, bundle.manifest)  # Refuses what the bundle cannot serve.
+
+    @property
+    def changed_settings(self) -> dict[str, Any]:
+        """Those that are not as they would be by default."""
+        usual = self.model_type.settings_type(metric=METRICS[self.bundle.manifest.task][0])
+        defaults = usual.adapted(len(self.train_rows)).recorded()
+        return {k: value for k, value in self.settings.recorded().items() if value != defaults[k]}
+
+    def new_model(self, seed: int) -> Model:
+        torch.manual_seed(seed)
+        model = self._build(self.settings, self.bundle.manifest).to(self.device)
+        model.fit_scaling(self.bundle.for_training(), self.train_rows)
+        return model
+
+
+def training_rows(bundle: Bundle) -> Rows:
+    if not bundle.manifest.classes:
+        raise InputError(
+            f"{bundle.path} has no labels. Name their column `label`, or give its name in "
+            "dataset.yaml, and repeat `pipeline run`."
+        )
+    rows = bundle.for_training().labelled_rows(Split.TRAIN)
+    if not len(rows):
+        raise InputError(f"{bundle.path} has no labelled training node.")
+    labels = bundle.for_training().array("labels")
+    if labels.ndim == 1 and np.ptp(labels[rows]) == 0:
+        raise InputError(
+            f"The training nodes in {bundle.path} are all of one class. Note that a label "
+            "of -1 means no label."
+        )
+    return rows

@@ -1,0 +1,151 @@
+"""What every model of a hops bundle does with its inputs, before its own layers."""
+
+from collections.abc import Callable
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field
+from torch import Tensor
+
+from hopmill.errors import InputError
+from trainer.batches import Batch, Batches, Inputs, Rows
+from trainer.batches.hop_files import HopFiles
+from trainer.batches.hops import Shuffle, hop_batches
+from trainer.bundle import Bundle, Manifest
+from trainer.config import Range, SearchSpace, TrainSettings, dropout_for
+from trainer.models.base import Model
+from trainer.models.dropout import Dropout
+from trainer.models.scaling import HopScaling, Moments, means_and_log_mass
+
+FIT_BATCH_BYTES = 1 << 22
+# The pipeline's setting that says how many the bundle holds, by ours.
+STORED = {"hops": "neighbor2seq.hops", "label_hops": "neighbor2seq.label_hops"}
+
+
+class HopSettings(TrainSettings):
+    hops: int | None = Field(default=None, ge=0)
+    label_hops: int | None = Field(default=None, ge=0)
+    inputs: Literal["scaled", "raw"] = "scaled"
+    input_dropout: float = Field(default=0.0, ge=0, lt=1)
+    shuffle: Shuffle = "auto"
+
+    def adapted(self, num_train: int) -> Self:
+        # Counts of walks are far past float16's range.
+        is_raw = self.inputs == "raw" and self.precision == "auto"
+        update = {"precision": "float32"} if is_raw else {}
+        return super().adapted(num_train).model_copy(update=update)
+
+    def search_space(self, manifest: Manifest) -> SearchSpace:
+        space = super().search_space(manifest) | {"input_dropout": Range(0.0, 0.7)}
+        for key, least in (("hops", 1), ("label_hops", 0)):
+            is_read = getattr(self, key) != 0
+            if is_read and (most := manifest.settings[STORED[key]]) > least:
+                space[key] = Range(least, most)
+        return space
+
+
+class NetworkSettings(HopSettings):
+    hidden: int = Field(default=128, ge=1)
+    dropout: float | None = Field(default=None, ge=0, lt=1)
+
+    def adapted(self, num_train: int) -> Self:
+        dropout = dropout_for(num_train) if self.dropout is None else self.dropout
+        return super().adapted(num_train).model_copy(update={"dropout": dropout})
+
+    def search_space(self, manifest: Manifest) -> SearchSpace:
+        widths = (max(self.hidden // 2, 1), self.hidden, 2 * self.hidden)
+        assert self.dropout is not None, "settings must be adapted first"
+        dropout = Range(
+            max(self.dropout - 0.3, 0.0), min(self.dropout + 0.2, max(self.dropout, 0.9))
+        )
+        return super().search_space(manifest) | {"hidden": widths, "dropout": dropout}
+
+
+class HopModel(Model):
+    """Its inputs are the hops, (batch, length, width), and any label hops, (batch, hops, width)."""
+
+    bundle_kind = "hops"
+    input_settings = ("csr.direction", "neighbor2seq.operator", "neighbor2seq.self_loops")
+    memory_settings: ClassVar[tuple[str, ...]] = ("batch_size", "hidden", "hops")
+
+    def __init__(self, settings: HopSettings, manifest: Manifest) -> None:
+        super().__init__(settings, manifest)
+        self.settings = settings
+        self.hops = self.hops_read(_count(settings.hops, "hops", manifest))
+        self.label_hops = _count(settings.label_hops, "label_hops", manifest)
+        self.length, self.width = len(self.hops), len(manifest.feature_names)
+        self.scaling = self.label_scaling = None
+        if settings.inputs == "scaled":
+            self.scaling = HopScaling(self.length, self.width, manifest.binary_features)
+            self.width += 1
+        self.label_width = len(manifest.classes) + 1
+        if self.label_hops:
+            self.label_scaling = HopScaling(self.label_hops, len(manifest.classes), are_shares=True)
+        self.input_dropout = Dropout(settings.input_dropout)
+
+    def hops_read(self, last: int) -> range:
+        return range(last + 1)
+
+    def attention(self, *inputs: Tensor) -> Tensor | None:
+        """The weight that each node gives each hop, (batch, length), if the model has one."""
+        return None
+
+    def batches(self, bundle: Bundle, reused: Rows | None = None) -> Batches:
+        files, settings = self._files(bundle), self.settings
+        return hop_batches(
+            files, self.prepare, self.device, reused, settings.loading, settings.shuffle
+        )
+
+    def gatherer(self, bundle: Bundle) -> Callable[[Rows], Batch]:
+        """A function from any rows, in any order, to their batch. For a model on the CPU."""
+        files = self._files(bundle)
+
+        def gather(rows: Rows) -> Batch:
+            batch = files.gather(rows)
+            return batch._replace(inputs=self.prepare(*files.decode(batch.inputs)))
+
+        return gather
+
+    def fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
+        scalings, files = (self.scaling, self.label_scaling), self._files(bundle)
+        if scalings == (None, None):
+            return
+        moments = Moments(), Moments()
+        batches = hop_batches(files, self._unscaled, self.device, loading=self.settings.loading)
+        for batch in batches(train_rows, max(FIT_BATCH_BYTES // files.row_bytes, 1)):
+            for own, values in zip(moments, batch.inputs, strict=False):
+                own.add(values)
+        for scaling, own in zip(scalings, moments, strict=True):
+            if scaling is not None:
+                scaling.fit(own)
+
+    def prepare(self, *stored: Tensor) -> Inputs:
+        pairs = zip((self.scaling, self.label_scaling), self._unscaled(*stored), strict=False)
+        return tuple(x if scaling is None else scaling.standardise_(x) for scaling, x in pairs)
+
+    def input_differences(self, trained_on: Manifest, offered: Manifest) -> list[str]:
+        if differences := super().input_differences(trained_on, offered):
+            return differences
+        for key, count in (("hops", self.hops[-1]), ("label_hops", self.label_hops)):
+            if (stored := offered.settings[STORED[key]]) < count:
+                differences.append(f"{STORED[key]} is {stored}, and the model reads {count}")
+        if self.label_hops and offered.classes != trained_on.classes:
+            differences.append("its label hops are of other classes, or have them in another order")
+        return differences
+
+    def _unscaled(self, hops: Tensor, mass: Tensor, *label_hops: Tensor) -> Inputs:
+        hops = self.in_own_order(hops)
+        features = hops.contiguous() if self.scaling is None else means_and_log_mass(hops, mass)
+        return features, *(means_and_log_mass(x[..., :-1], x[..., -1]) for x in label_hops)
+
+    def _files(self, bundle: Bundle) -> HopFiles:
+        return HopFiles(bundle, self.hops, self.label_hops, self.device)
+
+
+def _count(asked: int | None, key: str, manifest: Manifest) -> int:
+    stored: int = manifest.settings[STORED[key]]
+    if asked is not None and asked > stored:
+        raise InputError(
+            f"{key} is {asked}, and the bundle holds only {stored}. Lower it, or repeat "
+            f"`pipeline run` with --set {STORED[key]}={asked}."
+        )
+    return stored if asked is None else asked

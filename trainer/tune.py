@@ -1,0 +1,175 @@
+"""`trainer tune`: searches a model's settings. It reads no test row."""
+
+import math
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from hopmill import locks
+from hopmill.errors import HopmillError, InputError
+from hopmill.files import write_text
+from hopmill.progress import say
+from hopmill.wording import assigned
+from trainer.choice import Choice
+from trainer.devices import DeviceMemoryError
+from trainer.resuming import OutOfTimeError, train
+from trainer.runs import changes_between, check_unused
+from trainer.search import next_settings
+from trainer.training import DivergedError
+
+
+class Trial(BaseModel):
+    settings: dict[str, Any]  # Those that are searched.
+    valid: float | None = None
+    valid_loss: float | None = None
+    epochs: int = 0
+    seconds: float = 0.0
+    failure: str | None = None
+
+
+class SearchRecord(BaseModel):
+    identity: dict[str, Any]  # What must agree for a second `tune` to be the same search.
+    trials: list[Trial] = []
+    under_way: dict[str, Any] | None = None  # The settings that a saved training belongs to.
+
+    @property
+    def best(self) -> Trial | None:
+        scored = [trial for trial in self.trials if trial.valid is not None]
+        return max(scored, key=lambda t: (t.valid, -(t.valid_loss or 0)), default=None)
+
+
+class Search:
+    def __init__(self, choice: Choice, seed: int, out: Path | None) -> None:
+        self._choice, self._seed, self._first = choice, seed, choice.job()
+        settings, manifest = self._first.settings, choice.bundle.manifest
+        space = settings.search_space(manifest)
+        self._space = {key: values for key, values in space.items() if key not in choice.given}
+        if not self._space:
+            raise InputError(f"Nothing is left to search: {', '.join(space)} are all given.")
+        identity = {"model": choice.model, "bundle": manifest.fingerprint, "seed": seed}
+        self._record = SearchRecord(
+            identity=identity | settings.recorded() | {"searched": [*self._space]}
+        )
+        name = f"{choice.model}-{xxhash.xxh32_hexdigest(self._record.model_dump_json().encode())}"
+        self._path = out or choice.folder.searches / name
+        self._record_path, self._config_path = self._path / "trials.json", self._path / "best.yaml"
+
+    def run(self, trials: int | None, deadline: float = math.inf) -> dict[str, Any]:
+        with locks.writing(self._path):
+            self._begin()
+            try:
+                while (
+                    len(self._record.trials) < (trials or math.inf) and time.monotonic() < deadline
+                ):
+                    self._try_next(trials, deadline)
+            except OutOfTimeError:
+                say("The time is up. Repeat the command to go on.")
+            self._save()
+        return self._result()
+
+    def _begin(self) -> None:
+        if self._record_path.exists():
+            try:
+                earlier = SearchRecord.model_validate_json(self._record_path.read_bytes())
+            except ValidationError as error:
+                raise InputError(f"{self._record_path} is not the record of a search.") from error
+            if changes := changes_between(earlier.identity, self._record.identity):
+                raise InputError(
+                    f"{self._path} holds another search: {'; '.join(changes)}. Give another --out."
+                )
+            self._record = earlier
+        else:
+            check_unused(self._path)
+        done = len(self._record.trials)
+        say(
+            f"Searching {', '.join(self._space)} for {self._choice.model}, by the validation "
+            f"{self._first.metric}, in {self._path}." + f" {done} trials are done." * bool(done)
+        )
+
+    def _try_next(self, trials: int | None, deadline: float) -> None:
+        record, started = self._record, time.monotonic()
+        number = len(record.trials) + 1
+        resume_path = self._path / f".trial-{number}.pt"
+        if record.under_way is None:
+            record.under_way = self._propose()
+            self._save()
+        trial = Trial(settings=record.under_way)
+        title = f"trial {number}" + (f" of {trials}" if trials else "")
+        try:
+            job = self._choice.job(trial.settings)
+            history = train(job, self._seed, title, resume_path, deadline).history
+            trial.valid, trial.valid_loss = history.best["valid"], history.best["valid_loss"]
+            trial.epochs = len(history.epochs)
+        except (DivergedError, DeviceMemoryError) as error:
+            trial.failure = str(error)
+        trial.seconds = round(time.monotonic() - started, 3)
+        record.trials, record.under_way = [*record.trials, trial], None
+        self._save()
+        resume_path.unlink(missing_ok=True)
+        outcome = trial.failure or f"{trial.valid:.4f}" + ", the best so far" * (
+            trial is record.best
+        )
+        tried = " ".join(assigned(trial.settings))
+        say(f"{title}: {outcome} ({tried})")
+
+    def _propose(self) -> dict[str, Any]:
+        """The defaults come first, so that the best is never worse than they are."""
+        if trials := self._record.trials:
+            return next_settings(
+                self._space, [(t.settings, t.valid or 0) for t in trials], self._seed
+            )
+        defaults = self._first.settings.recorded()
+        # Where a count is left open, the model reads all that the bundle holds.
+        return {
+            key: self._space[key][1] if defaults[key] is None else defaults[key]
+            for key in self._space
+        }
+
+    def _save(self) -> None:
+        write_text(self._record_path, self._record.model_dump_json(indent=2) + "\n")
+        if best := self._record.best:
+            settings = {"model": self._choice.model} | self._choice.job(
+                best.settings
+            ).settings.recorded()
+            count, metric = len(self._record.trials), self._first.metric
+            comment = (
+                f"# The best of {count} trials, with a validation {metric} of {best.valid:.4f}."
+            )
+            write_text(self._config_path, f"{comment}\n{yaml.safe_dump(settings, sort_keys=False)}")
+
+    def _result(self) -> dict[str, Any]:
+        trials, best = self._record.trials, self._record.best
+        if best is None:
+            raise HopmillError(
+                f"Every trial has failed. The last: {trials[-1].failure}"
+                if trials
+                else "No trial has ended in that time. Repeat the command to go on with the first, "
+                "or shorten each with --set epochs=N."
+            )
+        fit = ["trainer", "fit", "--bundle", self._choice.bundle.path, "--root", self._choice.root]
+        return {
+            "model": self._choice.model,
+            "metric": self._first.metric,
+            "valid": best.valid,
+            "default_valid": trials[0].valid,
+            "trials": len(trials),
+            "best_trial": trials.index(best) + 1,
+            "settings": best.settings,
+            "config": str(self._config_path),
+            "command": shlex.join(map(str, [*fit, "--config", self._config_path])),
+        }
+
+
+def summarise(result: dict[str, Any]) -> str:
+    first = result["default_valid"]
+    return (
+        f"valid {result['metric']}: {result['valid']:.4f}, in trial {result['best_trial']} of "
+        f"{result['trials']}" + (f"; {first:.4f} in the first" if first is not None else "") + "\n"
+        f"settings: {result['config']}\n"
+        f"To train with them and score the test split:\n  {result['command']}"
+    )
