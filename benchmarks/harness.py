@@ -21,6 +21,8 @@ import psutil
 from hopmill.limits import core_limit
 
 PRODUCTS = "synthetic:products,features=128"
+# As many rows as ogbn-papers100M has targets. The rest of that graph leaves no trace in a bundle.
+PAPERS_ROWS = "synthetic:papers100M,nodes=1546782,targets=1546782"
 
 
 @contextmanager
@@ -75,6 +77,13 @@ def watching_disk(folder: Path, free_before: int) -> Iterator[list[int]]:
     finally:
         done.set()
         thread.join()
+
+
+def papers_bundle(root: Path) -> Path:
+    """Hops 0 to 4, of 128 columns."""
+    job = ["--dataset", PAPERS_ROWS, "--root", root, "--stage", "neighbor2seq"]
+    report = Command("pipeline", "run", *job, "--set", "neighbor2seq.hops=4").finish().report
+    return Path(report["bundles"]["hops"])
 
 
 def one_thread_each() -> ThreadPoolExecutor:

@@ -101,7 +101,9 @@ def test_rows_that_exceed_memory_are_shuffled_in_blocks(built, monkeypatch):
     row_bytes, events = HopFiles(bundle, range(1, 3), 2, CPU).row_bytes, []
     assert "blocks" not in source(bundle, rows, loading="background").description
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 10 * 64)  # Ten rows.
-    monkeypatch.setattr(hops, "memory_limit_bytes", lambda: 8 * 9 * 10 * row_bytes)  # Nine blocks.
+    monkeypatch.setattr(blocks, "WINDOW_BYTES", 9 * 10 * row_bytes)  # Nine blocks.
+    # They alone would fit, but their pages hold the other rows too.
+    monkeypatch.setattr(hops, "available_memory_bytes", lambda: 800 * row_bytes)
     read_ahead = Mapped.read_ahead
 
     def noting(self, start, stop):

@@ -12,17 +12,14 @@ from trainer.batches import Rows, even_batches
 from trainer.batches.hop_files import HopFiles
 
 BLOCK_BYTES = 1 << 17  # In the widest file. Linux may read no more than this ahead at a time.
-# Two windows are cached at once: the one in use, and the next.
-WINDOW_SHARE_OF_MEMORY = 1 / 8
-MAX_WINDOW_BYTES = 1 << 30
+WINDOW_BYTES = 1 << 28  # Two are cached at once: the one in use, and the next.
 
 
 def block_batches(
-    files: HopFiles, rows: Rows, batch_size: int, rng: np.random.Generator, memory_bytes: int
+    files: HopFiles, rows: Rows, batch_size: int, rng: np.random.Generator
 ) -> Iterator[Rows]:
     block_rows = max(BLOCK_BYTES // files.widest_row_bytes, 1)
-    window_bytes = min(WINDOW_SHARE_OF_MEMORY * memory_bytes, MAX_WINDOW_BYTES)
-    window_blocks = max(int(window_bytes) // (block_rows * files.row_bytes), 1)
+    window_blocks = max(WINDOW_BYTES // (block_rows * files.row_bytes), 1)
 
     rows = np.sort(rows)
     in_order = np.split(rows, np.flatnonzero(np.diff(rows // block_rows)) + 1)

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from hopmill.limits import core_limit, memory_limit_bytes
+from hopmill.limits import available_memory_bytes, core_limit
 from trainer.batches import Batch, Batches, Prepare, Rows, even_batches
 from trainer.batches.blocks import block_batches
 from trainer.batches.hop_files import HopFiles
@@ -16,7 +16,7 @@ from trainer.devices import should_keep
 
 Shuffle = Literal["auto", "rows", "blocks"]
 
-CACHED_SHARE_OF_MEMORY = 0.6  # Files that need more than this would evict one another's pages.
+CACHED_SHARE_OF_MEMORY = 0.75  # Files that need more than this would evict one another's pages.
 MAX_THREADS = 4
 UPLOAD_BYTES = 1 << 23
 
@@ -35,7 +35,7 @@ def hop_batches(
     """
     in_blocks = shuffle == "blocks"
     if shuffle == "auto" and reused is not None:
-        in_blocks = files.paged_bytes(reused) > CACHED_SHARE_OF_MEMORY * memory_limit_bytes()
+        in_blocks = files.paged_bytes(reused) > CACHED_SHARE_OF_MEMORY * available_memory_bytes()
     threads = 0 if loading == "foreground" else min(core_limit(), MAX_THREADS)
     streamed = StreamedHops(files, prepare, device, threads, in_blocks)
     if reused is not None and should_keep(len(reused) * files.decoded_row_bytes, device, loading):
@@ -60,7 +60,7 @@ class StreamedHops:
 
     def plan(self, rows: Rows, batch_size: int, rng: np.random.Generator | None) -> Iterator[Rows]:
         if self._in_blocks and rng is not None:
-            return block_batches(self.files, rows, batch_size, rng, memory_limit_bytes())
+            return block_batches(self.files, rows, batch_size, rng)
         return even_batches(rows, batch_size, rng)
 
 
