@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from typing import Any
 import psutil
 
 from hopmill.limits import core_limit
+from hopmill.repeating import repeating
 
 PRODUCTS = "synthetic:products,features=128"
 # As many rows as ogbn-papers100M has targets. The rest of that graph leaves no trace in a bundle.
@@ -64,19 +64,9 @@ class Command:
 @contextmanager
 def watching_disk(folder: Path, free_before: int) -> Iterator[list[int]]:
     """Yields a list whose largest value is the most that the disk has gained. Keep it idle."""
-    used, done = [0], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.05):
-            used.append(free_before - shutil.disk_usage(folder).free)
-
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
+    used = [0]
+    with repeating(0.05, lambda: used.append(free_before - shutil.disk_usage(folder).free)):
         yield used
-    finally:
-        done.set()
-        thread.join()
 
 
 def papers_bundle(root: Path) -> Path:

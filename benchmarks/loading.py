@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.harness import conclude, papers_bundle, scratch
 from hopmill.limits import core_limit
+from trainer.api import HopDataset
 from trainer.batches.hop_files import HopFiles
 from trainer.batches.hops import hop_batches
 from trainer.bundle import Bundle, Split
@@ -75,7 +76,7 @@ def main() -> None:
         (bundle := Bundle(path := papers_bundle(root))).verify()  # Which also fills the cache.
         rows, rng = bundle.labelled_rows(Split.TRAIN), np.random.default_rng(0)
         stock, threaded = Stock(path, rows), ours(bundle)
-        alone = ours(bundle, loading="foreground")
+        alone, scaled = ours(bundle, loading="foreground"), HopDataset(path)
         batch = next(threaded(rows, BATCH_SIZE, rng))
         expected = [stock[index][0] for index in rows.searchsorted(batch.rows)]
         np.testing.assert_array_equal(batch.inputs[0], expected)
@@ -83,6 +84,7 @@ def main() -> None:
         epochs = {
             "Hopmill": lambda: threaded(rows, BATCH_SIZE, rng),
             "Hopmill, on one thread": lambda: alone(rows, BATCH_SIZE, rng),
+            "Hopmill, with the inputs scaled": lambda: scaled.batches(BATCH_SIZE, seed=0),
             "DataLoader": lambda: DataLoader(stock, BATCH_SIZE, shuffle=True),
             "DataLoader, a worker a core": lambda: DataLoader(
                 stock, BATCH_SIZE, True, num_workers=core_limit()

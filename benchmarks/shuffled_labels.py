@@ -51,7 +51,7 @@ def main() -> None:
             Command("pipeline", "run", *job, "--set", "neighbor2seq.label_hops=3").finish()
             without, with_labels = (accuracies(root, raw, hops) for hops in (0, 3))
             print(
-                f"{name} labels, train and test: {without.round(1)} without, {with_labels.round(1)} with"
+                f"{name}, train and test: {without.round(1)} without, {with_labels.round(1)} with"
             )
             gains[name] = with_labels - without
     conclude(

@@ -6,7 +6,6 @@ lock, and a process on another host watches whether that note changes. No clocks
 
 import os
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from hopmill.errors import HopmillError
 from hopmill.progress import say
+from hopmill.repeating import repeating
 
 HEARTBEAT_S = 1.0
 SILENT_BEATS = 15  # After so many are missed, the holder is dead.
@@ -126,22 +126,18 @@ class _Note:
 
     @contextmanager
     def beating(self) -> Iterator[None]:
-        def beat() -> None:
-            for number in count():
-                if done.wait(HEARTBEAT_S):
-                    return
-                with suppress(OSError), self._path.open("r+") as file:
-                    if file.read().startswith(self._own):
-                        file.seek(0)
-                        file.write(f"{self._own}{number}")
+        numbers = count()
 
-        done, thread = threading.Event(), threading.Thread(target=beat, daemon=True)
-        thread.start()
+        def beat() -> None:
+            with suppress(OSError), self._path.open("r+") as file:
+                if file.read().startswith(self._own):
+                    file.seek(0)
+                    file.write(f"{self._own}{next(numbers)}")
+
         try:
-            yield
+            with repeating(HEARTBEAT_S, beat):
+                yield
         finally:
-            done.set()
-            thread.join()
             with suppress(OSError):
                 if self._read().startswith(self._own):
                     self._path.unlink()

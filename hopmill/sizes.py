@@ -2,6 +2,8 @@
 
 import math
 
+MEGABYTE = 10**6
+
 
 def format_bytes(size_bytes: float) -> str:
     """Decimal units, rounded up, so that a size quoted as enough is enough."""

@@ -10,10 +10,10 @@ from pydantic import BaseModel
 
 from hopmill.limits import core_limit
 from hopmill.progress import progress, say
+from hopmill.sizes import MEGABYTE
 from pipeline.engine.records import read_record, write_record
 from pipeline.sources.archives import signature
 
-MEGABYTE = 10**6
 PIECE_BYTES = 256 * MEGABYTE
 MAX_THREADS = 4  # More would only make a disk seek.
 # File times come from a coarse clock, so a write this soon after another may not change them.

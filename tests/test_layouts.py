@@ -177,10 +177,10 @@ def test_planetoids_cora_is_the_cora_in_ogbs_layout(hopmill):
         ("snap-gnutella08", 6301, 20777, 32, 0, None),
     ],
 )
-def test_each_recipe_in_the_docs(
+def test_each_published_graph_in_the_docs(
     hopmill, tmp_path, name, nodes, pairs, features, classes, least_score
 ):
-    page = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "published-graphs.md").read_text()
     recipe = re.search(rf"```yaml\n# {name}/dataset.yaml\n(.*?)```", page, re.S)[1]
     (description := tmp_path / "toy.yaml").write_text(f"folder: {published(name)}\n{recipe}")
     report = hopmill.run(description, settings=WHOLE_CHUNKS)

@@ -17,6 +17,7 @@ from zlib_ng import zlib_ng
 
 from hopmill.errors import InputError
 from hopmill.progress import progress
+from hopmill.sizes import MEGABYTE
 from hopmill.wording import show, some
 
 FORMAT_VERSION = 1
@@ -128,11 +129,12 @@ class Bundle:
 
     def verify(self) -> None:
         """Read every file once and compare its checksum with the manifest's."""
-        with progress("checking the bundle", len(self.manifest.files), "files") as advance:
+        megabytes = sum(record.size_bytes // MEGABYTE for record in self.manifest.files.values())
+        with progress("checking the bundle", megabytes, "MB") as advance:
             for name, record in self.manifest.files.items():
                 if _crc32(self._files[name], 0, record.size_bytes) != record.crc32:
                     raise BundleError(self.path / name, "is damaged: its checksum has changed")
-                advance(1)
+                advance(record.size_bytes // MEGABYTE)
 
     def file(self, name: str) -> BinaryIO:
         return self._files[name]

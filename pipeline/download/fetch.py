@@ -11,8 +11,8 @@ from typing import TypeVar
 from hopmill.errors import HopmillError
 from hopmill.files import flush, write_text
 from hopmill.progress import progress, say
+from hopmill.sizes import MEGABYTE
 
-MEGABYTE = 10**6
 TIMEOUT_S = 60
 # Between failures that bring no new bytes. After the last, it gives up.
 PAUSES_S = (1, 2, 5, 15, 30)

@@ -7,9 +7,8 @@ from pathlib import Path, PureWindowsPath
 from hopmill.errors import HopmillError, InputError
 from hopmill.files import check_free_disk, replacing
 from hopmill.progress import progress
+from hopmill.sizes import MEGABYTE
 from pipeline.sources.archives import FileBytes, zip_members
-
-MEGABYTE = 10**6
 
 
 def unpack(archive: Path, folder: Path) -> None:

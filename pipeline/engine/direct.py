@@ -34,11 +34,11 @@ _own = threading.local()
 Data = NDArray[Any] | bytes
 
 
-def aligned_empty(size: int, dtype: DTypeLike) -> NDArray[Any]:
+def aligned_empty(size: int, dtype: DTypeLike, alignment: int = ALIGNMENT) -> NDArray[Any]:
     """A vector that can go to and from the disk without a copy."""
     size_bytes = size * np.dtype(dtype).itemsize
-    whole = np.empty(size_bytes + ALIGNMENT, np.uint8)
-    return whole[-whole.ctypes.data % ALIGNMENT :][:size_bytes].view(dtype)
+    whole = np.empty(size_bytes + alignment, np.uint8)
+    return whole[-whole.ctypes.data % alignment :][:size_bytes].view(dtype)
 
 
 def read_at(path: Path, offset: int, out: NDArray[Any]) -> bool:
@@ -144,8 +144,7 @@ def _time_disk(folder: Path) -> float:
 def _buffer(use: str) -> NDArray[np.uint8]:
     """This thread's. What is being written may itself be read as it goes, so there are two."""
     if not hasattr(_own, use):
-        whole = np.empty(BUFFER_BYTES + HUGE_PAGE_BYTES, np.uint8)
-        setattr(_own, use, whole[-whole.ctypes.data % HUGE_PAGE_BYTES :][:BUFFER_BYTES])
+        setattr(_own, use, aligned_empty(BUFFER_BYTES, np.uint8, HUGE_PAGE_BYTES))
     buffer: NDArray[np.uint8] = getattr(_own, use)
     return buffer
 

@@ -87,7 +87,8 @@ def prepare(phase: Phase, budget: Budget) -> None:
     """Fill the memory that the phase's tasks share."""
     if phase.prepare:
         loads: Graph = {("load", index): (job,) for index, job in enumerate(phase.prepare)}
-        _compute(loads, phase, budget, lambda _: None)
+        with progress(f"loading for {phase.title}", len(loads), "blocks") as advance:
+            _compute(loads, phase, budget, lambda _: advance(1))
 
 
 def run_task(task: Task) -> Sequence[Receipt]:

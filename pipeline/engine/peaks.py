@@ -2,11 +2,12 @@
 
 import resource
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
+
+from hopmill.repeating import repeating
 
 SAMPLE_INTERVAL_S = 0.1
 SAMPLES_PER_LISTING = 5  # Finding the children takes a pass over every process.
@@ -15,25 +16,20 @@ SAMPLES_PER_LISTING = 5  # Finding the children takes a pass over every process.
 @contextmanager
 def watching_memory(report: Callable[[int], None]) -> Iterator[None]:
     """The system keeps one exact peak for the whole process. Below that, it is sampled."""
-    process, done, peak_before = psutil.Process(), threading.Event(), _process_peak_bytes()
-    samples = [process.memory_info().rss]
+    process, peak_before = psutil.Process(), _process_peak_bytes()
+    samples, children = [process.memory_info().rss], list[psutil.Process]()
 
-    def watch() -> None:
-        children: list[psutil.Process] = []
-        while not done.wait(SAMPLE_INTERVAL_S):
-            with suppress(psutil.Error):
-                if len(samples) % SAMPLES_PER_LISTING == 0:
-                    children = process.children()
-                children = [child for child in children if child.is_running()]
-                samples.append(sum(each.memory_info().rss for each in (process, *children)))
+    def sample() -> None:
+        with suppress(psutil.Error):
+            if len(samples) % SAMPLES_PER_LISTING == 0:
+                children[:] = process.children()
+            running = filter(psutil.Process.is_running, children)
+            samples.append(sum(each.memory_info().rss for each in (process, *running)))
 
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
     try:
-        yield
+        with repeating(SAMPLE_INTERVAL_S, sample):
+            yield
     finally:
-        done.set()
-        thread.join()
         peak = _process_peak_bytes()
         report(max(*samples, peak if peak > peak_before else 0))
 

@@ -79,7 +79,7 @@ class Store:
                 if Build.open(path) is not None:
                     path = self._long_path(identity)
                 if path.exists():
-                    delete_build(path)
+                    _delete_build(path)
                 self.builds[key] = Build.create(path, identity, results, self._scratch)
         return self.builds[key]
 
@@ -121,7 +121,7 @@ class Store:
         }
         self.builds = {key: build for key, build in self.builds.items() if key in held}
         for folder in set(self.folders()) - {build.path for build in self.builds.values()}:
-            delete_build(folder)
+            _delete_build(folder)
         for folder in (self.path, *(build.path for build in self.builds.values())):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink()
@@ -181,7 +181,7 @@ class Store:
         return self.path / f"{identity.stage}-{identity.fingerprint}"
 
 
-def delete_build(path: Path) -> None:
+def _delete_build(path: Path) -> None:
     # Without its record, whatever a crash leaves of the folder is no build.
     (path / RECORD_NAME).unlink(missing_ok=True)
     shutil.rmtree(path)

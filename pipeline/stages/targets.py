@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.engine.arrays import StoredArray, join_lanes
+from pipeline.engine.arrays import ArrayLayout, StoredArray, join_lanes
 from pipeline.engine.builds import Build
 from pipeline.engine.bundles import BundleArray, BundleTable
 from pipeline.stages.ingest.writing import ingested_shape
@@ -44,6 +44,9 @@ class Targets:
         """The number of targets in each block of rows."""
         return [int(np.count_nonzero(self.mask[a:b])) for a, b in pairwise(row_starts)]
 
+    def count_by_block(self, layout: ArrayLayout) -> list[int]:
+        return self.count([*range(0, layout.rows, layout.block_rows), layout.rows])
+
     def rows_of(self, array: StoredArray, dtype: str) -> BundleArray:
         """The targets' rows of an array that has a row for each node."""
         layout = array.layout
@@ -54,9 +57,8 @@ class Targets:
             out = np.empty((np.count_nonzero(mask), layout.columns or 1), dtype)
             yield join_lanes((lane.reshape(len(out), -1) for lane in lanes), out)
 
-        starts = [*range(0, layout.rows, layout.block_rows), layout.rows]
         row_shape = () if layout.columns is None else (layout.columns,)
-        return BundleArray(dtype, row_shape, self.count(starts), produce)
+        return BundleArray(dtype, row_shape, self.count_by_block(layout), produce)
 
     def node_arrays(self) -> dict[str, BundleArray]:
         stored, values = self.ingest.array("labels"), self.ingest.outcome.facts["label_values"]

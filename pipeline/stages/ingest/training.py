@@ -24,6 +24,7 @@ from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest.in_place import ingested_features
 from pipeline.stages.ingest.settings import COUNT_NAMES, IngestSettings
 from pipeline.stages.ingest.writing import RESULTS, GraphWriter, estimate_writing, ingested_shape
+from pipeline.stages.targets import Targets
 from trainer.bundle import Split
 
 
@@ -83,8 +84,9 @@ class TrainingIngest(GraphStage):
     def phases(self, build: Build, inputs: Inputs) -> Phases:
         ingest = inputs["ingest"]
         memory = _selecting_memory(whole := self.geometry(ingested_shape(ingest)))
-        is_train = ingest.array("split").read(0) == Split.TRAIN
-        if not (nodes := int(np.count_nonzero(is_train))):
+        training = Targets.training(ingest)
+        is_train, nodes = training.mask, training.total
+        if not nodes:
             raise InputError("No node is in the training split. Add --set inductive=false.")
         numbers = is_train.cumsum(dtype=whole.index_dtype)
         numbers -= 1
@@ -107,10 +109,7 @@ class TrainingIngest(GraphStage):
         tasks = [Task.single(f"count-{b}", count, b) for b in range(edges.layout.blocks)]
         yield Phase("counting the edges", tasks, memory, [edges])
         counts = [build.receipts[task.units[0]].result["kept"] for task in tasks]
-        rows = [
-            int(np.count_nonzero(is_train[slice(*features.layout.bounds(block))]))
-            for block in range(features.layout.blocks)
-        ]
+        rows = training.count_by_block(features.layout)
         graph = RawGraph(
             GraphShape(nodes, sum(counts), columns, nodes),
             _Selection(2, counts, own_edges, memory.task_bytes),

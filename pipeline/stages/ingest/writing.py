@@ -190,10 +190,8 @@ class GraphWriter:
         edges, kept = aligned_empty(values.size, array.layout.dtype).reshape(-1, 2), 0
         for first, piece in in_pieces(values, start):
             known = raw_values.known_nodes(table, first, piece, nodes, drop, f" {DROP_ADVICE}")
-            for end in (
-                0,
-                1,
-            ):  # The source may keep the two apart, and this copy is then the faster.
+            # The source may keep the two ends apart, and this copy is then the faster.
+            for end in (0, 1):
                 edges[kept : kept + len(known), end] = known[:, end]
             kept += len(known)
         result = {"dropped": len(values) - kept}

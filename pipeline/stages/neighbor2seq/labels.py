@@ -108,10 +108,7 @@ class _GroupPropagation(Propagation):
         self.subject = "label columns" if group == NO_FOLD else f"fold {group}'s label columns"
 
     def _first_loads(self, lanes: Sequence[Lane], slab: Slab) -> Loads:
-        layout = self._labels.layout
-        counts = self._whole.training.count(
-            [*range(0, layout.rows, layout.block_rows), layout.rows]
-        )
+        counts = self._whole.training.count_by_block(self._labels.layout)
         first_ranks = list(accumulate(counts, initial=0))[:-1]
         loads = [
             partial(self._load_labels, block, first, lanes, slab)
