@@ -3,7 +3,7 @@
 python -m benchmarks.gcn GRAPH STATE.json --trials N --seeds N
 
 It has what Hopmill's models have: the graph made undirected, features standardised unless they are
-0/1, class weights, and the epoch and the threshold chosen on validation.
+0/1, dropout on those that are, class weights, and the epoch and the threshold chosen on validation.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from trainer.models.dropout import Dropout
 from trainer.models.seignn import spread
 from trainer.search import next_settings
 
-EPOCHS, PATIENCE = 500, 60
+EPOCHS, PATIENCE = 500, 60  # The most that Hopmill's models get, though theirs have several steps.
 # The first trial is Kipf and Welling's model, made wider.
 FIRST = {
     "num_layers": 2,
@@ -75,7 +75,9 @@ class Graph:
 
         x, labels = torch.tensor(read("raw/node-feat.*")).float(), read("raw/node-label.*")
         self.rows = {name: read(f"split/*/{name}.*")[:, 0] for name in ("train", "valid", "test")}
-        if not ((x == 0) | (x == 1)).all():
+        self.is_binary = bool(((x == 0) | (x == 1)).all())
+        self._ones, self._dropped = x.ravel().nonzero()[:, 0], torch.zeros_like(x)
+        if not self.is_binary:
             deviation, mean = torch.std_mean(x[self.rows["train"]], dim=0)
             x = (x - mean) / deviation.clamp(min=1e-12)
         self.x, self.labels = x, torch.tensor(np.nan_to_num(labels, nan=-1)).long().squeeze(1)
@@ -96,6 +98,13 @@ class Graph:
         model = kind(*sizes, norm_kwargs={"mode": "node"}, **optional)
         model.dropout = Dropout(settings["dropout"])
         return model
+
+    def dropped(self, share: float) -> torch.Tensor:
+        """Dropout on 0/1 features, which need draw only for the ones."""
+        if not share:
+            return self.x
+        self._dropped.view(-1)[self._ones] = Dropout(share)(torch.ones(len(self._ones)))
+        return self._dropped
 
     def weights(self, kind: str) -> torch.Tensor | None:
         if kind == "none":
@@ -122,12 +131,12 @@ def train(graph: Graph, settings: dict[str, Any], seed: int) -> tuple[GCN, dict[
     weights = graph.weights(settings["class_weights"])
     while history.epochs_left(EPOCHS, PATIENCE):
         optimizer.zero_grad()
-        logits = model.train()(graph.x, graph.adjacency)
+        logits = model.train()(graph.dropped(settings.get("input_dropout", 0)), graph.adjacency)
         mean_loss(logits[rows], graph.labels[rows], weights).backward()
         optimizer.step()
         history.add(graph.score(model, "valid", None), model.state_dict())
     model.load_state_dict(history.best_weights)
-    return model, history.best
+    return model, history.best | {"best_epoch": history.best_epoch + 1}
 
 
 def check_against_the_stock_model(graph: Graph) -> None:
@@ -153,11 +162,14 @@ def main() -> None:
     check_against_the_stock_model(graph)
     state = json.loads(path.read_text()) if path.exists() else {"trials": [], "seeds": []}
     trials, space = state["trials"], dict(SPACE)
+    first = FIRST | ({"input_dropout": 0.5} if graph.is_binary else {})
+    if graph.is_binary:
+        space["input_dropout"] = Range(0.0, 0.9)
     if graph.metric != "accuracy":
         space["class_weights"] = ("none", *POWERS)
     while len(trials) < options.trials:
         finished = [(trial["settings"], trial["valid"]) for trial in trials]
-        settings = FIRST | (next_settings(space, finished, seed=0) if trials else {})
+        settings = first | (next_settings(space, finished, seed=0) if trials else {})
         trials.append({"settings": settings} | train(graph, settings, seed=0)[1])
         write_json(path, state)
     settings = max(trials, key=lambda trial: (trial["valid"], -trial["valid_loss"]))["settings"]

@@ -96,7 +96,14 @@ def main() -> None:
         cells = (f"**{cell(s)}**" if chosen[g] == name else cell(s) for g, s in by_graph.items())
         print(f"| {name} |", " | ".join(cells), "|")
     test = {graph: mean(found[model][graph], "test") for graph, model in chosen.items()}
-    wins = [graph for graph in AIMS if test[graph] > mean(found["GCN"][graph], "test")]
+    bar = {graph: mean(found["GCN"][graph], "test") for graph in AIMS}
+    wins = [graph for graph in AIMS if test[graph] > bar[graph]]
+    for model in MODELS:
+        print(
+            f"{model} alone beats it on",
+            [g for g in AIMS if mean(found[model][g], "test") > bar[g]],
+        )
+    print("The GCN's kept epochs:", {g: [s["best_epoch"] for s in found["GCN"][g]] for g in AIMS})
     conclude(
         {
             f"the chosen model beats the GCN on {len(wins)} graphs, of at least 4: {wins}": len(

@@ -11,6 +11,7 @@ from hopmill.files import write_text
 
 SYNTHETIC_PREFIX = "synthetic:"
 DESCRIPTION_NAMES = ("dataset.yaml", "dataset.yml")
+BUNDLE_STAGES = {"hops": "neighbor2seq", "subgraphs": "ppr"}  # The stage that writes each kind.
 FILE_SUFFIXES = r"(\.(csv|tsv|txt|parquet|npy|gz|bz2|xz|zst|lz4|zip|yaml|yml))+$"
 
 

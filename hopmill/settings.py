@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hopmill.errors import InputError
 
+FEW_CHOICES = 8
+
 
 class Settings(BaseModel):
     """Checked once, on loading, and never changed."""
@@ -58,8 +60,10 @@ def check_known(name: str, known: Collection[str], what: str) -> None:
         return
     nearest = [key for key in known if key.endswith(f".{name}")]
     nearest = nearest or difflib.get_close_matches(name, known, n=1)
-    advice = f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
-    raise InputError(f"Unknown {what} {name!r}. {advice}")
+    advice = f" Did you mean {nearest[0]}?" if nearest else ""
+    if not nearest or len(known) <= FEW_CHOICES:
+        advice += f" Choose from: {', '.join(known)}."
+    raise InputError(f"Unknown {what} {name!r}.{advice}")
 
 
 def validate(model: type[SettingsT], values: Mapping[str, Any], prefix: str = "") -> SettingsT:

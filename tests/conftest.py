@@ -28,12 +28,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
+def pytest_collection_modifyitems(items):
+    """Asked now, as CUDA counts its devices once, and the fixture below hides them."""
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("there is no CUDA device")
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
 
 
 @pytest.fixture(autouse=True)

@@ -67,6 +67,19 @@ def test_a_data_loader_and_batches_give_the_same_items(hopmill, raw, workers):
     torch.testing.assert_close([tuple(batch) for batch in loader], expected)
 
 
+def test_a_later_export_is_read_like_the_one_that_was_trained_on(hopmill, tables, tmp_path):
+    hopmill.run(tables.write(tmp_path / "toy"))
+    tables.nodes = tables.nodes.drop(columns=["label", "split"]).iloc[:, ::-1]
+    hopmill.run(tables.write(tmp_path / "later"))
+    with pytest.raises(InputError, match="Give like="):
+        HopDataset(hopmill.bundle("later"), "all")
+    first = HopDataset(hopmill.bundle(), "all")
+    later = pickle.loads(pickle.dumps(HopDataset(hopmill.bundle("later"), "all", like=first)))
+    ((expected, _),), ((found, labels),) = first.batches(100), later.batches(100)
+    torch.testing.assert_close(found, expected)
+    assert (later.classes, set(labels.tolist())) == (["cat", "dog", "emu"], {-1})
+
+
 def test_fit_leaves_the_module_with_the_weights_that_it_scored(ready):
     layers = [nn.ReLU(inplace=True), nn.Flatten(), nn.BatchNorm1d(4 * 41), nn.Linear(4 * 41, 3)]
     module = nn.Sequential(*layers)

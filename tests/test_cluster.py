@@ -51,6 +51,7 @@ def test_every_stage_gives_the_same_bytes(cluster, hopmill, graph, tmp_path, mon
         labels = tables.nodes[["id", "label"]][::-1]
         labels.to_csv(tables.write(tmp_path / "toy", "csv.gz") / "labels.csv", index=False)
         chosen = {"inductive": True, "ingest.edge_counts": True, "neighbor2seq.dtype": "float16"}
+        chosen |= {"neighbor2seq.label_hops": 2, "neighbor2seq.label_folds": 2}
     else:
         Tables(None, tables.edges).write(tmp_path / "toy")
     (threads := Hopmill(tmp_path / "threads")).run("./toy", *BOTH_BUNDLES, settings=chosen)

@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from trainer.bundle import Bundle, Split
 from trainer.models import MODELS
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+TASKS = ["binary", "multiclass", "multilabel"]
 
 
 @pytest.fixture(scope="module")
@@ -87,9 +89,11 @@ def test_a_mock_device_gives_the_cpus_results(built, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("model", ["attn", "gamlp", "seignn"])
-def test_mixed_precision_trains_to_nearly_the_same_float32_model(built, model, precision):
-    exact, mixed = (built.trainer(*fit_options(model, precision=p)) for p in ("auto", precision))
+@pytest.mark.parametrize(("model", "dataset"), list(zip(MODELS, cycle(TASKS), strict=False)))
+def test_mixed_precision_trains_to_nearly_the_same_float32_model(built, model, dataset, precision):
+    exact, mixed = (
+        built.trainer(*fit_options(model, dataset, precision=p)) for p in ("auto", precision)
+    )
     assert (exact["speed"]["precision"], mixed["speed"]["precision"]) == ("float32", precision)
     assert mixed["test_loss"] != exact["test_loss"]
     assert_scores_agree(mixed, exact, rel=0.1)
@@ -125,6 +129,8 @@ def test_running_out_of_device_memory_says_what_to_lower(
     assert "Lower the setting batch_size from 32, or hidden from 16" in said
     assert advice in said
     assert built.trainer(*command, settings={"batch_size": 16})["test"]  # In the same folder.
+    monkeypatch.setattr("trainer.predict.infer", failing_after(0, None, error))
+    assert "--device, such as cpu" in built.predict(tmp_path / "out.csv", status=1)
 
 
 @pytest.mark.cuda
@@ -140,18 +146,21 @@ def test_cuda_batches_are_the_cpus(built, kind, loading):
             source = hop_batches(files, lambda *x: x, device, rows, loading)
         else:
             source = SubgraphBatches(bundle, lambda *x: x, device, "ppr", (), loading)
-        return [
-            (*batch.inputs, batch.labels) for batch in source(rows, 7, np.random.default_rng(0))
-        ]
+        copies = []
+        for batch in source(rows, 7, np.random.default_rng(0)):
+            tensors = *batch.inputs, batch.labels
+            assert all(tensor.device == device for tensor in tensors)
+            if device == CUDA:  # The batch is then freed, and its memory wanted, before it is read.
+                torch.cuda._sleep(10**7)
+            copies.append([tensor.clone() for tensor in tensors])
+        return copies
 
-    on_cuda = batches(CUDA)
-    assert all(tensor.is_cuda for batch in on_cuda for tensor in batch)
-    torch.testing.assert_close(on_cuda, batches(CPU), check_device=False)
+    torch.testing.assert_close(batches(CUDA), batches(CPU), check_device=False)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("precision", "rel"), [("float32", 0.02), ("auto", 0.1), ("float16", 0.1)])
-@pytest.mark.parametrize("dataset", ["binary", "multiclass", "multilabel"])
+@pytest.mark.parametrize("dataset", TASKS)
 @pytest.mark.parametrize("model", MODELS)
 def test_cuda_trains_as_the_cpu_does_and_its_checkpoint_scores_the_same_there(
     built, model, dataset, precision, rel

@@ -1,7 +1,7 @@
 """A store, two bundles and two runs of format version 1. Every later Hopmill must open them.
 
-The archive is never made again. It holds a root with the dataset `tiny`, whose raw tables are in
-it, and the predictions that its runs gave when they were trained.
+Once released, the archive is never made again. It holds a root with the dataset `tiny`, whose raw
+tables are in it, and the predictions that its runs gave when they were trained.
 """
 
 import shutil

@@ -1,9 +1,13 @@
 """Propagated training labels: against SciPy, and for leaks."""
 
 import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -189,12 +193,34 @@ def test_they_carry_what_the_features_do_not_and_nothing_when_shuffled(hopmill, 
     assert last_loss > np.log(3) - 0.02
 
 
-def test_a_run_that_reads_them_is_applied_only_where_they_are(hopmill, graph, raw):
-    hopmill.run(raw, settings=TWO_HOPS)
-    hopmill.trainer("fit", settings={"epochs": 1})
-    hopmill.run(raw)
+def test_a_run_matches_another_bundles_label_hops_by_class(hopmill, tables, tmp_path):
+    def predict(status=0, **changes):
+        renamed = replace(tables, nodes=tables.nodes.assign(**changes))
+        hopmill.run(renamed.write(tmp_path / "later"), settings=TWO_HOPS)
+        said = hopmill.predict(
+            tmp_path / "later.csv", "--bundle", hopmill.bundle("later"), status=status
+        )
+        return said if status else pd.read_csv(tmp_path / "later.csv").set_index("id")
+
+    labels, is_train = tables.nodes["label"], tables.nodes["split"] == "train"
+    tables.nodes["label"] = labels = labels.mask(~is_train & (labels == "cat"), "ant")
+    hopmill.run(tables.write(tmp_path / "toy"), settings=TWO_HOPS)
+    hopmill.trainer("fit", settings={"epochs": 2})
+    expected = predictions(hopmill, tmp_path / "out.csv")
+    # No training node is an ant, so without that class only the columns' places change.
+    pd.testing.assert_frame_equal(predict(label=labels.mask(labels == "ant")), expected)
+    assert "model has not: 'yak'" in predict(status=2, label=labels.replace("emu", "yak"))
+    hopmill.run(tmp_path / "toy")
     refusal = hopmill.trainer("evaluate", "--bundle", hopmill.bundle(), status=2)
-    assert "neighbor2seq.label_hops is 0, and the model reads 2" in refusal
-    graph.labels %= 19
-    hopmill.run(graph.write_csv(raw), settings=TWO_HOPS)
-    assert "other classes" in hopmill.trainer("evaluate", "--bundle", hopmill.bundle(), status=2)
+    assert "neighbor2seq.label_hops is 0, and the model reads 2. " in refusal
+
+
+def test_the_disk_is_checked_again_once_the_classes_are_counted(hopmill, tmp_path, monkeypatch):
+    raw = random_graph(0, nodes=3000, features=1, classes=3000, targets=3000).write_csv(
+        tmp_path / "toy"
+    )
+    chosen = TWO_HOPS | {"store.chunk_bytes": "16MiB"}
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50 * 10**6))
+    assert hopmill.pipeline("plan", raw, settings=chosen)["peak_disk_bytes"] < 50 * 10**6
+    assert "of disk" in hopmill.run(raw, settings=chosen, status=2)
+    assert hopmill.states(raw, settings=chosen)["neighbor2seq"] == "missing"

@@ -50,6 +50,13 @@ def test_the_least_budget_holds_with_features_larger_than_it(hopmill, tmp_path):
     assert peak_bytes <= budget_bytes < 500_000 * 256 * 4
 
 
+def test_the_least_budget_holds_with_label_columns_larger_than_it(hopmill, tmp_path):
+    dataset = "synthetic:papers100M,nodes=400000,edges=800000,features=1,classes=400"
+    chosen = {"neighbor2seq.label_hops": 2, "neighbor2seq.label_folds": 2}
+    peak_bytes, budget_bytes = peak_and_least_budget(hopmill, dataset, chosen, tmp_path / "cold")
+    assert peak_bytes <= budget_bytes < 400_000 * 400 * 4
+
+
 def test_the_least_budget_holds_for_subgraphs(subgraphs, tmp_path):
     dataset = "synthetic:products,nodes=200000,targets=9000"
     peak_bytes, budget_bytes = peak_and_least_budget(subgraphs, dataset, {}, tmp_path / "cold")

@@ -112,6 +112,13 @@ def test_a_rare_class_is_found_by_the_threshold_or_by_weights(hopmill, rare, tmp
     assert metrics.f1_score(rare.labels[test], predicted[test]) == pytest.approx(result["test_f1"])
 
 
+def test_the_threshold_that_is_reported_is_the_one_that_predict_uses(hopmill, rare, tmp_path):
+    result = hopmill.trainer("fit", "--seeds", 3, settings={"epochs": 2, "hidden": 4})
+    assert len({seed["threshold"] for seed in result["seeds"]}) > 1
+    table = predictions(hopmill, tmp_path / "out.parquet")
+    assert (table["prediction"] == (table["probability"] > result["threshold"])).all()
+
+
 def test_balanced_weights_come_from_the_training_labels(hopmill, rare):
     bundle, labels = Bundle(hopmill.bundle()), rare.labels[rare.splits["train"], 0]
     expected = compute_class_weight("balanced", classes=np.arange(2), y=labels)

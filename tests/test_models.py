@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from trainer.bundle import Manifest
+from trainer.bundle import FileRecord, Manifest
 from trainer.models import MODELS
 from trainer.models.dropout import Dropout
 from trainer.models.hop_model import NetworkSettings
@@ -19,8 +19,11 @@ MANIFEST = Manifest(
     feature_names=list("abcde"),
     binary_features=False,
     num_nodes=9,
-    settings={"neighbor2seq.hops": 3, "neighbor2seq.label_hops": 2},
-    files={},
+    settings={},
+    files={
+        f"{name}.npy": FileRecord(shape=(), dtype="float32", size_bytes=0, crc32=0)
+        for name in ("hop_1", "hop_2", "hop_3", "label_hop_1", "label_hop_2")
+    },
 )
 
 

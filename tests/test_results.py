@@ -173,6 +173,13 @@ def test_runs_are_compared_by_validation_wherever_they_are(ready, raw, tmp_path,
     assert f"{results[0]['test']:.4f} ± {results[0]['test_deviation']:.4f}" in listed.stdout
     assert len(ready.trainer("runs", "elsewhere")["runs"]) == 1
 
+    shutil.rmtree(tmp_path / "elsewhere" / "seed-0")  # Its scores must not pass to the next run.
+    ready.run(raw, settings={"neighbor2seq.label_hops": 1})
+    monkeypatch.setattr(training, "infer", failing_after(0, None, OSError()))
+    ready.trainer("fit", "--model", "sign", "--out", tmp_path / "elsewhere", status=1)
+    (row,) = ready.trainer("runs", "elsewhere")["runs"]
+    assert (row["model"], row["test"], row["settings"]) == ("sign", None, {"label_hops": 1})
+
 
 def test_a_terminal_gets_a_live_display_and_standard_output_only_the_json(ready):
     ours, theirs = pty.openpty()

@@ -136,7 +136,8 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(ready, tmp_path, monkeyp
         patch.setattr(resuming, "SAVE_INTERVAL_S", 0)
         patch.setattr(training, "infer", failing_after(6, training.infer, OSError()))
         ready.trainer(*command, settings=QUICK, status=1)
-    assert "has not finished" in ready.trainer("evaluate", tmp_path / "run", status=2)
+    for name in ([], [tmp_path / "run"]):  # An earlier run does not stand in for the latest.
+        assert "has not finished" in ready.trainer("evaluate", *name, status=2)
     with monkeypatch.context() as patch:  # Only the last two epochs are left to run.
         patch.setattr(training, "infer", failing_after(2, training.infer, OSError()))
         assert ready.trainer(*command, settings=QUICK)["seeds"] == expected["seeds"]
@@ -161,7 +162,9 @@ def test_a_bundle_and_a_root_can_each_be_moved(ready, tmp_path):
 
 
 def test_a_run_is_applied_only_to_a_bundle_that_suits_it(ready, raw, tmp_path):
-    ready.trainer("fit", settings=QUICK)
+    seeds = ready.trainer("fit", settings=QUICK)["seeds"]
+    ready.run(raw, settings={"neighbor2seq.label_hops": 1})  # Which only adds files.
+    assert ready.trainer("evaluate")["seeds"] == seeds
     ready.run(raw, settings={"neighbor2seq.rows": "all"})
     assert "has been rebuilt" in ready.trainer("evaluate", status=2)
     assert len(predictions(ready, tmp_path / "out.csv", "--bundle", ready.bundle())) == 120
@@ -194,7 +197,11 @@ def test_a_damaged_bundle_is_refused_by_name(ready, name, damage):
         (["--set", "metric=roc_auc"], "Choose from: accuracy, macro_f1"),
         (["--set", "threshold=0.3"], "threshold is for two classes"),
         (["--set", "label_hops=1"], "--set neighbor2seq.label_hops=1"),
-        (["--model", "mlp", "--set", "hops=1"], "hops cannot be"),
+        (["--model", "mlp", "--set", "hops=1"], "mlp reads hop 0 alone"),
+        (["--model", "sgc", "--set", "hidden=9"], "sgc has no setting hidden"),
+        (["--set", "csr.direction=in"], "is a setting of `pipeline run`"),
+        (["--model", "seignn"], "pipeline run --dataset toy --root"),
+        (["--device", "meta"], "cannot be used"),
         (["--model", "sgc", "--set", "model=mlp"], "settings for mlp, and --model says sgc"),
         (["--recipe", "neighbor2seq-prodcts"], "Did you mean neighbor2seq-products?"),
         (["--recipe", "neighbor2seq-products", "--model", "sgc"], "is for conv and attn"),
@@ -216,7 +223,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(ready):
 
 
 def test_a_model_too_large_for_memory_names_the_settings(ready):
-    assert "or hidden from 10,000," in ready.trainer("fit", settings={"hidden": 10**13}, status=1)
+    assert "or hidden from 1,000,000" in ready.trainer("fit", settings={"hidden": 10**6}, status=1)
 
 
 def test_labels_of_minus_one_and_one_are_explained(hopmill, graph, tmp_path):

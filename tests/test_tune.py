@@ -65,6 +65,15 @@ def test_a_stopped_search_goes_on_as_if_it_had_not_been(ready, tmp_path, monkeyp
     assert "epochs was 4, and is now 5" in other
 
 
+def test_a_new_search_does_not_take_up_anothers_saved_trial(ready, tmp_path, monkeypatch):
+    command = ["tune", "--trials", 1, "--out", tmp_path / "search"]
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "infer", failing_after(3, training.infer, KeyboardInterrupt()))
+        ready.trainer(*command, settings=QUICK, status=1)
+    (tmp_path / "search" / "trials.json").unlink()
+    assert trials_of(ready.trainer(*command, settings=QUICK | {"epochs": 2}))[0]["epochs"] == 2
+
+
 def test_minutes_end_it_within_a_step(ready, monkeypatch):
     steps, mean_loss = [], training.mean_loss
     monkeypatch.setattr(training, "mean_loss", lambda *a: steps.append(1) or mean_loss(*a))

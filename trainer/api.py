@@ -17,7 +17,7 @@ from trainer.batches import Batches
 from trainer.bundle import Bundle, Manifest, Split
 from trainer.devices import choose_device
 from trainer.evaluate import score_splits
-from trainer.job import Job, scored_splits, training_rows
+from trainer.job import Job, scored_splits
 from trainer.metrics import probability_of
 from trainer.models.own import Own, OwnSettings
 from trainer.resuming import train
@@ -32,22 +32,39 @@ class HopDataset(Dataset[Item]):
     """A split's labelled rows, as (hops, label), or as (hops, label hops, label).
 
     The split `all` has every row of the bundle, with the label -1 where there is none. `settings`
-    are `hops`, `label_hops`, `inputs`, `loading` and `shuffle`, as for `trainer fit`.
+    are `hops`, `label_hops`, `inputs`, `loading` and `shuffle`, as for `trainer fit`. With
+    `like`, it takes that dataset's settings, scaling, columns and classes instead.
     """
 
     def __init__(
         self,
         bundle: str | PathLike[str],
         split: Literal["train", "valid", "test", "all"] = "train",
+        *,
+        like: "HopDataset | None" = None,
         **settings: Any,
     ) -> None:
         check_known(split, ["train", "valid", "test", "all"], "split")
         for key in settings:
             check_known(key, ["hops", "label_hops", "inputs", "loading", "shuffle"], "setting")
         self._bundle = opened = _open(bundle)
-        self._inputs = Own(validate(OwnSettings, settings), opened.manifest, nn.Identity())
-        if self._inputs.scaling or self._inputs.label_scaling:
-            self._inputs.fit_scaling(opened, training_rows(opened))
+        self._scaled_on: Manifest = opened.manifest if like is None else like._scaled_on
+        self._inputs: Own
+        if like is None:
+            self._inputs = Own(validate(OwnSettings, settings), opened.manifest, nn.Identity())
+            if self._inputs.scaling or self._inputs.label_scaling:
+                if not len(rows := opened.labelled_rows(Split.TRAIN)):
+                    raise InputError(
+                        f"{bundle} has no labelled training node to scale the inputs by. Give "
+                        "like=, with the dataset that your module was trained on."
+                    )
+                self._inputs.fit_scaling(opened, rows)
+        elif settings:
+            raise InputError("Give either like=, or settings.")
+        else:
+            self._inputs = copy.deepcopy(like._inputs)
+            self._inputs.suit(self._scaled_on, opened)
+            self._bundle = opened = opened.with_classes_of(self._scaled_on)
         every = np.arange(len(opened.array("split")))
         self._rows = every if split == "all" else opened.labelled_rows(Split[split.upper()])
         self._sources: dict[torch.device, Batches] = {}
@@ -99,6 +116,7 @@ class HopDataset(Dataset[Item]):
         vars(self).update(state, _bundle=Bundle(path))
         if self._bundle.manifest.fingerprint != manifest.fingerprint:
             raise InputError(f"{path} has been rebuilt since this dataset was opened.")
+        self._bundle = self._bundle.with_classes_of(self._scaled_on)
         self._gather = self._inputs.gatherer(self._bundle)
 
 
@@ -119,6 +137,10 @@ def fit(
     def build(chosen: OwnSettings, manifest: Manifest) -> Own:
         return Own(chosen, manifest, module)
 
+    if not isinstance(module, nn.Module):
+        raise InputError(f"fit takes an instance of nn.Module first, and got {module!r}.")
+    if seed < 0:
+        raise InputError(f"seed cannot be {seed}. It must be at least 0.")
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("The module has no parameters to train.")
     job = Job(_open(bundle), Own, settings, choose_device(device), build)

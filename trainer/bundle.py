@@ -7,6 +7,7 @@ import mmap
 import os
 from collections.abc import Callable
 from enum import IntEnum
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -63,6 +64,17 @@ class Manifest(BaseModel):
     hops_fingerprint: str | None = None  # Bundles that share it have the same hop_l files.
     given_settings: list[str] = []  # Those that --config or --set changed.
     known_dataset: str | None = None  # Such as ogbn-products, whatever its folder is named.
+
+    @property
+    def hops(self) -> int:
+        return self._last("hop")
+
+    @property
+    def label_hops(self) -> int:
+        return self._last("label_hop")
+
+    def _last(self, kind: str) -> int:
+        return next(hop for hop in count() if f"{kind}_{hop + 1}.npy" not in self.files)
 
     def sealed(self) -> str:
         """As JSON, with a checksum of the rest."""

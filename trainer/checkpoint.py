@@ -73,13 +73,5 @@ class Checkpoint:
             model_type.settings_type(**self.settings, loading=loading), self.trained_on
         )
         model.load_state_dict(self.weights)
-        differences = model.input_differences(self.trained_on, bundle.manifest)
-        if differences:
-            raise InputError(
-                f"{bundle.path} does not suit this run's model: {'; '.join(differences)}. "
-                "Build the bundle with the run's settings, or train on it."
-            )
-        if (names := self.trained_on.feature_names) != bundle.manifest.feature_names:
-            places = {name: place for place, name in enumerate(bundle.manifest.feature_names)}
-            model.column_order = [places[name] for name in names]
+        model.suit(self.trained_on, bundle)
         return model.to(device)

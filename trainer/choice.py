@@ -11,6 +11,7 @@ from trainer.bundle import Bundle
 from trainer.datasets import find_bundle, find_dataset, owner_of
 from trainer.devices import choose_device
 from trainer.job import Job
+from trainer.metrics import METRICS
 from trainer.models import DEFAULT_MODELS, MODELS
 
 
@@ -53,12 +54,29 @@ class Choice:
         if (kind := MODELS[self.model].bundle_kind) != manifest.kind:
             raise InputError(f"{self.model} reads a {kind} bundle, and {bundle_path} is not one.")
 
+        self._check_names()
         used = named if recipe else recipes.default_for(manifest.known_dataset, self.model)
         self.recipe = used.name if used else None
         self._base = used.apply(self.model, self.bundle, self.folder, bool(named)) if used else {}
         self._device = choose_device(device)
         self.job()  # A mistake in the settings should not have to wait for the checksums.
         self.bundle.verify()
+
+    def changed_settings(self, job: Job) -> dict[str, Any]:
+        """Those that are not the recipe's or the defaults, and any label hops that it reads."""
+        model_type = MODELS[self.model]
+        usual = model_type.settings_type(**self._base).adapted(len(job.train_rows)).recorded()
+        usual["metric"] = METRICS[self.bundle.manifest.task][0]
+        changed = {k: value for k, value in job.settings.recorded().items() if value != usual[k]}
+        return changed | ({"label_hops": job.label_hops} if job.label_hops else {})
+
+    def _check_names(self) -> None:
+        """Of settings that exist, but elsewhere."""
+        for key in self.given.keys() - MODELS[self.model].settings_type.model_fields.keys():
+            if key in self.bundle.manifest.settings:
+                raise InputError(f"{key} is a setting of `pipeline run`, and not of the trainer.")
+            if any(key in model.settings_type.model_fields for model in MODELS.values()):
+                raise InputError(f"{self.model} has no setting {key}.")
 
     def job(self, tried: Mapping[str, Any] | None = None) -> Job:
         settings = self._base | dict(tried or {}) | self.given

@@ -67,7 +67,7 @@ def choice_options(command: Callable[..., None]) -> Callable[..., None]:
 
 class TrainerCommands(Commands):
     stop_grace_s = 25.0  # For a step to end and be saved. SLURM allows 30 s before it kills.
-    stopped = "Stopped. To go on, repeat the command; for a fit, with --out and its run's folder."
+    stopped = "Stopped. To go on, repeat the command, with the --out above if it names one."
 
 
 @click.group(cls=TrainerCommands, context_settings=HELP_OPTIONS)
@@ -194,12 +194,14 @@ def predict(
 ) -> None:
     """Write the prediction of RUN, by default the latest, for each node of the bundle."""
     _require_extra()
-    from trainer.devices import choose_device
+    from trainer.devices import INFERENCE_ADVICE, choose_device, explaining_memory
     from trainer.predict import predict
     from trainer.runs import find_finished_run
 
     run = find_finished_run(root, run_name)
-    count = predict(run, run.open_bundle(bundle_path), choose_device(device), output, embeddings)
+    bundle, place = run.open_bundle(bundle_path), choose_device(device)
+    with explaining_memory(place, INFERENCE_ADVICE):
+        count = predict(run, bundle, place, output, embeddings)
     click.echo(f"Wrote {count:,} predictions of {run.path} to {output}.")
 
 
@@ -210,10 +212,10 @@ def predict(
 @json_option
 def runs(run_names: tuple[str, ...], dataset: str | None, root: Path, as_json: bool) -> None:
     """Compare runs, by default all under the root, with the best on validation first."""
-    from trainer.comparison import compare, render
+    from trainer.comparison import compare, show
 
     rows = compare(root, run_names, dataset)
-    print_json({"runs": rows}) if as_json else click.echo(render(rows, root))
+    print_json({"runs": rows}) if as_json else show(rows, root)
 
 
 @main.command()

@@ -6,14 +6,18 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+
 from hopmill.errors import InputError
 from hopmill.progress import say
 from hopmill.sizes import format_duration
-from hopmill.wording import aligned, assigned
+from hopmill.wording import assigned
 from trainer.datasets import find_dataset
 from trainer.runs import Run, find_run, known_runs
 
 SCORES = ("valid", "valid_deviation", "test", "test_deviation", "parameters")
+UNWRAPPED_WIDTH = 10_000
 
 
 def compare(root: Path, names: Sequence[str], dataset: str | None) -> list[dict[str, Any]]:
@@ -38,13 +42,23 @@ def compare(root: Path, names: Sequence[str], dataset: str | None) -> list[dict[
     )
 
 
-def render(rows: Sequence[dict[str, Any]], root: Path) -> str:
-    tables = []
-    for (dataset, metric), group in groupby(rows, _group):
-        header = ["run", "model", "bundle", "valid", "test", "seeds", "weights", "time", "settings"]
-        lines = [header, *map(_cells, group)]
-        tables.append(f"{dataset}, by {metric}\n{aligned(lines, '<<<<<>>><')}")
-    return "\n\n".join(tables) or f"No run is under {root}. Start with `trainer fit`."
+def show(rows: Sequence[dict[str, Any]], root: Path) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = UNWRAPPED_WIDTH
+    if not rows:
+        console.print(f"No run is under {root}. Start with `trainer fit`.")
+    for number, ((dataset, metric), group) in enumerate(groupby(rows, _group)):
+        table = Table(box=None, pad_edge=False)
+        for name in ("run", "model", "bundle", "valid", "test", "seeds", "weights", "time"):
+            is_number = name in ("seeds", "weights", "time")
+            table.add_column(name, justify="right" if is_number else "left", overflow="fold")
+        table.add_column("settings", overflow="fold")
+        for row in group:
+            table.add_row(*_cells(row))
+        with console.capture() as captured:
+            console.print("\n" * bool(number) + f"{dataset}, by {metric}", table)
+        print(*map(str.rstrip, captured.get().splitlines()), sep="\n")
 
 
 def _row(run: Run) -> dict[str, Any]:
@@ -85,5 +99,5 @@ def _cells(row: dict[str, Any]) -> list[str]:
         str(row["seeds"]),
         f"{row['parameters']:,}" if row["finished"] else "",
         format_duration(row["training_seconds"]) if row["finished"] else "",
-        " ".join(assigned(row["settings"])),
+        " ".join(assigned(({"recipe": row["recipe"]} if row["recipe"] else {}) | row["settings"])),
     ]

@@ -15,6 +15,7 @@ MAX_BATCH_SIZE = 8192
 PATIENCE_STEPS = 400
 MIN_PATIENCE = 8
 MAX_PATIENCE = 60
+MAX_HIDDEN = 1_000_000
 
 Metric = Literal["accuracy", "roc_auc", "average_precision", "f1", "micro_f1", "macro_f1"]
 Loading = Literal["auto", "device", "background", "foreground"]
@@ -76,6 +77,10 @@ class TrainSettings(Settings):
         if self.metric != "accuracy":  # Weights can only cost accuracy.
             space["class_weights"] = ("none", "sqrt", "balanced")
         return space
+
+
+def around(width: int) -> tuple[int, ...]:
+    return max(width // 2, 1), width, min(2 * width, MAX_HIDDEN)
 
 
 def dropout_for(num_train: int) -> float:

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hopmill.errors import InputError
-from hopmill.layout import DatasetFolder, dataset_name, latest_dataset, outdated_marker
+from hopmill.layout import (
+    BUNDLE_STAGES,
+    DatasetFolder,
+    dataset_name,
+    latest_dataset,
+    outdated_marker,
+)
 from hopmill.progress import say
 
 
@@ -44,8 +50,13 @@ def find_bundle(folder: DatasetFolder, kinds: Sequence[str], variant: str | None
         variants = sorted(
             other.name.removeprefix(f"{kind}-") for other in folder.bundles.glob(f"{kind}-*")
         )
-        advice = f", or give one of its variants: {', '.join(variants)}" if variants else ""
-        raise InputError(f"{path} does not exist. Finish `pipeline run` for {folder.name}{advice}.")
+        advice = f"Give one of its variants: {', '.join(variants)}. Or" if variants else "To"
+        command = ["pipeline", "run", "--dataset", folder.name, "--root", str(folder.path.parent)]
+        command += ["--stage", BUNDLE_STAGES[kind], *(["--variant", variant] if variant else [])]
+        raise InputError(
+            f"{path} does not exist. {advice} make it, with any --set that it needs:\n"
+            f"  {shlex.join(command)}"
+        )
     return path
 
 

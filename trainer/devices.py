@@ -14,6 +14,9 @@ from trainer.config import Loading
 DEVICE_SHARE = 0.5  # Of its free memory, for data. The rest is for the steps.
 # On a CPU the mapped files are nearly as fast as a copy, and the system can take their pages back.
 CPU_COPY_BYTES = 256 * 10**6
+INFERENCE_ADVICE = (
+    "The run is trained, and its batches are fixed. Use another --device, such as cpu."
+)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -21,7 +24,8 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=name).device
+        (probe := torch.zeros(1, device=name)).cpu()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"--device {name} cannot be used ({reason}). Try --device cpu.") from error

@@ -10,14 +10,12 @@ from trainer.bundle import Bundle
 from trainer.checkpoint import Checkpoint
 from trainer.config import Loading, Metric
 from trainer.details import Details
-from trainer.devices import explaining_memory
+from trainer.devices import INFERENCE_ADVICE, explaining_memory
 from trainer.inference import infer
 from trainer.job import scored_splits
 from trainer.metrics import Scorer, probability_of
 from trainer.models.base import Model
 from trainer.runs import Run
-
-SCORING_ADVICE = "The run is trained. Score it on another --device, such as cpu."
 
 
 def evaluate(
@@ -31,8 +29,8 @@ def evaluate(
     manifest = Checkpoint.load(run.checkpoint_path(record.seeds[0])).trained_on
     relabelled, metric = bundle.with_classes_of(manifest), record.settings["metric"]
     splits = scored_splits(relabelled, record.settings["scored_nodes"])
-    details, seeds = Details(relabelled, metric, splits), []
-    with explaining_memory(device, SCORING_ADVICE):
+    details, seeds, validated = Details(relabelled, metric, splits), [], []
+    with explaining_memory(device, INFERENCE_ADVICE):
         for seed in record.seeds:
             checkpoint = Checkpoint.load(run.checkpoint_path(seed))
             model = checkpoint.restore(bundle, device, loading)
@@ -45,14 +43,17 @@ def evaluate(
                 entry["threshold"] = probability_of(checkpoint.threshold)
             entry |= score_splits(model, relabelled, splits, metric, checkpoint.threshold, details)
             seeds.append(entry)
+            validated.append(checkpoint.valid)
 
     result: dict[str, Any] = {"metric": metric, "valid": None, "test": None}
     for key in seeds[0]:
-        if key.startswith((*splits, "threshold")):
+        if key.startswith(tuple(splits)):
             result[key] = fmean(entry[key] for entry in seeds)
         if key in splits:
             result[f"{key}_deviation"] = pstdev(entry[key] for entry in seeds)
     result |= {f"{split}_nodes": len(rows) for split, rows in splits.items()}
+    if manifest.task != "multiclass":  # That of the seed that `predict` takes.
+        result["threshold"] = seeds[validated.index(max(validated))]["threshold"]
     if manifest.task == "binary":
         result["positive_class"] = manifest.classes[1]
     result |= {
@@ -97,7 +98,7 @@ def summarise(result: dict[str, Any]) -> str:
     for split in ("valid", "test"):
         line = f"{split} {result['metric']}: "
         if result[split] is None:
-            line += "none, as the split has no labels or only one class"
+            line += "none, as the scored nodes have no labels or only one class"
         else:
             line += f"{result[split]:.4f}"
             if len(result["seeds"]) > 1:
@@ -117,5 +118,6 @@ def summarise(result: dict[str, Any]) -> str:
     if "positive_class" in result:
         lines.append(f"positive class: {result['positive_class']}")
     if "threshold" in result:
-        lines.append(f"threshold: a probability above {result['threshold']:.3g}")
+        whose = ", for the seed that validated best" if len(result["seeds"]) > 1 else ""
+        lines.append(f"threshold: a probability above {result['threshold']:.3g}{whose}")
     return "\n".join([*lines, f"run: {result['run']}"])

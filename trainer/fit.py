@@ -14,7 +14,7 @@ from trainer.devices import choose_precision, describe_hardware
 from trainer.evaluate import evaluate
 from trainer.job import Job
 from trainer.resuming import train
-from trainer.runs import Run, RunRecord, new_run, reference
+from trainer.runs import Run, RunRecord, checksums_of, new_run, reference
 
 
 def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any]:
@@ -25,14 +25,16 @@ def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any
             RunRecord(
                 model=choice.model,
                 settings=job.settings.recorded(),
-                changed_settings=job.changed_settings,
+                changed_settings=choice.changed_settings(job),
                 recipe=choice.recipe,
                 seeds=list(seeds),
                 dataset=choice.folder.name,
                 bundle_fingerprint=job.bundle.manifest.fingerprint,
+                bundle_checksums=checksums_of(job.bundle),
                 bundle=reference(job.bundle.path, run.path, choice.root),
             )
         )
+        run.mark_latest(choice.root)  # Or, were it to stop, an older run would pass for it.
         say(
             f"Training {choice.model} on {len(job.train_rows):,} nodes, on {job.device}, "
             f"in batches of {job.settings.batch_size:,}.\n"
@@ -74,6 +76,8 @@ def _train_seed(job: Job, model: str, run: Run, seed: int, title: str) -> None:
         f"{title}: kept epoch {checkpoint.best_epoch} of {checkpoint.epochs}, valid {job.metric} "
         f"{checkpoint.valid:.4f}. Batches were {training.batches.description}."
     )
+    if checkpoint.best_epoch == job.settings.epochs:
+        say(f"{title}: it was still improving at the last epoch. More may help: see `epochs`.")
 
 
 def _speed(job: Job, run: Run, seeds: Sequence[int]) -> dict[str, Any]:

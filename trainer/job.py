@@ -13,6 +13,7 @@ from trainer.bundle import Bundle, Manifest, Split
 from trainer.devices import explaining_memory
 from trainer.metrics import METRICS
 from trainer.models.base import Model
+from trainer.models.hop_model import HopModel
 
 
 def scorable_rows(bundle: Bundle, split: Split, most: int | None) -> Rows:
@@ -43,8 +44,12 @@ class Job:
         self.bundle, self.model_type, self.device = bundle, model_type, device
         self._build = build or model_type
         settings = validate(model_type.settings_type, given)
-        self.train_rows = training_rows(bundle)
+        self.train_rows = _training_rows(bundle)
         self.valid_rows = scorable_rows(bundle, Split.VALID, settings.scored_nodes)
+        if not len(self.valid_rows) and len(scorable_rows(bundle, Split.VALID, None)):
+            raise InputError(
+                "The sample of validation nodes has only one class. Raise scored_nodes."
+            )
         if not len(self.valid_rows):
             raise InputError(
                 f"{bundle.path} has no labelled validation nodes, or they are all of one class "
@@ -64,14 +69,8 @@ class Job:
             len(self.train_rows)
         )
         with explaining_memory(device, model_type.memory_advice(self.settings, device)):
-            self._build(self.settings, bundle.manifest)  # Refuses what the bundle cannot serve.
-
-    @property
-    def changed_settings(self) -> dict[str, Any]:
-        """Those that are not as they would be by default."""
-        usual = self.model_type.settings_type(metric=METRICS[self.bundle.manifest.task][0])
-        defaults = usual.adapted(len(self.train_rows)).recorded()
-        return {k: value for k, value in self.settings.recorded().items() if value != defaults[k]}
+            model = self._build(self.settings, bundle.manifest)  # Refuses what the bundle lacks.
+        self.label_hops = model.label_hops if isinstance(model, HopModel) else 0
 
     def new_model(self, seed: int) -> Model:
         torch.manual_seed(seed)
@@ -80,7 +79,7 @@ class Job:
         return model
 
 
-def training_rows(bundle: Bundle) -> Rows:
+def _training_rows(bundle: Bundle) -> Rows:
     if not bundle.manifest.classes:
         raise InputError(
             f"{bundle.path} has no labels. Name their column `label`, or give its name in "
@@ -88,7 +87,9 @@ def training_rows(bundle: Bundle) -> Rows:
         )
     rows = bundle.for_training().labelled_rows(Split.TRAIN)
     if not len(rows):
-        raise InputError(f"{bundle.path} has no labelled training node.")
+        raise InputError(
+            f"{bundle.path} has no labelled training node. Label more nodes, or change the split."
+        )
     labels = bundle.for_training().array("labels")
     if labels.ndim == 1 and np.ptp(labels[rows]) == 0:
         raise InputError(

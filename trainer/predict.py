@@ -19,7 +19,7 @@ from trainer.checkpoint import Checkpoint
 from trainer.ids import read_ids
 from trainer.inference import Inferred, infer
 from trainer.job import scored_splits
-from trainer.metrics import margins_of
+from trainer.metrics import margins_of, probability_of
 from trainer.runs import Run
 from trainer.spreadsheets import CsvCells
 
@@ -44,6 +44,10 @@ def predict(
         say(f"Using seed {checkpoint.seed}, the best on the validation split.")
     model, trained_on = checkpoint.restore(bundle, device), checkpoint.trained_on
 
+    if trained_on.task != "multiclass":
+        say(
+            f"Predicting a class above a probability of {probability_of(checkpoint.threshold):.3g}."
+        )
     ids, batches = read_ids(bundle), model.batches(bundle)
     groups = [np.arange(len(ids))]
     if model.rows_interact:

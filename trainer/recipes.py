@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hopmill.errors import InputError
-from hopmill.layout import DatasetFolder
+from hopmill.layout import BUNDLE_STAGES, DatasetFolder
 from hopmill.progress import say
 from hopmill.settings import Settings, check_known, read_yaml
 from hopmill.wording import aligned, assigned
@@ -14,7 +14,6 @@ from trainer.bundle import Bundle
 
 NO_RECIPE = "none"
 HOPS = "neighbor2seq.hops"
-STAGES = {"hops": "neighbor2seq", "subgraphs": "ppr"}
 
 
 class Recipe(Settings):
@@ -33,6 +32,8 @@ class Recipe(Settings):
                 f"The recipe {self.name} is for {' and '.join(self.models)}, not {model}."
             )
         made_with, settings = bundle.manifest.settings, self.settings | self.models[model]
+        if bundle.manifest.task == "multiclass":
+            settings.pop("threshold", None)
         unmet = [key for key, value in self.expects.items() if made_with[key] != value]
         if HOPS in self.expects and made_with[HOPS] >= self.expects[HOPS]:
             settings["hops"] = self.expects[HOPS]  # Further ones can simply be left unread.
@@ -59,7 +60,7 @@ class Recipe(Settings):
         where = ["--dataset", dataset, "--root", str(folder.path.parent), "--variant", self.name]
         kept = {key: manifest.settings[key] for key in manifest.given_settings}
         chosen = [word for each in assigned(kept | self.expects) for word in ("--set", each)]
-        run = ["pipeline", "run", *where, "--stage", STAGES[manifest.kind], *chosen]
+        run = ["pipeline", "run", *where, "--stage", BUNDLE_STAGES[manifest.kind], *chosen]
         fit = ["trainer", "fit", *where, "--recipe", self.name, "--model", model]
         return f"  {shlex.join(run)}\n  {shlex.join(fit)}"
 

@@ -24,11 +24,12 @@ RUNS_PATTERN = "*/runs/*"
 class RunRecord(BaseModel):
     model: str
     settings: dict[str, Any]
-    changed_settings: dict[str, Any]  # Those that differ from the defaults.
+    changed_settings: dict[str, Any]  # Those that differ from the defaults, or the recipe's.
     recipe: str | None
     seeds: list[int]
     dataset: str
     bundle_fingerprint: str
+    bundle_checksums: dict[str, int]
     bundle: str
 
     def identity(self) -> dict[str, Any]:
@@ -84,7 +85,9 @@ class Run:
         """Start the run or take it up again. Never writes over anything else."""
         if not self.exists():
             check_unused(self.path)
-        elif any(self.path.glob("seed-*/*.pt")):  # One that saved nothing may be given up.
+        elif not any(self.path.glob("seed-*/*.pt")):  # One that holds no work may be given up.
+            self.metrics_path.unlink(missing_ok=True)
+        else:
             earlier = self.record()
             changes = changes_between(earlier.identity(), record.identity())
             finished = {seed for seed in earlier.seeds if self.checkpoint_path(seed).exists()}
@@ -103,7 +106,8 @@ class Run:
         if named is None and not path.is_dir():
             raise InputError(f"This run's bundle is no longer at {path}. Give it with --bundle.")
         bundle = Bundle(path)
-        if named is None and bundle.manifest.fingerprint != record.bundle_fingerprint:
+        # One that has only gained files, such as label hops, still holds all that it read.
+        if named is None and not record.bundle_checksums.items() <= checksums_of(bundle).items():
             raise InputError(
                 f"{path} has been rebuilt since this run trained on it. Train again or, to apply "
                 "the run to it anyway, give it with --bundle."
@@ -121,7 +125,15 @@ class Run:
                 )
 
 
+def checksums_of(bundle: Bundle) -> dict[str, int]:
+    return {name: record.crc32 for name, record in bundle.manifest.files.items()}
+
+
 def changes_between(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    if old["model"] != new["model"]:
+        return [f"its model is {old['model']}"]
+    if old["bundle"] != new["bundle"]:
+        return ["it is of another bundle, or of this one before it was rebuilt"]
     return [
         f"{key} was {old.get(key)}, and is now {now}"
         for key, now in new.items()
@@ -180,6 +192,7 @@ def find_finished_run(root: Path, name: str | None) -> Run:
     run = find_run(root, name)
     if not all(run.checkpoint_path(seed).is_file() for seed in run.record().seeds):
         raise InputError(
-            f"{run.path} has not finished. Repeat its `trainer fit` with --out {run.path}."
+            f"{run.path} has not finished. Repeat its `trainer fit` with --out {run.path}, or "
+            "name one of `trainer runs`."
         )
     return run

@@ -23,6 +23,7 @@ from trainer.losses import class_weights, mean_loss
 from trainer.metrics import Scorer, margin_of
 
 OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
+FIRST_LOSS_SCALE = 1024.0  # From torch's 65,536 the first steps overflow, and are skipped.
 
 
 class DivergedError(HopmillError):
@@ -57,7 +58,9 @@ class Training:
             fused=True,
         )
         self.precision = choose_precision(job.settings.precision, job.device)
-        self._scaler = torch.GradScaler(job.device.type, enabled=self.precision == torch.float16)
+        self._scaler = torch.GradScaler(
+            job.device.type, FIRST_LOSS_SCALE, enabled=self.precision == torch.float16
+        )
 
         own = job.bundle.for_training()
         weights = class_weights(job.settings.class_weights, own, job.train_rows)

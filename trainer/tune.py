@@ -50,7 +50,10 @@ class Search:
         space = settings.search_space(manifest)
         self._space = {key: values for key, values in space.items() if key not in choice.given}
         if not self._space:
-            raise InputError(f"Nothing is left to search: {', '.join(space)} are all given.")
+            raise InputError(
+                f"Nothing is left to search: {', '.join(space)} are all given. "
+                "To go on with a search, repeat the command that began it."
+            )
         identity = {"model": choice.model, "bundle": manifest.fingerprint, "seed": seed}
         self._record = SearchRecord(
             identity=identity | settings.recorded() | {"searched": [*self._space]}
@@ -96,6 +99,7 @@ class Search:
         number = len(record.trials) + 1
         resume_path = self._path / f".trial-{number}.pt"
         if record.under_way is None:
+            resume_path.unlink(missing_ok=True)  # It could only be another search's.
             record.under_way = self._propose()
             self._save()
         trial = Trial(settings=record.under_way)
@@ -140,6 +144,7 @@ class Search:
             comment = (
                 f"# The best of {count} trials, with a validation {metric} of {best.valid:.4f}."
             )
+            comment += f"\n# Made for the bundle {str(self._choice.bundle.path)!r}."
             write_text(self._config_path, f"{comment}\n{yaml.safe_dump(settings, sort_keys=False)}")
 
     def _result(self) -> dict[str, Any]:
@@ -169,7 +174,9 @@ def summarise(result: dict[str, Any]) -> str:
     first = result["default_valid"]
     return (
         f"valid {result['metric']}: {result['valid']:.4f}, in trial {result['best_trial']} of "
-        f"{result['trials']}" + (f"; {first:.4f} in the first" if first is not None else "") + "\n"
+        f"{result['trials']}"
+        + (f"; {first:.4f} in the first" if first is not None and result["best_trial"] > 1 else "")
+        + "\n"
         f"settings: {result['config']}\n"
         f"To train with them and score the test split:\n  {result['command']}"
     )

@@ -118,10 +118,12 @@ def _bring_up_to_date(
         if statuses[name].state != "done" and path.exists():
             mark_outdated(path)
 
-    def log_stage(name: str) -> None:
+    def after_stage(name: str) -> None:
         log_event(folder.log, "stage finished", stage=name, **_cost(reports[name]))
+        if any(stage.is_guessing(name) for stage in job.stages):
+            check_disk(job, plan_job(job, job.survey()[1]))
 
-    builds = Runner(job.stages, store, executor, reports, log_stage, wait).run()
+    builds = Runner(job.stages, store, executor, reports, after_stage, wait).run()
 
     with job.runs.leaving() as is_last:
         store.commit(builds, is_last)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hopmill.errors import InputError
-from hopmill.layout import outdated_marker
+from hopmill.layout import BUNDLE_STAGES, outdated_marker
 from hopmill.progress import say
 from pipeline.dataset import HASHES_NAME, RECORD_NAME, DatasetRecord
 from pipeline.engine import builds
@@ -27,8 +27,6 @@ from pipeline.stages.stored_csr import StoredCsr
 from pipeline.verify import hops, subgraphs
 from pipeline.verify.stored import Problem, check_build, check_bundle
 from trainer.bundle import Bundle, Split
-
-BUNDLE_KINDS = {"neighbor2seq": "hops", "ppr": "subgraphs"}
 
 
 def verify(request: Request, sample: int) -> dict[str, Any]:
@@ -127,7 +125,7 @@ class _Verifier:
                 old, new = build.record.identity.inputs, self._dataset.contents
                 for name in sorted(name for name in old | new if old.get(name) != new.get(name)):
                     yield Problem(build.path, "stale", f"Since it was built, {name} has changed.")
-        for stage, kind in BUNDLE_KINDS.items():
+        for kind, stage in BUNDLE_STAGES.items():
             path = folder.bundle(kind, variant)
             if (build := current.get(stage)) is None or path in damaged:
                 continue
@@ -192,7 +190,7 @@ class _Verifier:
             features = ingested_features(self._dataset, stored)
             edges = StoredCsr.of(graph)
             found = [*hops.wrong_hops(bundle, rows, nodes, edges, features)]
-            if bundle.manifest.settings["neighbor2seq.label_hops"]:
+            if bundle.manifest.label_hops:
                 found += hops.wrong_label_hops(bundle, rows, nodes, edges, stored is not ingest)
             for name, row in found:
                 wrong.setdefault(name, []).append(row)

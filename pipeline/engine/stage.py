@@ -100,6 +100,10 @@ class Stage(ABC):
     def tidy(self, build: Build, inputs: Inputs) -> None:  # noqa: B027
         """Free what the finished build has no more use for. Called on every run."""
 
+    def is_guessing(self, finished: str) -> bool:
+        """Whether its estimate rested on a guess, which that stage's end has now settled."""
+        return False
+
     def check_can_run(self) -> None:  # noqa: B027
         """Raise if something outside the store that it needs has gone."""
 

@@ -67,10 +67,9 @@ class StreamedHops:
 class KeptHops:
     """Holds the rows as the model's layers read them, so that scaling too is done only once."""
 
-    description = "kept on the device"
-
     def __init__(self, streamed: StreamedHops, rows: Rows) -> None:
         self._plan, self._device = streamed.plan, streamed.device
+        self.description = "kept in memory" if self._device.type == "cpu" else "kept on the device"
         self._places = np.argsort(rows)  # They are held in the order given.
         self._sorted_rows = rows[self._places]
         self._tensors: list[torch.Tensor] = []

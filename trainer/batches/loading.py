@@ -34,6 +34,7 @@ def load(
             return None
         if stream is None:
             return _moved(build(plan), device), None
+        torch.cuda.set_device(device)  # A new thread starts on the first, and would occupy it.
         with torch.cuda.stream(stream):
             return _moved(build(plan), device), stream.record_event()
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from hopmill.errors import InputError
 from hopmill.wording import some
 from trainer.batches import Batches, Inputs, Rows
 from trainer.bundle import Bundle, Manifest
@@ -69,6 +70,18 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def embed(self, *inputs: Tensor) -> Tensor:
         """The classifier's input, (batch, width), from prepared inputs."""
+
+    def suit(self, trained_on: Manifest, bundle: Bundle) -> None:
+        """Match its inputs to another bundle's by name, or say why that cannot be done."""
+        if differences := self.input_differences(trained_on, bundle.manifest):
+            raise InputError(
+                f"{bundle.path} does not suit this model: {'; '.join(differences)}. "
+                "Build it as the model's own bundle was built, or train on it."
+            )
+        names = trained_on.feature_names
+        places = {name: place for place, name in enumerate(bundle.manifest.feature_names)}
+        is_same = names == bundle.manifest.feature_names
+        self.column_order = None if is_same else [places[name] for name in names]
 
     def in_own_order(self, features: Tensor) -> Tensor:
         return features if self.column_order is None else features[..., self.column_order]

@@ -5,20 +5,20 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field
 from torch import Tensor
+from torch.nn import functional
 
 from hopmill.errors import InputError
+from hopmill.wording import show, some
 from trainer.batches import Batch, Batches, Inputs, Rows
 from trainer.batches.hop_files import HopFiles
 from trainer.batches.hops import Shuffle, hop_batches
 from trainer.bundle import Bundle, Manifest
-from trainer.config import Range, SearchSpace, TrainSettings, dropout_for
+from trainer.config import MAX_HIDDEN, Range, SearchSpace, TrainSettings, around, dropout_for
 from trainer.models.base import Model
 from trainer.models.dropout import Dropout
 from trainer.models.scaling import HopScaling, Moments, means_and_log_mass
 
 FIT_BATCH_BYTES = 1 << 22
-# The pipeline's setting that says how many the bundle holds, by ours.
-STORED = {"hops": "neighbor2seq.hops", "label_hops": "neighbor2seq.label_hops"}
 
 
 class HopSettings(TrainSettings):
@@ -38,13 +38,13 @@ class HopSettings(TrainSettings):
         space = super().search_space(manifest) | {"input_dropout": Range(0.0, 0.7)}
         for key, least in (("hops", 1), ("label_hops", 0)):
             is_read = getattr(self, key) != 0
-            if is_read and (most := manifest.settings[STORED[key]]) > least:
+            if is_read and (most := getattr(manifest, key)) > least:
                 space[key] = Range(least, most)
         return space
 
 
 class NetworkSettings(HopSettings):
-    hidden: int = Field(default=128, ge=1)
+    hidden: int = Field(default=128, ge=1, le=MAX_HIDDEN)
     dropout: float | None = Field(default=None, ge=0, lt=1)
 
     def adapted(self, num_train: int) -> Self:
@@ -52,12 +52,11 @@ class NetworkSettings(HopSettings):
         return super().adapted(num_train).model_copy(update={"dropout": dropout})
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
-        widths = (max(self.hidden // 2, 1), self.hidden, 2 * self.hidden)
         assert self.dropout is not None, "settings must be adapted first"
         dropout = Range(
             max(self.dropout - 0.3, 0.0), min(self.dropout + 0.2, max(self.dropout, 0.9))
         )
-        return super().search_space(manifest) | {"hidden": widths, "dropout": dropout}
+        return super().search_space(manifest) | {"hidden": around(self.hidden), "dropout": dropout}
 
 
 class HopModel(Model):
@@ -80,6 +79,7 @@ class HopModel(Model):
         self.label_width = len(manifest.classes) + 1
         if self.label_hops:
             self.label_scaling = HopScaling(self.label_hops, len(manifest.classes), are_shares=True)
+        self._class_order: list[int] | None = None
         self.input_dropout = Dropout(settings.input_dropout)
 
     def hops_read(self, last: int) -> range:
@@ -126,26 +126,43 @@ class HopModel(Model):
         if differences := super().input_differences(trained_on, offered):
             return differences
         for key, count in (("hops", self.hops[-1]), ("label_hops", self.label_hops)):
-            if (stored := offered.settings[STORED[key]]) < count:
-                differences.append(f"{STORED[key]} is {stored}, and the model reads {count}")
-        if self.label_hops and offered.classes != trained_on.classes:
-            differences.append("its label hops are of other classes, or have them in another order")
+            if (stored := getattr(offered, key)) < count:
+                differences.append(f"neighbor2seq.{key} is {stored}, and the model reads {count}")
+        known = set(map(str, trained_on.classes))
+        if self.label_hops and (
+            new := [show(n) for n in map(str, offered.classes) if n not in known]
+        ):
+            differences.append(f"its label hops have classes that the model has not: {some(new)}")
         return differences
+
+    def suit(self, trained_on: Manifest, bundle: Bundle) -> None:
+        super().suit(trained_on, bundle)
+        places = {str(name): place for place, name in enumerate(bundle.manifest.classes)}
+        is_same = bundle.manifest.classes == trained_on.classes
+        self._class_order = (
+            None if is_same else [places.get(str(n), -1) for n in trained_on.classes]
+        )
+
+    def _label_shares(self, label_hops: Tensor) -> Tensor:
+        by_class, total = label_hops[..., :-1], label_hops[..., -1]
+        if self._class_order is not None:  # A class that this bundle lacks takes the added zeros.
+            by_class = functional.pad(by_class, (0, 1))[..., self._class_order]
+        return means_and_log_mass(by_class, total)
 
     def _unscaled(self, hops: Tensor, mass: Tensor, *label_hops: Tensor) -> Inputs:
         hops = self.in_own_order(hops)
         features = hops.contiguous() if self.scaling is None else means_and_log_mass(hops, mass)
-        return features, *(means_and_log_mass(x[..., :-1], x[..., -1]) for x in label_hops)
+        return features, *map(self._label_shares, label_hops)
 
     def _files(self, bundle: Bundle) -> HopFiles:
         return HopFiles(bundle, self.hops, self.label_hops, self.device)
 
 
 def _count(asked: int | None, key: str, manifest: Manifest) -> int:
-    stored: int = manifest.settings[STORED[key]]
+    stored: int = getattr(manifest, key)
     if asked is not None and asked > stored:
         raise InputError(
-            f"{key} is {asked}, and the bundle holds only {stored}. Lower it, or repeat "
-            f"`pipeline run` with --set {STORED[key]}={asked}."
+            f"{key} is {asked}, and the bundle holds only {stored}. Lower it, choose another "
+            f"--variant, or make one by `pipeline run` with --set neighbor2seq.{key}={asked}."
         )
     return stored if asked is None else asked

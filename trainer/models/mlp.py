@@ -1,6 +1,6 @@
 """A network on a node's own features: what can be learned without the graph."""
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from trainer.bundle import Manifest
@@ -8,8 +8,15 @@ from trainer.models.layers import HopEncoder, LayeredSettings, Network
 
 
 class MlpSettings(LayeredSettings):
-    hops: int | None = Field(default=0, ge=0, le=0)
+    hops: int | None = 0
     label_hops: int | None = Field(default=0, ge=0)
+
+    @field_validator("hops")
+    @classmethod
+    def _none(cls, hops: int | None) -> int:
+        if hops:
+            raise ValueError("mlp reads hop 0 alone")
+        return 0
 
 
 class Mlp(Network):
@@ -21,9 +28,6 @@ class Mlp(Network):
     def __init__(self, settings: MlpSettings, manifest: Manifest) -> None:
         super().__init__(settings, manifest)
         self.encoder = HopEncoder(1, self.width, settings)
-
-    def hops_read(self, last: int) -> range:
-        return range(1)
 
     def pool(self, hops: Tensor) -> Tensor:
         encoded: Tensor = self.encoder(self.input_dropout(hops))

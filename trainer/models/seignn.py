@@ -12,7 +12,7 @@ from trainer.batches import Inputs, Rows
 from trainer.batches.graph import Adjacency
 from trainer.batches.subgraphs import SubgraphBatches
 from trainer.bundle import Bundle, Manifest
-from trainer.config import Range, SearchSpace, TrainSettings, dropout_for
+from trainer.config import MAX_HIDDEN, Range, SearchSpace, TrainSettings, around, dropout_for
 from trainer.models import solvers
 from trainer.models.base import INITIAL_SCALE, Model
 from trainer.models.scaling import NodeScaling
@@ -27,7 +27,7 @@ class SeignnSettings(TrainSettings):
     fanout: int = Field(default=5, ge=1)
     sampled_hops: int = Field(default=2, ge=1)
     layers: int = Field(default=2, ge=1)
-    hidden: int = Field(default=128, ge=1)
+    hidden: int = Field(default=128, ge=1, le=MAX_HIDDEN)
     dropout: float | None = Field(default=None, ge=0, lt=1)
     gamma: float = Field(default=0.8, gt=0, le=0.99)
     norm: Literal["spectral", "frobenius"] = "spectral"
@@ -56,7 +56,7 @@ class SeignnSettings(TrainSettings):
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
         return super().search_space(manifest) | {
-            "hidden": (max(self.hidden // 2, 1), self.hidden, 2 * self.hidden),
+            "hidden": around(self.hidden),
             "dropout": Range(0.0, 0.8),
             "layers": Range(1, 3),
         }

@@ -61,6 +61,9 @@ class Neighbor2Seq(GraphStage):
         labels = sizing.of_labels(self._expected_classes(done))
         return with_label_hops(features, labels, entries, self.context.budget)
 
+    def is_guessing(self, finished: str) -> bool:
+        return finished == "ingest" and self.settings.label_hops > 0
+
     def _expected_classes(self, done: Inputs) -> int:
         dataset = self.context.dataset
         if "ingest" in done:
