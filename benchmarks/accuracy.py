@@ -28,14 +28,16 @@ def train(root: Path, graph: str, model: str, target: float) -> tuple[str, bool]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--model", choices=TARGETS, action="append", help="Default: all three.")
+    options = parser.parse_args()
+    folder, models = options.folder, options.model or TARGETS
     with scratch(needed_gb=2) as root, one_thread_each() as pool:
         for graph in TARGETS["conv"]:
             Command("pipeline", "run", "--dataset", folder / graph, "--root", root).finish()
         trainings = [
             pool.submit(train, root, graph, model, target)
-            for model, targets in TARGETS.items()
-            for graph, target in targets.items()
+            for model in models
+            for graph, target in TARGETS[model].items()
         ]
         conclude(dict(training.result() for training in trainings))
 
