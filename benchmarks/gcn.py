@@ -76,7 +76,7 @@ class Graph:
         x, labels = torch.tensor(read("raw/node-feat.*")).float(), read("raw/node-label.*")
         self.rows = {name: read(f"split/*/{name}.*")[:, 0] for name in ("train", "valid", "test")}
         self.is_binary = bool(((x == 0) | (x == 1)).all())
-        self._ones, self._dropped = x.ravel().nonzero()[:, 0], torch.zeros_like(x)
+        self._ones, self._dropped = x.ravel().nonzero()[:, 0], torch.zeros(x.shape)
         if not self.is_binary:
             deviation, mean = torch.std_mean(x[self.rows["train"]], dim=0)
             x = (x - mean) / deviation.clamp(min=1e-12)
