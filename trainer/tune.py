@@ -63,12 +63,11 @@ class Search:
         self._record_path, self._config_path = self._path / "trials.json", self._path / "best.yaml"
 
     def run(self, trials: int | None, deadline: float = math.inf) -> dict[str, Any]:
+        most = trials or math.inf
         with locks.writing(self._path):
             self._begin()
             try:
-                while (
-                    len(self._record.trials) < (trials or math.inf) and time.monotonic() < deadline
-                ):
+                while len(self._record.trials) < most and time.monotonic() < deadline:
                     self._try_next(trials, deadline)
             except OutOfTimeError:
                 say("The time is up. Repeat the command to go on.")
@@ -115,18 +114,15 @@ class Search:
         record.trials, record.under_way = [*record.trials, trial], None
         self._save()
         resume_path.unlink(missing_ok=True)
-        outcome = trial.failure or f"{trial.valid:.4f}" + ", the best so far" * (
-            trial is record.best
-        )
-        tried = " ".join(assigned(trial.settings))
-        say(f"{title}: {outcome} ({tried})")
+        outcome = trial.failure or f"{trial.valid:.4f}"
+        if trial is record.best:
+            outcome += ", the best so far"
+        say(f"{title}: {outcome} ({' '.join(assigned(trial.settings))})")
 
     def _propose(self) -> dict[str, Any]:
         """The defaults come first, so that the best is never worse than they are."""
-        if trials := self._record.trials:
-            return next_settings(
-                self._space, [(t.settings, t.valid or 0) for t in trials], self._seed
-            )
+        if finished := [(trial.settings, trial.valid or 0) for trial in self._record.trials]:
+            return next_settings(self._space, finished, self._seed)
         defaults = self._first.settings.recorded()
         # Where a count is left open, the model reads all that the bundle holds.
         return {
@@ -137,15 +133,14 @@ class Search:
     def _save(self) -> None:
         write_text(self._record_path, self._record.model_dump_json(indent=2) + "\n")
         if best := self._record.best:
-            settings = {"model": self._choice.model} | self._choice.job(
-                best.settings
-            ).settings.recorded()
-            count, metric = len(self._record.trials), self._first.metric
-            comment = (
-                f"# The best of {count} trials, with a validation {metric} of {best.valid:.4f}."
+            settings = self._choice.job(best.settings).settings.recorded()
+            write_text(
+                self._config_path,
+                f"# The best of {len(self._record.trials)} trials, with a validation "
+                f"{self._first.metric} of {best.valid:.4f}.\n"
+                f"# Made for the bundle {str(self._choice.bundle.path)!r}.\n"
+                + yaml.safe_dump({"model": self._choice.model} | settings, sort_keys=False),
             )
-            comment += f"\n# Made for the bundle {str(self._choice.bundle.path)!r}."
-            write_text(self._config_path, f"{comment}\n{yaml.safe_dump(settings, sort_keys=False)}")
 
     def _result(self) -> dict[str, Any]:
         trials, best = self._record.trials, self._record.best
