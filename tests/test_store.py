@@ -168,6 +168,12 @@ def test_variants_share_what_agrees_and_outlive_the_default(hopmill, graph, raw)
     assert_bundle_matches(hopmill.bundle(), graph, "in")
     assert '"csr.direction": "in"' in (hopmill.store() / "csr" / "build.json").read_text()
 
+    chosen = ["--dataset", "toy", "--stage", "neighbor2seq", "--variant", "mean"]
+    cleaned = hopmill.invoke("pipeline", "clean", *chosen)
+    assert "removed neighbor2seq of the variant mean." in cleaned.stdout
+    assert not hopmill.bundle(variant="mean").exists()
+    assert_bundle_matches(hopmill.bundle(), graph, "in")
+
 
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
 def test_moving_or_copying_the_root_keeps_everything(hopmill, graph, tmp_path, move):

@@ -37,6 +37,7 @@ def clean(request: Request, unfinished_too: bool) -> dict[str, Any]:
     unfinished = [build for build in store.builds.values() if not build.record.outcome]
     return {
         "dataset": folder.name,
+        "variant": request.variant,
         "freed_bytes": freed_bytes,
         "removed": removed,
         "unfinished": {build.path.name: sum(build.disk_bytes()) for build in unfinished},
@@ -45,6 +46,8 @@ def clean(request: Request, unfinished_too: bool) -> dict[str, Any]:
 
 def render(report: dict[str, Any]) -> str:
     removed = f", and removed {', '.join(report['removed'])}" if report["removed"] else ""
+    if removed and report["variant"]:
+        removed += f" of the variant {report['variant']}"
     kept = (
         f"Kept {name}, of {format_bytes(size_bytes)}, which a run can resume. To remove it, add "
         "--unfinished."

@@ -138,7 +138,7 @@ def render(report: dict[str, Any]) -> str:
         if stage["state"] != "done":
             costs = [f"{stage['units_total']:,}", str(stage["workers"])]
             costs += [format_bytes(stage[f"peak_{kind}_bytes"]) for kind in ("memory", "disk")]
-            costs += [format_duration(stage["seconds"])]
+            costs += [_rough_duration(stage["seconds"])]
         rows.append([name, *costs, describe_state(stage)])
     lines += ["", aligned(rows, "<>>>>><"), ""]
     if (graph := report["graph"]) is None:
@@ -153,6 +153,11 @@ def render(report: dict[str, Any]) -> str:
             *lines,
             f"A run needs {describe_cost(report)},",
             f"writes about {report['files']:,} files, and takes roughly "
-            f"{format_duration(report['seconds'])}.",
+            f"{_rough_duration(report['seconds'])}.",
         ]
     )
+
+
+def _rough_duration(seconds: float) -> str:
+    """The estimate counts only the work, and starting even a tiny stage takes about a second."""
+    return format_duration(max(seconds, 1))
