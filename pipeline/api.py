@@ -28,15 +28,8 @@ def run(
     It runs as a process of its own. So its memory budget holds whatever the caller has loaded, and
     all that memory is free again for training.
     """
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "pipeline",
-        "run",
-        "--json",
-        f"--dataset={fspath(dataset)}",
-    ]
+    command = [sys.executable, "-P", "-m", "pipeline", "run", "--json"]
+    command += [f"--dataset={fspath(dataset)}"]
     command += [f"--stage={name}" for name in ([stage] if isinstance(stage, str) else stage)]
     command += [f"--set={each}" for each in assigned(flatten(settings or {}))]
     for name, value in options.items():

@@ -50,6 +50,10 @@ def test_a_dataset_holds_its_splits_hops(ready, graph):
         np.testing.assert_allclose(hops, expected, atol=1e-5)
         assert (label, label.dtype) == (graph.labels[node, 0], torch.int64)
 
+    torch.testing.assert_close(raw[-1], raw[torch.tensor(9)])
+    with pytest.raises(TypeError, match="'float' object cannot be interpreted as an integer"):
+        raw[1.5]
+
     ((scaled, _),) = HopDataset(ready.bundle()).batches(100)
     assert scaled.shape == (10, 4, 41)
     np.testing.assert_allclose(scaled.mean(dim=0), 0, atol=1e-5)
@@ -87,7 +91,7 @@ def test_fit_leaves_the_module_with_the_weights_that_it_scored(ready):
     assert result["valid_loss"] == result["history"][result["best_epoch"] - 1]["valid_loss"]
     assert module[2].running_mean.any()
     ((hops, labels),) = HopDataset(ready.bundle(), "test").batches(100)
-    probabilities = module(hops).softmax(dim=1).detach()
+    probabilities = module(hops).double().softmax(dim=1).detach()
     expected = metrics.log_loss(labels, probabilities, labels=range(3))
     assert result["test_loss"] == pytest.approx(expected, rel=1e-4)
 

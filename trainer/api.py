@@ -1,6 +1,7 @@
 """Hopmill's bundles and training loop, from Python. docs/python.md is the manual."""
 
 import copy
+import operator
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -82,7 +83,7 @@ class HopDataset(Dataset[Item]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         """A DataLoader calls this, so that it too reads each file once a batch."""
-        batch = self._gather(self._rows[np.asarray(indices, np.int64)])
+        batch = self._gather(self._rows[list(map(operator.index, indices))])
         return list(zip(*batch.inputs, _targets(batch.labels), strict=True))
 
     def batches(
@@ -147,10 +148,8 @@ def fit(
     training = train(job, seed, type(module).__name__, resume_path=None)
     model, history = training.model, training.history
     model.load_state_dict(history.best_weights)
-    splits, threshold = (
-        scored_splits(job.bundle, job.settings.scored_nodes),
-        history.best["threshold"],
-    )
+    splits = scored_splits(job.bundle, job.settings.scored_nodes)
+    threshold = history.best["threshold"]
     result: dict[str, Any] = {"metric": job.metric, "valid": None, "test": None}
     result |= score_splits(model, job.bundle, splits, job.metric, threshold)
     if job.bundle.manifest.task != "multiclass":

@@ -136,9 +136,8 @@ def tune(
     from trainer.choice import Choice
     from trainer.tune import Search, summarise
 
-    result = Search(Choice(**options), seed, out).run(
-        trials or (None if minutes else TRIALS), deadline
-    )
+    search = Search(Choice(**options), seed, out)
+    result = search.run(trials or (None if minutes else TRIALS), deadline)
     print_json(result) if as_json else click.echo(summarise(result))
 
 

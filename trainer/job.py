@@ -65,9 +65,8 @@ class Job:
             )
         if task == "multiclass" and settings.threshold != "validation":
             raise InputError("threshold is for two classes, or for several labels a node.")
-        self.settings = settings.model_copy(update={"metric": self.metric}).adapted(
-            len(self.train_rows)
-        )
+        settings = settings.model_copy(update={"metric": self.metric})
+        self.settings = settings.adapted(len(self.train_rows))
         with explaining_memory(device, model_type.memory_advice(self.settings, device)):
             model = self._build(self.settings, bundle.manifest)  # Refuses what the bundle lacks.
         self.label_hops = model.label_hops if isinstance(model, HopModel) else 0

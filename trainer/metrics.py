@@ -126,10 +126,9 @@ class Scorer:
             self._histogram = torch.zeros(shape, dtype=torch.int64, device=margins.device)
             self._boundaries = torch.tensor(self._tried).to(margins)
         exceeded = torch.bucketize(margins, self._boundaries)
-        cells = (2 * exceeded + is_true) * decisions + torch.arange(
-            decisions, device=margins.device
-        )
-        self._histogram.view(-1).index_add_(0, cells.ravel(), torch.ones_like(cells.ravel()))
+        columns = torch.arange(decisions, device=margins.device)
+        cells = ((2 * exceeded + is_true) * decisions + columns).ravel()
+        self._histogram.view(-1).index_add_(0, cells, torch.ones_like(cells))
 
     def _counts_by_threshold(self) -> ClassCounts:
         assert self._histogram is not None

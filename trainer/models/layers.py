@@ -48,9 +48,8 @@ class HopEncoder(nn.Module):
     def forward(self, hops: Tensor) -> Tensor:
         mapped = torch.baddbmm(self.bias, hops.transpose(0, 1), self.weight)
         normal = functional.layer_norm(mapped, mapped.shape[-1:])
-        encoded: Tensor = self.dropout(
-            torch.addcmul(self.norm_bias, normal, self.norm_gain).relu_()
-        )
+        active = torch.addcmul(self.norm_bias, normal, self.norm_gain).relu_()
+        encoded: Tensor = self.dropout(active)
         return encoded.transpose(0, 1)
 
 
