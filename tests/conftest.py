@@ -29,7 +29,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Asked now, as CUDA counts its devices once, and the fixture below hides them."""
+    """Asked now, as CUDA counts its devices once, and the hook below hides them."""
     import torch
 
     if not torch.cuda.is_available():
@@ -38,12 +38,14 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
 
 
-@pytest.fixture(autouse=True)
-def only_cuda_tests_use_cuda(request, monkeypatch):
-    """The others compare bits, which only a CPU repeats."""
-    if not request.node.get_closest_marker("cuda"):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Unmarked tests compare bits, which only a CPU repeats. A hook also covers shared fixtures."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("cuda"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr("torch.cuda.is_available", lambda: False)
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

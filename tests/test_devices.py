@@ -21,6 +21,7 @@ from trainer.batches.hops import hop_batches
 from trainer.batches.subgraphs import SubgraphBatches
 from trainer.bundle import Bundle, Split
 from trainer.models import MODELS
+from trainer.runs import Run
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 TASKS = ["binary", "multiclass", "multilabel"]
@@ -88,6 +89,15 @@ def test_a_mock_device_gives_the_cpus_results(built, tmp_path):
     pd.testing.assert_frame_equal(*tables, atol=1e-4)
 
 
+def assert_curves_agree(found, expected, rel):
+    """Epoch by epoch, as rounding can change which of two close ones is kept."""
+    curves = (
+        [epoch["valid_loss"] for epoch in Run(Path(result["run"])).history(0)]
+        for result in (found, expected)
+    )
+    np.testing.assert_allclose(*curves, rtol=rel)
+
+
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("model", "dataset"), list(zip(MODELS, cycle(TASKS), strict=False)))
 def test_mixed_precision_trains_to_nearly_the_same_float32_model(built, model, dataset, precision):
@@ -96,7 +106,7 @@ def test_mixed_precision_trains_to_nearly_the_same_float32_model(built, model, d
     )
     assert (exact["speed"]["precision"], mixed["speed"]["precision"]) == ("float32", precision)
     assert mixed["test_loss"] != exact["test_loss"]
-    assert_scores_agree(mixed, exact, rel=0.1)
+    assert_curves_agree(mixed, exact, rel=0.1)
     assert built.trainer("evaluate")["seeds"] == mixed["seeds"]
 
 
@@ -169,7 +179,7 @@ def test_cuda_trains_as_the_cpu_does_and_its_checkpoint_scores_the_same_there(
     found = built.trainer(*fit_options(model, dataset, precision=precision))
     assert found["hardware"]["device"] == torch.cuda.get_device_name()
     assert found["hardware"]["peak_device_bytes"] > 0
-    assert_scores_agree(found, expected, rel)
+    assert_curves_agree(found, expected, rel)
     assert_scores_agree(built.trainer("evaluate", "--device", "cpu"), found, rel=5e-3)
 
 
@@ -180,4 +190,4 @@ def test_a_fit_that_began_on_cuda_ends_on_a_cpu(built, tmp_path, monkeypatch):
         patch.setattr(training, "infer", failing_after(1, training.infer, KeyboardInterrupt()))
         built.trainer(*command, status=1)
     expected = built.trainer(*fit_options("sign"), "--device", "cpu")
-    assert_scores_agree(built.trainer(*command, "--device", "cpu"), expected, rel=0.02)
+    assert_curves_agree(built.trainer(*command, "--device", "cpu"), expected, rel=0.02)

@@ -31,6 +31,11 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         raise InputError(f"--device {name} cannot be used ({reason}). Try --device cpu.") from error
 
 
+def as_current(device: torch.device) -> torch.cuda.device:
+    """Autocast and the optimisers ask after the current GPU, wherever the weights are."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
     """`auto` is mixed on a CUDA device that has hardware for it."""
     if name == "auto":

@@ -7,7 +7,7 @@ from pathlib import Path
 from hopmill.progress import say
 from hopmill.stopping import uninterrupted
 from trainer.checkpoint import load_state, save_state
-from trainer.devices import explaining_memory
+from trainer.devices import as_current, explaining_memory
 from trainer.display import Display
 from trainer.job import Job
 from trainer.training import Training
@@ -29,7 +29,8 @@ def train(
     advice: str = "",
 ) -> Training:
     """`deadline` is on the monotonic clock. As with Ctrl-C, the step that it is at is saved."""
-    with explaining_memory(job.device, job.model_type.memory_advice(job.settings, job.device)):
+    memory_advice = job.model_type.memory_advice(job.settings, job.device)
+    with explaining_memory(job.device, memory_advice), as_current(job.device):
         training, saved = Training(job, seed), time.monotonic()
         if resume_path and resume_path.exists():
             training.load_state_dict(load_state(resume_path))

@@ -48,7 +48,7 @@ class Training:
         self.model = model = job.new_model(seed)
         # A moving average of the weights is what gets validated and kept: it has less of the
         # steps' noise, so that the best epoch is less often just the luckiest.
-        self._averaged = copy.deepcopy(model)
+        self._averaged = copy.deepcopy(model).to(job.device)  # `to` packs an RNN's weights again.
         self._average = get_ema_multi_avg_fn(job.settings.averaging)
         self._weights = [*self._averaged.parameters()], [*model.parameters()]
         self._optimizer = OPTIMIZERS[job.settings.optimizer](
