@@ -84,6 +84,26 @@ def test_a_later_export_is_read_like_the_one_that_was_trained_on(hopmill, tables
     assert (later.classes, set(labels.tolist())) == (["cat", "dog", "emu"], {-1})
 
 
+@pytest.mark.parametrize("is_multilabel", [False, True])
+def test_a_new_class_is_no_label_when_predicting_and_an_error_when_scoring(
+    hopmill, tables, tmp_path, is_multilabel
+):
+    def export(name, names):
+        labels = np.resize(names, len(tables.nodes))
+        tables.nodes["label"] = [[n, "cat"] for n in labels] if is_multilabel else labels
+        hopmill.run(tables.write(tmp_path / name, "parquet"))
+        return hopmill.bundle(name)
+
+    first = HopDataset(export("toy", ["cat", "dog", "emu"]))
+    later = export("later", ["emu", "ant", "dog"])
+    dataset = pickle.loads(pickle.dumps(HopDataset(later, "all", like=first)))
+    ((_, labels),) = dataset.batches(100)
+    expected = [[1, 0, 1], [1, 0, 0], [1, 1, 0]] if is_multilabel else [2, -1, 1]
+    assert labels[:3].tolist() == expected
+    with pytest.raises(InputError, match="classes that the model has not: 'ant'"):
+        HopDataset(later, "test", like=first)
+
+
 def test_fit_leaves_the_module_with_the_weights_that_it_scored(ready):
     layers = [nn.ReLU(inplace=True), nn.Flatten(), nn.BatchNorm1d(4 * 41), nn.Linear(4 * 41, 3)]
     module = nn.Sequential(*layers)
@@ -102,6 +122,8 @@ def test_fit_leaves_the_module_with_the_weights_that_it_scored(ready):
         (lambda path: fit(nn.Linear(41, 3), path), r"returned the shape \(10, 4, 3\)"),
         (lambda path: fit(nn.Identity(), path), "no parameters"),
         (lambda path: fit(nn.Linear(41, 3), path, epoch=2), "Did you mean epochs"),
+        (lambda path: fit(nn.Linear(41, 3), path, seed=2**70), "seed cannot be"),
+        (lambda path: next(HopDataset(path).batches(8, seed=-1)), "seed cannot be"),
         (lambda path: HopDataset(path, "validation"), "Did you mean valid"),
         (lambda path: HopDataset(path, hops=9), "holds only 3"),
         (lambda path: HopDataset(path.parent), "is not a bundle"),

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 
 from hopmill.errors import InputError
 from hopmill.settings import check_known, validate
+from trainer import MAX_SEED
 from trainer.batches import Batches
 from trainer.bundle import Bundle, Manifest, Split
 from trainer.devices import choose_device
@@ -50,6 +51,7 @@ class HopDataset(Dataset[Item]):
             check_known(key, ["hops", "label_hops", "inputs", "loading", "shuffle"], "setting")
         self._bundle = opened = _open(bundle)
         self._scaled_on: Manifest = opened.manifest if like is None else like._scaled_on
+        self._split = split
         self._inputs: Own
         if like is None:
             self._inputs = Own(validate(OwnSettings, settings), opened.manifest, nn.Identity())
@@ -65,7 +67,7 @@ class HopDataset(Dataset[Item]):
         else:
             self._inputs = copy.deepcopy(like._inputs)
             self._inputs.suit(self._scaled_on, opened)
-            self._bundle = opened = opened.with_classes_of(self._scaled_on)
+            self._bundle = opened = self._relabelled(opened)
         every = np.arange(len(opened.array("split")))
         self._rows = every if split == "all" else opened.labelled_rows(Split[split.upper()])
         self._sources: dict[torch.device, Batches] = {}
@@ -92,6 +94,7 @@ class HopDataset(Dataset[Item]):
         """One pass, by the trainer's own loader: shuffled if there is a seed, or else in order."""
         if batch_size < 1:
             raise InputError(f"batch_size cannot be {batch_size}. It must be at least 1.")
+        _check_seed(seed or 0)
         if not len(self):
             return
         if (place := choose_device(device)) not in self._sources:
@@ -102,6 +105,10 @@ class HopDataset(Dataset[Item]):
             item = *batch.inputs, _targets(batch.labels)
             # In order, they may be views of the rows that are kept.
             yield item if rng else tuple(tensor.clone() for tensor in item)
+
+    def _relabelled(self, bundle: Bundle) -> Bundle:
+        """A new class need not stop predictions, but a score without its rows would mislead."""
+        return bundle.with_classes_of(self._scaled_on, drop_unknown=self._split == "all")
 
     def __getstate__(self) -> dict[str, Any]:
         """For a DataLoader's workers, which open the files for themselves."""
@@ -117,7 +124,7 @@ class HopDataset(Dataset[Item]):
         vars(self).update(state, _bundle=Bundle(path))
         if self._bundle.manifest.fingerprint != manifest.fingerprint:
             raise InputError(f"{path} has been rebuilt since this dataset was opened.")
-        self._bundle = self._bundle.with_classes_of(self._scaled_on)
+        self._bundle = self._relabelled(self._bundle)
         self._gather = self._inputs.gatherer(self._bundle)
 
 
@@ -140,8 +147,7 @@ def fit(
 
     if not isinstance(module, nn.Module):
         raise InputError(f"fit takes an instance of nn.Module first, and got {module!r}.")
-    if seed < 0:
-        raise InputError(f"seed cannot be {seed}. It must be at least 0.")
+    _check_seed(seed)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("The module has no parameters to train.")
     job = Job(_open(bundle), Own, settings, choose_device(device), build)
@@ -155,6 +161,11 @@ def fit(
     if job.bundle.manifest.task != "multiclass":
         result["threshold"] = probability_of(threshold)
     return result | {"best_epoch": history.best_epoch + 1, "history": history.epochs}
+
+
+def _check_seed(seed: int) -> None:
+    if not 0 <= seed <= MAX_SEED:
+        raise InputError(f"seed cannot be {seed}. It must be from 0 to {MAX_SEED}.")
 
 
 def _open(path: str | PathLike[str]) -> Bundle:

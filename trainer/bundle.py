@@ -186,22 +186,25 @@ class Bundle:
         view._prefix = TRAINING_PREFIX
         return view
 
-    def with_classes_of(self, other: Manifest) -> "Bundle":
+    def with_classes_of(self, other: Manifest, drop_unknown: bool = False) -> "Bundle":
         """Its labels as a model that was trained on `other` numbers them, matched by name."""
         own, labels = self.manifest, self.array("labels")
         if (own.classes, own.task) == (other.classes, other.task):
             return self
         places = {str(name): place for place, name in enumerate(other.classes)}
-        if unknown := [show(str(name)) for name in own.classes if str(name) not in places]:
-            raise InputError(f"{self.path} has classes that this run has not: {some(unknown)}.")
-        renumbered = np.array([*(places[str(name)] for name in own.classes), NO_LABEL], np.int32)
+        unknown = [show(str(name)) for name in own.classes if str(name) not in places]
+        if unknown and not drop_unknown:
+            raise InputError(f"{self.path} has classes that the model has not: {some(unknown)}.")
+        known = [places.get(str(name), NO_LABEL) for name in own.classes]
+        renumbered = np.array([*known, NO_LABEL], np.int32)
         if other.task == "multilabel":
             columns = labels if labels.ndim == 2 else labels[:, None] == np.arange(len(own.classes))
             is_unlabelled = labels.reshape(len(labels), -1)[:, 0] == NO_LABEL
             labels = np.zeros((len(labels), len(places)), np.int8)
-            labels[:, renumbered[:-1]], labels[is_unlabelled] = columns, NO_LABEL
+            kept = np.flatnonzero(renumbered != NO_LABEL)
+            labels[:, renumbered[kept]], labels[is_unlabelled] = columns[:, kept], NO_LABEL
         elif own.task == "multilabel":
-            raise InputError(f"{self.path} has several labels a node, and this run predicts one.")
+            raise InputError(f"{self.path} has several labels a node, and the model predicts one.")
         else:
             labels = renumbered[labels]
         view = copy.copy(self)

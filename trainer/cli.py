@@ -19,9 +19,10 @@ from hopmill.cli import (
     set_option,
 )
 from hopmill.errors import HopmillError
+from trainer import MAX_SEED
 
 TRIALS = 30
-SEED = click.IntRange(0, 2**32)
+SEED = click.IntRange(0, MAX_SEED)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EXTRA_MODULES = ("torch", "array_api_compat", "jinja2", "optuna")
 

@@ -77,7 +77,7 @@ def _train_seed(job: Job, model: str, run: Run, seed: int, title: str) -> None:
         f"{checkpoint.valid:.4f}. Batches were {training.batches.description}."
     )
     if checkpoint.best_epoch == job.settings.epochs:
-        say(f"{title}: it was still improving at the last epoch. More may help: see `epochs`.")
+        say(f"{title}: it was still improving at the last epoch. Try a run with more `epochs`.")
 
 
 def _speed(job: Job, run: Run, seeds: Sequence[int]) -> dict[str, Any]:
