@@ -12,6 +12,7 @@ import json
 import subprocess
 import sys
 from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -20,6 +21,8 @@ from benchmarks.harness import Command, conclude, one_thread_each, scratch
 
 AIMS = {"cora": 83.3, "citeseer": 71.8, "photo": 96.3, "tolokers": 84.5, "humloc": 50.0}
 MODELS = ("conv", "attn", "sign", "gamlp", "sgc", "mlp")
+SELF_TRAINED = "self-trained-gamlp"
+PARTLY_SPLIT = ("cora", "citeseer")  # In the others, no node is left to self-train on.
 BUNDLE = {"operator": "symmetric", "hops": 8, "label_hops": 3}
 SEEDS = 5
 # Of `attn` with its tuned settings. Labels are left out where they would hide the hops' effect.
@@ -29,6 +32,7 @@ ABLATIONS = {
 }
 
 Seeds = list[dict[str, Any]]
+Table = dict[str, dict[str, Seeds]]  # By model, and then by graph.
 
 
 def assignments(settings: dict[str, Any], prefix: str = "") -> list[str]:
@@ -42,9 +46,16 @@ def gcn(root: Path, graph: Path, trials: int) -> Seeds:
     return json.loads(state.read_text())["seeds"]
 
 
+def prepare(root: Path, graph: Path, *options: str) -> None:
+    job = ["--dataset", graph, "--root", root, "--stage", "neighbor2seq", *options]
+    Command("pipeline", "run", *job, *assignments(BUNDLE, "neighbor2seq.")).finish()
+
+
 def ours(root: Path, graph: str, model: str, trials: int, changes: dict[str, Any]) -> Seeds:
-    where = ["--dataset", graph, "--root", root]
-    tuned = Command("trainer", "tune", *where, "--model", model, "--trials", trials).finish().report
+    where, chosen = ["--dataset", graph, "--root", root], ["--model", model]
+    if model == SELF_TRAINED:
+        where, chosen = [*where, "--variant=all"], ["--model=gamlp", "--set=self_training=1"]
+    tuned = Command("trainer", "tune", *where, *chosen, "--trials", trials).finish().report
     name = "-".join(
         [model, f"trial{tuned['best_trial']}", *(f"{k}{v}" for k, v in changes.items())]
     )
@@ -53,13 +64,61 @@ def ours(root: Path, graph: str, model: str, trials: int, changes: dict[str, Any
     return fit.finish().report["seeds"]
 
 
+def measure(root: Path, folder: Path, trials: int) -> Table:
+    for graph in AIMS:
+        prepare(root, folder / graph)
+    for graph in PARTLY_SPLIT:
+        prepare(root, folder / graph, "--variant=all", "--set=neighbor2seq.rows=all")
+
+    def ablate(graph: str) -> dict[str, Seeds]:
+        return {f"attn, {n}": ours(root, graph, "attn", trials, c) for n, c in ABLATIONS.items()}
+
+    found: Table = {}
+    with one_thread_each() as pool:
+        pairs = [*product(MODELS, AIMS), *product([SELF_TRAINED], PARTLY_SPLIT)]
+        tuned = {("GCN", g): pool.submit(gcn, root, folder / g, trials) for g in AIMS}
+        tuned |= {(m, g): pool.submit(ours, root, g, m, trials, {}) for m, g in pairs}
+        for (name, graph), future in tuned.items():
+            found.setdefault(name, {})[graph] = future.result()
+        for graph, rows in zip(AIMS, pool.map(ablate, AIMS), strict=True):
+            for name, seeds in rows.items():
+                found.setdefault(name, {})[graph] = seeds
+    return found
+
+
 def mean(seeds: Seeds, split: str) -> float:
     return 100 * fmean(seed[split] for seed in seeds)
 
 
-def cell(seeds: Seeds) -> str:
+def cell(seeds: Seeds, is_chosen: bool) -> str:
     deviation = 100 * pstdev(seed["test"] for seed in seeds)
-    return f"{mean(seeds, 'test'):.1f} ± {deviation:.1f} ({mean(seeds, 'valid'):.1f})"
+    text = f"{mean(seeds, 'test'):.1f} ± {deviation:.1f} ({mean(seeds, 'valid'):.1f})"
+    return f"**{text}**" if is_chosen else text
+
+
+def report(found: Table) -> None:
+    models = (*MODELS, SELF_TRAINED)
+    chosen = {
+        graph: max((mean(found[m][graph], "valid"), m) for m in models if graph in found[m])[1]
+        for graph in AIMS
+    }
+    print("| Test (validation) |", " | ".join(AIMS), "|")
+    for name, row in found.items():
+        cells = (cell(row[g], chosen[g] == name) if g in row else "" for g in AIMS)
+        print(f"| {name} |", " | ".join(cells), "|")
+
+    test = {name: {g: mean(seeds, "test") for g, seeds in r.items()} for name, r in found.items()}
+    for model in models:
+        print(
+            f"{model} alone beats it on", [g for g, s in test[model].items() if s > test["GCN"][g]]
+        )
+    print("The GCN's kept epochs:", {g: [s["best_epoch"] for s in found["GCN"][g]] for g in AIMS})
+    best = {graph: test[model][graph] for graph, model in chosen.items()}
+    wins = [graph for graph in AIMS if best[graph] > test["GCN"][graph]]
+    conclude(
+        {f"the chosen model beats the GCN on at least 4 graphs: {wins}": len(wins) >= 4}
+        | {f"{g}, {chosen[g]}: {best[g]:.2f}, aim {aim}": best[g] >= aim for g, aim in AIMS.items()}
+    )
 
 
 def main() -> None:
@@ -68,51 +127,8 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=16)
     parser.add_argument("--keep", type=Path, help="A folder for the work, which is then kept.")
     options = parser.parse_args()
-    folder, trials, found = options.folder, options.trials, {}
-    with (
-        nullcontext(options.keep) if options.keep else scratch(2) as root,
-        one_thread_each() as pool,
-    ):
-        for graph in AIMS:
-            job = ["--dataset", folder / graph, "--root", root, "--stage", "neighbor2seq"]
-            Command("pipeline", "run", *job, *assignments(BUNDLE, "neighbor2seq.")).finish()
-
-        def ablate(graph: str) -> dict[str, Seeds]:
-            return {
-                f"attn, {n}": ours(root, graph, "attn", trials, c) for n, c in ABLATIONS.items()
-            }
-
-        tuned = {("GCN", g): pool.submit(gcn, root, folder / g, trials) for g in AIMS}
-        tuned |= {(m, g): pool.submit(ours, root, g, m, trials, {}) for m in MODELS for g in AIMS}
-        for (name, graph), future in tuned.items():
-            found.setdefault(name, {})[graph] = future.result()
-        for graph, rows in zip(AIMS, pool.map(ablate, AIMS), strict=True):
-            for name, seeds in rows.items():
-                found.setdefault(name, {})[graph] = seeds
-
-    chosen = {g: max(MODELS, key=lambda model: mean(found[model][g], "valid")) for g in AIMS}
-    print("| Test (validation) |", " | ".join(AIMS), "|")
-    for name, by_graph in found.items():
-        cells = (f"**{cell(s)}**" if chosen[g] == name else cell(s) for g, s in by_graph.items())
-        print(f"| {name} |", " | ".join(cells), "|")
-    test = {graph: mean(found[model][graph], "test") for graph, model in chosen.items()}
-    bar = {graph: mean(found["GCN"][graph], "test") for graph in AIMS}
-    wins = [graph for graph in AIMS if test[graph] > bar[graph]]
-    for model in MODELS:
-        print(
-            f"{model} alone beats it on",
-            [g for g in AIMS if mean(found[model][g], "test") > bar[g]],
-        )
-    print("The GCN's kept epochs:", {g: [s["best_epoch"] for s in found["GCN"][g]] for g in AIMS})
-    conclude(
-        {
-            f"the chosen model beats the GCN on {len(wins)} graphs, of at least 4: {wins}": len(
-                wins
-            )
-            >= 4
-        }
-        | {f"{g}, {chosen[g]}: {test[g]:.2f}, aim {aim}": test[g] >= aim for g, aim in AIMS.items()}
-    )
+    with nullcontext(options.keep) if options.keep else scratch(2) as root:
+        report(measure(root, options.folder, options.trials))
 
 
 if __name__ == "__main__":

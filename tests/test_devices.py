@@ -37,7 +37,8 @@ def built(tmp_path_factory):
         ("binary", signs[:, :1], {"neighbor2seq.dtype": "float16"}),
         ("multilabel", signs, {"inductive": True}),
     ]:
-        graph.labels = labels
+        graph.labels = labels.copy()
+        graph.labels[graph.splits["train"][:4]] = np.nan  # For self-training.
         chosen |= {"neighbor2seq.label_hops": 2, "store.chunk_bytes": "1MB"}
         hopmill.run(graph.write_binary(folder / name), *BOTH_BUNDLES, settings=chosen)
     return hopmill
@@ -47,6 +48,7 @@ def fit_options(model, dataset="multiclass", **chosen):
     """With no random draws but the first weights, which are made on the CPU."""
     chosen = {"epochs": 3, "batch_size": 32, "learning_rate": 0.01, "averaging": 0} | chosen
     chosen |= {"hidden": 16, "dropout": 0} if model != "sgc" else {}
+    chosen |= {"self_training": 1} if model == "gamlp" else {}
     chosen |= {"solver": "neumann"} if model == "seignn" else {}
     return ["fit", "--dataset", dataset, "--model", model, *assignments(chosen)]
 
@@ -63,7 +65,7 @@ def test_a_mock_device_gives_the_cpus_results(built, tmp_path):
         fit_options("gamlp", "multilabel", loading="foreground", class_weights="sqrt"),
         fit_options("sign", "multilabel"),
         fit_options("mlp", "binary", inputs="raw"),
-        fit_options("sgc"),
+        fit_options("sgc", self_training=1, loading="background"),
         fit_options("seignn", "multilabel", loading="background", epochs=1),
         fit_options("seignn", "binary", loading="device", sampler="neighbor", epochs=1),
     ]

@@ -14,6 +14,7 @@ from trainer.devices import explaining_memory
 from trainer.metrics import METRICS
 from trainer.models.base import Model
 from trainer.models.hop_model import HopModel
+from trainer.self_training import unlabelled_rows
 
 
 def scorable_rows(bundle: Bundle, split: Split, most: int | None) -> Rows:
@@ -31,7 +32,7 @@ def scored_splits(bundle: Bundle, most: int | None) -> dict[str, Rows]:
 
 
 class Job:
-    """It knows the training and the validation rows, and no others."""
+    """It knows the rows that it trains and validates on, and no test row."""
 
     def __init__(
         self,
@@ -70,6 +71,9 @@ class Job:
         with explaining_memory(device, model_type.memory_advice(self.settings, device)):
             model = self._build(self.settings, bundle.manifest)  # Refuses what the bundle lacks.
         self.label_hops = model.label_hops if isinstance(model, HopModel) else 0
+        self.self_training = model.settings.self_training if isinstance(model, HopModel) else 0
+        if self.self_training:
+            self.unlabelled_rows = unlabelled_rows(bundle, len(self.train_rows))
 
     def new_model(self, seed: int) -> Model:
         torch.manual_seed(seed)

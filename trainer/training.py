@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,12 @@ from trainer.inference import infer
 from trainer.job import Job
 from trainer.losses import class_weights, mean_loss
 from trainer.metrics import Scorer, margin_of
+from trainer.self_training import SelfTraining
 
 OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
 FIRST_LOSS_SCALE = 1024.0  # From torch's 65,536 the first steps overflow, and are skipped.
+
+Step = tuple[Batch, Batch | None]  # Of labelled rows and, for self-training, of unlabelled ones.
 
 
 class DivergedError(HopmillError):
@@ -71,6 +75,10 @@ class Training:
         else:
             self.batches = model.batches(own, job.train_rows)
             self._valid_batches = model.batches(job.bundle, job.valid_rows)
+        self._self_training = None
+        if weight := job.self_training:
+            rows = job.unlabelled_rows
+            self._self_training = SelfTraining(model, self._averaged, own, rows, weight)
 
     @property
     def epochs_left(self) -> int:
@@ -93,14 +101,12 @@ class Training:
                 set_random_states(self._job.device, position.random_states)
                 position.random_states = []
         rows, started, waits = self._job.train_rows, time.perf_counter(), list[float]()
-        assert self._settings.batch_size is not None
-        batches = _timed(self.batches(rows, self._settings.batch_size, rng), waits)
         self.model.train()
         with track(f"epoch {epoch + 1}", len(rows), "nodes") as advance:
-            for step, batch in enumerate(batches):
+            for step, (batch, unlabelled) in enumerate(_timed(self._steps(rng), waits)):
                 if step == position.steps:  # Those before it were taken by an earlier command.
                     with uninterrupted():
-                        loss = self._step(batch, is_first=epoch == step == 0)
+                        loss = self._step(batch, unlabelled, is_first=epoch == step == 0)
                         position.loss = position.loss + loss * len(batch.rows)
                         position.steps += 1
                     after_step()
@@ -116,13 +122,26 @@ class Training:
             "waiting_seconds": sum(waits),
         }
 
-    def _step(self, batch: Batch, is_first: bool) -> torch.Tensor:
+    def _steps(self, rng: np.random.Generator) -> Iterator[Step]:
+        rows, size = self._job.train_rows, self._settings.batch_size
+        assert size is not None
+        batches = self.batches(rows, size, rng)
+        if self._self_training is None:
+            return zip(batches, repeat(None))
+        # A generator each, as the two loaders draw on threads of their own.
+        return zip(
+            batches, self._self_training.batches(len(rows), size, *rng.spawn(1)), strict=True
+        )
+
+    def _step(self, batch: Batch, unlabelled: Batch | None, is_first: bool) -> torch.Tensor:
         is_mixed = self.precision != torch.float32
         with torch.autocast(self._job.device.type, self.precision if is_mixed else None, is_mixed):
             logits = self.model(*batch.inputs)
-        loss = mean_loss(logits, batch.labels, self._class_weights)
+            total = loss = mean_loss(logits, batch.labels, self._class_weights)
+            if self._self_training and unlabelled:
+                total = loss + self._self_training.loss(unlabelled)
         self._optimizer.zero_grad()
-        self._scaler.scale(loss).backward()
+        self._scaler.scale(total).backward()
         self._scaler.step(self._optimizer)
         self._scaler.update()
         if is_first:
@@ -170,10 +189,10 @@ class Training:
         self._position = position if position.steps else Position()
 
 
-def _timed(batches: Iterator[Batch], waits: list[float]) -> Iterator[Batch]:
-    """Notes how long each batch took to come."""
+def _timed(steps: Iterator[Step], waits: list[float]) -> Iterator[Step]:
+    """Notes how long each step's batches took to come."""
     asked = time.perf_counter()
-    for batch in batches:
+    for step in steps:
         waits.append(time.perf_counter() - asked)
-        yield batch
+        yield step
         asked = time.perf_counter()

@@ -26,6 +26,7 @@ class HopSettings(TrainSettings):
     label_hops: int | None = Field(default=None, ge=0)
     inputs: Literal["scaled", "raw"] = "scaled"
     input_dropout: float = Field(default=0.0, ge=0, lt=1)
+    self_training: float = Field(default=0.0, ge=0)
     shuffle: Shuffle = "auto"
 
     def adapted(self, num_train: int) -> Self:
