@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import expit, softmax
+from torch import nn
 
 from tests.test_resume import failing_after
 from trainer import self_training, training
+from trainer.api import fit
 from trainer.bundle import Bundle
 from trainer.runs import Run
 from trainer.self_training import agreement_loss, unlabelled_rows
@@ -71,5 +73,21 @@ def test_it_resumes_within_an_epoch_under_another_loading(hopmill, raw, tmp_path
     assert resumed == curve(hopmill, **chosen)
 
 
-def test_a_bundle_without_such_nodes_is_explained(ready):
-    assert "--set neighbor2seq.rows=all" in ready.trainer("fit", settings=EAGER, status=2)
+def test_the_teacher_has_the_latest_batch_statistics(hopmill, raw):
+    hopmill.run(raw, settings=ALL_ROWS)
+    norm, seen = nn.BatchNorm1d(4 * 41), []
+    norm.register_forward_pre_hook(
+        lambda own, _: None if own.training else seen.append(own.num_batches_tracked.item())
+    )
+    module = nn.Sequential(nn.Flatten(), norm, nn.Linear(4 * 41, 3))
+    fit(module, hopmill.bundle(), **EAGER | {"epochs": 1})
+    assert seen[:3] == [0, 2, 4]  # Each step trains on two batches.
+
+
+@pytest.mark.parametrize(
+    ("chosen", "advice"),
+    [({}, "neighbor2seq.rows=all."), (ALL_ROWS | {"inductive": True}, "no others may be used.")],
+)
+def test_a_bundle_without_such_nodes_is_explained(hopmill, raw, chosen, advice):
+    hopmill.run(raw, settings=chosen)
+    assert advice in hopmill.trainer("fit", settings=EAGER, status=2)

@@ -35,8 +35,9 @@ def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any
             )
         )
         run.mark_latest(choice.root)  # Or, were it to stop, an older run would pass for it.
+        more = f" and {len(job.unlabelled_rows):,} unlabelled ones" if job.self_training else ""
         say(
-            f"Training {choice.model} on {len(job.train_rows):,} nodes, on {job.device}, "
+            f"Training {choice.model} on {len(job.train_rows):,} nodes{more}, on {job.device}, "
             f"in batches of {job.settings.batch_size:,}.\n"
             f"If this stops, repeat the command with --out {run.path} to go on."
         )

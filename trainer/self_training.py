@@ -23,15 +23,17 @@ POOL_PER_LABEL = 30  # So that memory follows the training set, and not the grap
 
 def unlabelled_rows(bundle: Bundle, num_train: int) -> Rows:
     """Never validation or test rows, whose scores must say how unseen nodes fare."""
-    splits = [Split.TRAIN] if bundle.manifest.settings["inductive"] else [Split.TRAIN, Split.NONE]
+    is_inductive = bundle.manifest.settings["inductive"]
+    splits = [Split.TRAIN] if is_inductive else [Split.TRAIN, Split.NONE]
     is_free = np.isin(bundle.array("split"), splits)
     is_free[bundle.labelled_rows(Split.TRAIN)] = False
     if not len(rows := np.flatnonzero(is_free)):
-        raise InputError(
-            f"self_training needs unlabelled training nodes or, unless the bundle is inductive, "
-            f"nodes in no split, and {bundle.path} has none. If the graph has some, run the "
-            "pipeline with --set neighbor2seq.rows=all."
-        )
+        advice = "Put some unlabelled nodes in the training split."
+        if is_inductive:
+            advice += " In inductive mode, no others may be used."
+        elif bundle.manifest.settings["neighbor2seq.rows"] != "all":
+            advice += " For those in no split, run the pipeline with --set neighbor2seq.rows=all."
+        raise InputError(f"{bundle.path} has no node for self_training. {advice}")
     most = min(POOL_PER_LABEL * num_train, len(rows))
     return np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
 

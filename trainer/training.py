@@ -148,12 +148,17 @@ class Training:
             self._averaged.load_state_dict(self.model.state_dict())
         else:
             self._average(*self._weights, None)
+        if self._self_training:  # Its teacher predicts in every step.
+            self._copy_buffers()
         return loss.detach()
+
+    def _copy_buffers(self) -> None:
+        for averaged, own in zip(self._averaged.buffers(), self.model.buffers(), strict=True):
+            averaged.copy_(own)  # Such as a batch norm's statistics.
 
     def _validate(self, track: Track) -> dict[str, float]:
         job, chosen = self._job, self._settings.threshold
-        for averaged, own in zip(self._averaged.buffers(), self.model.buffers(), strict=True):
-            averaged.copy_(own)  # Such as a batch norm's statistics.
+        self._copy_buffers()
         threshold = None if chosen == "validation" else margin_of(chosen)
         scorer = Scorer(job.bundle.manifest, job.metric, threshold)
         for batch in infer(self._averaged, self._valid_batches, job.valid_rows, track):
