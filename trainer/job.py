@@ -8,7 +8,7 @@ import torch
 
 from hopmill.errors import InputError
 from hopmill.settings import validate
-from trainer.batches import Rows
+from trainer.batches import Rows, fixed_sample
 from trainer.bundle import Bundle, Manifest, Split
 from trainer.devices import explaining_memory
 from trainer.metrics import METRICS
@@ -19,9 +19,7 @@ from trainer.self_training import unlabelled_rows
 
 def scorable_rows(bundle: Bundle, split: Split, most: int | None) -> Rows:
     """The split's labelled rows, or a fixed sample. None if they cannot define the metric."""
-    rows = bundle.labelled_rows(split)
-    if most is not None and len(rows) > most:
-        rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+    rows = fixed_sample(bundle.labelled_rows(split), most)
     if bundle.manifest.task == "binary" and bundle.array("labels")[rows].sum() in (0, len(rows)):
         return rows[:0]
     return rows

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hopmill.errors import InputError
-from trainer.batches import Batch, Rows
+from trainer.batches import Batch, Rows, fixed_sample
 from trainer.bundle import Bundle, Split
 from trainer.models.base import Model
 
@@ -34,8 +34,7 @@ def unlabelled_rows(bundle: Bundle, num_train: int) -> Rows:
         elif bundle.manifest.settings["neighbor2seq.rows"] != "all":
             advice += " For those in no split, run the pipeline with --set neighbor2seq.rows=all."
         raise InputError(f"{bundle.path} has no node for self_training. {advice}")
-    most = min(POOL_PER_LABEL * num_train, len(rows))
-    return np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+    return fixed_sample(rows, POOL_PER_LABEL * num_train)
 
 
 class SelfTraining:

@@ -34,3 +34,10 @@ def even_batches(rows: Rows, most: int, rng: np.random.Generator | None = None) 
     order = rows if rng is None else rng.permutation(rows)
     # Ascending rows read each file forwards.
     return map(np.sort, np.array_split(order, max(-(-len(rows) // most), 1)))
+
+
+def fixed_sample(rows: Rows, most: int | None) -> Rows:
+    """The same in every run, whatever its seed."""
+    if most is None or len(rows) <= most:
+        return rows
+    return np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
