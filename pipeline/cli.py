@@ -132,6 +132,17 @@ def status(as_json: bool, **options: Any) -> None:
 @dataset_option
 @root_option
 @name_option
+def inspect(dataset: str, root: Path, name: str | None) -> None:
+    """Print how the files will be read, as a dataset.yaml to edit and save beside them."""
+    from pipeline.commands.inspect import inspect
+
+    click.echo(inspect(dataset, root, name))
+
+
+@main.command()
+@dataset_option
+@root_option
+@name_option
 @memory_option
 @workers_option
 @scratch_option

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.sources import numeric_csv
+from pipeline.sources.tables import text as text_files
 from tests.support.graphs import edit_text, flip_byte, set_line
 from tests.support.oracle import assert_bundle_matches
 from tests.test_sources import zip_up
@@ -27,17 +27,17 @@ def features_with(word):
         ("raw/edge", 3, "1,inf", "node inf is outside"),
         ("raw/edge", 3, "1.5,5", "1.5, and must be a whole number"),
         ("raw/edge", 3, "1,", "NaN or empty"),
-        ("raw/edge", 399, "1,z", "'z' is not a number"),
+        ("raw/edge", 399, "1,z", "'z' is not a plain number"),
         ("raw/edge", 1, "source,target", "no header"),
-        ("raw/edge", 77, "1,2,3", "has 3 fields, where 2 are expected"),
+        ("raw/edge", 77, "1,2,3", "has 3 fields, and the table has 2"),
         ("raw/edge", 1, "1;2", "separated by commas"),
-        ("raw/edge", 77, '"1,2', "not a number"),
+        ("raw/edge", 77, '"1,2', "a quote is not closed"),
         ("raw/edge", 401, "1,2", "one too many"),
         ("raw/node-feat", 90, features_with("nan"), "node 89's feature in column 7"),
         ("raw/node-feat", 90, features_with("-inf"), "-inf"),
         ("raw/node-feat", 90, features_with("1e39"), "fit float32"),
         ("raw/node-feat", 90, features_with(""), "NaN or empty"),
-        ("raw/node-feat", 90, "1,2", "has 2 fields, where 40 are expected"),
+        ("raw/node-feat", 90, "1,2", "has 2 fields, and the table has 40"),
         ("raw/node-label", 8, "0.5", "the label is 0.5"),
         ("raw/node-label", 8, "-2", "the label is -2"),
         ("raw/node-label", 8, "1000000000", "from 0 to 99,999"),
@@ -45,7 +45,7 @@ def features_with(word):
     ],
 )
 def test_a_bad_line_is_named(refused, raw, file, line, text, cause, monkeypatch):
-    monkeypatch.setattr(numeric_csv, "TEXT_BYTES", 1000)
+    monkeypatch.setattr(text_files, "TEXT_BYTES", 1000)
     set_line(raw / f"{file}.csv.gz", line, text)
     refused(raw, f"{file}.csv.gz, line {line}", cause)
 
@@ -54,7 +54,7 @@ def test_a_bad_line_is_named(refused, raw, file, line, text, cause, monkeypatch)
 def test_line_numbers_count_blank_lines(refused, raw, text):
     edit_text(raw / "raw/edge.csv.gz", lambda content: b"\r\n \r\n" + content)
     set_line(raw / "raw/edge.csv.gz", 9, text)
-    refused(raw, "edge.csv.gz, line 9:")
+    refused(raw, "edge.csv.gz, line 9")
 
 
 @pytest.mark.parametrize("other", ["train", "test"])
@@ -108,7 +108,7 @@ def test_one_changed_byte_in_an_npz(refused, graph, tmp_path, order, compressed)
 
 def test_one_changed_byte_in_a_gzip(refused, raw):
     flip_byte(raw / "raw/node-feat.csv.gz", -6)
-    refused(raw, "node-feat.csv.gz", "not sound gzip")
+    refused(raw, "node-feat.csv.gz", "cut off or damaged (CRC")
 
 
 def test_a_download_that_stopped_half_way(refused, raw, tmp_path):

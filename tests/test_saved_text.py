@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.kernels.text import BLANK
-from pipeline.sources.tables import records
+from pipeline.sources.tables import text as text_files
+from pipeline.sources.tables.fields import TextRows
 from pipeline.sources.tables.records import Dialect, Records
 from tests.support.tables import assert_tables_match, by_id, write_files
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(records, "TEXT_BYTES", 61)
+    monkeypatch.setattr(text_files, "TEXT_BYTES", 61)
 
 
 def on_header(change):
@@ -244,32 +244,47 @@ def test_tables_that_do_not_fit_together(refused, toy, files, message):
     refused(write_files(toy, edges_csv="source,target\na,b\n", **files), message)
 
 
-CELLS = st.text('ab,"\r\n #é', max_size=5)
+CELLS = st.text('ab,"\\\r\n #é', max_size=5)
+
+
+def parsed(text, dialect, width, cut=0):
+    """Each row's cells and line, by Arrow and then by `cells`, with a piece ending at `cut`."""
+    first = Records.split(text[:cut], dialect, False)
+    second = Records.split(text[first.size_bytes :], dialect, True, first.next_line)
+    by_arrow, by_cells = [], []
+    for part in (each for each in (first, second) if len(each.lines)):
+        assert not part.malformed
+        rows = TextRows("", part.lines, part.texts, dialect, width, layout=range(width))
+        columns = (cells.to_pylist() for cells in rows.columns(range(width)))
+        by_arrow += zip(map(list, zip(*columns, strict=True)), part.lines, strict=True)
+        by_cells += zip(map(dialect.cells, part.texts.to_pylist()), part.lines, strict=True)
+    assert by_arrow == by_cells
+    return by_arrow
 
 
 @settings(max_examples=200)
-@given(st.lists(st.lists(CELLS, min_size=1, max_size=3), max_size=5), st.data())
-def test_records_are_those_that_the_csv_module_wrote_wherever_a_piece_ends(rows, data):
-    file = io.StringIO()
-    csv.writer(file, quoting=csv.QUOTE_ALL).writerows(rows)
+@given(st.lists(st.lists(CELLS, min_size=3, max_size=3), max_size=5), st.booleans(), st.data())
+def test_rows_are_those_that_the_csv_module_wrote_wherever_a_piece_ends(rows, is_spark, data):
+    file, options = io.StringIO(), {"doublequote": False, "escapechar": "\\"} if is_spark else {}
+    csv.writer(file, quoting=csv.QUOTE_ALL, **options).writerows(rows)
     text = file.getvalue().encode()
-    first = Records.split(text[: data.draw(st.integers(0, len(text)))], Dialect(","), False)
-    second = Records.split(text[first.size_bytes :], Dialect(","), True, first.next_line)
-    found = [
-        (part.cells(at), part.lines[at])
-        for part in (first, second)
-        for at in range(len(part.lines))
-    ]
-    reader, expected, line = csv.reader(io.StringIO(file.getvalue(), newline="")), [], 1
+    reader, expected, line = csv.reader(io.StringIO(file.getvalue(), newline=""), **options), [], 1
     for row in reader:
         expected.append((row, line))
         line = reader.line_num + 1
-    assert found == expected
+    dialect = Dialect(",", "backslash" if is_spark else "doubled")
+    assert parsed(text, dialect, 3, data.draw(st.integers(0, len(text)))) == expected
 
 
-@settings(max_examples=200)
-@given(st.text("ab1 \t\n", max_size=30))
-def test_whitespace_splits_as_python_does(text):
-    found = Records.split(text.encode(), Dialect(" "), True)
-    rows = [found.cells(at) for at, kind in enumerate(found.kinds) if kind != BLANK]
-    assert rows == [line.split() for line in text.splitlines() if line.split()]
+@settings(max_examples=100)
+@given(st.data(), st.sampled_from([" ", ",", "\t"]))
+def test_padding_is_no_part_of_a_field_unless_it_is_in_quotes(data, separator):
+    words = st.sampled_from(["a", "b1", 'c"d', '" e "', '"f,\tg"'])
+    rows = data.draw(st.lists(st.tuples(words, words), min_size=1, max_size=4))
+    padding = st.text(" " if separator == "\t" else " \t", max_size=2)
+    lines = (
+        separator.join(data.draw(padding) + cell + data.draw(padding) for cell in row)
+        for row in rows
+    )
+    found = parsed("\r\n".join(lines).encode(), Dialect(separator), 2)
+    assert [row for row, _ in found] == [[cell.strip('"') for cell in row] for row in rows]

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.sources import archives, numeric_csv
+from pipeline.sources import archives
 from pipeline.sources.archives import FileBytes, zip_members
 from pipeline.sources.npy import NpyTable
+from pipeline.sources.tables import text as text_files
 from tests.support.commands import ran
 from tests.support.graphs import edit_text, random_graph
 from tests.support.oracle import assert_bundle_matches
@@ -90,7 +91,7 @@ SAVED_FORMS = {
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
 def test_text_as_people_save_it(hopmill, graph, raw, form, monkeypatch):
-    monkeypatch.setattr(numeric_csv, "TEXT_BYTES", 257)  # Pieces then end at every kind of place.
+    monkeypatch.setattr(text_files, "TEXT_BYTES", 257)  # Pieces then end at every kind of place.
     for path in raw.rglob("*.gz"):
         edit_text(path, SAVED_FORMS[form])
     hopmill.run(raw)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.sources.tables import matrix, parquet, records
+from pipeline.sources.tables import matrix, parquet, text
 from pipeline.sources.tables.table import FileTable
 from tests.support.commands import digests, ran
 from tests.support.graphs import random_graph
@@ -32,7 +32,7 @@ from tests.test_sources import zip_up
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(records, "TEXT_BYTES", 97)
+    monkeypatch.setattr(text, "TEXT_BYTES", 97)
     monkeypatch.setattr(parquet, "MAX_BATCH_ROWS", 7)
     monkeypatch.setattr(matrix, "PIECE_VALUES", 20)
 

@@ -15,16 +15,16 @@ from pipeline.sources.tables.source import find_described, find_tables, source_o
 from pipeline.sources.zarr_group import find_zarr
 
 # Each is shown a folder, and returns a source if it finds its own layout right there.
-FINDERS: list[Callable[[Folder], Source | None]] = [
-    find_described,
+Finder = Callable[[Folder], Source | None]
+FIXED_LAYOUTS: list[Finder] = [
     find_zarr,
     find_ogb,
     find_graphsaint,
     find_reddit,
     find_ppi,
     find_planetoid,
-    find_tables,
 ]
+FINDERS = [find_described, *FIXED_LAYOUTS, find_tables]
 # From a dataset's folder, its raw/ may hold a zip's top folder, which has a raw/ of its own.
 SEARCHED_FOLDERS = ("raw", "raw/raw", "raw/*", "raw/*/raw", "*/raw")
 
@@ -45,19 +45,22 @@ def find_source(location: "Entry | None") -> Source | None:
     return find_source(zips[0]) if zips else None
 
 
-def _search(top: Folder, patterns: Iterable[str]) -> Source | None:
-    if found := _find_in(top):
+def find_fixed_layout(folder: Folder) -> Source | None:
+    return _search(folder, SEARCHED_FOLDERS, FIXED_LAYOUTS)
+
+
+def _search(top: Folder, patterns: Iterable[str], finders: list[Finder] = FINDERS) -> Source | None:
+    def find_in(folder: Folder) -> Source | None:
+        return next(filter(None, (find(folder) for find in finders)), None)
+
+    if found := find_in(top):
         return found
     for pattern in patterns:
         folders = (entry for _, entry in top.glob(pattern) if isinstance(entry, Folder))
-        if sources := list(filter(None, map(_find_in, folders))):
+        if sources := list(filter(None, map(find_in, folders))):
             _check_single(sources, f"{top.name} holds several datasets")
             return sources[0]
     return None
-
-
-def _find_in(folder: Folder) -> Source | None:
-    return next(filter(None, (find(folder) for find in FINDERS)), None)
 
 
 def _check_single(found: "list[Entry] | list[Source]", problem: str) -> None:

@@ -54,8 +54,12 @@ class Bytes(ABC):
         self.read_into(offset, memoryview(buffer))
         return buffer
 
-    def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_Reader(self))
+    def open(self, buffer_bytes: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
+        return io.BufferedReader(_Reader(self), buffer_bytes)
+
+    def exactly(self) -> "Bytes":
+        """The same bytes, for scattered reads: nothing is fetched ahead of them."""
+        return self
 
     def check(self) -> None:  # noqa: B027
         """Compare with the stated checksum, if reading does not already do that."""

@@ -4,15 +4,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
+from hopmill.errors import InputError
 from trainer.bundle import Split
 
 # Local files to hash, and text that stands for itself.
 Content = Sequence[Path | str]
 Classes = list[int] | list[str]
+ARROW_BYTES = 70_000_000  # What the library that reads tables adds to the process.
+
+
+class RowError(InputError):
+    def __init__(self, problem: str, advice: str) -> None:
+        super().__init__(f"{problem}. {advice}".strip())
+        self.problem = problem
 
 
 class Table(ABC):
@@ -69,7 +78,8 @@ class Source(ABC):
     missing: str | None = None  # What keeps it from being read, when only some files are there.
     is_slow_to_open = False  # Reading its headers takes a pass over a large archive.
     is_own: ClassVar[bool] = False  # A user's own graph, and never a published dataset.
-    library_bytes: ClassVar[int] = 0  # What reading it adds to the process for good.
+    library_bytes = 0  # What reading it adds to the process for good.
+    settings: Mapping[str, Any] = MappingProxyType({})  # The pipeline's, that come with the data.
 
     @property
     @abstractmethod
@@ -80,11 +90,6 @@ class Source(ABC):
     def unused(self) -> Sequence[str]:
         """Files or arrays beside its own, which the user may have meant it to read."""
         return ()
-
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        """The pipeline's settings that come with the data."""
-        return {}
 
 
 class ArraySource(Source):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 from pipeline.sources.archives import Bytes
-from pipeline.sources.base import ArraySource, RawGraph
+from pipeline.sources.base import ARROW_BYTES, ArraySource, RawGraph
 from pipeline.sources.folders import Folder
 
 SLOW_BYTES = 10**9
@@ -18,6 +18,7 @@ class NamedFiles(ArraySource):
     ) -> None:
         self.name, self.missing, self._files, self._open = name, missing, files, open_graph
         self.contents = {name: [file.origin] for name, file in files.items()}
+        self.library_bytes = ARROW_BYTES * any(name.endswith((".csv", ".index")) for name in files)
         self.is_slow_to_open = any(
             name.endswith(".npz") and file.sequential and file.size > SLOW_BYTES
             for name, file in files.items()

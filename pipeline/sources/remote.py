@@ -1,5 +1,6 @@
 """Folders and files at an fsspec URL, read by ranges and never copied."""
 
+import copy
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -102,6 +103,7 @@ class RemoteFolder(Folder):
 
 class RemoteBytes(Bytes):
     sequential = False
+    _reads_ahead = True
 
     def __init__(self, system: Any, path: str, url: str, details: dict[str, Any]) -> None:
         if details.get("size") is None or not any(map(details.get, VERSION_KEYS)):
@@ -112,10 +114,18 @@ class RemoteBytes(Bytes):
         self.system, self.path, self.name = system, path, url
         self.size, self.origin = details["size"], _version(details)
 
+    def exactly(self) -> Bytes:
+        same = copy.copy(self)
+        same._reads_ahead = False
+        return same
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer:
-            window, skip = divmod(offset, WINDOW_BYTES)
-            piece = memoryview(_window(self, window))[skip : skip + len(buffer)]
+            if self._reads_ahead:
+                window, skip = divmod(offset, WINDOW_BYTES)
+                piece = memoryview(_window(self, window))[skip : skip + len(buffer)]
+            else:
+                piece = memoryview(_fetch(self, offset, len(buffer)))
             if not piece:
                 raise ChangedFileError(self.name)
             buffer[: len(piece)] = piece
@@ -128,10 +138,14 @@ def _version(details: dict[str, Any]) -> str:
 
 @lru_cache(WINDOWS_KEPT)
 def _window(remote: RemoteBytes, index: int) -> bytes:
+    return _fetch(remote, index * WINDOW_BYTES, WINDOW_BYTES)
+
+
+def _fetch(remote: RemoteBytes, offset: int, size_bytes: int) -> bytes:
     try:
         with _explained(remote.name), remote.system.open(remote.path, cache_type="none") as file:
-            file.seek(index * WINDOW_BYTES)
-            data: bytes = file.read(min(WINDOW_BYTES, remote.size - index * WINDOW_BYTES))
+            file.seek(offset)
+            data: bytes = file.read(min(size_bytes, remote.size - offset))
         details = _details(remote.system, remote.path, remote.name)
     except HopmillError as error:  # It could be read a moment ago, so this may pass.
         raise OSError(errno.EIO, str(error).splitlines()[0]) from error

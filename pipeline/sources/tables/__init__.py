@@ -1,6 +1,7 @@
 """A user's own tables: text, Parquet and .npy files, whose nodes have ids.
 
-`description` and `source` find the files, and load no heavy library. `table` joins a table's files
-into one sequence of rows, which `text`, `parquet` and `matrix` read. `roles` says what each column
-is for, and `numbers`, `labels` and `splits` what the cells mean.
+They are inferred, and then read. `source` finds the files and any dataset.yaml, and loads no heavy
+library. `infer` completes that description from a sample, and makes every guess that is made.
+`schema` is the result. `table` follows it to give a table's files as one sequence of rows, and
+`cells`, `numbers`, `vectors`, `labels` and `splits` say what the cells mean.
 """

@@ -3,35 +3,84 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.sources.tables.numbers import is_list, is_text
+from hopmill.wording import show
+from pipeline.sources.tables.records import matches
 from pipeline.sources.tables.rows import Rows
 
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?")
 LIST_MARK = "\x1f"  # Comes before each item of a cell that was a list.
+# Whole numbers as R, NumPy and Java may write them: 1e+05, 2.746000000000000000e+03, 1.0E7.
+SCIENTIFIC = r"-?\d(?:(?:\.\d+)?[eE]\+0\d|\.\d{11,}e\+\d\d|\.\d+E\d\d?)"
+WHOLE_ID = rf"(?:-?\d+(?:[.,]0+)?|{SCIENTIFIC})$"
+ROUNDED = r"\d(\.\d{1,10})?[eE]\+[1-9]\d$"  # A long number, as a spreadsheet saves it.
 
 
-def id_cells(rows: Rows, index: int) -> pa.Array:
-    """As written. An id that is absent is the empty text."""
-    cells = rows.column(index)
+def is_missing(cell: str) -> bool:
+    return cell.lower() in MISSING
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
+    return any(test(kind) for test in tests)
+
+
+def is_integer_id(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) and kind != pa.uint64()
+
+
+def text_buffers(cells: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+    """Arrow's own offsets and bytes."""
+    _, offsets, text = cells.buffers()
+    own = np.frombuffer(offsets, np.int32)[cells.offset :][: len(cells) + 1]
+    return own, np.frombuffer(text or b"", np.uint8)
+
+
+def may_hold(cells: pa.Array, character: str) -> bool:
+    """Far quicker than a pattern, and so asked first."""
+    return bool((text_buffers(cells)[1] == ord(character)).any())
+
+
+def id_cells(rows: Rows, cells: pa.Array) -> pa.Array:
+    """As written, but for numbers with an exponent. An id that is absent is the empty text."""
     if pa.types.is_floating(cells.type):
         values = cells.to_numpy(zero_copy_only=False)
-        exact_below = 2.0 ** (np.finfo(values.dtype).nmant + 1)
-        is_absent = np.isnan(values)
-        if (
-            wrong := ~is_absent & ~((abs(values) < exact_below) & (values == values.round()))
-        ).any():
-            row = int(wrong.argmax())
+        is_absent, exact_below = np.isnan(values), 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        if (is_wrong := ~is_absent & ~_is_whole(values, exact_below)).any():
+            row = int(is_wrong.argmax())
             raise InputError(
                 f"{rows.place(row)}: the id {values[row]} is a float with a fraction, or so large "
                 "that it may have been rounded. Export ids as text or as integers."
             )
         cells = pa.array(np.where(is_absent, 0, values).astype(np.int64), mask=is_absent)
-    return _text(rows, cells)
+    ids = _text(rows, cells)
+    if pa.types.is_decimal(cells.type):
+        return pc.replace_substring_regex(ids, r"\.0+$|E-\d+$", "")
+    if may_hold(ids, "+") or (may_hold(ids, "E") and may_hold(ids, ".")):
+        if (is_rounded := matches(ids, ROUNDED)).any():
+            row = int(is_rounded.argmax())
+            problem = f"the id {show(ids[row].as_py())} has been rounded"
+            raise InputError(f"{rows.place(row)}: {problem}. Export the ids as text.")
+        values = (
+            pc.if_else(matches(ids, f"{SCIENTIFIC}$"), ids, "nan").cast(pa.float64()).to_numpy()
+        )
+        is_whole = _is_whole(values, 1e15)
+        digits = pa.array(np.where(is_whole, values, 0).astype(np.int64)).cast(pa.string())
+        return pc.if_else(is_whole, digits, ids)
+    return ids
 
 
-def label_cells(rows: Rows, index: int) -> pa.Array:
-    cells = rows.column(index)
+def label_cells(rows: Rows, cells: pa.Array) -> pa.Array:
     if not is_list(cells.type):
         return _text(rows, cells)
     joined = pc.binary_join(cells.cast(pa.list_(pa.string())), LIST_MARK)
@@ -41,7 +90,15 @@ def label_cells(rows: Rows, index: int) -> pa.Array:
     return pc.binary_join_element_wise("", joined, LIST_MARK).fill_null("")
 
 
+def _is_whole(values: NDArray[np.float64], below: float) -> NDArray[np.bool_]:
+    return np.asarray((abs(values) < below) & (values == values.round()))
+
+
 def _text(rows: Rows, cells: pa.Array) -> pa.Array:
+    if cells.type == pa.uuid() or "binary" in str(cells.type):
+        is_uuid = cells.type == pa.uuid()
+        values = (cells.storage if is_uuid else cells).to_pylist()
+        cells = pa.array([each and _bytes_as_text(each, is_uuid) for each in values], pa.string())
     try:
         text = cells.cast(pa.string()).fill_null("")
         if is_text(cells.type):
@@ -52,3 +109,14 @@ def _text(rows: Rows, cells: pa.Array) -> pa.Array:
             "as UTF-8 text or as integers."
         ) from error
     return text
+
+
+def _bytes_as_text(value: bytes, is_uuid: bool) -> str:
+    """Warehouses keep text, UUIDs and hashes all as bytes."""
+    text = value.decode(errors="surrogateescape")
+    if text.isprintable() and not is_uuid:
+        return text
+    digits = value.hex()
+    if len(value) != 16:
+        return digits
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"

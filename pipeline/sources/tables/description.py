@@ -1,4 +1,4 @@
-"""dataset.yaml: the files and the columns of a dataset, where they differ from the convention."""
+"""dataset.yaml: a dataset's files, dialects and columns. A key that is None is to be inferred."""
 
 import codecs
 from collections.abc import Mapping
@@ -11,12 +11,15 @@ from hopmill.errors import InputError
 from hopmill.settings import Settings, check_known
 from pipeline.sources.archives import Bytes
 
-MAX_DESCRIPTION_BYTES = 1 << 22
+MAX_DESCRIPTION_BYTES = 1 << 24
 NONE = "none"
 SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "whitespace": " ", "space": " "}
 
 # One name or several.
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+Quotes = Literal["doubled", "backslash", "none"]
+Mark = Literal[".", ",", "none"]  # With none, both 1,234 and 1.234 are ambiguous.
 
 
 class TableSpec(Settings):
@@ -30,14 +33,22 @@ class TableSpec(Settings):
     label: Names | None = None
     split: Names | None = None
     features: Names | None = None
+    vectors: dict[str, Annotated[int, Field(ge=1)]] | None = None  # Those features' lengths.
     ignore: Names = Field(default_factory=list)
+    bipartite: bool | None = None  # Sources and targets are numbered apart.
+    first_id: int | None = Field(default=None, ge=0, lt=2**62)  # Where nodes have no ids.
+    whole_ids: bool | None = None  # Every endpoint is a whole number, so 7.0 is 7.
 
     separator: str | None = None
     header: bool | None = None
     skip_lines: int = Field(default=0, ge=0, le=1000)
-    comments: bool | None = None
-    quotes: Literal["doubled", "backslash", "none"] | None = None
-    decimal: Literal[".", ","] | None = None
+    header_line: int | None = Field(default=None, ge=1)  # In the first file.
+    row_names: bool | None = None  # Each row starts with a field that the header does not name.
+    comments: bool | Literal["spaced"] | None = None  # With spaced, `# a` is one, and `#a` unclear.
+    quotes: Quotes | None = None
+    decimal: Mark | None = None
+    decimal_commas: Names | None = None  # The columns that have them, if not all do.
+    thousands: bool | None = None  # The mark that is not the decimal one separates them.
     encoding: str | None = None
 
     @field_validator("files")
@@ -68,12 +79,14 @@ class TableSpec(Settings):
 
 class Description(Settings):
     folder: str = "."
+    layout: Literal["tables", "fixed"] = "tables"  # Fixed: one whose files speak for themselves.
     nodes: TableSpec | None = None
     edges: TableSpec | None = None
     features: TableSpec | None = None
     labels: TableSpec | None = None
     split: TableSpec | None = None
 
+    task: Literal["multiclass", "multilabel"] | None = None
     positive: str | None = None
     unlabelled: Names | None = None
     label_separator: str | None = Field(default=None, min_length=1)
@@ -81,20 +94,25 @@ class Description(Settings):
     settings: dict[str, Any] = Field(default_factory=dict)
 
 
-# The keys that name columns, for each table.
+# The keys that only some tables have.
 COLUMN_KEYS = {
-    "nodes": {"id", "label", "split", "features", "ignore"},
-    "edges": {"source", "target"},
-    "features": {"id", "features", "ignore"},
+    "nodes": {"id", "label", "split", "features", "vectors", "ignore"},
+    "edges": {"source", "target", "bipartite", "first_id", "whole_ids", "ignore"},
+    "features": {"id", "features", "vectors", "ignore"},
     "labels": {"id", "label", "ignore"},
-    "split": {"id", "split"},
+    "split": {"id", "split", "ignore"},
 }
 TABLES = tuple(COLUMN_KEYS)
 
 
+def table_keys(table: str) -> list[str]:
+    foreign = set().union(*COLUMN_KEYS.values()) - COLUMN_KEYS[table]
+    return [key for key in TableSpec.model_fields if key not in foreign]
+
+
 def read_description(file: Bytes) -> Description:
     if file.size > MAX_DESCRIPTION_BYTES:
-        raise InputError(f"{file.name} is over 4 MiB, the limit.")
+        raise InputError(f"{file.name} is over 16 MiB, the limit.")
     try:
         # Every value stays text, or a class named 007 or yes would turn into 7 or true.
         content = yaml.load(bytes(file.read(0, file.size)), yaml.BaseLoader) or {}
@@ -117,8 +135,7 @@ def read_description(file: Bytes) -> Description:
 def _table(name: str, given: Any) -> Any:
     if not isinstance(given, Mapping) or (name == "split" and "train" in given):
         return {"files": given}
-    foreign = set().union(*COLUMN_KEYS.values()) - COLUMN_KEYS[name]
-    known = [f"{name}.{key}" for key in TableSpec.model_fields if key not in foreign]
+    known = [f"{name}.{key}" for key in table_keys(name)]
     for key in given:
         check_known(f"{name}.{key}", known, "key")
     return given

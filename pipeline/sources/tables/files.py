@@ -12,6 +12,12 @@ from pipeline.sources.tables.description import TableSpec
 
 COMPRESSIONS = {"gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "zip"}
 SUFFIXES = {"csv", "tsv", "tab", "txt", "dat", "parquet", "pq", "snappy", "npy", *COMPRESSIONS}
+# Features in such a file cannot be read, and are not passed over in silence.
+FOREIGN_SUFFIXES = {
+    *("npz", "pkl", "pickle", "pt", "pth", "safetensors", "h5", "hdf5", "mat", "rds", "bin"),
+    *("xls", "xlsx", "ods", "json", "jsonl", "feather", "arrow", "orc", "avro"),
+}
+PUBLISHED_EDGES = re.compile(r"out\.[\w-]+|.+\.mtx(\.gz)?")  # KONECT's, and Matrix Market.
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 # Such a folder also holds files whose rows were deleted, or never committed.
 UNSAFE_FOLDERS = {
@@ -29,14 +35,25 @@ class Part:
     file: Bytes
     constants: Mapping[str, str | None]  # Columns that its folders' names give, as `year=2026`.
 
+    @property
+    def is_header(self) -> bool:
+        """Graph databases export the header as a file of its own, such as PAYS_header.csv."""
+        return bool(re.search(r"(^|[/_.-])headers?(\.\w+)*$", self.path.lower()))
+
 
 def conventional_name(folder: Folder, table: str) -> str | None:
     """The file or folder that is named after the table, such as edges.csv.gz or Edges/."""
-    names = [
-        name
+    endings = {
+        name: set(words[1:])
         for name in folder.names
-        if (words := name.lower().split("."))[0] == table and set(words[1:]) <= SUFFIXES
-    ]
+        if (words := name.lower().split("."))[0] == table
+    }
+    names = [name for name in endings if endings[name] <= SUFFIXES]
+    if not names and table == "features":
+        names = [name for name in endings if endings[name] & FOREIGN_SUFFIXES]
+    if not names and table == "edges":
+        published = filter(PUBLISHED_EDGES.fullmatch, folder.names)
+        names = [name for name in published if ".mtx" in name or not has_table_suffix(name)]
     if len(names) > 1:  # To pick one would be to ignore, in silence, an edit to the other.
         raise InputError(
             f"Two files in {folder.name} hold the same thing: {', '.join(names)}. Keep only one "
@@ -46,7 +63,7 @@ def conventional_name(folder: Folder, table: str) -> str | None:
 
 
 def has_table_suffix(name: str) -> bool:
-    return "." in name[1:] and name.lower().rpartition(".")[2] in SUFFIXES
+    return "." in name[1:] and name.lower().rpartition(".")[2] in SUFFIXES | FOREIGN_SUFFIXES
 
 
 def find_parts(folder: Folder, spec: TableSpec) -> tuple[list[Part], str | None]:
@@ -62,7 +79,7 @@ def find_parts(folder: Folder, spec: TableSpec) -> tuple[list[Part], str | None]
             parts |= {(split, part.path): part for part in found}
             if not found:
                 missing = missing or f"{folder.name}/{pattern} is missing, or holds no file"
-    return list(parts.values()), missing
+    return sorted(parts.values(), key=lambda part: not part.is_header), missing
 
 
 def _parts(path: str, entry: Entry, split: str | None) -> Iterator[Part]:

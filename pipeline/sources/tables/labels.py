@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 from hopmill.errors import InputError
 from hopmill.wording import show
-from pipeline.sources.tables.cells import LIST_MARK
+from pipeline.sources.tables.cells import LIST_MARK, MISSING
 from pipeline.sources.tables.description import NONE, Description
-from pipeline.sources.tables.numbers import MISSING, looks_numeric
+from pipeline.sources.tables.numbers import looks_numeric
 from trainer.bundle import NO_LABEL
 
 SEPARATORS = ";|"
@@ -25,13 +25,12 @@ DOUBTFUL = {*MISSING, "unknown", "unlabelled", "unlabeled"}
 WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,14})(?:[.,]0{1,2}|\.0+)?")
 SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{15,}e\+[0-9]{2}")  # As numpy.savetxt writes them.
 STRAY_SHARE = 0.25
-POSITIVE_WORDS = {"true", "yes", "y", "t", "positive", "pos"}
 
 Place = Callable[[str], str]  # Where a cell with this text is.
 
 
 class LabelScheme(BaseModel, frozen=True):
-    classes: list[int] | list[str]  # With two, the second is the positive one.
+    classes: list[int] | list[str]
     separator: str | None = None
     has_lists: bool = False
     is_multilabel: bool = False
@@ -64,13 +63,15 @@ class LabelScheme(BaseModel, frozen=True):
             names = items
         else:
             names = list(map(str.strip, cell.split(self.separator))) if self.separator else [cell]
-        return list(filter(None, names))
+        return [unicodedata.normalize("NFC", name) for name in names if name]
 
 
 def find_scheme(cells: Mapping[str, int], description: Description, place: Place) -> LabelScheme:
     """`cells` counts the rows that have each text."""
     filled = [cell for cell in cells if cell and cell.lower() not in MISSING]
     separator = description.label_separator or _find_separator(filled)
+    if description.task == "multiclass":
+        separator = NONE
     reader = LabelScheme(
         classes=[],
         separator=None if separator == NONE else separator,
@@ -78,7 +79,8 @@ def find_scheme(cells: Mapping[str, int], description: Description, place: Place
     )
     counts: Counter[str] = Counter()
     example: dict[str, str] = {}
-    is_multilabel, lengths = False, {len(reader.names_in(cell)) for cell in filled}
+    is_multilabel = description.task == "multilabel"
+    lengths = {len(reader.names_in(cell)) for cell in filled}
     for cell, count in cells.items():
         names = reader.names_in(cell)
         is_marks = len(names) > 1 and {_whole_number(name) for name in names} <= {0, 1}
@@ -91,8 +93,8 @@ def find_scheme(cells: Mapping[str, int], description: Description, place: Place
         counts.update(dict.fromkeys(names, count))
         example |= dict.fromkeys(names, cell)
 
-    unlabelled = description.unlabelled
-    if unlabelled is None:
+    unlabelled = [unicodedata.normalize("NFC", name) for name in description.unlabelled or []]
+    if description.unlabelled is None:
         unlabelled = _find_unlabelled(counts, lambda name: place(example[name]))
     # -1 stands for -1.0 too.
     numbers = {_whole_number(name) for name in unlabelled} - {None}
@@ -101,12 +103,15 @@ def find_scheme(cells: Mapping[str, int], description: Description, place: Place
     is_numeric = None not in map(_whole_number, names)
     if not is_numeric and not description.labels_as_written:
         _check_spelling({name: counts[name] for name in names}, lambda name: place(example[name]))
-    sizes: Counter[Any] = Counter()
-    for name in names:
-        sizes[_whole_number(name) if is_numeric else name] += counts[name]
-    classes = sorted(sizes)
-    if len(classes) == 2 and not is_multilabel:
-        classes.sort(key=_positive(sizes, description.positive).__eq__)
+    classes: Any = sorted({_whole_number(name) or 0 for name in names} if is_numeric else names)
+    labelled = sum(counts[name] for name in names)
+    if len(classes) >= 4 + labelled / 2 and not (description.labels_as_written or is_multilabel):
+        raise InputError(
+            f"{place(example[names[0]])}: {labelled:,} nodes have {len(classes):,} different "
+            f"labels, such as {show(names[0])}, so those look like names or measurements. In "
+            "dataset.yaml, give the column of classes as `label`, or say `label: none`. If each is "
+            "a class, say `labels_as_written: true`."
+        )
     update = {"classes": classes, "is_multilabel": is_multilabel, "unlabelled": sorted(unlabelled)}
     return reader.model_copy(update=update)
 
@@ -184,15 +189,3 @@ def _check_spelling(sizes: Mapping[str, int], place: Place) -> None:
                 raise refuse(name, "looks like a measurement, and Hopmill predicts classes")
     elif sum(sizes[name] for name in words) < STRAY_SHARE * sum(sizes.values()):
         raise refuse(words[0], "is a word among numbers. Mend it, or list it under `unlabelled`")
-
-
-def _positive(sizes: Mapping[Any, int], given: str | None) -> Any:
-    """The larger number, or the word for yes, or else the rarer class."""
-    if given is not None:
-        if not (matches := [name for name in sizes if str(name) == given]):
-            listed = " and ".join(show(str(name)) for name in sorted(sizes))
-            raise InputError(f"positive is {show(given)}, and the classes are {listed}.")
-        return matches[0]
-    if isinstance(min(sizes), int):
-        return max(sizes)
-    return max(sizes, key=lambda name: (name.lower() in POSITIVE_WORDS, -sizes[name], name))

@@ -1,7 +1,6 @@
 """A .npy file as one of a user's tables."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,19 +15,13 @@ PIECE_VALUES = 1 << 19
 PIECES_PER_RUN = 4
 
 
-@dataclass(frozen=True)
 class MatrixRows(Rows):
-    values: NDArray[Any]
+    def _columns(self, positions: list[int]) -> list[pa.Array]:
+        native = self.content.dtype.newbyteorder("=")
+        return [pa.array(self.content[:, at].astype(native), from_pandas=True) for at in positions]
 
-    def _sliced(self, rows: slice) -> dict[str, Any]:
-        return {"values": self.values[rows]}
-
-    def _column(self, position: int) -> pa.Array:
-        column = self.values[:, position]
-        return pa.array(column.astype(column.dtype.newbyteorder("=")), from_pandas=True)
-
-    def _block(self, positions: NDArray[np.int64]) -> NDArray[Any]:
-        return self.values.take(positions, axis=1)
+    def _matrix(self, positions: list[int]) -> NDArray[Any]:
+        return np.take(self.content, positions, axis=1)
 
     def place(self, row: int) -> str:
         return f"{self.file}, row {self.places[row] - 1} (counting from 0)"
@@ -43,12 +36,14 @@ class MatrixFile(TableFile):
             self._table = NpyTable(source, transposed=True)
         self.width = self._table.columns
         self._piece_rows = max(PIECE_VALUES // max(self.width, 1), 1)
-        self.reader_bytes = 3 * self._table.read_bytes(self._piece_rows)
 
-    def pieces(self, run: Run | None, positions: Sequence[int]) -> Iterator[Rows]:
-        for start in range(run.position if run else 0, self._table.rows, self._piece_rows):
+    def pieces(self, run: Run, positions: Sequence[int]) -> Iterator[Rows]:
+        for start in range(run.position, self._table.rows, self._piece_rows):
             values = self._table.read(start, start + self._piece_rows)
             yield MatrixRows(self.name, np.arange(start + 1, start + 1 + len(values)), values)
+
+    def reader_bytes(self, positions: Sequence[int]) -> int:
+        return 3 * self._table.read_bytes(self._piece_rows)
 
     def scan(self) -> Scan:
         rows = self._table.rows

@@ -8,27 +8,41 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
+from numpy.typing import NDArray
 
 from pipeline.sources.archives import Bytes, DamagedFileError
-from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
+from pipeline.sources.tables.rows import FROM_THE_START, Rows, Run, Scan, TableFile
 
-BATCH_VALUES = 1 << 20
+BATCH_BYTES = 1 << 23
+# Each column of a batch has a fixed cost, so a very wide table's batches may be this much larger.
+BATCH_BYTES_PER_COLUMN = 1 << 11
 MAX_BATCH_ROWS = 1 << 16
-BUFFER_BYTES = 1 << 16
+SAMPLE_BATCH_ROWS = 256  # Text that repeats is far larger than the file says.
+BUFFER_BYTES = 1 << 20
 # A column's reader holds a page, packed and unpacked, and its dictionary.
 COLUMN_BYTES = 4 << 20
+COLUMN_OVERHEAD_BYTES = 1 << 13
 
 
 @dataclass(frozen=True)
 class BatchRows(Rows):
-    columns: Mapping[int, pa.Array]
+    in_batch: Mapping[int, int]  # Each column's position in the batch, by that in the file.
 
-    def _sliced(self, rows: slice) -> dict[str, Any]:
-        return {"columns": {position: cells[rows] for position, cells in self.columns.items()}}
+    def _columns(self, positions: list[int]) -> list[pa.Array]:
+        return [_plain(self.content.column(self.in_batch[position])) for position in positions]
 
-    def _column(self, position: int) -> pa.Array:
-        cells = self.columns[position]
-        return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+    def _matrix(self, positions: list[int]) -> NDArray[Any] | None:
+        batch = self.content.select([self.in_batch[position] for position in positions])
+        try:
+            return np.asarray(batch.to_tensor(null_to_nan=True))
+        except (pa.ArrowTypeError, pa.ArrowNotImplementedError):
+            return None
+
+
+def _plain(cells: pa.Array) -> pa.Array:
+    if isinstance(cells, pa.ExtensionArray) and cells.type != pa.uuid():
+        return cells.storage
+    return cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
 
 
 def _index_ranges(pandas: Any, rows: int) -> dict[str, range]:
@@ -44,48 +58,59 @@ def _index_ranges(pandas: Any, rows: int) -> dict[str, range]:
 
 
 class ParquetFile(TableFile):
+    names: list[str]
+
     def __init__(self, source: Bytes) -> None:
         self.name, self._source = source.name, source
         with self._explained():
             file = pyarrow.parquet.ParquetFile(source.open())
-            self._metadata, self._names = file.metadata, list(file.schema_arrow.names)
-            self._ranges = _index_ranges(file.schema_arrow.pandas_metadata, file.metadata.num_rows)
-        self.names = [*self._names, *self._ranges]
-        self.width = len(self.names)
+            schema, self._metadata = file.schema_arrow, file.metadata
+            self._ranges = _index_ranges(schema.pandas_metadata, self._metadata.num_rows)
+        self.names = [*schema.names, *self._ranges]
+        self.width, self._paths = len(self.names), file.reader.column_paths
         groups = [self._metadata.row_group(g) for g in range(self._metadata.num_row_groups)]
         self._group_rows = [group.num_rows for group in groups]
-        largest = max(groups, key=lambda group: group.total_byte_size, default=None)
-        chunks = [largest.column(c) for c in range(largest.num_columns)] if largest else []
-        row_values = sum(chunk.num_values for chunk in chunks) / max(*self._group_rows, 1, 1)
-        self._batch_rows = int(min(max(BATCH_VALUES / max(row_values, 1), 1), MAX_BATCH_ROWS))
-        self.reader_bytes = 48 * BATCH_VALUES + sum(
-            min(2 * chunk.total_uncompressed_size, COLUMN_BYTES) + BUFFER_BYTES for chunk in chunks
-        )
+        self._largest = max(groups, key=lambda group: group.total_byte_size, default=None)
 
-    def pieces(self, run: Run | None, positions: Sequence[int]) -> Iterator[Rows]:
-        first_group, place, _ = run or Run(0, 1, 0)
+    def pieces(
+        self, run: Run, positions: Sequence[int], most_rows: int | None = None
+    ) -> Iterator[Rows]:
+        sizes, place = self._sizes(positions), run.first_place
+        wanted = {position: self.names[position] for position in positions}
+        stored = [name for name in wanted.values() if name not in self._ranges] or self.names[:1]
+        batch_rows = self._batch_bytes(sizes) * max([*self._group_rows, 1]) // (sum(sizes) + 1)
+        # Small column chunks are read whole, one after another. Large ones are read side by side,
+        # a buffer at a time, and reading ahead of one would only fetch another's bytes twice.
+        is_scattered = sum(sizes) > len(sizes) * BUFFER_BYTES // 4
         with self._explained():
             file = pyarrow.parquet.ParquetFile(
-                self._source.open(),
+                self._source.exactly().open() if is_scattered else self._source.open(BUFFER_BYTES),
                 metadata=self._metadata,
-                buffer_size=BUFFER_BYTES,
+                buffer_size=BUFFER_BYTES * is_scattered,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            # Arrow matches names by their dotted prefixes, so it may give more than is asked for.
-            every = [*self._names, *self._ranges]
-            wanted = {position: every[position] for position in positions}
-            names = [name for name in wanted.values() if name not in self._ranges] or self._names[
-                :1
-            ]
-            for group in range(first_group, len(self._group_rows)):
-                for batch in file.iter_batches(self._batch_rows, [group], names, use_threads=False):
-                    found = dict(zip(batch.schema.names, batch.columns, strict=True))
+            batch_rows = min(max(batch_rows, 1), most_rows or MAX_BATCH_ROWS, MAX_BATCH_ROWS)
+            for group in range(run.position, len(self._group_rows)):
+                in_batch: dict[int, int] = {}
+                for batch in file.iter_batches(batch_rows, [group], stored, use_threads=False):
                     places = np.arange(place, place + len(batch))
                     for name, index in self._ranges.items():
-                        found[name] = pa.array(index.start + (places - 1) * index.step)
-                    yield BatchRows(self.name, places, {at: found[n] for at, n in wanted.items()})
+                        numbers = pa.array(index.start + (places - 1) * index.step)
+                        batch = batch.append_column(name, numbers)
+                    if not in_batch:  # Arrow matches dotted prefixes, and so may give more.
+                        found = {name: at for at, name in enumerate(batch.schema.names)}
+                        in_batch = {position: found[name] for position, name in wanted.items()}
+                    yield BatchRows(self.name, places, batch, in_batch)
                     place += len(batch)
+
+    def first_pieces(self, positions: Sequence[int]) -> Iterator[Rows]:
+        return self.pieces(FROM_THE_START, positions, SAMPLE_BATCH_ROWS)
+
+    def reader_bytes(self, positions: Sequence[int]) -> int:
+        sizes = self._sizes(positions)
+        pages = sum(min(2 * size, COLUMN_BYTES) + COLUMN_OVERHEAD_BYTES for size in sizes)
+        return 6 * self._batch_bytes(sizes) + pages
 
     def scan(self) -> Scan:
         firsts = np.cumsum([1, *self._group_rows]).tolist()
@@ -93,6 +118,17 @@ class ParquetFile(TableFile):
 
     def estimate_rows(self) -> float:
         return sum(self._group_rows)
+
+    def _sizes(self, positions: Sequence[int]) -> list[int]:
+        """The bytes of these columns' chunks in the largest row group, once they are read."""
+        names = {self.names[position] for position in positions}
+        leaves = [leaf for leaf, path in enumerate(self._paths) if path[0] in names]
+        chunks = map(self._largest.column, leaves) if self._largest else ()
+        return [max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks]
+
+    @staticmethod
+    def _batch_bytes(sizes: Sequence[int]) -> int:
+        return max(BATCH_BYTES, BATCH_BYTES_PER_COLUMN * len(sizes))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,142 +1,147 @@
-"""From a text file's bytes, compressed or not, to pieces of records."""
+"""Where the records of delimited text end. A record is a line, or several if a quote spans them.
 
-import bz2
-import lzma
-from collections.abc import Iterator
-from contextlib import contextmanager
+Arrow cuts records into fields. It knows no comments, titles or line numbers, and lets a stray quote
+swallow the lines after it, so it is only given records that have been found here.
+"""
+
+import codecs
+import re
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
-from zlib_ng import gzip_ng
 
-from hopmill.errors import InputError
-from hopmill.wording import show
-from pipeline.kernels import text as kernels
-from pipeline.sources.archives import Bytes, DamagedFileError, InflateError
+from pipeline.sources.tables.description import Quotes
 
-TEXT_BYTES = 1 << 20
-MAX_RECORD_BYTES = 1 << 23
-UNPACKERS: dict[str, Any] = {
-    "gz": gzip_ng.open,
-    "gzip": gzip_ng.open,
-    "bz2": bz2.open,
-    "xz": lzma.open,
-    "zst": lambda file: pa.CompressedInputStream(file, "zstd"),
-    "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
-    "lz4": lambda file: pa.CompressedInputStream(file, "lz4"),
+WHITESPACE = " "  # As a separator: any run of spaces and tabs.
+LF, CR = b"\n\r"
+LINE_END = r"(?:\r\n|\n|\r|$)"
+NOTHING = r"[^\s\S]"
+INSIDE_QUOTES = {
+    "doubled": r'[^"]*(?:""[^"]*)*',
+    "backslash": r'[^"\\]*(?:(?:\\[\s\S]|"")[^"\\]*)*',
+    "none": NOTHING,
 }
+
+
+def matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    """Which of them start with the pattern."""
+    return np.asarray(pc.match_substring_regex(cells, f"^(?:{pattern})").fill_null(False))
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """Its patterns mean the same to Python and to Arrow."""
+
     separator: str
-    quoting: int = kernels.DOUBLED
+    quotes: Quotes = "doubled"
     has_comments: bool = True
+
+    @cached_property
+    def between(self) -> str:
+        return r" \t" if self.separator == WHITESPACE else rf"\x{ord(self.separator):02x}"
+
+    @cached_property
+    def padding(self) -> str:
+        return {WHITESPACE: "", "\t": " *"}.get(self.separator, r"[ \t]*")
+
+    @cached_property
+    def comment(self) -> str:
+        return (self.padding or r"[ \t]*") + "[#%]" if self.has_comments else NOTHING
+
+    def bare(self) -> str:
+        """A field without quotes, and without the spaces around it."""
+        ends, quote = rf"{self.between}\r\n", '"' * (self.quotes != "none")
+        return rf"[^{quote} \t{ends}](?:[^{ends}]*[^ \t{ends}])?"
+
+    def record(self, last_field: str | None = None) -> str:
+        value = f'"{INSIDE_QUOTES[self.quotes]}"|{self.bare()}'
+        field = f"{self.padding}(?:(?:{value}){self.padding})?"
+        return f"(?:{field}[{self.between}])*{last_field or field + LINE_END}"
+
+    def cells(self, record: bytes) -> list[str]:
+        """One record's fields, for a header or a message."""
+        line = record.decode().rstrip("\r\n") + self.separator
+        cells = []
+        for quoted, inside, bare in self._field.findall(line):
+            if quoted:
+                escape = r'\\(["\\])|"(")' if self.quotes == "backslash" else '()"(")'
+                cells.append(re.sub(escape, r"\1\2", inside))
+            elif bare or self.separator != WHITESPACE:
+                cells.append(bare.strip(" \t"))
+        return cells
+
+    @cached_property
+    def _field(self) -> re.Pattern[str]:
+        quoted = f'{self.padding}(")({INSIDE_QUOTES[self.quotes]})"{self.padding}'
+        return re.compile(f"(?:{quoted}|([^{self.between}]*))[{self.between}]")
 
 
 @dataclass(frozen=True)
 class Records:
     """The whole records at the start of some text."""
 
-    fields: pa.Array
-    starts: NDArray[np.int32]  # Each record's first field.
-    widths: NDArray[np.int32]
-    lines: NDArray[np.int64]
-    kinds: NDArray[np.uint8]
+    texts: pa.Array  # With their line ends.
+    lines: NDArray[np.int64]  # On which each starts.
+    first_bytes: NDArray[np.uint8]
+    malformed: list[int]  # The lines on which a quote is not closed, or text follows it.
     size_bytes: int
     next_line: int
 
     @classmethod
     def split(cls, text: bytes, dialect: Dialect, is_last: bool, first_line: int = 1) -> "Records":
-        characters, kinds = np.empty((2, len(text) + 2), np.uint8)
-        offsets, starts, lines = np.empty((3, len(text) + 2), np.int32)
-        count, used = kernels.split_records(
-            np.frombuffer(text, np.uint8), is_last,
-            ord(dialect.separator), dialect.quoting, dialect.has_comments,
-            characters, offsets, starts, lines, kinds,
-        )  # fmt: skip
-        buffers = pa.py_buffer(offsets), pa.py_buffer(characters)
-        numbers = lines[: count + 1] + np.int64(first_line)
+        if codecs.BOM_UTF8[0] in text:  # It starts a file, or any line of files that were joined.
+            text = re.sub(rb"(?<![^\r\n])" + codecs.BOM_UTF8, b"   ", text)
+        offsets = _line_offsets(text, is_last)
+        lines = first_line + np.arange(len(offsets))
+        malformed: list[int] = []
+        if dialect.quotes != "none" and b'"' in text:
+            is_start, malformed = _record_starts(text, offsets, dialect, is_last)
+            offsets, lines = offsets[is_start], lines[is_start]
         return cls(
-            pa.StringArray.from_buffers(int(starts[count]), *buffers),
-            starts[:count],
-            np.diff(starts[: count + 1]),
-            numbers[:count],
-            kinds[:count],
-            used,
-            int(numbers[count]),
+            _cut(text, offsets),
+            lines[:-1],
+            np.frombuffer(text, np.uint8)[offsets[:-1]],
+            [first_line + line for line in malformed],
+            int(offsets[-1]),
+            int(lines[-1]),
         )
 
-    def cells(self, record: int) -> list[str]:
-        return list(self.fields.slice(self.starts[record], self.widths[record]).to_pylist())
 
-    def show(self, record: int, dialect: Dialect) -> str:
-        return show(dialect.separator.join(self.cells(record)))
+def _cut(text: bytes, offsets: NDArray[np.int32]) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 
 
-class TextStream:
-    """A file's text, as UTF-8."""
+def _line_offsets(text: bytes, is_last: bool) -> NDArray[np.int32]:
+    """Where each whole line starts, and where the last of them ends."""
+    values = np.frombuffer(text, np.uint8)
+    is_end = values == LF
+    if CR in text:  # A last \r may be half of a \r\n, and so waits for the next piece.
+        is_end[:-1] |= (values[:-1] == CR) & ~is_end[1:]
+    is_end[-1:] |= is_last
+    return np.concatenate([[0], np.flatnonzero(is_end) + 1], dtype=np.int32, casting="unsafe")
 
-    def __init__(self, source: Bytes, encoding: str | None) -> None:
-        self.name, self._source, self._encoding = source.name, source, encoding
-        self._unpack = UNPACKERS.get(source.name.rpartition(".")[2].lower())
-        self.is_seekable = not (self._unpack or encoding or source.sequential)
 
-    def sample(self, size_bytes: int) -> tuple[bytes, float]:
-        """Whole lines from its start, and about what share of the file they are: 1 only if all."""
-        with self._open(0) as (stream, packed):
-            text, share = stream.read(size_bytes), 1.0
-            if len(text) == size_bytes:
-                text = text[: max(text.rfind(b"\n"), text.rfind(b"\r")) + 1]
-                share = min(packed.tell() / self._source.size, 0.999) * len(text) / size_bytes
-        self._check(text, 1)
-        return text, share
-
-    def records(self, dialect: Dialect, position: int, line: int) -> Iterator[tuple[int, Records]]:
-        """Each piece from this byte and line on, with its position."""
-        with self._open(position) as (stream, _):
-            rest, upcoming = b"", stream.read(TEXT_BYTES)
-            while upcoming:
-                text, upcoming = rest + upcoming, stream.read(TEXT_BYTES)
-                records = Records.split(text, dialect, not upcoming, line)
-                self._check(text[: records.size_bytes], line)
-                yield position, records
-                rest, line = text[records.size_bytes :], records.next_line
-                position += records.size_bytes
-                if len(rest) > MAX_RECORD_BYTES:
-                    raise InputError(
-                        f"{self.name}, line {line}: the line is over 8 MiB, the limit, or has a "
-                        "quote that is never closed."
-                    )
-
-    def _check(self, text: bytes, first_line: int) -> None:
-        try:
-            text.decode()
-        except UnicodeDecodeError as error:
-            line = first_line + len((text[: error.start] + b".").splitlines()) - 1
-            raise InputError(
-                f"{self.name}, line {line}: this is not UTF-8 text. Save the file as CSV in "
-                "UTF-8, or give its encoding in dataset.yaml, such as `encoding: cp1252` or, "
-                "for Excel's Unicode Text, `encoding: utf-16`."
-            ) from error
-
-    @contextmanager
-    def _open(self, position: int) -> Iterator[tuple[Any, Any]]:
-        try:
-            with self._source.open() as packed:
-                packed.seek(position)
-                stream = self._unpack(packed) if self._unpack else packed
-                if self._encoding:
-                    stream = pa.transcoding_input_stream(
-                        pa.input_stream(stream, compression=None), self._encoding, "utf-8"
-                    )
-                yield stream, packed
-        except UnicodeError as error:
-            raise InputError(f"{self.name} is not {self._encoding} text: {error}.") from error
-        except (EOFError, OSError, InflateError, lzma.LZMAError) as error:
-            if getattr(error, "errno", None):  # The disk's, and not the decompressor's.
-                raise
-            raise DamagedFileError(self.name, f"is cut off or damaged ({error})") from error
+def _record_starts(
+    text: bytes, offsets: NDArray[np.int32], dialect: Dialect, is_last: bool
+) -> tuple[NDArray[np.bool_], list[int]]:
+    """Which offsets start a record or end the last one, and which lines are malformed."""
+    whole = re.compile(dialect.record().encode())
+    open_quote = rf'{dialect.padding}"{INSIDE_QUOTES[dialect.quotes]}\Z'
+    unfinished = re.compile(dialect.record(open_quote).encode())
+    is_start, malformed = np.ones(len(offsets), bool), []
+    is_alone = matches(_cut(text, offsets), f"{dialect.comment}|{dialect.record()}")
+    for line in np.flatnonzero(~is_alone).tolist():
+        if not is_start[line]:
+            continue
+        if match := whole.match(text, offsets[line], offsets[-1]):
+            is_start[line + 1 : offsets.searchsorted(match.end())] = False
+        elif not is_last and unfinished.match(text, offsets[line], offsets[-1]):
+            is_start[line + 1 :] = False
+        else:
+            malformed.append(line)
+    return is_start, malformed

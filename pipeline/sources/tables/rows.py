@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-# Arrow's own pool keeps what it frees, which the memory budget could not account for.
-pa.set_memory_pool(pa.system_memory_pool())
+from pipeline.sources import arrow
+
+arrow.set_up()
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Rows(ABC):
 
     file: str
     places: NDArray[np.int64]  # Each row's line in a text file, or number from 1 in another.
+    content: Any  # In the format's own form. Slicing it gives some of the rows.
     # Each of the table's columns: its position in the file, or the value it has in all the file.
     layout: Sequence[int | str | None] = field(default=(), kw_only=True)
 
@@ -27,28 +29,31 @@ class Rows(ABC):
         return len(self.places)
 
     def __getitem__(self, rows: slice) -> Self:
-        return replace(self, places=self.places[rows], **self._sliced(rows))
+        return replace(self, places=self.places[rows], content=self.content[rows])
 
-    def column(self, index: int) -> pa.Array:
-        if isinstance(where := self.layout[index], int):
-            return self._column(where)
-        return pa.repeat(pa.scalar(where, pa.string()), len(self))
+    def columns(self, indices: Sequence[int]) -> list[pa.Array]:
+        """Ask for all that are needed at once: text is parsed anew for each call."""
+        sources = [self.layout[index] for index in indices]
+        stored = iter(self._columns([each for each in sources if isinstance(each, int)]))
+        return [
+            next(stored)
+            if isinstance(each, int)
+            else pa.repeat(pa.scalar(each, pa.string()), len(self))
+            for each in sources
+        ]
 
-    def block(self, columns: Sequence[int]) -> "pa.Array | NDArray[Any] | None":
-        """Many columns' cells, row after row, if that is quicker than a column at a time."""
-        stored = [where for index in columns if isinstance(where := self.layout[index], int)]
-        return self._block(np.array(stored)) if len(stored) == len(columns) else None
+    def matrix(self, indices: Sequence[int]) -> NDArray[Any] | None:
+        """The columns as numbers, if they are plain ones that the format can give directly."""
+        stored = [each for index in indices if isinstance(each := self.layout[index], int)]
+        return self._matrix(stored) if len(stored) == len(indices) else None
 
     def place(self, row: int) -> str:
         return f"{self.file}, row {self.places[row]}"
 
     @abstractmethod
-    def _sliced(self, rows: slice) -> dict[str, Any]: ...
+    def _columns(self, positions: list[int]) -> list[pa.Array]: ...
 
-    @abstractmethod
-    def _column(self, position: int) -> pa.Array: ...
-
-    def _block(self, positions: NDArray[np.int64]) -> "pa.Array | NDArray[Any] | None":
+    def _matrix(self, positions: list[int]) -> NDArray[Any] | None:
         return None
 
 
@@ -58,6 +63,9 @@ class Run(NamedTuple):
     position: int  # A byte of text, a row group of Parquet, or a row of an array.
     first_place: int
     rows: int
+
+
+FROM_THE_START = Run(0, 1, 0)
 
 
 @dataclass
@@ -70,21 +78,22 @@ class TableFile(ABC):
     name: str
     names: list[str] | None  # None without a header.
     width: int  # 0 if the file has nothing in it.
-    reader_bytes: int  # The most that reading a piece holds.
-    # Where row i is node i, a row of empty cells is a node too.
-    keeps_empty_rows = False
+    keeps_empty_rows = False  # Where row i is node i, a row of empty cells is a node too.
 
     @abstractmethod
-    def pieces(self, run: Run | None, positions: Sequence[int]) -> Iterator[Rows]:
-        """From the run, or else the start, to the end of the file. Other columns may be absent."""
+    def pieces(self, run: Run, positions: Sequence[int]) -> Iterator[Rows]:
+        """From the run to the end of the file. Other columns may be absent."""
+
+    def first_pieces(self, positions: Sequence[int]) -> Iterator[Rows]:
+        """For a sample, which may ask for columns whose cells are of any size."""
+        return self.pieces(FROM_THE_START, positions)
+
+    @abstractmethod
+    def reader_bytes(self, positions: Sequence[int]) -> int:
+        """The most that reading a piece of these columns holds."""
 
     @abstractmethod
     def scan(self) -> Scan: ...
 
     @abstractmethod
     def estimate_rows(self) -> float: ...
-
-    @property
-    def details(self) -> Mapping[str, str]:
-        """What was decided about it that the user should see."""
-        return {}

@@ -1,14 +1,15 @@
 """Finds a user's own tables: by their names, by dataset.yaml, or as one file of edges."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hopmill.errors import InputError
 from hopmill.layout import DESCRIPTION_NAMES, is_url, user_path
 from pipeline.sources.archives import Bytes
-from pipeline.sources.base import Content, GraphShape, Source
+from pipeline.sources.base import ARROW_BYTES, Content, GraphShape, Source
 from pipeline.sources.folders import Folder, LocalFolder
 from pipeline.sources.remote import RemoteBytes, RemoteFolder, open_url
 from pipeline.sources.tables.description import (
@@ -21,9 +22,10 @@ from pipeline.sources.tables.description import (
 from pipeline.sources.tables.files import Part, conventional_name, find_parts, has_table_suffix
 
 if TYPE_CHECKING:
-    from pipeline.sources.tables.roles import Roles
+    from pipeline.sources.tables.schema import Schema
 
-ARROW_BYTES = 110_000_000  # With pandas, which Arrow imports wherever it is installed.
+OF_LABELS = {"positive", "unlabelled", "label_separator", "labels_as_written"}
+FEATURE_FILE = re.compile(r"(?i)(node.?)?(feat|emb|attr)|x\.")
 
 
 def find_described(folder: Folder) -> Source | None:
@@ -53,14 +55,28 @@ def source_of_file(file: Bytes) -> Source:
 def _described(file: Bytes, folder: Folder) -> Source:
     description = read_description(file)
     if (place := description.folder) == ".":
-        return TableSource(folder, description)
+        return _source(folder, description)
     # A description from elsewhere has no business naming this machine's files, or other hosts.
     if not isinstance(folder, LocalFolder):
         raise InputError(f"{file.name}: only a description on this machine may give a folder.")
     found = open_url(place) if is_url(place) else LocalFolder(folder.path / user_path(place))
     if not isinstance(found, Folder):
         raise InputError(f"{file.name}: the folder {place} does not exist.")
-    return TableSource(found, description)
+    return _source(found, description)
+
+
+def _source(folder: Folder, description: Description) -> Source:
+    if description.layout == "tables":
+        return TableSource(folder, description)
+    from pipeline.sources import find_fixed_layout  # Which imports this module.
+
+    if extra := description.model_fields_set - {"layout", "folder", "settings"}:
+        raise InputError(f"{folder.name}: `{min(extra)}` is a key of tables, and layout is fixed.")
+    if (source := find_fixed_layout(folder)) is None:
+        source = TableSource(folder, description)
+        source.missing = f"{folder.name} has none of the files of the layout that is described"
+    source.settings = description.settings
+    return source
 
 
 class TableSource(Source):
@@ -68,7 +84,7 @@ class TableSource(Source):
     library_bytes = ARROW_BYTES
 
     def __init__(self, folder: Folder, description: Description) -> None:
-        self.name, self.description = folder.name, description
+        self.name, self.description, self.settings = folder.name, description, description.settings
         self.tables: dict[str, tuple[TableSpec, list[Part]]] = {}
         contents: dict[str, Content] = {}
         for table in TABLES:
@@ -94,26 +110,35 @@ class TableSource(Source):
                     spec.model_dump_json(exclude_defaults=True),
                     *files,
                 ]
-        self._folder = folder
-        about_labels = description.model_dump_json(exclude={"folder", "settings", *TABLES})
-        self.contents = contents | {"the description of the labels": [about_labels]}
-
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        return self.description.settings
+        self.folder = folder
+        contents["the description of the labels"] = [description.model_dump_json(include=OF_LABELS)]
+        others = {"folder", "settings", *TABLES, *OF_LABELS}
+        if (rest := description.model_dump_json(exclude=others, exclude_defaults=True)) != "{}":
+            contents["the description of the graph"] = [rest]
+        self.contents = contents
 
     @property
     def unused(self) -> Sequence[str]:
+        return self._other_files if self.description.edges is None else []
+
+    @property
+    def _other_files(self) -> list[str]:
         used = {part.path.partition("/")[0] for _, parts in self.tables.values() for part in parts}
-        names = self._folder.names if self.description.edges is None else []
-        return [name for name in names if name not in used and has_table_suffix(name)]
+        return [name for name in self.folder.names if name not in used and has_table_suffix(name)]
 
     @cached_property
-    def roles(self) -> "Roles":
-        from pipeline.sources.tables.roles import assign_roles  # Only tables pay for Arrow.
+    def schema(self) -> "Schema":
+        from pipeline.sources.tables.infer import infer_schema  # Only tables pay for Arrow.
 
-        return assign_roles(self.tables)
+        schema = infer_schema(self.tables)
+        if not schema.giving("features") and self.description.features is None:
+            for name in filter(FEATURE_FILE.match, self._other_files):
+                raise InputError(
+                    f"{self.name}/{name} looks like the features, and no table has any. Say "
+                    f"`features: {name}` in dataset.yaml or, to go without, `features: none`."
+                )
+        return schema
 
     @cached_property
     def shape(self) -> GraphShape:
-        return self.roles.estimate_shape()
+        return self.schema.estimate_shape()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from hopmill.wording import show
-from pipeline.sources.tables.numbers import MISSING
+from pipeline.sources.tables.cells import MISSING
 from trainer.bundle import Split
 
 WORDS = {

@@ -1,158 +1,156 @@
 """A file of delimited text. Each of its lines is a row, is counted as skipped, or is an error."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hopmill.errors import InputError
 from hopmill.wording import show
-from pipeline.kernels.text import BAD_QUOTE, BLANK, COMMENT, DATA, EMPTY, MARKED
 from pipeline.sources.archives import Bytes
-from pipeline.sources.tables import records as text_records
+from pipeline.sources.base import RowError
 from pipeline.sources.tables.description import TableSpec
-from pipeline.sources.tables.dialect import find_dialect
-from pipeline.sources.tables.header import Clues, Head, HeadFinder
-from pipeline.sources.tables.records import MAX_RECORD_BYTES, Dialect, Records, TextStream
+from pipeline.sources.tables.fields import TextRows
+from pipeline.sources.tables.names import plain
+from pipeline.sources.tables.records import LINE_END, Dialect, Records, matches
 from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
+from pipeline.sources.tables.stream import TextStream
 
-SAMPLE_BYTES = 1 << 19
-SAMPLE_LINES = 30
+TEXT_BYTES = 1 << 20
+# Each column of a piece has a fixed cost, so a very wide table's pieces may be this much larger.
+TEXT_BYTES_PER_COLUMN = 256
 PIECES_PER_RUN = 4
+MAX_TITLE_LINES = 20
+# A record's kind. EMPTY has separators and no values. MARKED starts as a comment does, but with no
+# space after the mark, as a hashtag would.
+DATA, BLANK, EMPTY, COMMENT, MARKED = range(5)
 
 
-@dataclass(frozen=True)
-class TextRows(Rows):
-    fields: pa.Array
-    starts: NDArray[np.int32]  # Each row's first field.
+def kinds_of(records: Records, dialect: Dialect) -> NDArray[np.uint8]:
+    kinds, is_suspect = np.full(len(records.lines), DATA, np.uint8), np.zeros(256, bool)
+    is_suspect[list(b' \t\r\n"#%' + dialect.separator.encode())] = True
+    if len(suspects := np.flatnonzero(is_suspect[records.first_bytes])):
+        texts = records.texts.take(suspects)
+        for kind, pattern in {
+            MARKED: dialect.comment,
+            COMMENT: rf"{dialect.comment}(?:[\x00- #%]|$)",
+            EMPTY: rf'(?:[ \t{dialect.between}]|"")*{LINE_END}',
+            BLANK: (dialect.padding or r"[ \t]*") + LINE_END,
+        }.items():
+            kinds[suspects[matches(texts, pattern)]] = kind
+    return kinds
 
-    def _sliced(self, rows: slice) -> dict[str, Any]:
-        return {"starts": self.starts[rows]}
 
-    def _column(self, position: int) -> pa.Array:
-        return self.fields.take(self.starts + position)
-
-    def _block(self, positions: NDArray[np.int64]) -> pa.Array:
-        return self.fields.take((self.starts[:, None] + positions.astype(np.int32)).ravel())
-
-    def place(self, row: int) -> str:
-        return f"{self.file}, line {self.places[row]}"
+def header_names(record: bytes, dialect: Dialect, width: int | None = None) -> list[str]:
+    """A header may be a comment, as in `# source target`."""
+    first, *rest = dialect.cells(record) or [""]
+    if not re.match(dialect.comment.encode(), record):
+        return [first, *rest]
+    first = first.lstrip("#% \t")
+    return [first, *rest] if first or len(rest) < (width or 0) else rest
 
 
 class TextFile(TableFile):
-    def __init__(
-        self, source: Bytes, spec: TableSpec, clues: Clues, first: "TextFile | None"
-    ) -> None:
-        """A table's later files are read as its `first` is."""
+    def __init__(self, source: Bytes, spec: TableSpec, first: "TextFile | None") -> None:
+        """A later file has the `first` one's columns, in any order, with a header or without."""
+        assert spec.separator is not None
+        assert spec.quotes is not None
         self.name, self._spec = source.name, spec
         self._stream = TextStream(source, spec.encoding)
-        size_bytes = SAMPLE_BYTES
-        text, share = self._stream.sample(size_bytes)
-        while share < 1 and len(text.splitlines()) < SAMPLE_LINES and size_bytes < MAX_RECORD_BYTES:
-            text, share = self._stream.sample(size_bytes := 4 * size_bytes)
-        if not text and share < 1:
-            raise InputError(f"{self.name}, line 1: the line is over 8 MiB, the limit.")
+        self._dialect = dialect = Dialect(spec.separator, spec.quotes, spec.comments is not False)
+        text, self._share = self._stream.sample()
+        sample = Records.split(text, dialect, self._share == 1)
+        kinds = kinds_of(sample, dialect)
+        is_content = (kinds == DATA) & (sample.lines > spec.skip_lines)
+        self._sampled_rows = np.count_nonzero(is_content)
+        top = np.flatnonzero(is_content)[:MAX_TITLE_LINES].tolist()
+        self.top = {int(sample.lines[at]): dialect.cells(sample.texts[at].as_py()) for at in top}
+        widths = Counter(map(len, reversed(self.top.values())))
+        self.width: int = first.width if first else max(widths, key=widths.__getitem__, default=0)
 
-        self._dialect: Dialect = (
-            first._dialect if first else find_dialect(self.name, text, share == 1, spec)
-        )
-        self.separator = self._dialect.separator
-        sample = Records.split(text, self._dialect, share == 1)
-        finder = HeadFinder(self.name, sample, self._dialect, spec, clues)
-        self._head: Head = finder.later_file(first._head) if first else finder.first_file()
-        self.names, self.width = self._head.names, self._head.width
-        if not self.width and share < 1:
-            raise InputError(
-                f"{self.name} has no whole row in its first {len(text):,} bytes. Look for a "
-                "quote that is never closed."
+        self.names, self.header_line = None, 0
+        if first is None and spec.header and top:
+            self._take_header(
+                sample, int(sample.lines[1:].searchsorted(spec.header_line or 1, "right"))
             )
-        is_row = sample.lines >= self._head.first_line
-        self._estimated_rows = np.count_nonzero(is_row & (sample.kinds == DATA)) / share
-        titles = np.flatnonzero(~is_row & (sample.kinds == DATA))
-        titles = titles[sample.lines[titles] != self._head.header_line]
-        self._title = sample.show(titles[0], self._dialect) if len(titles) else None
-        # A piece of one-digit fields, with their offsets, and all that parsing them copies.
-        self.reader_bytes = 40 * (text_records.TEXT_BYTES + len(text) // max(len(sample.lines), 1))
-
-    @property
-    def details(self) -> Mapping[str, str]:
-        return {"title": self._title} if self._title else {}
+        elif first and first.names:
+            expected = sorted(filter(None, map(plain, first.names)))
+            for at in sorted({*top, *(at - 1 for at in top[:1] if at)}):
+                names = header_names(sample.texts[at].as_py(), dialect)
+                if sorted(filter(None, map(plain, names))) == expected:
+                    self._take_header(sample, at)
+                    break
+        self._piece_bytes = max(TEXT_BYTES, TEXT_BYTES_PER_COLUMN * (self.width - 1000))
 
     def estimate_rows(self) -> float:
-        return self._estimated_rows
+        return max(self._sampled_rows - bool(self.names), 0) / self._share
 
-    def pieces(self, run: Run | None, positions: Sequence[int]) -> Iterator[Rows]:
-        position, line, _ = run or Run(0, 1, 0)
-        for _, records in self._stream.records(self._dialect, position, line):
+    def reader_bytes(self, positions: Sequence[int]) -> int:
+        """A piece of one-digit fields, with their offsets, and all that parsing them copies."""
+        return 40 * self._piece_bytes + 2000 * self.width
+
+    def pieces(self, run: Run, positions: Sequence[int]) -> Iterator[Rows]:
+        for _, records in self._stream.records(self._dialect, self._piece_bytes, *run[:2]):
             if len(rows := self._rows(records, Counter())):
                 yield rows
 
     def scan(self) -> Scan:
         scan = Scan()
-        for index, (position, records) in enumerate(self._stream.records(self._dialect, 0, 1)):
+        pieces = self._stream.records(self._dialect, self._piece_bytes)
+        for index, (position, records) in enumerate(pieces):
             if not index or (self._stream.is_seekable and not index % PIECES_PER_RUN):
-                line = records.lines[0] if len(records.lines) else records.next_line
-                scan.runs.append(Run(position, int(line), 0))
+                scan.runs.append(Run(position, int(records.lines[0]), 0))
             rows = scan.runs[-1].rows + len(self._rows(records, scan.skipped))
             scan.runs[-1] = scan.runs[-1]._replace(rows=rows)
         return scan
 
+    def _take_header(self, sample: Records, record: int) -> None:
+        self._header = header_names(sample.texts[record].as_py(), self._dialect, self.width)
+        self.names = [""] * bool(self._spec.row_names) + self._header
+        self.width, self.header_line = len(self.names), int(sample.lines[record])
+
     def _rows(self, records: Records, skipped: Counter[str]) -> TextRows:
-        kinds, fits = records.kinds, records.widths == self.width
-        is_body = records.lines >= self._head.first_line
-        is_row = is_body & fits & ((kinds == DATA) | (kinds == EMPTY) & self.keeps_empty_rows)
+        kinds, lines = kinds_of(records, self._dialect), records.lines
+        last_title = max(self.header_line, self._spec.skip_lines)
+        for line in filter(last_title.__lt__, records.malformed):
+            raise RowError(
+                f"{self.name}, line {line}: a quote is not closed, or text follows it",
+                "Mend the line. Or, in dataset.yaml, say `quotes: none` if quotes are plain "
+                "characters here, or `quotes: backslash` if they are escaped as Spark does.",
+            )
+        is_body = lines > last_title
+        is_row = is_body & (kinds == DATA)
         if not is_row.all():
-            is_header = records.lines == self._head.header_line
-            is_blank = ~is_row & np.isin(kinds, (BLANK, EMPTY))
-            is_comment = ~is_header & np.isin(kinds, (COMMENT, MARKED))
-            is_doubtful = is_body & fits & (kinds == MARKED) & (not self._spec.comments)
-            if (wrong := is_doubtful | is_body & ~(is_row | is_blank | is_comment)).any():
-                raise self._error(records, int(wrong.argmax()))
-            is_title = ~(is_body | is_header | is_blank | is_comment)
-            for kind, lines in {
-                "blank": is_blank,
-                "comment": is_comment,
-                "title": is_title,
-            }.items():
-                skipped[kind] += int(np.count_nonzero(lines))
-        if repeats := self._repeated_headers(records, is_row):
+            is_unclear = is_body & (kinds == MARKED) & (self._spec.comments is not True)
+            for at in np.flatnonzero(is_unclear):
+                if len(cells := self._dialect.cells(records.texts[at].as_py())) == self.width:
+                    raise RowError(
+                        f"{self.name}, line {lines[at]}: {show(self._dialect.separator.join(cells))}"
+                        " could be a comment, or a row",
+                        "Say `comments: true` or `comments: false` in dataset.yaml.",
+                    )
+            is_row |= is_body & (kinds == EMPTY) & self.keeps_empty_rows
+            left = kinds[~is_row & (lines != self.header_line)]
+            for kind, count in Counter(left.tolist()).items():
+                skipped[("title", "blank", "blank", "comment", "comment")[kind]] += count
+        if repeats := [at for at in self._repeated_headers(records) if is_row[at]]:
             is_row[repeats] = False
             skipped["repeated header"] += len(repeats)
-        return TextRows(self.name, records.lines[is_row], records.fields, records.starts[is_row])
+        texts = records.texts if is_row.all() else records.texts.filter(is_row)
+        return TextRows(self.name, lines[is_row], texts, self._dialect, self.width)
 
-    def _repeated_headers(self, records: Records, is_row: NDArray[np.bool_]) -> list[int]:
+    def _repeated_headers(self, records: Records) -> list[int]:
         """Files that were joined end to end have one for each."""
         # With one column, or names that are numbers, a row could be the same as the header.
-        words = [at for at, name in enumerate(self.names or []) if name and not name.isdigit()]
-        if not self.names or self.width < 2 or not words:
+        if not self.names or self.width < 2 or "".join(self.names).isdigit():
             return []
-        rows = np.flatnonzero(is_row)
-        cells = records.fields.take(records.starts[rows] + words[0])
-        same = rows[pc.equal(cells, self.names[words[0]]).to_numpy(zero_copy_only=False)]
-        return [int(row) for row in same if records.cells(row) == self.names]
-
-    def _error(self, records: Records, record: int) -> InputError:
-        text = records.show(record, self._dialect)
-        if records.kinds[record] == BAD_QUOTE:
-            problem = (
-                f"a quote is not closed, or text follows it, in {text}. Mend the line. Or, in "
-                "dataset.yaml, say `quotes: none` if quotes are plain characters here, or "
-                "`quotes: backslash` if they are escaped as Spark does"
-            )
-        elif records.kinds[record] == MARKED:
-            problem = (
-                f"{text} could be a comment, or a row that starts with "
-                f"{show(records.cells(record)[0])}. Say `comments: true` or `comments: false` in "
-                "dataset.yaml"
-            )
-        else:
-            count = int(records.widths[record])
-            problem = (
-                f"{text} has {count} field{'s' * (count != 1)}, and the table has {self.width}"
-            )
-        return InputError(f"{self.name}, line {records.lines[record]}: {problem}.")
+        first = self._header[0]
+        is_suspect = np.asarray(pc.starts_with(records.texts, first))
+        suspects = np.flatnonzero(is_suspect | np.isin(records.first_bytes, list(b' "')))
+        escaped = "".join(rf"\x{byte:02x}" for byte in first.encode())
+        start = rf' *"?{escaped}"? *[{self._dialect.between}]'
+        same = suspects[matches(records.texts.take(suspects), start)] if len(suspects) else suspects
+        cells = self._dialect.cells
+        return [at for at in same.tolist() if cells(records.texts[at].as_py()) == self._header]

@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 from pipeline.engine.arrays import ceil_power_of_two
 from pipeline.kernels.ids import ABSENT, Hashes, add_nodes, find_nodes, hash_ids
-from pipeline.sources.tables.labels import SCIENTIFIC
+from pipeline.sources.tables.cells import text_buffers
 from pipeline.stages.geometry import index_dtype_for
-from pipeline.stages.ingest.stored_text import text_buffers
 
 MAX_LOAD = 0.75
 
@@ -54,28 +53,14 @@ class IdIndex:
     def find(self, ids: pa.Array) -> NDArray[np.int64]:
         """Each id's node, or ABSENT. An id as it is written comes before any other reading."""
         nodes = self._find(ids, self.as_whole)
-        for respell, as_whole in ((None, True), (_with_point, False), (_plain, True)):
-            if not len(absent := np.flatnonzero(nodes == ABSENT)):
-                break
+        if len(absent := np.flatnonzero(nodes == ABSENT)):
             others = ids.take(absent)
-            nodes[absent] = self._find(respell(others) if respell else others, as_whole)
+            # Either the ids or the node table may have been through floats.
+            with_point = pc.replace_substring_regex(others, r"^(0|-?[1-9][0-9]{0,14})$", r"\1.0")
+            nodes[absent] = np.maximum(self._find(others, True), self._find(with_point, False))
         return nodes
 
     def _find(self, ids: pa.Array, as_whole: bool) -> NDArray[np.int64]:
         nodes = np.empty(len(ids), np.int64)
         find_nodes(hashes_of(ids, as_whole), self.hashes, self._slots, nodes)
         return nodes
-
-
-def _with_point(ids: pa.Array) -> pa.Array:
-    """For a node table that has been through floats, when the edges have not."""
-    return pc.replace_substring_regex(ids, r"^(0|-?[1-9][0-9]{0,14})$", r"\1.0")
-
-
-def _plain(ids: pa.Array) -> pa.Array:
-    """2.746000000000000000e+03, as numpy.savetxt writes it, becomes 2746."""
-    is_scientific = pc.match_substring_regex(ids, f"^{SCIENTIFIC.pattern}$")
-    values = pc.if_else(is_scientific, ids, "nan").cast(pa.float64()).to_numpy()
-    is_whole = (abs(values) < 1e15) & (values == values.round())
-    digits = pa.array(np.where(is_whole, values, 0).astype(np.int64)).cast(pa.string())
-    return pc.if_else(is_whole, digits, ids)

@@ -17,6 +17,7 @@ from pipeline.kernels.ids import ABSENT
 from pipeline.sources.base import Table
 from pipeline.stages.ingest.blocks import block_tasks
 from pipeline.stages.ingest.nodes import Nodes
+from pipeline.stages.ingest.signs import unknown_id_advice
 from pipeline.stages.ingest.stored_text import StoredText
 
 MAX_SEGMENTS = 256  # Each has a checksum in every block's receipt.
@@ -37,10 +38,10 @@ class Joined(Table):
     ) -> None:
         self.name, self.columns = table.name, table.columns
         self._key, self._table, self._ids, self._nodes = name, table, ids, nodes
-        block_rows = floor_power_of_two(chunk_bytes / (2 * table.columns + 64))
+        block_rows = floor_power_of_two(chunk_bytes / (4 * table.columns + 64))
         self._segment_rows = max(block_rows, ceil_power_of_two(nodes.count // MAX_SEGMENTS))
         self._layout = ArrayLayout(
-            dtype="float32", rows=rows, block_rows=block_rows, columns=table.columns
+            dtype="float64", rows=rows, block_rows=block_rows, columns=table.columns
         )
         pairs = self._layout.model_copy(update={"dtype": "int64", "columns": 2})
         build.declare({f"{name}-values": self._layout, f"{name}-nodes": pairs})
@@ -50,7 +51,7 @@ class Joined(Table):
     @property
     def task_bytes(self) -> int:
         rows = self._layout.block_rows
-        return self._table.read_bytes(rows) + rows * (8 * self.columns + 100)
+        return self._table.read_bytes(rows) + rows * (16 * self.columns + 100)
 
     def tasks(self, may_drop: bool) -> list[Task]:
         def sort(unit: str, block: int) -> Receipt:
@@ -60,8 +61,7 @@ class Joined(Table):
             order = np.argsort(nodes, kind="stable")[np.count_nonzero(nodes == ABSENT) :]
             segments = np.arange(ceil_div(self._nodes.count, self._segment_rows) + 1)
             offsets = np.searchsorted(nodes[order], segments * self._segment_rows).tolist()
-            with np.errstate(over="ignore"):  # The infinity is refused later, with its place.
-                values = self._table.read(start, stop).astype(np.float32)[order]
+            values = self._table.read(start, stop)[order]
             pairs = np.stack([nodes[order], start + order], axis=1)
             chunks = self.arrays[0].write(block, values, offsets=offsets)
             chunks |= self.arrays[1].write(block, pairs, offsets=offsets)
@@ -70,18 +70,18 @@ class Joined(Table):
         return block_tasks(self._key, self._table.stream, self._layout, sort)
 
     def read_bytes(self, rows: int) -> int:
-        return (rows + 2 * self._layout.block_rows) * (4 * self.columns + 40)
+        return (rows + 2 * self._layout.block_rows) * (8 * self.columns + 40)
 
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+    def read(self, start: int, stop: int) -> NDArray[np.float64]:
         return self._gather(start, min(stop, self._nodes.count))[0]
 
     def place(self, row: int) -> str:
         if (own := int(self._gather(row, row + 1)[1][0])) != ABSENT:
             return self._table.place(own)
-        return f"{self.name} has no row for the node {self._nodes.name(row)}"
+        return f"{self.name} has no row for the node {show(self._nodes.id_of(row))}"
 
-    def _gather(self, start: int, stop: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        out = np.full((max(stop - start, 0), self.columns), np.nan, np.float32)
+    def _gather(self, start: int, stop: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        out = np.full((max(stop - start, 0), self.columns), np.nan)
         own_rows = np.full(len(out), ABSENT)
         for block in range(self._layout.blocks):
             for segment in range(start // self._segment_rows, ceil_div(stop, self._segment_rows)):
@@ -103,9 +103,9 @@ class Joined(Table):
     def _find(self, first: int, ids: pa.Array, may_drop: bool) -> NDArray[np.int64]:
         nodes = self._nodes.find(ids)
         if not may_drop and nodes[row := int(nodes.argmin())] == ABSENT:
+            columns = (piece for _, piece in self._ids.read_rows(0, self._layout.rows))
             raise InputError(
                 f"{self._table.place(first + row)}: {show(ids[row].as_py())} is not a node in "
-                f"{self._nodes.origin}. Fix the row or, to leave such rows out, add --set "
-                "ingest.unknown_endpoints=drop."
+                f"{self._nodes.origin}. {unknown_id_advice(self._nodes, ([c] for c in columns))}"
             )
         return nodes

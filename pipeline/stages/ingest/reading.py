@@ -4,64 +4,67 @@ from collections import Counter
 from collections.abc import Mapping
 
 from hopmill.wording import show, some
-from pipeline.sources.tables.labels import LabelScheme
-from pipeline.sources.tables.roles import Columns, Roles
+from pipeline.engine.builds import Build
+from pipeline.sources.base import RawGraph
+from pipeline.sources.tables.schema import Columns, Schema
+from pipeline.stages.ingest.nodes import TARGET_PREFIX
 
 
 def describe_reading(
-    roles: Roles, scheme: LabelScheme | None, skipped: Mapping[str, Counter[str]], unmatched: int
+    schema: Schema, graph: RawGraph, build: Build, skipped: Mapping[str, Counter[str]]
 ) -> dict[str, str]:
-    nodes, edges, labels, split = roles.nodes, roles.edges, roles.labels, roles.split
+    nodes, edges = schema.nodes, schema.edges
+
+    def taken(role: str) -> str:
+        tables = (columns for columns in schema.node_tables if columns.find(role))
+        return "; ".join(c.show(c.find(role)) + _matching(c) * (c is not nodes) for c in tables)
+
     if nodes is None:
         ids = "those in the edges, as there is no node table"
+        ids += f", with {TARGET_PREFIX!r} before a target's" * bool(edges.spec.bipartite)
+    elif nodes.id is None:
+        ids = f"row i of {nodes.path} is node i{f' + {n}' if (n := edges.spec.first_id) else ''}"
     else:
-        ids = f"row i of {nodes.path} is node i" if nodes.id is None else nodes.show([nodes.id])
-    tables = [*roles.node_tables, edges]
-
-    def taken(columns: Columns, indices: list[int]) -> str:
-        if columns is nodes:
-            return columns.show(indices)
-        by_id = (
-            ""
-            if columns.id is None
-            else f"the ids in column {show(columns.table.names[columns.id])}"
-        )
-        return f"{columns.show(indices)}, matched to the nodes by {by_id or 'the order of rows'}"
-
-    features = [taken(c, [each.index for each in c.features]) for c in tables if c.features]
-    left_out = [columns.show(columns.unused) for columns in tables if columns.unused]
-    if unmatched:
+        ids = nodes.show([nodes.id])
+    results = [receipt.result for receipt in build.receipts.values()]
+    if odd := sorted(show(id_) for result in results for id_ in result.get("null_like", ())):
+        ids += f". These are nodes too, though they look like no value: {some(odd)}"
+    label = taken("label") + _describe_classes(graph) if graph.labels else "none"
+    if words := [
+        word for result in results for word in result.get("scheme", {}).get("unlabelled", ())
+    ]:
+        label += f"; {some(list(map(show, words)))} taken as no label"
+    has_commas = any(c.spec.decimal == "," or c.spec.decimal_commas for c in schema.node_tables)
+    left_out = [columns.show(columns.unused) for columns in schema.tables if columns.unused]
+    if unmatched := build.total("unmatched"):
         left_out.append(f"{unmatched:,} rows whose id is no node's")
-    lines = []
-    for columns in tables:
-        counts = [
-            f"{count:,} {kind} line{'s' * (count > 1)}"
-            + (f" ({text})" if (text := columns.table.details.get(kind)) else "")
-            for kind, count in skipped[columns.key].items()
-        ]
-        if counts:
-            lines.append(f"{', '.join(counts)} in {columns.path}")
+    lines = [
+        ", ".join(f"{count:,} {kind} line{'s' * (count > 1)}" for kind, count in counts.items())
+        + f" in {columns.path}"
+        for columns in schema.tables
+        if (counts := skipped[columns.key])
+    ]
     reading = {
         "id": ids,
         "edges": edges.show(edges.ends),
-        "label": taken(labels, labels.label) + _describe_classes(scheme) if labels else "none",
-        "split": taken(split, split.split) if split else "",
-        "features": "; ".join(features),
+        "label": label,
+        "split": taken("split"),
+        "features": taken("features") + ", with decimal commas" * has_commas,
         "left out": "; ".join(left_out),
         "skipped": "; ".join(lines),
     }
     return {key: text for key, text in reading.items() if text}
 
 
-def _describe_classes(scheme: LabelScheme | None) -> str:
-    if scheme is None:
-        return "; a 0/1 column for each class, any number of which a node may have"
-    names = [show(name) if isinstance(name, str) else str(name) for name in scheme.classes]
+def _matching(columns: Columns) -> str:
+    if columns.id is None:
+        return ", matched to the nodes by the order of rows"
+    return f", matched to the nodes by the ids in column {show(columns.table.names[columns.id])}"
+
+
+def _describe_classes(graph: RawGraph) -> str:
+    names = [show(name) if isinstance(name, str) else str(name) for name in graph.classes or ()]
     text = f"; classes {some(names)}" if names else ", which is empty"
-    if scheme.is_multilabel:
-        text += ", several a node"
-    elif len(names) == 2:
-        text += ", of which the second is the positive one"
-    if scheme.unlabelled:
-        text += f"; {some(list(map(show, scheme.unlabelled)))} taken as no label"
-    return text
+    if graph.shape.label_columns > 1:
+        return f"{text}, several a node"
+    return text + ", of which the second is the positive one" * (len(names) == 2)

@@ -28,6 +28,15 @@ def split_bytes(graph: RawGraph | None, nodes: int) -> int:
 def write_split(
     unit: str, graph: RawGraph, id_hashes: IdHashes, settings: IngestSettings, array: StoredArray
 ) -> Receipt:
+    codes, made = read_split(graph, id_hashes, settings)
+    sizes = {split.name.lower(): int(np.count_nonzero(codes == split)) for split in list(Split)[1:]}
+    return Receipt(unit=unit, chunks=array.write(0, codes), result=sizes | {"made": made})
+
+
+def read_split(
+    graph: RawGraph, id_hashes: IdHashes, settings: IngestSettings
+) -> tuple[Codes, str | None]:
+    """Each node's split, and which splits had to be made up: all, valid or none."""
     codes, made = np.zeros(graph.shape.nodes, np.int8), None
     if isinstance(graph.split, Mapping):
         _fill_from_lists(graph.split, codes)
@@ -39,8 +48,7 @@ def write_split(
         if graph.labels and (codes == Split.TRAIN).any() and not (codes == Split.VALID).any():
             share, made = settings.valid_share / (1 - settings.test_share), "valid"
             _draw(codes, id_hashes, settings.seed, share, 0)
-    sizes = {split.name.lower(): int(np.count_nonzero(codes == split)) for split in list(Split)[1:]}
-    return Receipt(unit=unit, chunks=array.write(0, codes), result=sizes | {"made": made})
+    return codes, made
 
 
 def _fill_from_lists(lists: Mapping[Split, Table], codes: Codes) -> None:

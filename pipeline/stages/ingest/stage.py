@@ -12,6 +12,8 @@ from pipeline.engine.stage import Estimate, Inputs, Phases
 from pipeline.sources.base import ArraySource, GraphShape
 from pipeline.sources.tables.source import TableSource
 from pipeline.stages.base import GraphStage
+from pipeline.stages.ingest.classes import ClassFinder
+from pipeline.stages.ingest.hashed import number_hashes
 from pipeline.stages.ingest.in_place import InPlaceFeatures, can_stay_in_place
 from pipeline.stages.ingest.settings import COUNT_NAMES, IngestSettings
 from pipeline.stages.ingest.writing import RESULTS, GraphWriter, estimate_writing, ingested_shape
@@ -46,20 +48,21 @@ class Ingest(GraphStage):
         from pipeline.stages.ingest.id_index import index_bytes  # Only tables pay for Arrow.
         from pipeline.stages.ingest.tables import text_rows, text_task_bytes
 
-        listing_rows = shape.nodes if source.roles.nodes else shape.edges
+        listing_rows = shape.nodes if source.schema.nodes else shape.edges
         text_units = ceil_div(listing_rows, text_rows(geometry.chunk_bytes))
         writing = estimate_writing(geometry, self.settings, None)
         memory = Memory(
             writing.memory[0].shared_bytes + index_bytes(shape.nodes),
-            writing.memory[0].most_task_bytes + text_task_bytes(source.roles, geometry.chunk_bytes),
+            writing.memory[0].most_task_bytes
+            + text_task_bytes(source.schema, geometry.chunk_bytes),
         )
-        roles = source.roles
-        joined = [columns for columns in roles.node_tables[1:] if columns.id is not None]
-        joined_bytes = sum(ID_BYTES + 20 + 4 * len(columns.features) for columns in joined)
+        joined = [columns for columns in source.schema.node_tables[1:] if columns.id is not None]
+        values = sum(each.length or 1 for c in joined for each in c.numbers("features"))
+        joined_bytes = len(joined) * (ID_BYTES + 28) + 8 * values
         cells = 2 * shape.edges + shape.nodes * (shape.features + 2)
         scratch_bytes, id_bytes = shape.nodes * (ID_BYTES + joined_bytes), shape.nodes * ID_BYTES
         return Estimate(
-            units=writing.units + text_units + len(source.tables) + 2,
+            units=writing.units + text_units + len(source.tables) + 3,
             files=writing.files + 7 * text_units,
             memory=[memory],
             peak_disk_bytes=writing.peak_disk_bytes + id_bytes + scratch_bytes,
@@ -76,8 +79,11 @@ class Ingest(GraphStage):
         if isinstance(source, TableSource):
             return (yield from self._table_phases(source, build))
         assert isinstance(source, ArraySource)
-        geometry = self.geometry(self.settings.stored_shape(source.graph.shape))
-        writer, in_place = GraphWriter(build, source.graph, geometry, self.settings), None
+        graph = yield from ClassFinder(build, number_hashes, self.settings, None).phases(
+            source.graph
+        )
+        geometry = self.geometry(self.settings.stored_shape(graph.shape))
+        writer, in_place = GraphWriter(build, graph, geometry, self.settings), None
         if can_stay_in_place(dataset, geometry.features, self.settings):
             build.free(["features"])  # Which records that the store holds no chunks of it.
             in_place = InPlaceFeatures.of(build.array("features"), dataset)
@@ -94,10 +100,12 @@ class Ingest(GraphStage):
         tables = TableIngest(source, build, chunk_bytes, self.context.budget, may_drop)
         build.expect_units(self.estimate({}).units)
         graph = yield from tables.phases()
+        classes = ClassFinder(build, tables.nodes.hashes, self.settings, source.description)
+        graph = yield from classes.phases(graph)
         geometry = self.geometry(self.settings.stored_shape(graph.shape))
         writer = GraphWriter(build, graph, geometry, self.settings, tables.nodes.hashes)
         outcome = yield from writer.phases()
-        facts = tables.finish()
+        facts = yield from tables.finish(graph)
         facts["reading"] = self._reading(outcome.facts, facts["reading"])
         arrays = tables.nodes.ids.arrays if tables.nodes.ids else []
         ids = fingerprint([facts["id_type"], [a.checksums() for a in arrays]]) if arrays else ""

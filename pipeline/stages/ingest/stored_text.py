@@ -5,20 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
 from pipeline.engine.builds import Build
+from pipeline.sources.tables.cells import text_buffers
 
 MAX_MEAN_BYTES = 1024
-
-
-def text_buffers(cells: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
-    """Arrow's own offsets and bytes."""
-    _, offsets, text = cells.buffers()
-    own = np.frombuffer(offsets, np.int32)[cells.offset :][: len(cells) + 1]
-    return own, np.frombuffer(text or b"", np.uint8)
 
 
 @dataclass(frozen=True)

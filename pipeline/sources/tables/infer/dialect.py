@@ -1,0 +1,145 @@
+"""How a text file is cut into fields, and where its rows start."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from hopmill.errors import InputError
+from pipeline.sources.tables.description import Quotes, TableSpec
+from pipeline.sources.tables.files import Part
+from pipeline.sources.tables.infer.header import Head, Line
+from pipeline.sources.tables.numbers import looks_numeric
+from pipeline.sources.tables.records import WHITESPACE, Dialect, Records
+from pipeline.sources.tables.stream import TextStream
+from pipeline.sources.tables.table import opened
+from pipeline.sources.tables.text import COMMENT, DATA, MARKED, TextFile, header_names, kinds_of
+
+SEPARATORS = {
+    "\t": "tabs",
+    ",": "commas",
+    ";": "semicolons",
+    "|": "bars",
+    "\x01": "Ctrl-A",
+    "\x1f": "unit separators",
+    " ": "spaces",
+}
+MAX_LINES = 500
+# The first line of KONECT's and Matrix Market's files.
+KONECT = re.compile(rb"% ?(sym|asym|bip) ")
+MATRIX_MARKET = re.compile(rb"%%MatrixMarket matrix coordinate", re.I)
+
+
+def infer_dialect(
+    key: str, spec: TableSpec, parts: Sequence[Part], ids: Collection[str]
+) -> TableSpec:
+    """From the first file that has anything in it."""
+    for part in parts:
+        source, kind = opened(part.file)
+        if kind is not TextFile:
+            return spec
+        text, share = TextStream(source, spec.encoding).sample()
+        sample = _Text(source.name, text, share == 1, spec)
+        is_published = key == "edges" and (KONECT.match(text) or MATRIX_MARKET.match(text))
+        dialect = sample.dialect(WHITESPACE if is_published else None, key == "edges")
+        found: dict[str, Any] = {"separator": dialect.separator, "quotes": dialect.quotes}
+        if lines := sample.lines(dialect):
+            head = Head(source.name, dialect.separator, lines, key, spec, ids)
+            if is_published:
+                found |= _published(text, lines)
+            else:
+                found |= head.infer(sample.comment_above(dialect, lines), part.is_header)
+            break
+        if share < 1:
+            raise InputError(
+                f"{source.name} has no whole row in its first {len(text):,} bytes. Look for a "
+                "quote that is never closed."
+            )
+    if found.get("skip_lines") and len(parts) > 1 and not spec.skip_lines:
+        raise InputError(
+            f"{source.name} starts with a title, and has no header. If each of the table's files "
+            f"does, say `skip_lines: {found['skip_lines']}` in dataset.yaml."
+        )
+    stated = spec.model_dump(exclude_defaults=True)
+    return spec.model_copy(update={"comments": "spaced"} | found | stated)
+
+
+def _published(text: bytes, lines: list[Line]) -> dict[str, Any]:
+    found = {"header": False, "first_id": 1}
+    if konect := KONECT.match(text):
+        return found | {"bipartite": konect[1] == b"bip"}
+    number, sizes, _ = lines[0]  # Of the matrix: its rows, its columns and its entries.
+    return found | {"skip_lines": number, "bipartite": sizes[:1] != sizes[1:2]}
+
+
+class _Text:
+    def __init__(self, name: str, text: bytes, is_whole: bool, spec: TableSpec) -> None:
+        self._name, self._text, self._is_whole, self._spec = name, text, is_whole, spec
+
+    def lines(self, dialect: Dialect, malformed_too: bool = True) -> list[Line]:
+        """The first that are no comments, and have something in them."""
+        records = Records.split(self._text, dialect, self._is_whole)
+        is_content = (kinds_of(records, dialect) == DATA) & (records.lines > self._spec.skip_lines)
+        numbers, texts = records.lines[is_content], records.texts.filter(is_content)[:MAX_LINES]
+        unwanted = set() if malformed_too else set(records.malformed)
+        pairs = zip(numbers.tolist(), texts.to_pylist(), strict=False)
+        return [
+            Line(number, dialect.cells(text), text.startswith(b'"'))
+            for number, text in pairs
+            if number not in unwanted
+        ]
+
+    def comment_above(self, dialect: Dialect, lines: list[Line]) -> Line | None:
+        records = Records.split(self._text, dialect, self._is_whole)
+        kinds = kinds_of(records, dialect)[records.lines < lines[0].number]
+        if not (above := [at for at, kind in enumerate(kinds) if kind in (COMMENT, MARKED)]):
+            return None
+        names = header_names(records.texts[above[-1]].as_py(), dialect, len(lines[0].cells))
+        return Line(int(records.lines[above[-1]]), names)
+
+    def dialect(self, known: str | None, holds_edges: bool) -> Dialect:
+        """The one that cuts the most lines into the same number of fields."""
+        spec, text = self._spec, self._text
+        both: list[Quotes] = ["doubled", "backslash"]
+        quotings = [spec.quotes] if spec.quotes else both[: 1 + (b'\\"' in text)]
+        given = spec.separator or known
+        fits: dict[str, tuple[int, Dialect]] = {}
+        for mark in [given] if given else [s for s in SEPARATORS if s.encode() in text or s == ","]:
+            dialects = [Dialect(mark, quotes, spec.comments is not False) for quotes in quotings]
+            fits[mark] = max(((self._fit(each), each) for each in dialects), key=lambda f: f[0])
+        padded = re.findall(rb"(?m)^.*?([,;|] | [,;|])", text)[:MAX_LINES]
+        if not given and " " in fits and 2 * len(padded) > fits[" "][0]:
+            del fits[" "]  # The spaces are padding, as in `a, b`.
+
+        most = max(lines for lines, _ in fits.values())
+        best = [separator for separator, (lines, _) in fits.items() if lines == most]
+        if not most:  # One column.
+            return fits[given or ","][1]
+        if holds_edges and best == ["\t", " "]:  # As in `1 2<tab>0.5`.
+            cells = (cell for line in self.lines(fits[" "][1])[1:] for cell in line.cells)
+            best = (
+                [" "]
+                if all(map(looks_numeric, cells)) and self._has_spaces(fits["\t"][1])
+                else best
+            )
+        if best[0] in ",;" and " " in best:
+            best.remove(" ")
+        if best[0] == "," and len(best) > 1 and not re.search(rb"(?<!\d),|,(?!\d)", text):
+            best.remove(",")  # They are decimal commas.
+        if controls := [separator for separator in best if separator < " "]:
+            return fits[controls[-1]][1]
+        if len(best) > 1:
+            raise InputError(
+                f"{self._name}, line 1: the fields could be separated by {SEPARATORS[best[0]]} or "
+                f"by {SEPARATORS[best[1]]}. Say which in dataset.yaml, such as "
+                f'`separator: "{best[0]}"`.'
+            )
+        return fits[best[0]][1]
+
+    def _has_spaces(self, dialect: Dialect) -> bool:
+        return all(" " in "".join(line.cells[:2]) for line in self.lines(dialect)[1:])
+
+    def _fit(self, dialect: Dialect) -> int:
+        widths = Counter(len(line.cells) for line in reversed(self.lines(dialect, False)))
+        width, lines = (*widths.most_common(1), (0, 0))[0]
+        return lines if width > 1 else 0

@@ -1,0 +1,184 @@
+"""Which of a text file's first lines are titles, which is the header, and which are rows."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from hopmill.errors import InputError
+from hopmill.wording import show
+from pipeline.sources.tables.cells import is_missing
+from pipeline.sources.tables.description import NONE, TableSpec
+from pipeline.sources.tables.names import names_columns, plain
+from pipeline.sources.tables.numbers import looks_numeric
+from pipeline.sources.tables.text import MAX_TITLE_LINES, TextFile
+
+MAX_WIDE_TITLES = 2  # That have as many fields as the table.
+BODY_CELLS = 20_000
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+    is_quoted: bool = False  # Its first field is.
+
+
+class Head:
+    def __init__(
+        self,
+        name: str,
+        separator: str,
+        lines: list[Line],
+        key: str,
+        spec: TableSpec,
+        ids: Collection[str] = (),
+    ) -> None:
+        """`ids` are some of the nodes'."""
+        self._name, self._separator, self._lines = name, separator, lines
+        self._key, self._spec, self._ids = key, spec, ids
+        given = [spec.id, spec.source, spec.target, *(spec.label or []), *(spec.split or [])]
+        self._given = [name for name in given if name and not re.fullmatch(rf"-?\d+|{NONE}", name)]
+        # On a tie the last line decides, as titles come first.
+        self._width = Counter(len(line.cells) for line in reversed(lines)).most_common(1)[0][0]
+
+    def infer(self, comment: Line | None, is_header_file: bool) -> dict[str, Any]:
+        """The keys that say where the header and the rows are. `comment` is above the first line."""
+        spec, ranks = self._spec, range(len(self._lines))[:MAX_TITLE_LINES]
+        if spec.header is False or spec.header_line:
+            return {"header": bool(spec.header_line)}
+        if named := list(filter(self._is_named_header, ranks)):
+            return self._with_header(next(filter(self._is_full, named), named[0]))
+        if (is_header_file and len(ranks) == 1) or spec.row_names or self._has_row_names(0):
+            return self._with_header(0)
+        is_above = spec.header is None and comment and len(comment.cells) == self._width
+        if comment and is_above and names_columns(comment.cells, self._key, self._given):
+            return {"header": True, "header_line": comment.number}
+
+        rank = next((rank for rank in ranks if self._is_full(rank, padding_counts=False)), 0)
+        if (is_header := spec.header or self._is_header(rank)) is None:
+            raise self._error(
+                self._lines[rank],
+                "could be a header or a row. If a word has strayed into it, mend it. Otherwise say "
+                "`header: true` or `header: false` in dataset.yaml.",
+            )
+        if is_header:
+            return self._with_header(rank)
+        # Without a header, only a line of words above rows of numbers is surely a title.
+        if not rank or not all(map(looks_numeric, self._lines[rank].cells)):
+            return {"header": False}
+        self._check_titles(self._lines[:rank])
+        return {"header": False, "skip_lines": self._lines[rank - 1].number}
+
+    @classmethod
+    def check_later(cls, file: TextFile, first: TextFile, key: str, spec: TableSpec) -> None:
+        """Refuse a later file that would lose rows as titles, or gain its header as a row."""
+        if not (lines := [Line(*line) for line in file.top.items()]):
+            return
+        # A file of one line is judged by the first file's rows.
+        others = [Line(*line) for line in first.top.items() if line[0] > first.header_line]
+        head = cls(file.name, spec.separator or "", lines + others, key, spec)
+        if file.names:
+            return head._check_titles([line for line in lines if line.number < file.header_line])
+        names, cells = set(map(plain, first.names or [])), lines[0].cells
+        is_shared = any(plain(cell) in names and not looks_numeric(cell) for cell in cells if cell)
+        if first.names:
+            is_header = head._is_header(0) is True or (head._is_header(0) is None and bool(others))
+        else:
+            is_header = head._numbers_on_top(0) == {False}
+        if is_header or is_shared or head._is_named_header(0):
+            raise head._error(
+                lines[0],
+                "is a header, and is not that of the table's first file. Give each file the same "
+                "one or none, or name a file that has only the header `header.csv`.",
+            )
+
+    def _with_header(self, rank: int) -> dict[str, Any]:
+        self._check_titles(self._lines[:rank])
+        found = {"header": True, "header_line": self._lines[rank].number}
+        return found | {"row_names": self._has_row_names(rank)}
+
+    def _has_row_names(self, rank: int) -> bool:
+        """R's write.table starts each row with its number, in quotes, and has no name for those."""
+        header, *rows = self._lines[rank:]
+        names = [row.cells[0] for row in rows if len(row.cells) == len(header.cells) + 1]
+        if self._key == "edges":  # Whose sources may all differ too.
+            names = list(filter(str.isdecimal, names))
+        return len(set(names)) == len(rows) > 0 and all(line.is_quoted for line in (header, *rows))
+
+    def _check_titles(self, titles: Sequence[Line]) -> None:
+        for line in titles:
+            cells = list(filter(None, line.cells))
+            numbers = sum(map(looks_numeric, cells))
+            is_like_a_row = 2 * numbers >= len(cells) or not any(" " in cell for cell in cells)
+            is_wide = len(cells) == self._width > 1 and self._separator != " "
+            if numbers == len(cells) or (is_wide and is_like_a_row):
+                raise self._error(
+                    line,
+                    "comes before the table, and could be a row. Mend it or, if it is a title, "
+                    f"give `skip_lines: {titles[-1].number}` in dataset.yaml.",
+                )
+
+    def _is_full(self, rank: int, padding_counts: bool = True) -> bool:
+        """A spreadsheet pads a title with separators, so that it is as wide as the table."""
+        first, *rest = self._lines[rank].cells
+        is_padded = bool(rest) and not any(rest) and not looks_numeric(first)
+        return 1 + len(rest) == self._width and (padding_counts or not is_padded)
+
+    def _is_named_header(self, rank: int) -> bool:
+        """A row may have a cell such as ID or node too, and the rows above it are no titles."""
+        cells = self._lines[rank].cells
+        wide = (self._is_full(above, padding_counts=False) for above in range(rank))
+        if not names_columns(cells, self._key, self._given) or sum(wide) > MAX_WIDE_TITLES:
+            return False
+        below = self._lines[rank + 1].cells[0] if rank + 1 < len(self._lines) else ""
+        return not (re.search(r"\d", cells[0]) and _shape(cells[0]) == _shape(below))
+
+    def _below(self, rank: int) -> list[list[str]]:
+        """The values of each column under this line."""
+        width = len(self._lines[rank].cells)
+        lines = self._lines[rank + 1 :][: max(BODY_CELLS // width, 20)]
+        columns = zip(*(line.cells for line in lines if len(line.cells) == width), strict=True)
+        return [[cell for cell in column if not is_missing(cell)] for column in columns]
+
+    def _numbers_on_top(self, rank: int) -> set[bool]:
+        """Whether the line has a number, for each column that has only numbers below it."""
+        return {
+            looks_numeric(cell)
+            for cell, column in zip(self._lines[rank].cells, self._below(rank), strict=False)
+            if column and all(map(looks_numeric, column)) and not is_missing(cell)
+        }
+
+    def _is_header(self, rank: int) -> bool | None:
+        """Whether a line with no known name differs from those below as a header does, if clear."""
+        cells, values = self._lines[rank].cells, [c for each in self._below(rank) for c in each]
+        has_index = not cells[0]
+        if cells[has_index:] == [str(number) for number in range(len(cells) - has_index)]:
+            # These are the names that pandas gives to columns, after its index's empty one.
+            whole = sum(cell.lstrip("-").isdigit() for cell in values)
+            if has_index or (values and not whole):
+                return True
+            if len(cells) > 2 and self._key != "edges":
+                return 2 * whole < len(values) or None
+        if any(cell in self._ids for cell in cells[:2]):
+            return False
+        if on_top := self._numbers_on_top(rank):
+            return None if len(on_top) > 1 else False in on_top
+        # A value that comes again, or one like u17 among others such as u4, is no name.
+        with_digits = [value for value in values if re.search(r"\d", value)]
+        shapes, is_numbers = (
+            set(map(_shape, with_digits)),
+            all(map(looks_numeric, filter(None, cells))),
+        )
+        if is_numbers or any(cell in values or _shape(cell) in shapes for cell in cells):
+            return False
+        return (
+            len(with_digits) == len(values) > 0 and not re.search(r"\d\d", " ".join(cells))
+        ) or None
+
+    def _error(self, line: Line, problem: str) -> InputError:
+        text = show(self._separator.join(line.cells))
+        return InputError(f"{self._name}, line {line.number}: {text} {problem}")
+
+
+def _shape(text: str) -> str:
+    return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", text))

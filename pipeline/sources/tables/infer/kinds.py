@@ -1,0 +1,173 @@
+"""Which columns hold numbers or vectors, and so are features, and how their numbers are written."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+
+from hopmill.errors import InputError
+from hopmill.wording import show
+from pipeline.sources.tables import numbers
+from pipeline.sources.tables.cells import is_missing, is_number, is_text
+from pipeline.sources.tables.description import NONE
+from pipeline.sources.tables.infer.roles import free_columns, settle
+from pipeline.sources.tables.names import role_name
+from pipeline.sources.tables.records import matches
+from pipeline.sources.tables.schema import Columns, Schema
+from pipeline.sources.tables.vectors import as_vectors
+
+MAX_TYPING_CELLS = 200
+MAX_TYPING_ITEMS = 2000
+NAME_BYTES = 60  # Longer text than this, on average, is prose.
+
+
+def infer_features(schema: Schema) -> None:
+    # Two exports of one table share their columns, so the label's may be in any of them.
+    answers = {
+        role_name(columns.table.names[index])
+        for columns in schema.node_tables
+        for index in (*columns.find("label"), *columns.find("split"))
+        if columns.table.has_header and not columns.table.names[index].isdecimal()
+    }
+    unread = []
+    for columns in schema.node_tables:
+        if columns.key in ("nodes", "features"):
+            unread += [(columns, index) for index in _infer_table(columns, columns.named(answers))]
+            _infer_marks(columns)
+    if unread and not schema.giving("features"):
+        columns = unread[0][0]
+        raise InputError(
+            f"No column holds numbers, and {columns.show([i for c, i in unread if c is columns])} "
+            "cannot be read as features. Export numbers, such as a 0/1 column for each category. "
+            "Or, to learn from the graph alone, list what is left out under `ignore` in "
+            f"dataset.yaml, as in `{columns.key}: {{ignore: [NAME]}}`."
+        )
+
+
+def _infer_table(columns: Columns, answers: list[int]) -> list[int]:
+    """Settles its features, and returns the columns that might have been some and are not."""
+    stated, taboo = columns.spec, {*answers, *columns.find("label"), *columns.find("split")}
+    if stated.features is None:
+        chosen = [index for index in free_columns(columns) if index not in taboo]
+    else:
+        ignored = set(columns.find("ignore"))
+        chosen = [index for index in columns.find("features") if index not in ignored]
+    if leaked := sorted(taboo.intersection(chosen)):
+        raise columns.error(f"{columns.show(leaked)} cannot also be a feature.")
+    lengths = dict(zip(columns.find("vectors"), (stated.vectors or {}).values(), strict=True))
+    features, unread = [], []
+    for index, cells in columns.sample.values(chosen).items():
+        if index not in lengths and _holds_numbers(cells, is_typed=stated.separator is None):
+            features.append(index)
+        elif length := lengths.get(index) or _vector_length(columns, index, cells):
+            features.append(index)
+            lengths[index] = length
+        elif stated.features is not None:
+            features.append(index)  # Reading it will say what is no number.
+        elif len(cells) and not _holds_names(cells):
+            unread.append(index)
+    names = Counter(columns.table.names[index] for index in features)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise columns.error(f"two columns are named {show(repeated[0])}. Rename one.")
+    settle(columns, features=features)
+    vectors = {columns.reference(index): length for index, length in lengths.items()}
+    columns.spec = columns.spec.model_copy(update={"vectors": vectors})
+    return unread
+
+
+def _spread(cells: pa.Array) -> pa.Array:
+    return cells[:: max(len(cells) // MAX_TYPING_CELLS, 1)]
+
+
+def _holds_numbers(cells: pa.Array, is_typed: bool) -> bool:
+    """One stray word does not make a column one of text."""
+    if not is_text(cells.type):
+        return is_number(cells.type)
+    counts = Counter(_spread(cells).to_pylist())
+    if is_typed and any(re.fullmatch("0[0-9]+", text) for text in counts):
+        return False  # Such as account numbers, which were made text to keep their zeros.
+    if 2 * sum(n for text, n in counts.items() if numbers.looks_numeric(text)) >= counts.total():
+        return True
+    words = {word.lower() for word in cells.unique().to_pylist()}
+    return any(words <= set(pair) for pair in numbers.TRUTHS.items())
+
+
+def _vector_length(columns: Columns, index: int, cells: pa.Array) -> int | None:
+    if pa.types.is_map(cells.type) and is_number(cells.type.item_type):
+        raise columns.error(
+            f"{columns.show([index])} is a map, whose numbers have no fixed places. Export them as "
+            "columns or as a list, or list it under `ignore` in dataset.yaml."
+        )
+    if (found := as_vectors(cells := _spread(cells))) is None:
+        return None
+    lengths, items = found.lengths[found.lengths > 0], found.items.flatten()[:MAX_TYPING_ITEMS]
+    if not len(lengths):
+        if is_number(items.type):
+            raise columns.error(
+                f"the first rows have no list in {columns.show([index])}. Give its length under "
+                "`vectors` in dataset.yaml, or list it under `ignore`."
+            )
+        return None
+    if not is_text(items.type):
+        return int(lengths[0]) if is_number(items.type) else None
+    words = [item for item in items.drop_null().to_pylist() if not is_missing(item)]
+    is_number_like = [numbers.looks_numeric(word) or word in ("...", "t", "f") for word in words]
+    if sum(is_number_like) < 0.9 * len(words) or any(re.match(r"0\d+$", word) for word in words):
+        return None
+    first = str(cells[0].as_py())
+    if first.startswith("[") and is_text(cells.type):
+        return int(lengths[0])
+    # Without brackets, tags and telephone numbers are numbers in a row too.
+    usual = int(np.bincount(lengths).argmax())
+    is_even = np.mean(lengths == usual) >= 0.8 and usual > 1
+    is_telephone = re.fullmatch(r"[\d ()+]+", first) and usual < 6 and not {*words} <= {"0", "1"}
+    has_fractions = any("." in word for word in words)
+    if not is_even and has_fractions and lengths.max() > 1:
+        return usual  # Reading it will name the first that differs.
+    return usual if is_even and not is_telephone else None
+
+
+def _holds_names(cells: pa.Array) -> bool:
+    """Short text that is nearly all distinct says nothing of a node that another could learn."""
+    if not is_text(cells.type):
+        return not pa.types.is_nested(cells.type) and not pa.types.is_temporal(cells.type)
+    is_distinct = len(cells.unique()) >= 0.7 * len(cells)
+    is_dates = matches(cells, r"\d{4}-\d\d-\d\d").all()
+    return is_distinct and not is_dates and cells.nbytes < NAME_BYTES * len(cells)
+
+
+def _infer_marks(columns: Columns) -> None:
+    """A number such as 1,234 is read only where others show which mark is the decimal one."""
+    spec = columns.spec
+    if spec.decimal is not None:
+        found: dict[str, object] = {
+            "thousands": spec.thousands is not False and spec.decimal != NONE
+        }
+        columns.spec = spec.model_copy(update=found)
+        return
+    plain = [index for index in columns.find("features") if index not in columns.find("vectors")]
+    arrays = {i: cells for i in plain if is_text((cells := columns.sample.cells(i)).type)}
+    every = pa.concat_arrays(
+        [pa.array([], pa.string()), *(c.cast(pa.string()) for c in arrays.values())]
+    )
+
+    def shows_decimal(cells: pa.Array, mark: str) -> bool:
+        is_clear = matches(cells, rf"[+-]?\d*\{mark}\d+([eE].*)?$")
+        is_clear &= ~matches(cells, numbers.ambiguous(mark))
+        return bool((is_clear | matches(cells, numbers.grouped(numbers.OTHER_MARK[mark]))).any())
+
+    has_commas, has_points = shows_decimal(every, ","), shows_decimal(every, ".")
+    found = {"decimal": ".", "thousands": False}
+    # Between commas, a quoted 1,2 may be anything, and says nothing of the other columns.
+    if has_commas and (has_points or spec.separator == ","):
+        own = [index for index, cells in arrays.items() if shows_decimal(cells, ",")]
+        found["decimal_commas"] = list(map(columns.reference, own))
+    elif has_commas or (spec.separator == ";" and not has_points):
+        # Semicolons are what spreadsheets use where the comma is the decimal mark.
+        found["decimal"] = "," if has_commas else NONE
+    if has_commas != has_points:
+        found["thousands"] = bool(matches(every, numbers.grouped(",."[has_commas])).any())
+    columns.spec = spec.model_copy(
+        update=found | spec.model_dump(include={*found}, exclude_none=True)
+    )

@@ -1,0 +1,118 @@
+"""Which columns of a table of nodes give the ids, the labels and the split."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from pipeline.sources.tables import names as known
+from pipeline.sources.tables.description import NONE
+from pipeline.sources.tables.schema import Columns
+
+BINARY = {"0", "1", "0.0", "1.0", "True", "False", ""}
+
+
+def settle(columns: Columns, **roles: Sequence[int]) -> None:
+    """Write these columns into the table's spec."""
+    update: dict[str, object] = {}
+    for role, indices in roles.items():
+        names = list(map(columns.reference, indices)) or [NONE]
+        update[role] = names[0] if role in ("id", "source", "target") else names
+    columns.spec = columns.spec.model_copy(update=update)
+
+
+def one(columns: Columns, role: str, names: Sequence[str]) -> list[int]:
+    """As dataset.yaml gives it, or else the column with the first of these names."""
+    if getattr(columns.spec, role) is not None:
+        return columns.find(role)
+    found = next(filter(None, (columns.named([name]) for name in names)), [])
+    if len(found) > 1:
+        raise columns.error(f"several columns could be the {role}.", f"{role}: NAME")
+    return found
+
+
+def index_columns(columns: Columns) -> list[int]:
+    """Those that pandas and R add, and the empty one after a separator at the end of each line."""
+    return [
+        index
+        for index, name in enumerate(columns.table.names)
+        if known.INDEX.fullmatch(known.plain(name))
+        and not _is_fractional(columns.sample.texts(index))
+    ]
+
+
+def free_columns(columns: Columns) -> list[int]:
+    """Those that have no use yet, and are not named as labels or splits are."""
+    reserved = {*columns.find("ignore"), *index_columns(columns)}
+    reserved.update(columns.named((*known.LABEL, *known.SPLIT, *known.MASKS)))
+    return [index for index in columns.unused if index not in reserved]
+
+
+def infer_roles(columns: Columns, keys: Collection[str], first: Columns, ids: list[str]) -> None:
+    """`keys` name the dataset's tables, and `ids` are some of those in the `first` of them."""
+    key, table, stated = columns.key, columns.table, columns.spec
+    label, split = one(columns, "label", known.LABEL), one(columns, "split", known.SPLIT)
+    if stated.split is None and not split:
+        split = columns.named(known.MASKS)
+    free = free_columns(columns)
+    if key in ("labels", "split"):  # A folder's name is one of those only if it says so.
+        free = [index for index in free if index < table.first.width]
+
+    id_ = one(columns, "id", known.ID)
+    if not id_ and stated.id is None:
+        id_ = _unnamed_id(columns, sorted({*free, *columns.find("features")}), bool(label or split))
+        if id_ and id_[0] in index_columns(columns) and first is not columns:
+            id_ = id_ if _index_holds_ids(columns, id_[0], first, ids) else []
+    settle(columns, id=id_)
+    table.keeps_empty_rows = not id_
+    free = [index for index in free if index not in id_]
+
+    main = "nodes" if "nodes" in keys else "features"
+    for role, own_table, named in (("label", "labels", label), ("split", "split", split)):
+        if key == own_table:
+            if not (named or free):
+                raise columns.error(f"no column is left for the {key}.")
+            settle(columns, **{role: named or free})
+        elif key == main and own_table not in keys:
+            settle(columns, **{role: named})
+        elif getattr(stated, role) not in (None, [NONE]):
+            raise columns.error(f"{key}.{role} is given, and there is also a {own_table} table.")
+    if len(split := columns.find("split")) > 1 and not {*split} <= {*columns.named(known.MASKS)}:
+        raise columns.error("several columns could be the split.", "split: COLUMN")
+
+
+def _unnamed_id(columns: Columns, free: list[int], has_named: bool) -> list[int]:
+    key, table, texts, fix = columns.key, columns.table, columns.sample.texts, "id: COLUMN"
+    if table.is_array:
+        return []
+    if key == "nodes" and not table.has_header:
+        raise columns.error("which columns are the id and the label?", "id: 0, label: -1")
+    is_pair = key in ("labels", "split") and len(free) == 2 - has_named
+    if is_pair and (key == "split" or has_named or not set(texts(free[0])) <= BINARY):
+        return free[:1]
+    cells = texts(free[0]) if free else []
+    if len(set(cells)) == len(cells) > 2 and not _is_fractional(cells):
+        problem = "could be ids. If not, and row i is node i, say `id: none`."
+        raise columns.error(f"{columns.show(free[:1])} {problem}", fix)
+    filled = [index for index in index_columns(columns) if any(texts(index))]
+    if key == "nodes" and not filled:
+        raise columns.error("no column is named id. If row i is node i, say `id: none`.", fix)
+    return filled[:1]
+
+
+def _is_fractional(cells: list[str]) -> bool:
+    """Whether any is a number with a fraction, or a vector."""
+    return any(re.fullmatch(r"[-+]?\d*[.,]\d*(e[-+]?\d+)?|[\[{(].*", cell, re.I) for cell in cells)
+
+
+def _index_holds_ids(columns: Columns, index: int, first: Columns, ids: list[str]) -> bool:
+    """A pandas index may hold the ids, or only say where each row was in some data frame."""
+    cells = columns.sample.texts(index)
+    shared = min(len(cells), len(ids))
+    is_index_too = first.id is None or first.id in index_columns(first)
+    if is_index_too or cells[:shared] == ids[:shared] or not all(map(str.isdecimal, cells)):
+        return True
+    if any(map(str.isdecimal, ids)):
+        problem = (
+            "the index could hold ids, or number the rows. If row i is node i, say `id: none`."
+        )
+        raise columns.error(problem, f"id: {index}")
+    return False

@@ -1,0 +1,112 @@
+"""From a text file's bytes, compressed or not, to pieces of records."""
+
+import bz2
+import lzma
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+from zlib_ng import gzip_ng
+
+from hopmill.errors import InputError
+from pipeline.sources.archives import Bytes, DamagedFileError, InflateError
+from pipeline.sources.tables.records import Dialect, Records
+
+SAMPLE_BYTES = 1 << 16
+SAMPLE_LINES = 40
+MAX_RECORD_BYTES = 1 << 23
+UNPACKERS: dict[str, Any] = {
+    "gz": gzip_ng.open,
+    "gzip": gzip_ng.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": lambda file: pa.CompressedInputStream(file, "zstd"),
+    "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
+    "lz4": lambda file: pa.CompressedInputStream(file, "lz4"),
+}
+# How zips (.npz, .pt, .xlsx), pickles, HDF5, Arrow, ORC, Avro, SQLite, .xls and gzip begin.
+BINARY_START = re.compile(
+    rb"PK\x03|\x80[\x02-\x05]|\x89HDF|ARROW1|ORC[\x00-\x1f]|Obj\x01|SQLite f|\xd0\xcf\x11|\x1f\x8b"
+)
+BINARY_BYTES = re.compile(rb"\0\0\0\0")  # Which no text has, even in UTF-16.
+
+
+class TextStream:
+    """A file's text, as UTF-8."""
+
+    def __init__(self, source: Bytes, encoding: str | None) -> None:
+        self.name, self._source, self._encoding = source.name, source, encoding
+        self._unpack = UNPACKERS.get(source.name.rpartition(".")[2].lower())
+        self.is_seekable = not (self._unpack or encoding or source.sequential)
+
+    def sample(self, size_bytes: int = SAMPLE_BYTES) -> tuple[bytes, float]:
+        """Whole lines from its start, and about what share of the file they are: 1 only if all."""
+        with self._open(0) as (stream, packed):
+            text, share = stream.read(size_bytes), 1.0
+            if BINARY_START.match(text) or BINARY_BYTES.search(text, 0, 1000):
+                raise InputError(
+                    f"{self.name} is not text, Parquet or a .npy array, which are the formats of a "
+                    "table. Save it as one of those: a compressed file needs its ending, such as "
+                    ".gz, and each array of an .npz a file of its own."
+                )
+            if len(text) == size_bytes:
+                text = text[: max(text.rfind(b"\n"), text.rfind(b"\r")) + 1]
+                share = min(packed.tell() / self._source.size, 0.999) * len(text) / size_bytes
+        if share < 1 and len(text.splitlines()) < SAMPLE_LINES and size_bytes < MAX_RECORD_BYTES:
+            return self.sample(4 * size_bytes)
+        if share < 1 and not text:
+            raise InputError(f"{self.name}, line 1: the line is over 8 MiB, the limit.")
+        self._check(text, len(text), 1)
+        return text, share
+
+    def records(
+        self, dialect: Dialect, piece_bytes: int, position: int = 0, line: int = 1
+    ) -> Iterator[tuple[int, Records]]:
+        """Each piece from this byte and line on, with its position."""
+        with self._open(position) as (stream, _):
+            rest, is_last = b"", False
+            while not is_last:
+                more = stream.read(piece_bytes)
+                text, is_last = rest + more, not more
+                records = Records.split(text, dialect, is_last, line)
+                self._check(text, records.size_bytes, line)
+                if records.size_bytes:
+                    yield position, records
+                rest, line = text[records.size_bytes :], records.next_line
+                position += records.size_bytes
+                if len(rest) > MAX_RECORD_BYTES:
+                    raise InputError(
+                        f"{self.name}, line {line}: the line is over 8 MiB, the limit, or has a "
+                        "quote that is never closed."
+                    )
+
+    def _check(self, text: bytes, size_bytes: int, first_line: int) -> None:
+        try:
+            _ = text.isascii() or text[:size_bytes].decode()
+        except UnicodeDecodeError as error:
+            line = first_line + len((text[: error.start] + b".").splitlines()) - 1
+            raise InputError(
+                f"{self.name}, line {line}: this is not UTF-8 text. Save the file as CSV in "
+                "UTF-8, or give its encoding in dataset.yaml, such as `encoding: cp1252` or, "
+                "for Excel's Unicode Text, `encoding: utf-16`."
+            ) from error
+
+    @contextmanager
+    def _open(self, position: int) -> Iterator[tuple[Any, Any]]:
+        try:
+            with self._source.open() as packed:
+                packed.seek(position)
+                stream = self._unpack(packed) if self._unpack else packed
+                if self._encoding:
+                    stream = pa.transcoding_input_stream(
+                        pa.input_stream(stream, compression=None), self._encoding, "utf-8"
+                    )
+                yield stream, packed
+        except UnicodeError as error:
+            raise InputError(f"{self.name} is not {self._encoding} text: {error}.") from error
+        except (EOFError, OSError, InflateError, lzma.LZMAError) as error:
+            if getattr(error, "errno", None):  # The disk's, and not the decompressor's.
+                raise
+            raise DamagedFileError(self.name, f"is cut off or damaged ({error})") from error

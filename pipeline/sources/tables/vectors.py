@@ -1,0 +1,134 @@
+"""Cells that each hold a vector, as data frames, databases and graph stores write one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from hopmill.errors import InputError
+from pipeline.sources.tables.cells import MISSING, is_list, is_number, is_text
+from pipeline.sources.tables.records import matches
+
+Place = Callable[[int], str]
+# What may surround the items: [1, 2], {1,2}, c(1, 2), array([1., 2.], dtype=float32), ["1"].
+WRAPPING = r"""\b(dtype|device)=[^\s,)]+|[A-Za-z_][\w.]* ?[(\[]|[\[\](){}<>"']"""
+PAIRS = r"\{(?P<places>(?:\d+:[^,]*(?:, ?\d+:[^,]*)*)?)\}"
+# Sparse vectors as text, each with the number of its first place.
+SPARSE = {
+    r"\((?P<size>\d+), ?\[(?P<places>[\d, ]*)\], ?\[(?P<items>.*)\]\)$": 0,  # Spark's.
+    rf"SparseVector\((?P<size>\d+), {PAIRS}\)$": 0,  # PySpark's.
+    rf"{PAIRS}/(?P<size>\d+)$": 1,  # pgvector's.
+}
+SPARK_FIELDS = ["type", "size", "indices", "values"]
+
+
+class Vectors(NamedTuple):
+    lengths: NDArray[np.int64]  # 0 where a cell is empty.
+    items: pa.Array  # A list for each cell, of numbers or of their text.
+    places: pa.Array  # For a sparse cell, the list of its items' places. Otherwise null.
+
+
+def as_vectors(cells: pa.Array) -> Vectors | None:
+    """None if their type holds no vector. Whether text does shows only in its items."""
+    if is_text(cells.type):
+        return _from_text(cells.cast(pa.string()))
+    if pa.types.is_struct(cells.type) and [field.name for field in cells.type] == SPARK_FIELDS:
+        _, sizes, places, items = cells.flatten()
+        return Vectors(np.maximum(_lengths(items), sizes.fill_null(0)), items, places)
+    lists = _as_lists(cells) if pa.types.is_nested(cells.type) else None
+    no_places = pa.nulls(len(cells), pa.list_(pa.int64()))
+    return None if lists is None else Vectors(_lengths(lists), lists, no_places)
+
+
+def fill(
+    out: NDArray[np.float64],
+    cells: pa.Array,
+    place: Place,
+    numbers: Callable[[pa.Array, Place], NDArray[np.float64]],
+) -> None:
+    """Write each cell's vector in its row of `out`. An empty cell gives a row of NaN."""
+    out[:] = np.nan
+    if cells.null_count == len(cells):
+        return
+    if (found := as_vectors(cells)) is None:
+        raise InputError(f"{place(0)}: it holds {cells.type} here, and elsewhere vectors.")
+    lengths, counts, is_sparse = (
+        found.lengths,
+        _lengths(found.items),
+        np.asarray(found.places.is_valid()),
+    )
+    is_wrong = (lengths != out.shape[1]) & (lengths != 0)
+    if (is_wrong := is_wrong | is_sparse & (counts != _lengths(found.places))).any():
+        row = int(is_wrong.argmax())
+        raise InputError(
+            f"{place(row)}: the list has {lengths[row]:,} values, and the first has "
+            f"{out.shape[1]:,}. Mend it, or list the column under `ignore` in dataset.yaml."
+        )
+    rows = np.repeat(np.arange(len(out)), counts)
+    columns = np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)
+    columns[is_sparse[rows]] = found.places.flatten()
+    if (is_outside := (columns < 0) | (columns >= out.shape[1])).any():
+        raise InputError(f"{place(rows[is_outside.argmax()])}: an index is outside the vector.")
+    out[lengths > 0] = 0
+    out[rows, columns] = numbers(found.items.flatten(), lambda item: place(rows[item]))
+
+
+def _lengths(lists: pa.Array) -> NDArray[np.int64]:
+    return np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
+
+
+def _listed(items: pa.Array, lengths: NDArray[np.int64]) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), items)
+
+
+def _as_lists(cells: pa.Array) -> pa.Array | None:
+    """Each cell's numbers, however deep in lists and structs. A struct's text is passed over."""
+    if is_number(cells.type) or pa.types.is_null(cells.type):
+        return _listed(cells, np.ones(len(cells), int))
+    if is_list(cells.type):
+        items = cells.flatten()
+        if not pa.types.is_nested(items.type):
+            return cells if is_text(items.type) or _as_lists(items) is not None else None
+        if (inner := _as_lists(items)) is None:
+            return None
+        ends = np.concatenate([[0], _lengths(inner).cumsum()])[_lengths(cells).cumsum()]
+        return _listed(inner.flatten(), np.diff(ends, prepend=0))
+    fields = map(_as_lists, cells.flatten()) if pa.types.is_struct(cells.type) else ()
+    lists = [each for each in fields if each is not None and not is_text(each.type.value_type)]
+    if not lists:
+        return None
+    items = pa.concat_arrays([each.flatten().cast(pa.float64(), safe=False) for each in lists])
+    rows = np.concatenate([pc.list_parent_indices(each) for each in lists])
+    return _listed(items.take(rows.argsort(kind="stable")), np.bincount(rows, minlength=len(cells)))
+
+
+def _from_text(cells: pa.Array) -> Vectors:
+    sizes, places = np.zeros(len(cells), np.int64), pa.nulls(len(cells), pa.list_(pa.int64()))
+    for pattern, first_place in SPARSE.items():
+        if (is_sparse := matches(cells, pattern)).any():
+            found = pc.extract_regex(cells, f"^{pattern}")
+            parts = {
+                field.name: part for field, part in zip(found.type, found.flatten(), strict=True)
+            }
+            items = parts.get("items", pc.replace_substring_regex(parts["places"], r"\d+:", ""))
+            own = _split(pc.replace_substring_regex(parts["places"], ":[^,]*", ""))
+            numbers = pc.subtract(own.flatten().cast(pa.int64()), first_place)
+            own = _listed(numbers, _lengths(own)).cast(places.type)
+            cells, places = pc.if_else(is_sparse, items, cells), pc.if_else(is_sparse, own, places)
+            sizes += parts["size"].cast(pa.int64()).fill_null(0)
+    lists = _split(cells)
+    return Vectors(np.maximum(_lengths(lists), sizes), lists, places)
+
+
+def _split(cells: pa.Array) -> pa.Array:
+    text = pc.replace_substring_regex(cells, WRAPPING, " ")
+    # Between semicolons or bars, a comma is a decimal mark.
+    text = pc.if_else(matches(text, "[^;|]*[;|]"), text, pc.replace_substring(text, ",", " "))
+    for separator in ";|\x02":  # The last is Hive's.
+        text = pc.replace_substring(text, separator, " ")
+    text = pc.ascii_trim_whitespace(text)
+    is_missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING))
+    return pc.ascii_split_whitespace(pc.if_else(is_missing, None, text))

@@ -1,0 +1,174 @@
+"""What only the labels themselves can tell: whether they are one-hot, and which class is positive."""
+
+import re
+import unicodedata
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hopmill.errors import InputError
+from hopmill.wording import show
+from pipeline.engine.budget import Memory
+from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.stage import Phase, Task
+from pipeline.sources.base import Classes, RawGraph, Table
+from pipeline.sources.tables.description import Description
+from pipeline.stages.ingest.hashed import IdHashes
+from pipeline.stages.ingest.settings import IngestSettings
+from pipeline.stages.ingest.split import read_split, split_bytes
+from pipeline.stages.ingest.values import multiple_labels
+from trainer.bundle import NO_LABEL, Split
+
+BLOCK_VALUES = 1 << 20
+# What people look for, and what they call the rest. Each stands for the words that start with it.
+SOUGHT = (
+    "true|yes|y$|t$|pos|fraud|spam|scam|phish|illicit|illegal|launder|malicious|malware|malignant|"
+    "anomal|abnormal|outlier|suspicious|attack|abus|fake|bots?$|sybil|bad|toxic|churn|default|"
+    "banned|blocked|flagged|risky|sick|diseas|infected|defect|faulty|chargeback"
+)
+USUAL = (
+    "false|no$|n$|f$|neg|ok$|okay|ham$|good|normal|benign|legit|licit|legal|genuine|clean|safe|"
+    "fair|honest|human|real$|healthy|retained|stay|regular|inlier|other$|none$"
+)
+NEGATION = re.compile(r"(?:not?|non|un)[\s_-]*(.+)")
+
+
+def positive_by_name(classes: Classes, given: str | None) -> int | None:
+    """The place of the positive one of two classes, if their names say."""
+    names = [str(name) for name in classes]
+    if given is not None:
+        if (given := unicodedata.normalize("NFC", given)) not in names:
+            listed = " and ".join(map(show, names))
+            raise InputError(f"positive is {show(given)}, and the classes are {listed}.")
+        return names.index(given)
+    if isinstance(classes[0], int):
+        return 1  # The larger.
+    words = [re.sub(r"^(is|label|class)[ _-]", "", name.casefold().strip()) for name in names]
+    if {*words} == {"f", "m"}:
+        return None
+    first, second = map(_leaning, words, reversed(words))
+    return None if first == second else int(second > first)
+
+
+def _leaning(word: str, other: str) -> int:
+    """1 for a class that is sought, -1 for the usual one, and 0 if the word does not say."""
+    if re.match(USUAL, word) or re.match(SOUGHT, word):
+        return -1 if re.match(USUAL, word) else 1
+    if negated := NEGATION.fullmatch(word):
+        return -_leaning(negated[1], "") or -(negated[1] == other)
+    return 0
+
+
+@dataclass
+class _Renumbered(Table):
+    """Labels as one column, with the classes in another order."""
+
+    labels: Table
+    places: NDArray[np.int32]  # Each class's new place, and last NO_LABEL's.
+
+    def __post_init__(self) -> None:
+        self.name, self.columns = self.labels.name, 1
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        pieces, rows = [np.empty((0, 1), np.int32)], _block_rows(self.labels)
+        for first in range(start, stop, rows):
+            values = np.nan_to_num(self.labels.read(first, min(first + rows, stop)), nan=NO_LABEL)
+            if self.labels.columns > 1:
+                values = np.where(values.max(axis=1) == 1, values.argmax(axis=1), NO_LABEL)[:, None]
+            pieces.append(self.places[values.astype(int)])
+        return np.concatenate(pieces)
+
+    def read_bytes(self, rows: int) -> int:
+        return 3 * self.labels.read_bytes(min(rows, _block_rows(self.labels))) + 8 * rows
+
+    def stream(self, row: int) -> str | None:
+        return self.labels.stream(row)
+
+    def place(self, row: int) -> str:
+        return self.labels.place(row)
+
+
+@dataclass
+class ClassFinder:
+    build: Build
+    id_hashes: IdHashes
+    settings: IngestSettings
+    description: Description | None  # Of a user's own tables.
+
+    def phases(self, graph: RawGraph) -> Generator[Phase, None, RawGraph]:
+        """The graph with one-hot labels as classes and, of two classes, the positive one second."""
+        stated = self.description or Description()
+        if graph.labels and graph.labels.columns > 1:
+            if stated.task == "multilabel" or not (yield from self._ask(graph, self._is_one_hot)):
+                return graph
+            classes = graph.classes or list(range(graph.labels.columns))
+            graph = _with_classes(graph, classes, list(range(len(classes))))
+        if graph.classes is None or len(graph.classes) != 2:
+            return graph
+        if (positive := positive_by_name(graph.classes, stated.positive)) is None:
+            positive = yield from self._ask(graph, self._rarer_in_training)
+        return graph if positive else _with_classes(graph, graph.classes[::-1], [1, 0])
+
+    def _ask(self, graph: RawGraph, question: Any) -> Generator[Phase, None, int]:
+        assert graph.labels is not None
+        unit, rows = question.__name__.strip("_").replace("_", "-"), _block_rows(graph.labels)
+        task = Task.single(
+            unit, lambda unit: Receipt(unit=unit, result={"answer": question(graph)})
+        )
+        own_bytes = 3 * graph.labels.read_bytes(rows) + split_bytes(graph, graph.shape.nodes)
+        yield Phase("looking at the labels", [task], Memory(graph.held_bytes, own_bytes))
+        return int(self.build.receipts[unit].result["answer"])
+
+    def _is_one_hot(self, graph: RawGraph) -> bool:
+        assert graph.labels is not None
+        task, codes, has_any = self.description and self.description.task, None, False
+        unclear: list[int] = []
+        for start, values in _blocks(graph.labels, graph.shape.nodes):
+            counts = multiple_labels(graph.labels, start, values).sum(axis=1)
+            if (counts > 1).any():
+                if task is None:
+                    return False
+                place = graph.labels.place(start + int((counts > 1).argmax()))
+                raise InputError(f"{place}: the node has several labels, and task is {task}.")
+            has_any |= bool((counts == 1).any())
+            if task is None and not unclear and not counts.all():
+                codes = (
+                    read_split(graph, self.id_hashes, self.settings)[0] if codes is None else codes
+                )
+                is_used = codes[start : start + len(counts)] != Split.NONE
+                unclear += (start + np.flatnonzero((counts == 0) & is_used)[:1]).tolist()
+        if unclear and has_any and self.description:
+            raise InputError(
+                f"{graph.labels.place(unclear[0])}: the labels are all 0, and no node has two. In "
+                "dataset.yaml, say `task: multiclass` if they are one-hot and such a node is "
+                "unlabelled, or `task: multilabel` if it is known to have none of the classes."
+            )
+        return bool(task) or (has_any and not unclear)
+
+    def _rarer_in_training(self, graph: RawGraph) -> int:
+        assert graph.labels is not None
+        codes, sizes = read_split(graph, self.id_hashes, self.settings)[0], np.zeros(2, int)
+        for start, values in _blocks(graph.labels, graph.shape.nodes):
+            sizes += (values[codes[start : start + len(values)] == Split.TRAIN] == [0, 1]).sum(
+                axis=0
+            )
+        return int(sizes[1] <= sizes[0])
+
+
+def _block_rows(labels: Table) -> int:
+    return max(BLOCK_VALUES // labels.columns, 1)
+
+
+def _blocks(labels: Table, nodes: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    starts = range(0, nodes, rows := _block_rows(labels))
+    return ((start, labels.read(start, min(start + rows, nodes))) for start in starts)
+
+
+def _with_classes(graph: RawGraph, classes: Classes, places: list[int]) -> RawGraph:
+    assert graph.labels is not None
+    labels = _Renumbered(graph.labels, np.array([*places, NO_LABEL], np.int32))
+    shape = replace(graph.shape, label_columns=1)
+    return replace(graph, shape=shape, labels=labels, classes=classes)

@@ -1,0 +1,178 @@
+"""Signs, in what has been read, that it is not the graph which the user meant.
+
+Each names its cause and the key that overrides it. A star, or a graph of mostly isolated nodes, is
+no sign: those are real.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hopmill.errors import InputError
+from hopmill.wording import show, some
+from pipeline.engine.builds import Build, Receipt
+from pipeline.kernels.ids import ABSENT
+from pipeline.sources.tables import names as known
+from pipeline.sources.tables.records import matches
+from pipeline.sources.tables.schema import Columns
+from pipeline.stages.ingest.nodes import NO_IDS, Nodes, endpoints
+
+MAX_SURVEYED_PIECES = 256
+MAX_EXAMPLES = 1000
+FEW_ROWS, FEW_SHARE = 3, 0.02  # Any more unknown ids are no slips.
+DROP_ADVICE = "Fix the row or, to leave such rows out, add --set ingest.unknown_endpoints=drop."
+ONE_BASED = (
+    "The ids seem to count from 1, as none is 0 and the largest is the number of nodes. Say "
+    "`edges: {first_id: 1}` in dataset.yaml, or `first_id: 0` if they do not."
+)
+TWO_KINDS = (
+    "The two columns may each number another kind of thing, such as users and items, so that one "
+    "id stands for two nodes. Give each kind its own ids, such as u1 and i1, or, with no node "
+    "table, say `edges: {bipartite: true}` in dataset.yaml."
+)
+# Column names that are of two kinds of nodes, if one has a word of each.
+PEOPLE = "user|customer|client|author|member|patient|student|person|account|actor|driver|card"
+THINGS = (
+    "item|product|movie|film|book|paper|song|track|artist|game|device|merchant|business|tag|"
+    "article|video|course|group|categor|venue|shop|store|drug|team|recipe"
+)
+
+
+def unknown_endpoint_advice(edges: Columns, nodes: Nodes) -> str:
+    pieces = edges.table.pieces(edges.ends)
+    return unknown_id_advice(nodes, (endpoints(edges, rows) for rows in pieces))
+
+
+def unknown_id_advice(nodes: Nodes, pieces: Iterable[Sequence[pa.Array]]) -> str:
+    """Why these columns have ids that are no node's. Only a few stray ones may be dropped."""
+    unknown: list[set[str]] = [set(), set()]
+    rows = wrong_rows = has_zero = 0
+    for columns in islice(pieces, MAX_SURVEYED_PIECES):
+        found = np.array([nodes.find(ids) for ids in columns])
+        is_unknown = (found == ABSENT) & ~np.array([pc.is_in(c, pa.array(NO_IDS)) for c in columns])
+        for own, ids, wanted in zip(unknown, columns, is_unknown, strict=False):
+            own.update(ids.filter(wanted).unique()[: MAX_EXAMPLES - len(own)].to_pylist())
+        rows, wrong_rows = rows + found.shape[1], wrong_rows + is_unknown.any(axis=0).sum()
+        has_zero |= (found == 0).any()
+    examples = sorted(unknown[0] | unknown[1])
+    if examples == [str(nodes.count)] and nodes.id_of(0) == "0" and not has_zero:
+        return ONE_BASED if nodes.is_numbered else ONE_BASED.partition(" Say")[0]
+    loose = _loosely(pa.array(examples, pa.string()))
+    for _, ids in nodes.pieces():
+        if len(alike := ids.filter(pc.is_in(_loosely(ids), loose))):
+            return (
+                f"The nodes are spelled another way, such as {show(alike[0].as_py())}. Write the "
+                "ids alike in all the tables."
+            )
+    if wrong_rows <= max(FEW_ROWS, FEW_SHARE * rows) and wrong_rows < max(rows / 3, 2):
+        return DROP_ADVICE
+    advice = (
+        f"{wrong_rows:,} of the first {rows:,} rows have such an id, which is too many for slips. "
+        "Check that the tables are whole and of one export, and the columns that `pipeline "
+        "inspect` names as `id`, `source` and `target`."
+    )
+    is_one_sided = len(columns) == 2 and not all(unknown)
+    return f"{advice} {TWO_KINDS}" if is_one_sided else advice
+
+
+def _loosely(ids: pa.Array) -> pa.Array:
+    """Without letter case, accents, punctuation, or the zeros that start a number."""
+    plain = pc.replace_substring_regex(pc.utf8_normalize(ids, "NFKD"), r"[^\pL\pN]", "")
+    return pc.replace_substring_regex(pc.utf8_lower(plain), r"(^|\D)0+(\d)", r"\1\2")
+
+
+def check_nodes(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receipt:
+    """Before any edge is stored. It also builds the index, which finds duplicates."""
+    nodes.index()
+    results = [receipt.result for receipt in build.receipts.values()]
+    words = sorted(id_ for result in results for id_ in result.get("not_whole", ()))
+    if all({*map(known.role_name, words)} & {*names} for names in (known.SOURCE, known.TARGET)):
+        raise InputError(
+            f"{edges.table.name} has the ids {some(list(map(show, words)))} among numbers, so a "
+            "header has been read as an edge. Remove that line, or say `edges: {whole_ids: false}`."
+        )
+    if words and build.total("with_point"):
+        raise InputError(
+            f"{edges.table.name} has the id {show(words[0])} below ids that are whole numbers, and "
+            "some of those end in .0. If 7 and 7.0 are two nodes, say `edges: {whole_ids: false}` "
+            "in dataset.yaml. If they are one, write them alike."
+        )
+    if nodes.listing and re.fullmatch(r"(?i)(grand )?totals?:?", nodes.id_of(nodes.count - 1)):
+        raise InputError(
+            f"{nodes.listing.table.place(nodes.count - 1)}: the last row looks like a "
+            "spreadsheet's totals. Remove it or, if it is a node, move it up."
+        )
+    return Receipt(unit=unit)
+
+
+def check_edges(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receipt:
+    """When they are stored."""
+    may_be_shifted = nodes.is_numbered and edges.spec.first_id is None and build.total("dropped")
+    if may_be_shifted and unknown_endpoint_advice(edges, nodes) == ONE_BASED:
+        raise InputError(f"{edges.table.name}: to drop edges would shift every node. {ONE_BASED}")
+    if (
+        edges.spec.bipartite is None
+        and edges.spec.whole_ids
+        and _has_two_kinds(nodes, edges, build)
+    ):
+        raise InputError(
+            f"The ids in {edges.show(edges.ends)} overlap. {TWO_KINDS} If they are of one kind, "
+            "say `bipartite: false`."
+        )
+    return Receipt(unit=unit)
+
+
+@dataclass
+class _Numbering:
+    """The different numbers that one end of the edges has."""
+
+    count: int = 0
+    least: float = np.inf
+    most: float = -np.inf
+
+
+def _has_two_kinds(nodes: Nodes, edges: Columns, build: Build) -> bool:
+    is_used, loops = np.zeros((2, nodes.count), bool), 0
+    for pairs in build.array("edges").read_blocks():
+        is_used[0, pairs[:, 0]] = is_used[1, pairs[:, 1]] = True
+        loops += np.count_nonzero(pairs[:, 0] == pairs[:, 1])
+    names = [edges.table.names[end] for end in edges.ends]
+    kinds = [_kind_of(name) for name in names]
+    if all(kinds) and kinds[0] != kinds[1]:
+        return bool(is_used.all(axis=0).any())
+
+    # Two numberings each fill a range from the same start, and the ranges differ. So do a tree's
+    # or a crawl's, but there a node is not paired with itself, as user 7 may be with item 7.
+    is_known = known.names_columns(names, "edges")
+    if loops < 1 + is_known:
+        return False
+    ends = _Numbering(), _Numbering()
+    for first, ids in nodes.pieces():
+        numbers = pc.if_else(matches(ids, r"\d+(\.0+)?$"), ids, "-1").cast(pa.float64()).to_numpy()
+        for end, wanted in zip(ends, is_used[:, first : first + len(ids)], strict=True):
+            own = numbers[wanted]
+            end.count += len(own)
+            end.least, end.most = own.min(initial=end.least), own.max(initial=end.most)
+    fewer, more = sorted(ends, key=lambda end: end.most)
+    return (
+        fewer.least == more.least in (0, 1)
+        and fewer.count >= (10 if is_known else 3)
+        and more.most >= 1.25 * fewer.most
+        and all(end.count >= 0.8 * (end.most - end.least + 1) for end in ends)
+    )
+
+
+def _kind_of(name: str) -> str | None:
+    if stated := re.fullmatch(r".*_ID\((.+)\)", name):  # As Neo4j has it: :START_ID(Person).
+        return stated[1]
+    words = (
+        each
+        for each in (PEOPLE, THINGS)
+        if re.match(f"({each})(s|y|ies)?(id|no|idx|index)?$", known.plain(name))
+    )
+    return next(words, None)
