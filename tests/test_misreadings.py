@@ -81,7 +81,7 @@ def test_the_edges_of_other_tools(hopmill, toy, files):
         ({"edges_txt": lines("u{} u{}\t1\n")}, ["every source has a ' '", "separator"]),
         ({"edges_txt": lines("{},{}\t1\n")}, ["every source has a ','", "separator"]),
         ({"edges_dat": lines("{}::{}::5\n")}, ["separator"]),
-        ({"edges_txt": "a b\n" + lines("{2} {0} {1}\n")}, ["line 2", "row_names: true"]),
+        ({"edges_txt": "from to\n" + lines("{2} {0} {1}\n")}, ["line 2", "row_names: true"]),
         ({"edges_csv": lines("{},{}\n") + "src,dst\n8,9\n"}, ["header has been read as an edge"]),
         (
             {"a_csv": lines("{},{}\n"), "b_csv": "payer,payee\n", "dataset_yaml": "edges: '*.csv'"},

@@ -33,7 +33,7 @@ USUAL = (
     "false|no$|n$|f$|neg|ok$|okay|ham$|good|normal|benign|legit|licit|legal|genuine|clean|safe|"
     "fair|honest|human|real$|healthy|retained|stay|regular|inlier|other$|none$"
 )
-NEGATION = re.compile(r"(?:not?|non|un)[\s_-]*(.+)")
+NEGATION = re.compile(r"(?:no[nt]?|un)[\s_-]*(.+)")
 
 
 def positive_by_name(classes: Classes, given: str | None) -> int | None:

@@ -138,7 +138,7 @@ class EdgeIds:
         result = {"new_nodes": len(new), "null_like": null_like, "text_ids": text_ids}
         if self._as_whole:
             others = new.filter(~is_null_like & ~matches(new, f"({TARGET_PREFIX})?{WHOLE_ID}"))
-            result |= {"with_point": with_point, "not_whole": others[:2].to_pylist()}
+            result |= {"with_point": with_point, "not_whole": others[:1].to_pylist()}
         return Receipt(unit=unit, chunks=chunks, result=result)
 
     def _add(self, ids: pa.Array, task_bytes: int) -> NDArray[np.bool_]:

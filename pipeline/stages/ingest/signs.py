@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hopmill.errors import InputError
-from hopmill.wording import show, some
+from hopmill.wording import show
 from pipeline.engine.builds import Build, Receipt
 from pipeline.kernels.ids import ABSENT
 from pipeline.sources.tables import names as known
@@ -26,6 +26,9 @@ MAX_SURVEYED_PIECES = 256
 MAX_EXAMPLES = 1000
 FEW_ROWS, FEW_SHARE = 3, 0.02  # Any more unknown ids are no slips.
 DROP_ADVICE = "Fix the row or, to leave such rows out, add --set ingest.unknown_endpoints=drop."
+HEADER_WORDS = pa.array(
+    [form for name in known.BY_TABLE["edges"] for form in (name, re.sub("id$", "_id", name))]
+)
 ONE_BASED = (
     "The ids seem to count from 1, as none is 0 and the largest is the number of nodes. Say "
     "`edges: {first_id: 1}` in dataset.yaml, or `first_id: 0` if they do not."
@@ -89,13 +92,15 @@ def _loosely(ids: pa.Array) -> pa.Array:
 def check_nodes(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receipt:
     """Before any edge is stored. It also builds the index, which finds duplicates."""
     nodes.index()
-    results = [receipt.result for receipt in build.receipts.values()]
-    words = sorted(id_ for result in results for id_ in result.get("not_whole", ()))
-    if all({*map(known.role_name, words)} & {*names} for names in (known.SOURCE, known.TARGET)):
-        raise InputError(
-            f"{edges.table.name} has the ids {some(list(map(show, words)))} among numbers, so a "
-            "header has been read as an edge. Remove that line, or say `edges: {whole_ids: false}`."
-        )
+    for _, ids in nodes.pieces() if nodes.listing is None else ():
+        # Ids are numbered as they first appear, so a header's two names follow one another.
+        is_name = np.asarray(pc.is_in(pc.ascii_lower(pc.ascii_ltrim(ids, ":~_")), HEADER_WORDS))
+        for row in np.flatnonzero(is_name[:-1] & is_name[1:]):
+            raise InputError(
+                f"{edges.table.name} has a node {show(ids[row].as_py())}, so a header has been read "
+                "as an edge. Remove that line or, if it is a node, list the nodes in nodes.csv."
+            )
+    words = sorted(id_ for r in build.receipts.values() for id_ in r.result.get("not_whole", ()))
     if words and build.total("with_point"):
         raise InputError(
             f"{edges.table.name} has the id {show(words[0])} below ids that are whole numbers, and "
