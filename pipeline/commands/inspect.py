@@ -53,6 +53,7 @@ def inspect(argument: str, root: Path, name: str | None) -> str:
 
 def _table(columns: Columns) -> Iterator[str]:
     spec, parts = columns.spec, columns.table.parts
+    columns.sample.load(range(len(columns.table.names)))
     yield f"{columns.key}:"
     files = spec.files[0] if isinstance(spec.files, list) and len(spec.files) == 1 else spec.files
     about = "" if columns.sample.is_whole else "about "

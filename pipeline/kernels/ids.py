@@ -36,6 +36,15 @@ def _whole_part_end(text: NDArray[np.uint8], start: int, stop: int) -> int:
 
 
 @kernel
+def _eight_bytes(text: NDArray[np.uint8], start: np.uint64) -> np.uint64:
+    """As one big-endian number. With a fixed count, the compiler makes this a single load."""
+    word = np.uint64(0)
+    for at in range(8):
+        word = word << np.uint64(8) | np.uint64(text[start + np.uint64(at)])
+    return word
+
+
+@kernel
 def hash_ids(
     offsets: NDArray[np.int32], text: NDArray[np.uint8], as_whole: bool, hashes: Hashes
 ) -> None:
@@ -46,9 +55,13 @@ def hash_ids(
             stop = _whole_part_end(text, start, stop)
         first, second = hash_of(np.uint64(1), stop - start), hash_of(np.uint64(2), stop - start)
         for word_start in range(start, stop, 8):
-            word = np.uint64(0)
-            for at in range(word_start, min(word_start + 8, stop)):
-                word = word << np.uint64(8) | np.uint64(text[np.uint64(at)])
+            size = min(stop - word_start, 8)
+            if word_start + 8 <= len(text):
+                word = _eight_bytes(text, np.uint64(word_start)) >> np.uint64(64 - 8 * size)
+            else:
+                word = np.uint64(0)
+                for at in range(word_start, word_start + size):
+                    word = word << np.uint64(8) | np.uint64(text[at])
             first, second = hash_of(first ^ word, 0), hash_of(second + word, 1)
         hashes[row, 0], hashes[row, 1] = first, second
 
@@ -57,17 +70,22 @@ def hash_ids(
 def find_nodes(wanted: Hashes, known: Hashes, slots: Indices, nodes: NDArray[np.int64]) -> None:
     """`slots` has a power of two of them, each a row of `known` or ABSENT."""
     mask = np.uint64(len(slots) - 1)
-    # Apart, the first probes do not wait for one another.
-    for row in range(len(wanted)):
-        nodes[row] = slots[wanted[row, 0] & mask]
-    for row in range(len(wanted)):
-        node, slot = nodes[row], wanted[row, 0] & mask
-        while node != ABSENT and (
-            known[node, 0] != wanted[row, 0] or known[node, 1] != wanted[row, 1]
-        ):
-            slot = (slot + np.uint64(1)) & mask
-            node = slots[slot]
-        nodes[row] = node
+    # Nearly every read misses the cache. So each round probes once for every id that is still
+    # unsettled, in loops with no branch to mispredict, and many misses are in flight together.
+    rows, count, probe = np.arange(len(wanted)), len(wanted), np.uint64(0)
+    is_other = np.empty(len(wanted), np.bool_)
+    while count:
+        for row in rows[:count]:
+            nodes[row] = slots[(wanted[row, 0] + probe) & mask]
+        for at, row in enumerate(rows[:count]):
+            node = max(nodes[row], 0)
+            differences = (known[node, 0] ^ wanted[row, 0]) | (known[node, 1] ^ wanted[row, 1])
+            is_other[at] = (differences != 0) & (nodes[row] != ABSENT)
+        unsettled = 0
+        for at in range(count):
+            rows[unsettled] = rows[at]
+            unsettled += is_other[at]
+        count, probe = unsettled, probe + np.uint64(1)
 
 
 @kernel

@@ -101,8 +101,8 @@ def _text(rows: Rows, cells: pa.Array) -> pa.Array:
         cells = pa.array([each and _bytes_as_text(each, is_uuid) for each in values], pa.string())
     try:
         text = cells.cast(pa.string()).fill_null("")
-        if is_text(cells.type):
-            text.validate(full=True)  # Parquet's reader does not check that text is UTF-8.
+        if is_text(cells.type) and not rows.is_utf8:
+            text.validate(full=True)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise InputError(
             f"{rows.file}: a column of {cells.type} cannot give ids, labels or splits. Export it "

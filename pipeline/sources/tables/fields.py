@@ -21,6 +21,7 @@ class TextRows(Rows):
 
     dialect: Dialect
     width: int
+    is_utf8 = True
 
     def place(self, row: int) -> str:
         return f"{self.file}, line {self.places[row]}"

@@ -37,7 +37,7 @@ class MatrixFile(TableFile):
         self.width = self._table.columns
         self._piece_rows = max(PIECE_VALUES // max(self.width, 1), 1)
 
-    def pieces(self, run: Run, positions: Sequence[int]) -> Iterator[Rows]:
+    def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
         for start in range(run.position, self._table.rows, self._piece_rows):
             values = self._table.read(start, start + self._piece_rows)
             yield MatrixRows(self.name, np.arange(start + 1, start + 1 + len(values)), values)

@@ -1,5 +1,6 @@
 """A Parquet file, read a batch of rows at a time, however large its row groups are."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 from pipeline.sources.archives import Bytes, DamagedFileError
-from pipeline.sources.tables.rows import FROM_THE_START, Rows, Run, Scan, TableFile
+from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
 
 BATCH_BYTES = 1 << 23
 # Each column of a batch has a fixed cost, so a very wide table's batches may be this much larger.
@@ -45,16 +46,17 @@ def _plain(cells: pa.Array) -> pa.Array:
     return cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
 
 
-def _index_ranges(pandas: Any, rows: int) -> dict[str, range]:
+def _index_ranges(metadata: Any) -> dict[str, range]:
     """pandas keeps an index that is a range, such as ids from 1 to n, in the metadata alone."""
-    ranges = {
-        str(index["name"]): range(index["start"], index["stop"], index["step"])
-        for index in (pandas or {}).get("index_columns", [])
+    pandas = json.loads((metadata.metadata or {}).get(b"pandas", "{}"))
+    return {
+        str(index["name"]): numbers
+        for index in pandas.get("index_columns", [])
         if isinstance(index, dict) and index["name"] is not None
+        # A file that was cut from a larger table can carry that one's metadata.
+        if len(numbers := range(index["start"], index["stop"], index["step"])) == metadata.num_rows
+        if all(column["name"] != index["name"] for column in pandas.get("columns", []))
     }
-    # A file that was cut from a larger table can carry that one's metadata.
-    columns = {column["name"] for column in (pandas or {}).get("columns", [])}
-    return {name: own for name, own in ranges.items() if len(own) == rows and name not in columns}
 
 
 class ParquetFile(TableFile):
@@ -63,34 +65,36 @@ class ParquetFile(TableFile):
     def __init__(self, source: Bytes) -> None:
         self.name, self._source = source.name, source
         with self._explained():
-            file = pyarrow.parquet.ParquetFile(source.open())
-            schema, self._metadata = file.schema_arrow, file.metadata
-            self._ranges = _index_ranges(schema.pandas_metadata, self._metadata.num_rows)
-        self.names = [*schema.names, *self._ranges]
-        self.width, self._paths = len(self.names), file.reader.column_paths
-        groups = [self._metadata.row_group(g) for g in range(self._metadata.num_row_groups)]
+            self._file = file = pyarrow.parquet.ParquetFile(source.exactly().open())
+            self._ranges, self._paths = _index_ranges(file.metadata), file.reader.column_paths
+        self.names = [*file.schema_arrow.names, *self._ranges]
+        self.width = len(self.names)
+        groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         self._group_rows = [group.num_rows for group in groups]
         self._largest = max(groups, key=lambda group: group.total_byte_size, default=None)
 
-    def pieces(
-        self, run: Run, positions: Sequence[int], most_rows: int | None = None
-    ) -> Iterator[Rows]:
-        sizes, place = self._sizes(positions), run.first_place
+    @property
+    def types(self) -> dict[int, pa.DataType]:
+        return dict(enumerate(self._file.schema_arrow.types))
+
+    def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
+        chunks, place = self._chunks(positions), run.first_place
         wanted = {position: self.names[position] for position in positions}
         stored = [name for name in wanted.values() if name not in self._ranges] or self.names[:1]
-        batch_rows = self._batch_bytes(sizes) * max([*self._group_rows, 1]) // (sum(sizes) + 1)
+        group_bytes = sum(max(size_bytes, 8 * values) for size_bytes, values in chunks)
+        batch_rows = _batch_bytes(len(chunks)) * max([*self._group_rows, 1]) // (group_bytes + 1)
+        batch_rows = min(max(batch_rows, 1), SAMPLE_BATCH_ROWS if is_sample else MAX_BATCH_ROWS)
         # Small column chunks are read whole, one after another. Large ones are read side by side,
         # a buffer at a time, and reading ahead of one would only fetch another's bytes twice.
-        is_scattered = sum(sizes) > len(sizes) * BUFFER_BYTES // 4
+        is_scattered = sum(size_bytes for size_bytes, _ in chunks) > len(chunks) * BUFFER_BYTES // 4
         with self._explained():
             file = pyarrow.parquet.ParquetFile(
                 self._source.exactly().open() if is_scattered else self._source.open(BUFFER_BYTES),
-                metadata=self._metadata,
+                metadata=self._file.metadata,
                 buffer_size=BUFFER_BYTES * is_scattered,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            batch_rows = min(max(batch_rows, 1), most_rows or MAX_BATCH_ROWS, MAX_BATCH_ROWS)
             for group in range(run.position, len(self._group_rows)):
                 in_batch: dict[int, int] = {}
                 for batch in file.iter_batches(batch_rows, [group], stored, use_threads=False):
@@ -104,13 +108,10 @@ class ParquetFile(TableFile):
                     yield BatchRows(self.name, places, batch, in_batch)
                     place += len(batch)
 
-    def first_pieces(self, positions: Sequence[int]) -> Iterator[Rows]:
-        return self.pieces(FROM_THE_START, positions, SAMPLE_BATCH_ROWS)
-
     def reader_bytes(self, positions: Sequence[int]) -> int:
-        sizes = self._sizes(positions)
+        sizes = [size_bytes for size_bytes, _ in self._chunks(positions)]
         pages = sum(min(2 * size, COLUMN_BYTES) + COLUMN_OVERHEAD_BYTES for size in sizes)
-        return 6 * self._batch_bytes(sizes) + pages
+        return 6 * _batch_bytes(len(sizes)) + pages
 
     def scan(self) -> Scan:
         firsts = np.cumsum([1, *self._group_rows]).tolist()
@@ -119,24 +120,24 @@ class ParquetFile(TableFile):
     def estimate_rows(self) -> float:
         return sum(self._group_rows)
 
-    def _sizes(self, positions: Sequence[int]) -> list[int]:
-        """The bytes of these columns' chunks in the largest row group, once they are read."""
+    def _chunks(self, positions: Sequence[int]) -> list[tuple[int, int]]:
+        """The bytes and the number of values of each part of these columns, in the largest group."""
         names = {self.names[position] for position in positions}
         leaves = [leaf for leaf, path in enumerate(self._paths) if path[0] in names]
         chunks = map(self._largest.column, leaves) if self._largest else ()
-        return [max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks]
-
-    @staticmethod
-    def _batch_bytes(sizes: Sequence[int]) -> int:
-        return max(BATCH_BYTES, BATCH_BYTES_PER_COLUMN * len(sizes))
+        return [(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks]
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        except (pa.ArrowException, OSError, ValueError) as error:
             # Arrow reports damage as an OSError too, but one with no error number.
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise
             cause = str(error).splitlines()[0].rstrip(".")
             raise DamagedFileError(self.name, f"is cut off or damaged ({cause})") from error
+
+
+def _batch_bytes(columns: int) -> int:
+    return max(BATCH_BYTES, BATCH_BYTES_PER_COLUMN * columns)

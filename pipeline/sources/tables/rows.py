@@ -24,12 +24,15 @@ class Rows(ABC):
     content: Any  # In the format's own form. Slicing it gives some of the rows.
     # Each of the table's columns: its position in the file, or the value it has in all the file.
     layout: Sequence[int | str | None] = field(default=(), kw_only=True)
+    is_utf8 = False  # Whether its text has been checked. Parquet's reader does not do that.
 
     def __len__(self) -> int:
         return len(self.places)
 
     def __getitem__(self, rows: slice) -> Self:
-        return replace(self, places=self.places[rows], content=self.content[rows])
+        if len(places := self.places[rows]) == len(self):
+            return self  # Slicing costs as much as the table is wide.
+        return replace(self, places=places, content=self.content[rows])
 
     def columns(self, indices: Sequence[int]) -> list[pa.Array]:
         """Ask for all that are needed at once: text is parsed anew for each call."""
@@ -81,12 +84,8 @@ class TableFile(ABC):
     keeps_empty_rows = False  # Where row i is node i, a row of empty cells is a node too.
 
     @abstractmethod
-    def pieces(self, run: Run, positions: Sequence[int]) -> Iterator[Rows]:
+    def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
         """From the run to the end of the file. Other columns may be absent."""
-
-    def first_pieces(self, positions: Sequence[int]) -> Iterator[Rows]:
-        """For a sample, which may ask for columns whose cells are of any size."""
-        return self.pieces(FROM_THE_START, positions)
 
     @abstractmethod
     def reader_bytes(self, positions: Sequence[int]) -> int:

@@ -6,51 +6,51 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.sources.tables.cells import MISSING, is_text
+from pipeline.sources.tables.cells import MISSING, is_number, is_text
+from pipeline.sources.tables.parquet import ParquetFile
 from pipeline.sources.tables.table import FileTable
 
 SAMPLE_BYTES = 1 << 19
 SAMPLE_FILES = 8
 SAMPLE_ROWS = 4096
-MAX_SEARCHED_PIECES = 64  # For a value of a column that the sample has none of.
+PARQUET_COLUMNS_AT_ONCE = 32  # Each holds a page while it is read.
+MAX_SEARCHED_PIECES = 32  # For a value of a column that the sample has none of.
+NO_VALUES = pa.array([*MISSING, "[]", None])
 
 
 class Sample:
+    """A column is read when it is first asked for."""
+
     def __init__(self, table: FileTable) -> None:
         self._table, self.first_place = table, table.name
-        self._pieces: list[list[pa.Array]] = []
-        self.rows, self.is_whole = 0, False
-        every, size_bytes, files = range(len(table.names)), 0, set()
-        for rows in table.pieces(every, run=None):
-            if size_bytes >= SAMPLE_BYTES or self.rows >= SAMPLE_ROWS or len(files) > SAMPLE_FILES:
-                return
-            if not self.rows:
-                self.first_place = rows.place(0)
-            self._pieces.append(rows[:SAMPLE_ROWS].columns(every))
-            self.rows += min(len(rows), SAMPLE_ROWS)
-            size_bytes += rows.content.nbytes
-            files.add(rows.file)
-            if len(rows) > SAMPLE_ROWS:
-                return
-        self.is_whole = True
+        self._types = table.first.types if isinstance(table.first, ParquetFile) else {}
+        self._cells: dict[int, pa.Array] = {}
+        self.rows, self.is_whole = self._read([0])
+
+    def load(self, indices: Sequence[int]) -> None:
+        new = [index for index in indices if index not in self._cells]
+        step = PARQUET_COLUMNS_AT_ONCE if self._types else max(len(new), 1)
+        for start in range(0, len(new), step):
+            self._read(new[start : start + step])
 
     def cells(self, index: int) -> pa.Array:
-        """Files may differ in a column's type. These are of the first that has a value."""
-        arrays = [piece[index] for piece in self._pieces] or [pa.nulls(0)]
-        kind = next((each for each in arrays if each.null_count < len(each)), arrays[0]).type
-        return pa.concat_arrays([each for each in arrays if each.type == kind])
+        self.load([index])
+        return self._cells[index]
 
-    def texts(self, index: int, most: int = 1000) -> list[str]:
+    def texts(self, index: int, most: int = SAMPLE_ROWS) -> list[str]:
         return ["" if cell is None else str(cell) for cell in self.cells(index)[:most].to_pylist()]
 
     def values(self, indices: Sequence[int]) -> dict[int, pa.Array]:
         """The cells that are filled in. Where there are none, further rows are searched.
 
-        A column that proves to be empty throughout has the type null, unless it is one of numbers.
+        A column whose type is a number's is not read. Any other that proves to be empty throughout
+        gets the type null.
         """
-        found = {index: _filled(self.cells(index)) for index in indices}
-        empty = [index for index in indices if not len(found[index])]
-        pieces = self._table.pieces(empty) if empty and not self.is_whole else iter(())
+        typed = {at: pa.nulls(0, kind) for at, kind in self._types.items() if is_number(kind)}
+        self.load(untyped := [index for index in indices if index not in typed])
+        found = {at: typed[at] if at in typed else _filled(self._cells[at]) for at in indices}
+        empty = [index for index in untyped if not len(found[index])]
+        pieces = self._table.pieces(empty) if empty else iter(())
         for rows in islice(pieces, MAX_SEARCHED_PIECES):
             found |= zip(empty, map(_filled, rows.columns(empty)), strict=True)
             if not (empty := [index for index in empty if not len(found[index])]):
@@ -58,13 +58,30 @@ class Sample:
         is_unseen = bool(empty) and next(pieces, None) is not None
         for index in empty:
             if is_text(found[index].type) or pa.types.is_null(found[index].type):
-                found[index] = pa.array([], pa.float64() if is_unseen else pa.null())
+                found[index] = pa.nulls(0, pa.float64() if is_unseen else pa.null())
         return found
+
+    def _read(self, indices: list[int]) -> tuple[int, bool]:
+        """Returns the number of rows that were read, and whether that is all there are."""
+        pieces, count, size_bytes, files, is_whole = [], 0, 0, set[str](), True
+        for rows in self._table.pieces(indices, run=None):
+            if not count:
+                self.first_place = rows.place(0)
+            pieces.append((wanted := rows[: SAMPLE_ROWS - count]).columns(indices))
+            count, size_bytes = count + len(wanted), size_bytes + wanted.content.nbytes
+            files.add(rows.file)
+            if size_bytes >= SAMPLE_BYTES or count >= SAMPLE_ROWS or len(files) > SAMPLE_FILES:
+                is_whole = False
+                break
+        for index, *arrays in zip(indices, *pieces or [[pa.nulls(0)] * len(indices)], strict=True):
+            # Files may differ in a column's type. That of the first to have a value counts.
+            kind = next((each for each in arrays if each.null_count < len(each)), arrays[0]).type
+            self._cells[index] = pa.concat_arrays([each for each in arrays if each.type == kind])
+        return count, is_whole
 
 
 def _filled(cells: pa.Array) -> pa.Array:
-    cells = cells.drop_null()
     if not is_text(cells.type):
-        return cells
+        return cells.drop_null()
     cells = cells.cast(pa.string())
-    return cells.filter(pc.invert(pc.is_in(pc.ascii_lower(cells), pa.array([*MISSING, "[]"]))))
+    return cells.filter(pc.invert(pc.is_in(pc.ascii_lower(cells), NO_VALUES)))

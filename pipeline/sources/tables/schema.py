@@ -130,7 +130,7 @@ class Schema:
         if self.nodes is not None:
             nodes = self.nodes.table.estimate_rows()
         else:
-            seen = {cell for end in self.edges.ends for cell in sample.texts(end, sample.rows)}
+            seen = {cell for end in self.edges.ends for cell in sample.texts(end)}
             nodes = max(len(seen), edges // GUESSED_EDGES_PER_NODE * (not sample.is_whole))
         if not nodes:
             raise InputError(f"{(self.nodes or self.edges).table.name} has no rows.")

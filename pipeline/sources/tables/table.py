@@ -106,7 +106,7 @@ class FileTable:
         while row < stop and (piece := cursor.piece or next(cursor.pieces, None)):
             if len(part := piece[max(start - row, 0) : stop - row]):
                 yield part
-            cursor.piece = piece[stop - row :]
+            cursor.piece = piece[stop - row :] if stop - row < len(piece) else None
             row += len(piece)
         # Only the next block of the same stream is sure to come for it.
         if row >= stop and stop < self.rows and self.stream(stop) == self.stream(start):
@@ -129,7 +129,7 @@ class FileTable:
         for index in range(first_file, len(self.parts)):
             layout = self.layout(file := self.file(index), self.parts[index])
             positions = [where for column in columns if isinstance(where := layout[column], int)]
-            for piece in file.pieces(run, positions) if run else file.first_pieces(positions):
+            for piece in file.pieces(run or FROM_THE_START, positions, is_sample=run is None):
                 yield replace(piece, layout=layout)
             run = run and FROM_THE_START
 

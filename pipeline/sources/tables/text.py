@@ -18,7 +18,7 @@ from pipeline.sources.tables.records import LINE_END, Dialect, Records, matches
 from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
 from pipeline.sources.tables.stream import TextStream
 
-TEXT_BYTES = 1 << 20
+TEXT_BYTES = 1 << 21
 # Each column of a piece has a fixed cost, so a very wide table's pieces may be this much larger.
 TEXT_BYTES_PER_COLUMN = 256
 PIECES_PER_RUN = 4
@@ -89,9 +89,9 @@ class TextFile(TableFile):
 
     def reader_bytes(self, positions: Sequence[int]) -> int:
         """A piece of one-digit fields, with their offsets, and all that parsing them copies."""
-        return 40 * self._piece_bytes + 2000 * self.width
+        return 30 * self._piece_bytes + 2000 * self.width
 
-    def pieces(self, run: Run, positions: Sequence[int]) -> Iterator[Rows]:
+    def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
         for _, records in self._stream.records(self._dialect, self._piece_bytes, *run[:2]):
             if len(rows := self._rows(records, Counter())):
                 yield rows
@@ -147,8 +147,10 @@ class TextFile(TableFile):
         if not self.names or self.width < 2 or "".join(self.names).isdigit():
             return []
         first = self._header[0]
-        is_suspect = np.asarray(pc.starts_with(records.texts, first))
-        suspects = np.flatnonzero(is_suspect | np.isin(records.first_bytes, list(b' "')))
+        is_suspect = (records.first_bytes == ord(" ")) | (records.first_bytes == ord('"'))
+        if (records.first_bytes == (first + self._dialect.separator).encode()[0]).any():
+            is_suspect |= np.asarray(pc.starts_with(records.texts, first))
+        suspects = np.flatnonzero(is_suspect)
         escaped = "".join(rf"\x{byte:02x}" for byte in first.encode())
         start = rf' *"?{escaped}"? *[{self._dialect.between}]'
         same = suspects[matches(records.texts.take(suspects), start)] if len(suspects) else suspects

@@ -35,8 +35,8 @@ class IdIndex:
     def __init__(self, capacity: int, as_whole: bool) -> None:
         """With `as_whole`, 2746.0 and 2746 are one id, as they must be among endpoints."""
         self.count, self.as_whole = 0, as_whole
-        self.hashes = np.empty((capacity, 2), np.uint64)
-        self._slots = np.full(_slots_for(capacity), ABSENT, index_dtype_for(capacity))
+        self.hashes = np.empty((max(capacity, 1), 2), np.uint64)
+        self._slots = np.full(_slots_for(len(self.hashes)), ABSENT, index_dtype_for(capacity))
 
     def add(self, hashes: Hashes) -> NDArray[np.bool_]:
         """Give the next numbers to the ids that are new, and say which those are."""

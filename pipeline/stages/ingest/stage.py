@@ -51,10 +51,14 @@ class Ingest(GraphStage):
         listing_rows = shape.nodes if source.schema.nodes else shape.edges
         text_units = ceil_div(listing_rows, text_rows(geometry.chunk_bytes))
         writing = estimate_writing(geometry, self.settings, None)
+        tables = source.schema.node_tables
+        reader_bytes = max(
+            text_task_bytes(source.schema, geometry.chunk_bytes),
+            sum(c.table.reader_bytes(c.find("features")) for c in tables if c.find("features")),
+        )
         memory = Memory(
             writing.memory[0].shared_bytes + index_bytes(shape.nodes),
-            writing.memory[0].most_task_bytes
-            + text_task_bytes(source.schema, geometry.chunk_bytes),
+            writing.memory[0].most_task_bytes + reader_bytes,
         )
         joined = [columns for columns in source.schema.node_tables[1:] if columns.id is not None]
         values = sum(each.length or 1 for c in joined for each in c.numbers("features"))

@@ -23,7 +23,7 @@ def infer_schema(tables: Mapping[str, tuple[TableSpec, Sequence[Part]]]) -> Sche
         node_tables.append(columns := _open(key, *tables[key], ids))
         roles.infer_roles(columns, tables.keys(), node_tables[0], ids)
         if not ids and columns.id is not None:
-            ids = columns.sample.texts(columns.id, columns.sample.rows)
+            ids = columns.sample.texts(columns.id)
     edges = _open("edges", *tables["edges"], ids)
     infer_edges(edges, tables["edges"][0])
     schema = Schema(edges, node_tables)

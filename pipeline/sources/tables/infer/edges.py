@@ -32,7 +32,7 @@ def infer_edges(edges: Columns, stated: TableSpec) -> None:
         raise edges.error(f"two columns must give each edge's source and target.{advice}", FIX)
     settle(edges, source=source, target=target)
 
-    ends = [edges.sample.texts(end, edges.sample.rows) for end in edges.ends]
+    ends = [edges.sample.texts(end) for end in edges.ends]
     if edges.spec.separator and not stated.separator:
         _refuse_joined_ids(edges, ends)
     ids = (id_ for end in ends for id_ in end if not is_missing(id_))

@@ -34,7 +34,6 @@ def infer_features(schema: Schema) -> None:
     for columns in schema.node_tables:
         if columns.key in ("nodes", "features"):
             unread += [(columns, index) for index in _infer_table(columns, columns.named(answers))]
-            _infer_marks(columns)
     if unread and not schema.giving("features"):
         columns = unread[0][0]
         raise InputError(
@@ -57,7 +56,7 @@ def _infer_table(columns: Columns, answers: list[int]) -> list[int]:
         raise columns.error(f"{columns.show(leaked)} cannot also be a feature.")
     lengths = dict(zip(columns.find("vectors"), (stated.vectors or {}).values(), strict=True))
     features, unread = [], []
-    for index, cells in columns.sample.values(chosen).items():
+    for index, cells in (values := columns.sample.values(chosen)).items():
         if index not in lengths and _holds_numbers(cells, is_typed=stated.separator is None):
             features.append(index)
         elif length := lengths.get(index) or _vector_length(columns, index, cells):
@@ -73,6 +72,8 @@ def _infer_table(columns: Columns, answers: list[int]) -> list[int]:
     settle(columns, features=features)
     vectors = {columns.reference(index): length for index, length in lengths.items()}
     columns.spec = columns.spec.model_copy(update={"vectors": vectors})
+    plain = (index for index in features if index not in lengths and is_text(values[index].type))
+    _infer_marks(columns, {index: values[index] for index in plain})
     return unread
 
 
@@ -137,7 +138,7 @@ def _holds_names(cells: pa.Array) -> bool:
     return is_distinct and not is_dates and cells.nbytes < NAME_BYTES * len(cells)
 
 
-def _infer_marks(columns: Columns) -> None:
+def _infer_marks(columns: Columns, arrays: dict[int, pa.Array]) -> None:
     """A number such as 1,234 is read only where others show which mark is the decimal one."""
     spec = columns.spec
     if spec.decimal is not None:
@@ -146,11 +147,7 @@ def _infer_marks(columns: Columns) -> None:
         }
         columns.spec = spec.model_copy(update=found)
         return
-    plain = [index for index in columns.find("features") if index not in columns.find("vectors")]
-    arrays = {i: cells for i in plain if is_text((cells := columns.sample.cells(i)).type)}
-    every = pa.concat_arrays(
-        [pa.array([], pa.string()), *(c.cast(pa.string()) for c in arrays.values())]
-    )
+    every = pa.concat_arrays([pa.array([], pa.string()), *arrays.values()])
 
     def shows_decimal(cells: pa.Array, mark: str) -> bool:
         is_clear = matches(cells, rf"[+-]?\d*\{mark}\d+([eE].*)?$")
