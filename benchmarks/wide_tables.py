@@ -1,0 +1,79 @@
+"""Ingest of synthetic Parquet tables that are wide, or in many files.
+
+python -m benchmarks.wide_tables
+"""
+
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.harness import Command, conclude, scratch
+
+# Each case's columns, rows and files.
+CASES = {"narrow": (2_000, 5_000, 1), "wide": (20_000, 5_000, 1), "many": (400, 30_000, 1_500)}
+ROUNDS, MOST_GROWTH, MOST_SLOWDOWN = 3, 12, 3
+
+
+def write_tables(folder: Path, case: str) -> None:
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    columns, rows, files = CASES[case]
+    rng, ids = np.random.default_rng(0), np.arange(rows)
+    values = {f"x{at}": rng.standard_normal(rows, np.float32) for at in range(columns)}
+    nodes = pa.table({"id": ids, "label": ids % 3, **values})
+    (folder / "nodes").mkdir(parents=True)
+    for file in range(files):
+        part = nodes.slice(file * rows // files, rows // files)
+        pyarrow.parquet.write_table(part, folder / "nodes" / f"part-{file}.parquet")
+    edges = pa.table({"source": ids, "target": rng.permutation(ids)})
+    pyarrow.parquet.write_table(edges, folder / "edges.parquet")
+
+
+def read_with_arrow(folder: Path) -> None:
+    import pyarrow.parquet
+
+    assert pyarrow.parquet.read_table(folder / "nodes").num_rows
+
+
+def main() -> None:
+    seconds, ratios = {}, {}
+    with scratch(needed_gb=3) as folder:
+        raw, root = folder / "tables", folder / "root"
+        for case, (columns, rows, files) in CASES.items():
+            subprocess.run([sys.executable, "-m", __spec__.name, raw, case], check=True)
+            runs, peers = [], []
+            for _ in range(ROUNDS):
+                job = ["--dataset", raw, "--root", root, "--stage", "ingest"]
+                runs.append(Command("pipeline", "run", *job).finish())
+                peers.append(Command(__spec__.name, raw, as_json=False).finish().seconds)
+                shutil.rmtree(root)
+            shutil.rmtree(raw)
+            seconds[case] = statistics.median(run.seconds for run in runs)
+            ratios[case] = seconds[case] / statistics.median(peers)
+            print(
+                f"{columns:,} columns, {rows:,} rows, {files:,} files: {seconds[case]:.1f} s and "
+                f"{runs[-1].peak_bytes / 1e6:.0f} MB; Arrow alone {statistics.median(peers):.1f} s"
+            )
+    growth = seconds["wide"] / seconds["narrow"]
+    conclude(
+        {
+            f"ten times the columns take {growth:.1f} times as long": growth <= MOST_GROWTH,
+            f"many files take {ratios['many']:.1f} times as long as Arrow alone": (
+                ratios["many"] <= MOST_SLOWDOWN
+            ),
+        }
+    )
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case [folder, case]:
+            write_tables(Path(folder), case)
+        case [folder]:
+            read_with_arrow(Path(folder))
+        case _:
+            main()
