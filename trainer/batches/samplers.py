@@ -29,13 +29,22 @@ class Sampling:
     graph: Topology
     fanouts: tuple[int, ...]
     batch_size: int
-    rng: np.random.Generator | None
+    rng: np.random.Generator | None  # None when scoring, whose batches are the same every time.
+
+    @property
+    def order(self) -> np.random.Generator:
+        """Shuffles the targets, even for scoring.
+
+        A node's output depends on the others in its batch, and a file is often sorted by label. In
+        the file's order, a node would be batched with its own class, and the score would flatter.
+        """
+        return self.rng or np.random.default_rng(0)
 
 
 def by_ppr(sampling: Sampling, rows: Rows) -> Samples:
     """The targets' stored lists."""
     lists = sampling.bundle.array("ppr_nodes")
-    for chosen in even_batches(rows, sampling.batch_size, sampling.rng):
+    for chosen in even_batches(rows, sampling.batch_size, sampling.order):
         nodes = lists[chosen].ravel()
         yield chosen, nodes[nodes >= 0]
 
@@ -46,13 +55,13 @@ def by_cluster(sampling: Sampling, rows: Rows) -> Samples:
     Parts are added until the batch has its targets, or as many nodes as their lists could hold.
     It holds at least one part, however large.
     """
-    graph, rng = sampling.graph, sampling.rng
+    graph = sampling.graph
     most_nodes = sampling.batch_size * sampling.bundle.manifest.settings["ppr.top_k"]
     row_parts = graph.part[sampling.bundle.array("node_index")[rows]]
     sizes = np.zeros(graph.part.max() + 1, np.int64)
     np.add.at(sizes, graph.part, 1)
     targets = np.bincount(row_parts, minlength=len(sizes))
-    waiting = np.arange(len(sizes)) if rng is None else rng.permutation(len(sizes))
+    waiting = sampling.order.permutation(len(sizes))
     while len(waiting):
         fits = (targets[waiting].cumsum() <= sampling.batch_size) & (
             sizes[waiting].cumsum() <= most_nodes
@@ -67,7 +76,7 @@ def by_cluster(sampling: Sampling, rows: Rows) -> Samples:
 def by_neighbor(sampling: Sampling, rows: Rows) -> Samples:
     """A few neighbours of each node, hop by hop as in GraphSAGE, and their coarse nodes."""
     graph, rng = sampling.graph, sampling.rng or np.random.default_rng(0)
-    for chosen in even_batches(rows, sampling.batch_size, sampling.rng):
+    for chosen in even_batches(rows, sampling.batch_size, sampling.order):
         nodes = frontier = sampling.bundle.array("node_index")[chosen]
         for fanout in sampling.fanouts:
             starts = graph.indptr[frontier, None]
