@@ -1,9 +1,11 @@
 """Other devices and precisions against float32 on the CPU."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
+import warnings
 from itertools import cycle
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pandas as pd
 import pytest
 import torch
 
+from hopmill.errors import InputError
 from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments
 from tests.support.graphs import random_graph
 from tests.test_resume import failing_after
@@ -143,6 +146,58 @@ def test_running_out_of_device_memory_says_what_to_lower(
     assert built.trainer(*command, settings={"batch_size": 16})["test"]  # In the same folder.
     monkeypatch.setattr("trainer.predict.infer", failing_after(0, None, error))
     assert "--device, such as cpu" in built.predict(tmp_path / "out.csv", status=1)
+
+
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update."
+
+
+@pytest.mark.parametrize(
+    ("device", "error", "advice"),
+    [
+        ("cuda", RuntimeError(OLD_DRIVER), "--index-url https://download.pytorch.org/whl/cu126"),
+        (None, RuntimeError("CUDA error: no kernel image is available"), "another wheel"),
+        ("mps", TypeError("Cannot convert a MPS Tensor to float64 dtype"), "--device cpu"),
+    ],
+)
+def test_a_device_that_cannot_work_is_refused_with_its_cure(monkeypatch, device, error, advice):
+    """On mocks of such devices: each fails only at what the real one cannot do."""
+
+    class Probe:
+        def __init__(self, _size, dtype=torch.float32, device=None):
+            if device == "mps" and dtype == torch.float64:
+                raise error
+            self.device = device
+
+        def __add__(self, _other):
+            if self.device == "cuda":
+                raise error
+            return self
+
+    monkeypatch.setattr(torch, "ones", Probe)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(InputError, match=advice) as refusal:
+        devices.choose_device(device)
+    assert ("--device cpu" in str(refusal.value)) == (device == "mps")
+
+
+def test_an_old_driver_is_named_when_the_cpu_is_taken_instead(monkeypatch, capsys):
+    def is_available():
+        warnings.warn(f"CUDA initialization: {OLD_DRIVER}", stacklevel=1)
+        return False
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    assert devices.choose_device(None) == CPU
+    assert re.search("too old.*install a wheel.*Using the CPU", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("side", "place"), [("DEVICE", "cuda:0"), ("HOST", "cpu")])
+def test_cudnn_9_running_out_of_memory_is_explained(side, place):
+    error = RuntimeError(f"cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_{side}_ALLOCATION_FAILED")
+    with (
+        pytest.raises(devices.DeviceMemoryError, match=f"Out of memory on {place}. Lower it"),
+        devices.explaining_memory(CUDA, "Lower it."),
+    ):
+        raise error
 
 
 @pytest.mark.cuda

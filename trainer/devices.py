@@ -2,6 +2,7 @@
 
 import platform
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +10,15 @@ from typing import Any
 import torch
 
 from hopmill.errors import HopmillError, InputError
+from hopmill.progress import say
 from trainer.config import Loading
 
 DEVICE_SHARE = 0.5  # Of its free memory, for data. The rest is for the steps.
 # On a CPU the mapped files are nearly as fast as a copy, and the system can take their pages back.
 CPU_COPY_BYTES = 256 * 10**6
+WHEEL_GUIDE = "https://pytorch.org/get-started/locally"
+# Of torch 2.13's wheels, only these have kernels below compute capability 7.5.
+OLDER_CUDA_WHEELS = "https://download.pytorch.org/whl/cu126"
 INFERENCE_ADVICE = (
     "The run is trained, and its batches are fixed. Use another --device, such as cpu."
 )
@@ -21,14 +26,50 @@ INFERENCE_ADVICE = (
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     """The named device, or else CUDA when it is present."""
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    name = _default_device() if name is None else name
     try:
-        (probe := torch.zeros(1, device=name)).cpu()
+        # Some arithmetic, since making a tensor may run no kernel. Scores are summed in float64.
+        (probe := torch.ones(1, dtype=torch.float64, device=name) + 1).cpu()
         return probe.device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise InputError(f"--device {name} cannot be used ({reason}). Try --device cpu.") from error
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        reason = str(error).splitlines()[0].split(". ")[0].rstrip(".")
+        raise InputError(
+            f"--device {name} cannot be used ({reason}). {_cure(str(error)) or 'Try --device cpu.'}"
+        ) from error
+
+
+def _default_device() -> str:
+    # With too old a driver, torch only warns, and then reports that there is no GPU.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        is_available = torch.cuda.is_available()
+    for warning in caught:
+        reason = str(warning.message).split(". ")[0]
+        say(f"{reason}. {_cure(reason) or ''}".rstrip() + " Using the CPU." * (not is_available))
+    return "cuda" if is_available else "cpu"
+
+
+def _cure(error: str) -> str | None:
+    """For the failures that torch has only words for."""
+    version = str(torch.__version__).partition("+")[0]
+    reinstall = f"pip install --force-reinstall torch=={version} --index-url {OLDER_CUDA_WHEELS}"
+    if "driver on your system is too old" in error or "driver version is insufficient" in error:
+        return (
+            f"This wheel of torch needs a driver for CUDA {torch.version.cuda}. Update the driver, "
+            f"or install a wheel for the CUDA that nvidia-smi shows. For CUDA 12: `{reinstall}`."
+        )
+    if "no kernel image" in error:
+        return (
+            "This wheel of torch has no kernels for this GPU. Choose another wheel at "
+            f"{WHEEL_GUIDE}. Below compute capability 7.5, as on a V100 or P100: `{reinstall}`."
+        )
+    if "not compiled with CUDA" in error:
+        return (
+            f"This wheel of torch has no CUDA. Choose one that has at {WHEEL_GUIDE} or, if there "
+            "is no GPU, give --device cpu."
+        )
+    if "float64" in error:
+        return "The trainer scales and scores in float64, which it lacks. Use --device cpu."
+    return None
 
 
 def as_current(device: torch.device) -> torch.cuda.device:
@@ -59,9 +100,13 @@ def explaining_memory(device: torch.device, advice: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # Torch has a class for this on CUDA, and on the CPU only the words.
-        is_on_device = re.search("out of memory|ALLOC_FAILED", str(error))
-        if not (is_on_device or isinstance(error, MemoryError) or "can't allocate" in str(error)):
+        # Torch has a class for this on CUDA, but only words for the CPU and for CUDA's libraries.
+        # cuBLAS says ALLOC_FAILED, and cuDNN 9 DEVICE_ALLOCATION_FAILED or HOST_ALLOCATION_FAILED.
+        is_on_device = re.search(
+            "out of memory|ALLOC_FAILED|(?<!HOST_)ALLOCATION_FAILED", str(error)
+        )
+        is_on_host = re.search("can't allocate|HOST_ALLOCATION_FAILED", str(error))
+        if not (is_on_device or is_on_host or isinstance(error, MemoryError)):
             raise
         raise DeviceMemoryError(
             f"Out of memory on {device if is_on_device else 'cpu'}. {advice}"
