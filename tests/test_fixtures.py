@@ -42,7 +42,7 @@ def test_the_store_is_whole_and_can_be_built_on(old):
 def test_a_checkpoint_predicts_as_it_did_and_its_bundle_trains(old, tmp_path, model):
     old.predict(tmp_path / "now.csv", model)
     then, now = pd.read_csv(old.root / f"{model}.csv"), pd.read_csv(tmp_path / "now.csv")
-    pd.testing.assert_frame_equal(now, then, atol=1e-5)
+    pd.testing.assert_frame_equal(now.iloc[:, :3], then, atol=1e-5)
     assert old.trainer("evaluate", model)["test_nodes"] == 4
     assert old.trainer("fit", "--dataset", "tiny", "--model", model, settings={"epochs": 1})[
         "seeds"

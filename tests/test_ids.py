@@ -108,7 +108,7 @@ def test_awkward_ids_and_classes_reach_the_predictions(hopmill, toy, tmp_path, s
     assert (
         pd.read_parquet(tmp_path / "out.parquet").set_index("id").prediction.to_dict() == expected
     )
-    assert "Escaped 24 ids or class names" in hopmill.predict(tmp_path / "out.csv")
+    assert "Escaped 44 ids or class names" in hopmill.predict(tmp_path / "out.csv")
     formulas = {"=1+1", "@x", "+x", "-x", names["cat"]}
     with (tmp_path / "out.csv").open(newline="") as file:
         assert [row[:2] for row in csv.reader(file)][1:] == [

@@ -161,16 +161,16 @@ def test_scores_by_degree(subgraphs, tmp_path, model):
     groups = subgraphs.trainer("evaluate", "--by-degree")["by_degree"]
     predicted = predictions(subgraphs, tmp_path / "out.csv")["prediction"]
     degrees = adjacency(graph, "undirected").sum(axis=1)
-    order = np.array(sorted(graph.splits["test"], key=lambda node: (degrees[node], node)))
-    assert groups == [
-        {
-            "min_degree": degrees[nodes].min(),
-            "max_degree": degrees[nodes].max(),
-            "nodes": 8,
-            "test": np.mean(predicted[nodes] == graph.labels[nodes, 0]),
-        }
-        for nodes in order.reshape(5, 8)
-    ]
+    test = graph.splits["test"]
+    is_right = predicted[test].to_numpy() == graph.labels[test, 0]
+    assert np.mean([group["test"] for group in groups]) == pytest.approx(is_right.mean())
+    for group, own in zip(groups, np.sort(degrees[test]).reshape(5, 8), strict=True):
+        assert (group["min_degree"], group["max_degree"], group["nodes"]) == (own[0], own[-1], 8)
+        # Which nodes of its lowest and its highest degree a group gets is left to chance.
+        surely = is_right[(own[0] < degrees[test]) & (degrees[test] < own[-1])]
+        possibly = is_right[(own[0] <= degrees[test]) & (degrees[test] <= own[-1])]
+        assert surely.sum() <= 8 * group["test"] <= possibly.sum()
+        assert (~surely).sum() <= 8 * (1 - group["test"]) <= (~possibly).sum()
 
 
 def test_a_sample_of_the_nodes_can_be_scored(subgraphs, graph, raw, tmp_path):

@@ -58,7 +58,7 @@ def test_fit_evaluate_and_predict_agree(ready, graph, tmp_path):
     best, test = max(result["seeds"], key=lambda entry: entry["valid"]), graph.splits["test"]
     for name in ("out.csv", "out.parquet"):
         table = predictions(ready, tmp_path / name)
-        assert list(table) == ["prediction", "probability"]
+        assert list(table) == ["prediction", "probability", "split", "label", "used_for"]
         assert np.mean(table["prediction"][test] == graph.labels[test, 0]) == best["test"]
         assert table["probability"].between(1 / 3, 1).all()
 

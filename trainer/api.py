@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import warnings
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -18,11 +19,13 @@ from trainer import MAX_SEED
 from trainer.batches import Batches
 from trainer.bundle import Bundle, Manifest, Split
 from trainer.devices import choose_device
-from trainer.evaluate import score_splits
+from trainer.evaluate import node_counts, score_splits
 from trainer.job import Job, scored_splits
 from trainer.metrics import probability_of
 from trainer.models.own import Own, OwnSettings
 from trainer.resuming import train
+from trainer.training_data import TrainingData
+from trainer.training_data.seen import held_out
 
 __all__ = ["HopDataset", "fit"]
 
@@ -35,7 +38,8 @@ class HopDataset(Dataset[Item]):
 
     The split `all` has every row of the bundle, with the label -1 where there is none. `settings`
     are `hops`, `label_hops`, `inputs`, `loading` and `shuffle`, as for `trainer fit`. With
-    `like`, it takes that dataset's settings, scaling, columns and classes instead.
+    `like`, it takes that dataset's settings, scaling, columns and classes instead; and `valid`
+    and `test` leave out the nodes that a module trained on that dataset's bundle has seen.
     """
 
     def __init__(
@@ -70,6 +74,12 @@ class HopDataset(Dataset[Item]):
             self._bundle = opened = self._relabelled(opened)
         every = np.arange(len(opened.array("split")))
         self._rows = every if split == "all" else opened.labelled_rows(Split[split.upper()])
+        # Of the bundle that the inputs were scaled on, if that is not its own.
+        self._training_data: TrainingData | None = None
+        is_another = opened.manifest.fingerprint != self._scaled_on.fingerprint
+        if like is not None and is_another and self._scaled_on.classes:
+            self._training_data = like._training_data or TrainingData.of(like._bundle, None)
+            self._compare_with(self._training_data)
         self._sources: dict[torch.device, Batches] = {}
         self._gather = self._inputs.gatherer(opened)
         self.task, self.classes = opened.manifest.task, opened.manifest.classes
@@ -105,6 +115,15 @@ class HopDataset(Dataset[Item]):
             item = *batch.inputs, _targets(batch.labels)
             # In order, they may be views of the rows that are kept.
             yield item if rng else tuple(tensor.clone() for tensor in item)
+
+    def _compare_with(self, training_data: TrainingData) -> None:
+        """Warn of what has moved, and leave the seen nodes out of a held-out split."""
+        comparison, note = training_data.compare(self._bundle), ""
+        if self._split in ("valid", "test") and comparison.uses is not None:
+            kept, note = held_out({self._split: self._rows}, comparison.uses, self._bundle)
+            self._rows = kept[self._split]
+        for message in filter(None, [*comparison.notes, note]):
+            warnings.warn(message.removeprefix("Warning: "), stacklevel=3)
 
     def _relabelled(self, bundle: Bundle) -> Bundle:
         """A new class need not stop predictions, but a score without its rows would mislead."""
@@ -157,7 +176,7 @@ def fit(
     splits = scored_splits(job.bundle, job.settings.scored_nodes)
     threshold = history.best["threshold"]
     result: dict[str, Any] = {"metric": job.metric, "valid": None, "test": None}
-    result |= score_splits(model, job.bundle, splits, job.metric, threshold)
+    result |= score_splits(model, job.bundle, splits, job.metric, threshold) | node_counts(splits)
     if job.bundle.manifest.task != "multiclass":
         result["threshold"] = probability_of(threshold)
     return result | {"best_epoch": history.best_epoch + 1, "history": history.epochs}

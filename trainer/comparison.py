@@ -17,6 +17,7 @@ from trainer.datasets import find_dataset
 from trainer.runs import Run, find_run, known_runs
 
 SCORES = ("valid", "valid_deviation", "test", "test_deviation", "parameters")
+COUNTS = ("valid_nodes", "test_nodes")
 UNWRAPPED_WIDTH = 10_000
 
 
@@ -56,8 +57,9 @@ def show(rows: Sequence[dict[str, Any]], root: Path) -> None:
         table.add_column("settings", overflow="fold")
         for row in group:
             table.add_row(*_cells(row))
+        title = f"{dataset}, by {metric}, each on so many labelled nodes"
         with console.capture() as captured:
-            console.print("\n" * bool(number) + f"{dataset}, by {metric}", table)
+            console.print("\n" * bool(number) + title, table)
         print(*map(str.rstrip, captured.get().splitlines()), sep="\n")
 
 
@@ -71,7 +73,7 @@ def _row(run: Run) -> dict[str, Any]:
         "model": record.model,
         "recipe": record.recipe,
         "metric": record.settings["metric"],
-        **{key: metrics.get(key) for key in SCORES},
+        **{key: metrics.get(key) for key in (*SCORES, *COUNTS)},
         "training_seconds": metrics["speed"]["training_seconds"] if metrics else None,
         "seeds": len(record.seeds),
         "finished": bool(metrics),
@@ -88,7 +90,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         if row[split] is None:
             return "none" if row["finished"] else "unfinished"
         deviation = f" ± {row[f'{split}_deviation']:.4f}" if row["seeds"] > 1 else ""
-        return f"{row[split]:.4f}{deviation}"
+        return f"{row[split]:.4f}{deviation} on {row[f'{split}_nodes']:,}"
 
     return [
         Path(row["run"]).name,

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.batches import Batches, Rows
+from trainer.batches import Batch, Batches, Inputs, Rows, fixed_sample
 from trainer.bundle import Bundle
 from trainer.config import Metric
-from trainer.inference import Inferred
+from trainer.inference import Inferred, batch_size_of
 from trainer.metrics import ClassCounts, Scorer
 from trainer.models.base import Model
 from trainer.models.hop_model import HopModel
 
 DEGREE_GROUPS = 5
 WEIGHED_ROWS = 512
+LEAST_WEIGHED_BATCH = 8  # A node is given the hop of another in its batch.
 
 
 class Details:
@@ -29,6 +30,8 @@ class Details:
         self._manifest, self._degrees = bundle.manifest, bundle.array("degree")
         self._valid_rows, rows = splits["valid"], splits[self.split]
         # Equal groups, from the lowest degree up. Nodes of one degree may fall in two.
+        # Chance decides which: the order of a file that is sorted by label would part the classes.
+        rows = np.random.default_rng(0).permutation(rows)
         order = rows[np.argsort(self._degrees[rows], kind="stable")]
         self._groups = [group for group in np.array_split(order, DEGREE_GROUPS) if len(group)]
         self._group_of = np.zeros(len(self._degrees), np.int8)
@@ -55,9 +58,9 @@ class Details:
 
     def weigh_hops(self, model: Model, batches: Batches) -> None:
         if isinstance(model, HopModel) and len(self._valid_rows) > 1:
-            rng, size = np.random.default_rng(0), min(len(self._valid_rows), WEIGHED_ROWS)
-            (batch,) = batches(np.sort(rng.choice(self._valid_rows, size, replace=False)), size)
-            self._hops.append(_weigh(model, batch.inputs, self._manifest.task == "multilabel"))
+            rows, rng = fixed_sample(self._valid_rows, WEIGHED_ROWS), np.random.default_rng(0)
+            shuffled = batches(rows, max(batch_size_of(model), LEAST_WEIGHED_BATCH), rng)
+            self._hops.append(_weigh(model, shuffled, self._manifest.task == "multilabel"))
 
     def summary(self) -> dict[str, Any]:
         seeds = len(self._counts)
@@ -107,29 +110,31 @@ class Details:
 
 @torch.no_grad()
 def _weigh(
-    model: HopModel, inputs: tuple[Tensor, ...], is_multilabel: bool
+    model: HopModel, batches: Iterator[Batch], is_multilabel: bool
 ) -> dict[str, dict[str, float]]:
     """A hop's influence is how far the probabilities move when each node is given another's."""
 
-    def probabilities() -> Tensor:
+    def probabilities(inputs: Inputs) -> Tensor:
         logits: Tensor = model(*inputs)
         return logits.sigmoid() if is_multilabel else logits.softmax(dim=1)
 
-    others = torch.from_numpy(np.random.default_rng(0).permutation(len(inputs[0]))).to(model.device)
-    before, moved = probabilities(), {}
-    names = (
-        [f"hop {n}" for n in model.hops],
-        [f"label hop {n + 1}" for n in range(model.label_hops)],
-    )
-    for own_names, values in zip(names, inputs, strict=False):
-        for name, hop in zip(own_names, values.unbind(dim=1), strict=True):
+    hop_names = [f"hop {n}" for n in model.hops]
+    names = hop_names + [f"label hop {n + 1}" for n in range(model.label_hops)]
+    moved, attentions = dict.fromkeys(names, 0.0), []
+    for rows, inputs, _ in batches:
+        others = torch.from_numpy(np.random.default_rng(0).permutation(len(rows))).to(model.device)
+        before = probabilities(inputs)
+        hops = (hop for values in inputs for hop in values.unbind(dim=1))
+        for name, hop in zip(names, hops, strict=True):
             original = hop.clone()
             hop.copy_(original[others])
-            moved[name] = (probabilities() - before).abs().sum().item()
+            moved[name] += (probabilities(inputs) - before).abs().sum().item()
             hop.copy_(original)
+        if (attention := model.attention(*inputs)) is not None:
+            attentions.append(attention)
     total = sum(moved.values()) or 1
     weights = {name: {"influence": distance / total} for name, distance in moved.items()}
-    if (attention := model.attention(*inputs)) is not None:
-        for name, mean in zip(names[0], attention.mean(dim=0).tolist(), strict=True):
+    if attentions:
+        for name, mean in zip(hop_names, torch.cat(attentions).mean(dim=0).tolist(), strict=True):
             weights[name]["attention"] = mean
     return weights

@@ -1,21 +1,27 @@
 """`trainer evaluate`: a run's scores on the validation and test rows."""
 
+from functools import partial
 from statistics import fmean, pstdev
 from typing import Any
 
 import torch
 
+from hopmill.errors import InputError
+from hopmill.progress import say
 from trainer.batches import Rows
 from trainer.bundle import Bundle
 from trainer.checkpoint import Checkpoint
 from trainer.config import Loading, Metric
 from trainer.details import Details
 from trainer.devices import INFERENCE_ADVICE, explaining_memory
-from trainer.inference import infer
-from trainer.job import scored_splits
+from trainer.finite import checked
+from trainer.inference import Inferred, infer
+from trainer.job import batched_together, if_scorable, scored_splits
 from trainer.metrics import Scorer, probability_of
 from trainer.models.base import Model
 from trainer.runs import Run
+from trainer.training_data import compare_with_training, is_split_anew
+from trainer.training_data.seen import held_out
 
 
 def evaluate(
@@ -26,9 +32,15 @@ def evaluate(
     A split that cannot be scored gets None.
     """
     record = run.record()
-    manifest = Checkpoint.load(run.checkpoint_path(record.seeds[0])).trained_on
-    relabelled, metric = bundle.with_classes_of(manifest), record.settings["metric"]
-    splits = scored_splits(relabelled, record.settings["scored_nodes"])
+    first = Checkpoint.load(run.checkpoint_path(record.seeds[0]))
+    manifest, metric = first.trained_on, record.settings["metric"]
+    relabelled = bundle.with_classes_of(manifest)
+    with explaining_memory(device, INFERENCE_ADVICE):  # It refuses a bundle that does not suit.
+        rows_interact = first.restore(bundle, device, loading).rows_interact
+    groups = (
+        batched_together(relabelled, record.settings["scored_nodes"]) if rows_interact else None
+    )
+    splits, findings = _rows_to_score(run, relabelled)
     details, seeds, validated = Details(relabelled, metric, splits), [], []
     with explaining_memory(device, INFERENCE_ADVICE):
         for seed in record.seeds:
@@ -41,7 +53,9 @@ def evaluate(
             }
             if manifest.task != "multiclass":
                 entry["threshold"] = probability_of(checkpoint.threshold)
-            entry |= score_splits(model, relabelled, splits, metric, checkpoint.threshold, details)
+            entry |= score_splits(
+                model, relabelled, splits, metric, checkpoint.threshold, details, groups
+            )
             seeds.append(entry)
             validated.append(checkpoint.valid)
 
@@ -51,7 +65,7 @@ def evaluate(
             result[key] = fmean(entry[key] for entry in seeds)
         if key in splits:
             result[f"{key}_deviation"] = pstdev(entry[key] for entry in seeds)
-    result |= {f"{split}_nodes": len(rows) for split, rows in splits.items()}
+    result |= node_counts(splits) | findings
     if manifest.task != "multiclass":  # That of the seed that `predict` takes.
         result["threshold"] = seeds[validated.index(max(validated))]["threshold"]
     if manifest.task == "binary":
@@ -65,6 +79,37 @@ def evaluate(
     return result, details.summary()
 
 
+def _rows_to_score(run: Run, bundle: Bundle) -> tuple[dict[str, Rows], dict[str, Any]]:
+    """Each split's rows, less those that the run has seen; and what was found, for the result."""
+    labelled = splits = scored_splits(bundle, run.record().settings["scored_nodes"])
+    comparison = compare_with_training(run, bundle)
+    if comparison.uses is None and is_split_anew(run, bundle):
+        raise InputError(
+            f"{bundle.path} has this run's nodes with another split, and neither the run's own "
+            "bundle nor a record of it is left to say which nodes it was trained on. A score "
+            "could include them. Put its bundle back, or train again."
+        )
+    comparison.say_notes()
+    if comparison.uses is not None:
+        splits, note = held_out(labelled, comparison.uses, bundle)
+        if note:
+            say(note)
+    findings: dict[str, Any] = {
+        f"{split}_nodes_left_out": None
+        if comparison.uses is None
+        else len(labelled[split]) - len(rows)
+        for split, rows in splits.items()
+    }
+    findings["moved"] = (
+        None if comparison.moved is None else [m._asdict() for m in comparison.moved]
+    )
+    return {split: if_scorable(bundle, rows) for split, rows in splits.items()}, findings
+
+
+def node_counts(splits: dict[str, Rows]) -> dict[str, int]:
+    return {f"{split}_nodes": len(rows) for split, rows in splits.items()}
+
+
 def score_splits(
     model: Model,
     bundle: Bundle,
@@ -72,15 +117,19 @@ def score_splits(
     metric: Metric,
     threshold: float,
     details: Details | None = None,
+    groups: dict[str, Rows] | None = None,
 ) -> dict[str, float]:
-    """One pass over each split, from which the details are taken too."""
+    """One pass over each split, from which the details are taken too.
+
+    With `groups`, a split's rows are scored in the batches of its whole group.
+    """
     batches, entry = model.batches(bundle), {}
     for split, rows in splits.items():
         if len(rows):
-            scorer, outputs = (
-                Scorer(bundle.manifest, metric, threshold),
-                infer(model, batches, rows),
-            )
+            scorer = Scorer(bundle.manifest, metric, threshold)
+            outputs = checked(infer(model, batches, groups[split] if groups else rows), bundle)
+            if groups:
+                outputs = map(partial(Inferred.only, rows=rows), outputs)
             if details and split == details.split:
                 outputs = details.watch(outputs, scorer)
             for batch in outputs:
@@ -103,11 +152,14 @@ def summarise(result: dict[str, Any]) -> str:
             line += f"{result[split]:.4f}"
             if len(result["seeds"]) > 1:
                 line += f" +/- {result[f'{split}_deviation']:.4f} over {len(result['seeds'])} seeds"
+            line += f" on {result[f'{split}_nodes']:,} labelled nodes"
             if "positive_class" in result:
                 names = ("average_precision", "precision", "recall")
                 beside = (name for name in names if name != result["metric"])
                 scores = ", ".join(f"{name} {result[f'{split}_{name}']:.4f}" for name in beside)
                 line += f" ({scores.replace('_', ' ')})"
+        if left_out := result[f"{split}_nodes_left_out"]:
+            line += f"; {left_out:,} more are left out, as the run has seen their labels"
         lines.append(line)
     for group in result.get("by_degree", ()):
         score = "none, as it has one class" if group["test"] is None else f"{group['test']:.4f}"

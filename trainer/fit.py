@@ -15,6 +15,7 @@ from trainer.evaluate import evaluate
 from trainer.job import Job
 from trainer.resuming import train
 from trainer.runs import Run, RunRecord, checksums_of, new_run, reference
+from trainer.training_data import TrainingData
 
 
 def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any]:
@@ -35,6 +36,7 @@ def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any
             )
         )
         run.mark_latest(choice.root)  # Or, were it to stop, an older run would pass for it.
+        TrainingData.of(job.bundle, job.settings.scored_nodes).save(run)
         more = f" and {len(job.unlabelled_rows):,} unlabelled ones" if job.self_training else ""
         say(
             f"Training {choice.model} on {len(job.train_rows):,} nodes{more}, on {job.device}, "
@@ -75,7 +77,8 @@ def _train_seed(job: Job, model: str, run: Run, seed: int, title: str) -> None:
     checkpoint.save(run.checkpoint_path(seed))
     say(
         f"{title}: kept epoch {checkpoint.best_epoch} of {checkpoint.epochs}, valid {job.metric} "
-        f"{checkpoint.valid:.4f}. Batches were {training.batches.description}."
+        f"{checkpoint.valid:.4f} on {len(job.valid_rows):,} labelled nodes. "
+        f"Batches were {training.batches.description}."
     )
     if checkpoint.best_epoch == job.settings.epochs:
         say(f"{title}: it was still improving at the last epoch. Try a run with more `epochs`.")

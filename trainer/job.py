@@ -19,7 +19,11 @@ from trainer.self_training import unlabelled_rows
 
 def scorable_rows(bundle: Bundle, split: Split, most: int | None) -> Rows:
     """The split's labelled rows, or a fixed sample. None if they cannot define the metric."""
-    rows = fixed_sample(bundle.labelled_rows(split), most)
+    return if_scorable(bundle, fixed_sample(bundle.labelled_rows(split), most))
+
+
+def if_scorable(bundle: Bundle, rows: Rows) -> Rows:
+    """These labelled rows, or none of them if they hold only one of two classes."""
     if bundle.manifest.task == "binary" and bundle.array("labels")[rows].sum() in (0, len(rows)):
         return rows[:0]
     return rows
@@ -27,6 +31,18 @@ def scorable_rows(bundle: Bundle, split: Split, most: int | None) -> Rows:
 
 def scored_splits(bundle: Bundle, most: int | None) -> dict[str, Rows]:
     return {s.name.lower(): scorable_rows(bundle, s, most) for s in (Split.VALID, Split.TEST)}
+
+
+def batched_together(bundle: Bundle, most: int | None) -> dict[str, Rows]:
+    """For a model whose rows interact: the rows that each split's batches are drawn from.
+
+    `evaluate` and `predict` share them, and so agree. The test group has the unlabelled test rows
+    too, so that no test label changes a prediction by being there. Only a sample cannot.
+    """
+    test = np.flatnonzero(bundle.array("split") == Split.TEST)
+    if most is not None and len(test) > most:
+        test = fixed_sample(bundle.labelled_rows(Split.TEST), most)
+    return {"valid": fixed_sample(bundle.labelled_rows(Split.VALID), most), "test": test}
 
 
 class Job:

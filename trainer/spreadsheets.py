@@ -21,7 +21,8 @@ class CsvCells:
                 columns |= {f"{name}_{index}": column for index, column in enumerate(values.T)}
             elif pa.types.is_list(cells.type):
                 items = self._escape(cells.values.cast(pa.string()))
-                columns[name] = pc.binary_join(pa.ListArray.from_arrays(cells.offsets, items), ";")
+                lists = pa.ListArray.from_arrays(cells.offsets, items, mask=cells.is_null())
+                columns[name] = pc.binary_join(lists, ";")
             else:
                 columns[name] = self._escape(cells) if cells.type == pa.string() else cells
         return pa.table(columns)

@@ -17,6 +17,7 @@ from hopmill.progress import Track
 from hopmill.stopping import uninterrupted
 from trainer.batches import Batch
 from trainer.devices import choose_precision, random_states, set_random_states
+from trainer.finite import wild_value_advice
 from trainer.history import History
 from trainer.inference import infer
 from trainer.job import Job
@@ -112,10 +113,10 @@ class Training:
                     after_step()
                 advance(len(batch.rows))
         if not math.isfinite(total := position.loss.item()):
-            raise DivergedError(
-                f"The loss is no longer finite in epoch {epoch + 1}. Lower learning_rate or, if "
-                "you set inputs=raw, hops."
+            advice = wild_value_advice(self._job.bundle) or (
+                "Lower learning_rate or, if you set inputs=raw, hops."
             )
+            raise DivergedError(f"The loss is no longer finite in epoch {epoch + 1}. {advice}")
         return {
             "train_loss": total / len(rows),
             "seconds": time.perf_counter() - started,
@@ -165,7 +166,8 @@ class Training:
             scorer.add(batch.logits, batch.labels)
         scores = scorer.scores()
         if not math.isfinite(scores["loss"]):
-            raise DivergedError("The validation loss is no longer finite. Lower learning_rate.")
+            advice = wild_value_advice(job.bundle) or "Lower learning_rate."
+            raise DivergedError(f"The validation loss is no longer finite. {advice}")
         return {
             "valid_loss": scores["loss"],
             "valid": scores[job.metric],

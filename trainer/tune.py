@@ -156,6 +156,7 @@ class Search:
             "model": self._choice.model,
             "metric": self._first.metric,
             "valid": best.valid,
+            "valid_nodes": len(self._first.valid_rows),
             "default_valid": trials[0].valid,
             "trials": len(trials),
             "best_trial": trials.index(best) + 1,
@@ -168,8 +169,8 @@ class Search:
 def summarise(result: dict[str, Any]) -> str:
     first = result["default_valid"]
     return (
-        f"valid {result['metric']}: {result['valid']:.4f}, in trial {result['best_trial']} of "
-        f"{result['trials']}"
+        f"valid {result['metric']}: {result['valid']:.4f} on {result['valid_nodes']:,} labelled "
+        f"nodes, in trial {result['best_trial']} of {result['trials']}"
         + (f"; {first:.4f} in the first" if first is not None and result["best_trial"] > 1 else "")
         + "\n"
         f"settings: {result['config']}\n"

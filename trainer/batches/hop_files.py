@@ -67,6 +67,11 @@ class HopFiles:
         for file in self._files:
             file.read_ahead(start_row, stop_row)
 
+    def release(self) -> None:
+        """Unmap the pages that were read. They stay in the system's cache, while it has room."""
+        for file in self._files:
+            file.memory.madvise(mmap.MADV_DONTNEED)
+
 
 def _restored(halves: Tensor, by_row: Tensor, by_column: Tensor | None = None) -> Tensor:
     # Either power alone may be past float32's range, and rounding can take their product past it.

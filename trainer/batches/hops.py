@@ -37,7 +37,7 @@ def hop_batches(
     if shuffle == "auto" and reused is not None:
         in_blocks = files.paged_bytes(reused) > CACHED_SHARE_OF_MEMORY * available_memory_bytes()
     threads = 0 if loading == "foreground" else min(core_limit(), MAX_THREADS)
-    streamed = StreamedHops(files, prepare, device, threads, in_blocks)
+    streamed = StreamedHops(files, prepare, device, threads, in_blocks, reused is None)
     if reused is not None and should_keep(len(reused) * files.decoded_row_bytes, device, loading):
         return KeptHops(streamed, reused)
     return streamed
@@ -45,10 +45,17 @@ def hop_batches(
 
 class StreamedHops:
     def __init__(
-        self, files: HopFiles, prepare: Prepare, device: torch.device, threads: int, in_blocks: bool
+        self,
+        files: HopFiles,
+        prepare: Prepare,
+        device: torch.device,
+        threads: int,
+        in_blocks: bool,
+        is_read_once: bool,
     ) -> None:
         self.files, self.device = files, device
         self._prepare, self._threads, self._in_blocks = prepare, threads, in_blocks
+        self._is_read_once = is_read_once
         self.description = "read from the files" + " in shuffled blocks" * in_blocks
 
     def __call__(
@@ -56,6 +63,8 @@ class StreamedHops:
     ) -> Iterator[Batch]:
         plans = self.plan(rows, batch_size, rng)
         for batch in load(plans, self.files.gather, self.device, self._threads):
+            if self._is_read_once and rng is None:  # Or the process would grow to the files' size.
+                self.files.release()
             yield batch._replace(inputs=self._prepare(*self.files.decode(batch.inputs)))
 
     def plan(self, rows: Rows, batch_size: int, rng: np.random.Generator | None) -> Iterator[Rows]:
