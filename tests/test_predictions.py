@@ -233,7 +233,9 @@ def test_every_score_comes_with_its_count_of_labelled_nodes(trained, tmp_path):
         assert re.search(rf"test roc_auc: \S+ on {test} labelled nodes", printed)
     tune = ["tune", "--bundle", bundle, "--trials", 1, "--set", "epochs=1"]
     assert f"on {valid} labelled nodes" in trained.invoke("trainer", *tune).stdout
-    assert re.search(rf"on {valid} .* on {test} ", trained.invoke("trainer", "runs", "conv").stdout)
+    assert re.search(
+        rf"on {valid} nodes .* on {test} nodes", trained.invoke("trainer", "runs", "conv").stdout
+    )
     trained.invoke("trainer", "report", "conv", "--output", tmp_path / "page.html")
     assert f"Test ROC-AUC, {test} labelled nodes" in (tmp_path / "page.html").read_text()
     module = nn.Sequential(nn.Flatten(), nn.Linear(np.prod(HopDataset(bundle).shape), 2))

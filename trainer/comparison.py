@@ -57,9 +57,8 @@ def show(rows: Sequence[dict[str, Any]], root: Path) -> None:
         table.add_column("settings", overflow="fold")
         for row in group:
             table.add_row(*_cells(row))
-        title = f"{dataset}, by {metric}, each on so many labelled nodes"
         with console.capture() as captured:
-            console.print("\n" * bool(number) + title, table)
+            console.print("\n" * bool(number) + f"{dataset}, by {metric}", table)
         print(*map(str.rstrip, captured.get().splitlines()), sep="\n")
 
 
@@ -90,7 +89,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         if row[split] is None:
             return "none" if row["finished"] else "unfinished"
         deviation = f" ± {row[f'{split}_deviation']:.4f}" if row["seeds"] > 1 else ""
-        return f"{row[split]:.4f}{deviation} on {row[f'{split}_nodes']:,}"
+        return f"{row[split]:.4f}{deviation} on {row[f'{split}_nodes']:,} nodes"
 
     return [
         Path(row["run"]).name,
