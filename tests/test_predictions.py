@@ -150,7 +150,7 @@ def test_a_damaged_record_is_not_trusted(trained, resplit, tmp_path):
     run = shutil.copytree(trained.root / "conv", tmp_path / "run")
     flip_byte(run / "training-data" / "nodes.parquet", 60)
     said = trained.predict(tmp_path / "out.csv", run, "--bundle", resplit[1] / "hops")
-    assert "cannot tell which of these nodes it was trained" in said
+    assert "which of these nodes it was trained on" in said
     assert set(pd.read_csv(tmp_path / "out.csv").used_for) == {"unknown"}
 
 

@@ -118,11 +118,11 @@ class HopDataset(Dataset[Item]):
 
     def _compare_with(self, training_data: TrainingData) -> None:
         """Warn of what has moved, and leave the seen nodes out of a held-out split."""
-        comparison, note = training_data.compare(self._bundle), ""
+        comparison, notes = training_data.compare(self._bundle), list[str]()
         if self._split in ("valid", "test") and comparison.uses is not None:
-            kept, note = held_out({self._split: self._rows}, comparison.uses, self._bundle)
+            kept, notes = held_out({self._split: self._rows}, comparison.uses, self._bundle)
             self._rows = kept[self._split]
-        for message in filter(None, [*comparison.notes, note]):
+        for message in (*comparison.notes, *notes):
             warnings.warn(message.removeprefix("Warning: "), stacklevel=3)
 
     def _relabelled(self, bundle: Bundle) -> Bundle:

@@ -35,11 +35,11 @@ def evaluate(
     first = Checkpoint.load(run.checkpoint_path(record.seeds[0]))
     manifest, metric = first.trained_on, record.settings["metric"]
     relabelled = bundle.with_classes_of(manifest)
-    with explaining_memory(device, INFERENCE_ADVICE):  # It refuses a bundle that does not suit.
-        rows_interact = first.restore(bundle, device, loading).rows_interact
-    groups = (
-        batched_together(relabelled, record.settings["scored_nodes"]) if rows_interact else None
-    )
+    groups = None
+    with explaining_memory(device, INFERENCE_ADVICE):
+        # Restoring also refuses a bundle that does not suit, before it is compared with training's.
+        if first.restore(bundle, device, loading).rows_interact:
+            groups = batched_together(relabelled, record.settings["scored_nodes"])
     splits, findings = _rows_to_score(run, relabelled)
     details, seeds, validated = Details(relabelled, metric, splits), [], []
     with explaining_memory(device, INFERENCE_ADVICE):
@@ -80,7 +80,10 @@ def evaluate(
 
 
 def _rows_to_score(run: Run, bundle: Bundle) -> tuple[dict[str, Rows], dict[str, Any]]:
-    """Each split's rows, less those that the run has seen; and what was found, for the result."""
+    """Each split's rows, less those that the run has seen; and the result's keys about that.
+
+    A key is None where the run cannot tell.
+    """
     labelled = splits = scored_splits(bundle, run.record().settings["scored_nodes"])
     comparison = compare_with_training(run, bundle)
     if comparison.uses is None and is_split_anew(run, bundle):
@@ -90,19 +93,17 @@ def _rows_to_score(run: Run, bundle: Bundle) -> tuple[dict[str, Rows], dict[str,
             "could include them. Put its bundle back, or train again."
         )
     comparison.say_notes()
-    if comparison.uses is not None:
-        splits, note = held_out(labelled, comparison.uses, bundle)
-        if note:
-            say(note)
-    findings: dict[str, Any] = {
-        f"{split}_nodes_left_out": None
-        if comparison.uses is None
-        else len(labelled[split]) - len(rows)
-        for split, rows in splits.items()
-    }
-    findings["moved"] = (
-        None if comparison.moved is None else [m._asdict() for m in comparison.moved]
+    findings: dict[str, Any] = dict.fromkeys(
+        ["valid_nodes_left_out", "test_nodes_left_out", "moved"]
     )
+    if comparison.uses is not None:
+        splits, notes = held_out(labelled, comparison.uses, bundle)
+        for note in notes:
+            say(note)
+        for split, rows in splits.items():
+            findings[f"{split}_nodes_left_out"] = len(labelled[split]) - len(rows)
+    if comparison.moved is not None:
+        findings["moved"] = [move._asdict() for move in comparison.moved]
     return {split: if_scorable(bundle, rows) for split, rows in splits.items()}, findings
 
 

@@ -69,7 +69,7 @@ def compare_with_training(run: Run, bundle: Bundle) -> Comparison:
     has_same_rows = all(own.get(name) == offered.get(name) for name in ROW_FILES)
     unknown = "whether the inputs are like those of training"
     if not has_same_rows:
-        unknown = f"which of these nodes it was trained or validated on, or {unknown}"
+        unknown += ", or which of these nodes it was trained on: `test` may include some"
     note = (
         f"Warning: {run.path} has no intact record of its training data, and its own bundle is "
         f"gone or rebuilt. So Hopmill cannot tell {unknown}. A new `trainer fit` keeps that record."

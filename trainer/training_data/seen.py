@@ -74,8 +74,10 @@ class SeenNodes:
         return uses, pairs.swapped_columns(), []
 
 
-def held_out(splits: dict[str, Rows], uses: Uses, bundle: Bundle) -> tuple[dict[str, Rows], str]:
-    """The rows of `valid` and `test` that can be scored honestly, and a note on any left out.
+def held_out(
+    splits: dict[str, Rows], uses: Uses, bundle: Bundle
+) -> tuple[dict[str, Rows], list[str]]:
+    """The rows of `valid` and `test` that can be scored honestly, and notes on any left out.
 
     Nodes that were validated on may be scored as validation nodes, as they were in training.
     """
@@ -98,7 +100,7 @@ def held_out(splits: dict[str, Rows], uses: Uses, bundle: Bundle) -> tuple[dict[
             f"Left out {len(rows) - len(kept[name]):,} of the {len(rows):,} labelled {name} nodes, "
             f"as {reason} of them."
         )
-    return kept, "\n".join(notes)
+    return kept, notes
 
 
 def _matches(ids: pa.Array, wanted: pa.ChunkedArray) -> tuple[Rows, Rows]:
