@@ -17,6 +17,7 @@ from trainer.datasets import find_dataset
 from trainer.runs import Run, find_run, known_runs
 
 SCORES = ("valid", "valid_deviation", "test", "test_deviation", "parameters")
+COUNTS = ("valid_nodes", "test_nodes")
 UNWRAPPED_WIDTH = 10_000
 
 
@@ -71,7 +72,7 @@ def _row(run: Run) -> dict[str, Any]:
         "model": record.model,
         "recipe": record.recipe,
         "metric": record.settings["metric"],
-        **{key: metrics.get(key) for key in SCORES},
+        **{key: metrics.get(key) for key in (*SCORES, *COUNTS)},
         "training_seconds": metrics["speed"]["training_seconds"] if metrics else None,
         "seeds": len(record.seeds),
         "finished": bool(metrics),
@@ -88,7 +89,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         if row[split] is None:
             return "none" if row["finished"] else "unfinished"
         deviation = f" ± {row[f'{split}_deviation']:.4f}" if row["seeds"] > 1 else ""
-        return f"{row[split]:.4f}{deviation}"
+        return f"{row[split]:.4f}{deviation} on {row[f'{split}_nodes']:,} nodes"
 
     return [
         Path(row["run"]).name,
