@@ -97,7 +97,9 @@ def one_hot(tables, toy, suffix="csv"):
     labels = tables.nodes.pop("label")
     marks = pd.get_dummies(labels).assign(id=tables.nodes.id)
     getattr(marks[::-1], f"to_{suffix}")(tables.write(toy) / f"labels.{suffix}", index=False)
-    return dict(zip(tables.nodes.id, labels.astype(object).where(labels.notna(), None), strict=True))
+    return dict(
+        zip(tables.nodes.id, labels.astype(object).where(labels.notna(), None), strict=True)
+    )
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

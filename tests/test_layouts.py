@@ -29,7 +29,7 @@ from tests.support.layouts import (
     write_zarr,
 )
 from tests.support.oracle import assert_bundle_matches, assert_subgraphs_match
-from tests.support.tables import by_id, manifest_of
+from tests.support.tables import assert_inspection_gives_the_same, by_id, manifest_of
 
 OUTWARDS = {"csr.direction": "out"}
 WHOLE_CHUNKS = {"store.chunk_bytes": "16MiB"}
@@ -187,6 +187,7 @@ def test_each_published_graph_in_the_docs(
     manifest = manifest_of(hopmill.bundle())
     assert (manifest["num_nodes"], report["stages"]["csr"]["entries"]) == (nodes, 2 * pairs)
     assert (len(manifest["feature_names"]), len(manifest["classes"])) == (features, classes)
+    assert_inspection_gives_the_same(hopmill, description, settings=WHOLE_CHUNKS)
     if least_score is None:
         assert "has no labels" in hopmill.trainer("fit", status=2)
         return

@@ -15,7 +15,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 
-from tests.support.tables import by_id, write_files
+from tests.support.tables import assert_inspection_gives_the_same, by_id, write_files
 
 PAIRS = [(0, 1), (0, 2), (1, 2), (2, 3), (3, 4), (4, 5), (4, 6), (5, 6), (6, 7)]
 DEGREES = [2, 2, 3, 2, 3, 2, 3, 1]
@@ -66,6 +66,7 @@ def numbered(first):
 def test_the_edges_of_other_tools(hopmill, toy, files):
     hopmill.run(write_files(toy, **files))
     assert degrees(hopmill) == numbered(1)
+    assert_inspection_gives_the_same(hopmill, toy)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,8 @@ def test_two_numberings_are_not_merged(hopmill, refused, toy, header, pairs):
     [
         {"out_net": "% bip unweighted\n1 1\n1 2\n2 2\n3 1\n3 3\n"},
         {
-            "a_mtx": "%%MatrixMarket matrix coordinate pattern general\n3 4 5\n1 1\n1 2\n2 2\n3 1\n3 3"
+            "a_mtx": "%%MatrixMarket matrix coordinate pattern general\n"
+            "3 4 5\n1 1\n1 2\n2 2\n3 1\n3 3"
         },
     ],
 )

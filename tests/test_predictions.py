@@ -112,10 +112,7 @@ def test_another_split_never_passes_a_seen_node_off_as_held_out(trained, resplit
     nodes, bundle = resplit[0], ["--bundle", resplit[1] / KINDS[model]]
     table = predictions(trained, tmp_path / "out.csv", model, *bundle).loc[nodes.index]
     assert_same_cells(table.used_for, nodes.used_for)
-    is_seen = nodes.used_for.notna()
-    assert_same_cells(table.split[~is_seen], nodes.split[~is_seen])
-    assert set(table.split[nodes.used_for == "train"]) == {"train"}
-    assert set(table.split[nodes.used_for == "valid"]) == {"train", "valid"}
+    assert_same_cells(table.split, nodes.split)
 
     result, labelled = trained.trainer("evaluate", model, *bundle), nodes[nodes.label.notna()]
     for split, seen in (("test", ["train", "valid"]), ("valid", ["train"])):

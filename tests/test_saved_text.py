@@ -13,7 +13,12 @@ from hypothesis import strategies as st
 from pipeline.sources.tables import text as text_files
 from pipeline.sources.tables.fields import TextRows
 from pipeline.sources.tables.records import Dialect, Records
-from tests.support.tables import assert_tables_match, by_id, write_files
+from tests.support.tables import (
+    assert_inspection_gives_the_same,
+    assert_tables_match,
+    by_id,
+    write_files,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +82,7 @@ def test_the_same_graph(hopmill, small_graph, tables, toy, form):
         path.write_bytes(SAVED_FORMS[form](path.read_text()).encode())
     hopmill.run(toy, settings={"csr.direction": "in"})
     assert_tables_match(hopmill.bundle(), small_graph, direction="in")
+    assert_inspection_gives_the_same(hopmill, toy, settings={"csr.direction": "in"})
 
 
 def test_no_header(hopmill, refused, small_graph, tables, toy):

@@ -19,6 +19,7 @@ from tests.support.layouts import write_graphsaint, write_zarr
 from tests.support.tables import (
     Tables,
     assert_hops_by_id,
+    assert_inspection_gives_the_same,
     assert_tables_match,
     by_id,
     ids_of,
@@ -196,6 +197,13 @@ def test_separate_files_by_description(hopmill, small_graph, scattered):
     assert ran(hopmill.run(scattered)) == []
     shutil.rmtree(scattered)
     assert ran(hopmill.run("toy")) == []
+
+
+def test_separate_files_by_their_printed_schema(hopmill, scattered):
+    hopmill.run(scattered)
+    printed = assert_inspection_gives_the_same(hopmill, scattered)
+    assert printed["nodes"]["ignore"] == ["zip"]
+    assert printed["settings"] == {"csr": {"direction": "in"}}
 
 
 def test_a_description_may_be_apart_from_its_files(hopmill, small_graph, tables, tmp_path):

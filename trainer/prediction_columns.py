@@ -81,13 +81,11 @@ class PredictionColumns:
         }
 
     def _known(self, rows: Rows) -> dict[str, pa.Array]:
-        splits, used_for = self._splits[rows], pa.repeat("unknown", len(rows))
+        used_for = pa.repeat("unknown", len(rows))
         if self._uses is not None:
-            uses, used_for = self._uses[rows], SPLIT_NAMES.take(self._uses[rows])
-            # A seen node keeps its old split, so that `split` never makes it look held out. One
-            # that is now a training node stays one, as its label may be in the label hops.
-            splits = np.where((uses == Split.NONE) | (splits == Split.TRAIN), splits, uses)
-        return {"split": SPLIT_NAMES.take(splits), "label": self._label(rows), "used_for": used_for}
+            used_for = SPLIT_NAMES.take(self._uses[rows])
+        splits = SPLIT_NAMES.take(self._splits[rows])
+        return {"split": splits, "label": self._label(rows), "used_for": used_for}
 
     def _label(self, rows: Rows) -> pa.Array:
         labels, classes = self._labels[rows], self._label_classes

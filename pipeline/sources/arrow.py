@@ -17,8 +17,8 @@ def set_up() -> None:
     pa.set_memory_pool(pa.system_memory_pool())
     # On its first use Arrow imports pandas, wherever that is installed. That takes 50 MB, and
     # longer than reading a small graph does. It tries again if it is ever asked for a data frame.
-    sys.meta_path.insert(0, finder := _WithoutPandas())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, finder := _WithoutPandas())
     try:
         pa.array([])
     finally:
-        sys.meta_path.remove(finder)  # type: ignore[arg-type]
+        sys.meta_path.remove(finder)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import yaml
 
+from tests.support.commands import digests
 from tests.support.graphs import SPLITS
 from tests.support.oracle import adjacency, transition
 
@@ -93,3 +95,14 @@ def assert_tables_match(bundle, graph, ids=None, direction="undirected"):
     np.testing.assert_array_equal(by_id(bundle, "split").loc[ids, 0], graph.split_codes)
     expected = CLASSES[graph.labels[:, 0].astype(int)]
     assert labels_by_id(bundle) == dict(zip(ids, expected, strict=True))
+
+
+def assert_inspection_gives_the_same(hopmill, dataset, **keywords):
+    """The bundle of toy is what the printed schema gives too. Returns that schema."""
+    printed = hopmill.invoke("pipeline", "inspect", "--dataset", dataset).stdout
+    before = digests(hopmill.bundle())
+    (dataset / "dataset.yaml" if dataset.is_dir() else dataset).write_text(printed)
+    hopmill.run(dataset, "--name", "inspected", **keywords)
+    assert digests(hopmill.bundle("inspected")) == before
+    assert hopmill.invoke("pipeline", "inspect", "--dataset", dataset).stdout == printed
+    return yaml.safe_load(printed)

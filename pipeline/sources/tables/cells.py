@@ -36,7 +36,7 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def is_integer_id(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) and kind != pa.uint64()
+    return bool(pa.types.is_integer(kind) and kind != pa.uint64())
 
 
 def text_buffers(cells: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:

@@ -89,7 +89,7 @@ class ParquetFile(TableFile):
         is_scattered = sum(size_bytes for size_bytes, _ in chunks) > len(chunks) * BUFFER_BYTES // 4
         with self._explained():
             file = pyarrow.parquet.ParquetFile(
-                self._source.exactly().open() if is_scattered else self._source.open(BUFFER_BYTES),
+                self._source.exactly().open(1) if is_scattered else self._source.open(BUFFER_BYTES),
                 metadata=self._file.metadata,
                 buffer_size=BUFFER_BYTES * is_scattered,
                 pre_buffer=False,
@@ -121,7 +121,7 @@ class ParquetFile(TableFile):
         return sum(self._group_rows)
 
     def _chunks(self, positions: Sequence[int]) -> list[tuple[int, int]]:
-        """The bytes and the number of values of each part of these columns, in the largest group."""
+        """The bytes and the values of each part of these columns, in the largest row group."""
         names = {self.names[position] for position in positions}
         leaves = [leaf for leaf, path in enumerate(self._paths) if path[0] in names]
         chunks = map(self._largest.column, leaves) if self._largest else ()

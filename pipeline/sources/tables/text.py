@@ -64,7 +64,7 @@ class TextFile(TableFile):
         sample = Records.split(text, dialect, self._share == 1)
         kinds = kinds_of(sample, dialect)
         is_content = (kinds == DATA) & (sample.lines > spec.skip_lines)
-        self._sampled_rows = np.count_nonzero(is_content)
+        self._sampled_rows = int(is_content.sum())
         top = np.flatnonzero(is_content)[:MAX_TITLE_LINES].tolist()
         self.top = {int(sample.lines[at]): dialect.cells(sample.texts[at].as_py()) for at in top}
         widths = Counter(map(len, reversed(self.top.values())))
@@ -127,8 +127,8 @@ class TextFile(TableFile):
             for at in np.flatnonzero(is_unclear):
                 if len(cells := self._dialect.cells(records.texts[at].as_py())) == self.width:
                     raise RowError(
-                        f"{self.name}, line {lines[at]}: {show(self._dialect.separator.join(cells))}"
-                        " could be a comment, or a row",
+                        f"{self.name}, line {lines[at]}: "
+                        f"{show(self._dialect.separator.join(cells))} could be a comment, or a row",
                         "Say `comments: true` or `comments: false` in dataset.yaml.",
                     )
             is_row |= is_body & (kinds == EMPTY) & self.keeps_empty_rows

@@ -1,4 +1,4 @@
-"""What only the labels themselves can tell: whether they are one-hot, and which class is positive."""
+"""What only the labels can tell: whether they are one-hot, and which class is positive."""
 
 import re
 import unicodedata

@@ -97,8 +97,8 @@ def check_nodes(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receip
         is_name = np.asarray(pc.is_in(pc.ascii_lower(pc.ascii_ltrim(ids, ":~_")), HEADER_WORDS))
         for row in np.flatnonzero(is_name[:-1] & is_name[1:]):
             raise InputError(
-                f"{edges.table.name} has a node {show(ids[row].as_py())}, so a header has been read "
-                "as an edge. Remove that line or, if it is a node, list the nodes in nodes.csv."
+                f"{edges.table.name} has a node {show(ids[row].as_py())}, so a header has been "
+                "read as an edge. Remove that line or, if it is a node, list all in nodes.csv."
             )
     words = sorted(id_ for r in build.receipts.values() for id_ in r.result.get("not_whole", ()))
     if words and build.total("with_point"):
@@ -145,7 +145,7 @@ def _has_two_kinds(nodes: Nodes, edges: Columns, build: Build) -> bool:
     is_used, loops = np.zeros((2, nodes.count), bool), 0
     for pairs in build.array("edges").read_blocks():
         is_used[0, pairs[:, 0]] = is_used[1, pairs[:, 1]] = True
-        loops += np.count_nonzero(pairs[:, 0] == pairs[:, 1])
+        loops += int((pairs[:, 0] == pairs[:, 1]).sum())
     names = [edges.table.names[end] for end in edges.ends]
     kinds = [_kind_of(name) for name in names]
     if all(kinds) and kinds[0] != kinds[1]:

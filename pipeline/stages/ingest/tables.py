@@ -121,7 +121,8 @@ class TableIngest:
         task = Task.single("signs-edges", signs.check_edges, nodes, self._schema.edges, build)
         memory = Memory(graph.held_bytes + 3 * nodes.count, self._task_bytes + self._chunk_bytes)
         yield Phase("checking the edges", [task], memory, [build.array("edges")])
-        scratch = [array for each in (*self._text.values(), *self._joined) for array in each.arrays]
+        scratch = [array for text in self._text.values() for array in text.arrays]
+        scratch += [array for joined in self._joined for array in joined.arrays]
         build.free(a.path.name for a in scratch if not a.path.name.startswith(f"{IDS}-"))
         # Only the files' own types can say that ids are integers. In text, 007 is not 7.
         id_type = "string" if build.total("text_ids") else "int64"

@@ -42,7 +42,7 @@ class Head:
         self._width = Counter(len(line.cells) for line in reversed(lines)).most_common(1)[0][0]
 
     def infer(self, comment: Line | None, is_header_file: bool) -> dict[str, Any]:
-        """The keys that say where the header and the rows are. `comment` is above the first line."""
+        """The keys that say where the header and the rows are. `comment` is above the lines."""
         spec, ranks = self._spec, range(len(self._lines))[:MAX_TITLE_LINES]
         if spec.header is False or spec.header_line:
             return {"header": bool(spec.header_line)}
