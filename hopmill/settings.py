@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from hopmill.errors import InputError
 
 FEW_CHOICES = 8
+MAX_YAML_DEPTH = 32
+MAX_ALIASED_CHARACTERS = 1 << 21  # What aliases may add to a file, were they written out.
 
 
 class Settings(BaseModel):
@@ -24,12 +27,67 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        content = path.read_bytes()
+    except OSError as error:
         raise InputError(f"{path} cannot be read as YAML: {error}") from error
-    if not isinstance(content, dict | None):
-        raise InputError(f"{path} must hold `key: value` lines.")
-    return content or {}
+    return parse_yaml(content, str(path))
+
+
+def parse_yaml(content: bytes, name: str, as_text: bool = False) -> dict[str, Any]:
+    """With `as_text` every scalar stays a string, so that 007 and yes are not 7 and true."""
+    kind = "BaseLoader" if as_text else "SafeLoader"
+    loader = getattr(yaml, f"C{kind}", None) or getattr(yaml, kind)  # libyaml's is the faster.
+    try:
+        _check_extent(yaml.parse(content, loader))
+        document = yaml.load(content, loader)
+    # PyYAML lets Python's own errors through for a scalar such as 2026-13-45 or `!!bool maybe`.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
+        raise InputError(f"{name} cannot be read as YAML: {error}") from error
+    if not isinstance(document or {}, dict):
+        raise InputError(f"{name} must hold `key: value` lines.")
+    return {str(key): value for key, value in (document or {}).items()}
+
+
+@dataclass
+class _Extent:
+    """Of a YAML value, with its aliases written out."""
+
+    characters: int = 1
+    depth: int = 0
+    is_open: bool = False  # Its end has not been read yet.
+
+
+def _check_extent(events: Iterable[yaml.Event]) -> None:
+    """Refuse a document that would exhaust the stack or the memory, before it is built."""
+    enclosing, anchors, aliased_characters = [_Extent()], dict[str, _Extent](), 0
+    for event in events:
+        problem = None
+        if isinstance(event, yaml.AliasEvent):
+            value = anchors.get(event.anchor or "", _Extent())  # The loader reports an unknown one.
+            aliased_characters += value.characters
+            if value.is_open:
+                problem = f"the alias *{event.anchor} is inside the value that it stands for"
+        elif isinstance(event, yaml.ScalarEvent):
+            value = anchors[event.anchor or ""] = _Extent(1 + len(event.value))
+        elif isinstance(event, yaml.CollectionStartEvent):
+            value = anchors[event.anchor or ""] = _Extent(depth=1, is_open=True)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            value = enclosing.pop()
+            value.is_open = False
+        else:
+            continue
+        if len(enclosing) + value.depth > MAX_YAML_DEPTH + 1:
+            problem = f"values are nested more than {MAX_YAML_DEPTH} deep"
+        if aliased_characters > MAX_ALIASED_CHARACTERS:
+            problem = f"its aliases stand for more than {MAX_ALIASED_CHARACTERS:,} characters"
+        if problem:
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise yaml.YAMLError(f"on line {line}, {problem}. Write the values out plainly.")
+        if value.is_open:
+            enclosing.append(value)
+        else:
+            enclosing[-1].characters += value.characters
+            enclosing[-1].depth = max(enclosing[-1].depth, value.depth + 1)
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
