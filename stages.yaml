@@ -56,6 +56,7 @@ store:
   chunk_bytes: 16MiB            # the size that sets units and chunks; large graphs raise it
   keep_bytes: 256MB             # used data that a later run might reuse is kept up to this size
   check_disk: true              # false: run even if the plan says that the disk is too small
+  check_files: true             # false: ingest what is left, even if raw files have vanished
 
 # What differs for a user's own tables or Zarr group, and for a known dataset. The latter are the
 # settings of the Neighbor2Seq and SEIGNN papers.

@@ -28,6 +28,7 @@ class StoreSettings(Settings):
     chunk_bytes: ByteSize = Field(ge=256, le=1 << 30)
     keep_bytes: ByteSize
     check_disk: bool
+    check_files: bool
 
 
 class _Mode(Settings):
