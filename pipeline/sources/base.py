@@ -67,6 +67,7 @@ class Source(ABC):
     name: str  # Where it is, for messages.
     contents: Mapping[str, Content]  # All that decides the graph, by name.
     missing: str | None = None  # What keeps it from being read, when only some files are there.
+    has_description: bool | None = None  # A dataset.yaml. None for a layout that takes none.
     is_slow_to_open = False  # Reading its headers takes a pass over a large archive.
     is_own: ClassVar[bool] = False  # A user's own graph, and never a published dataset.
     library_bytes: ClassVar[int] = 0  # What reading it adds to the process for good.
@@ -85,6 +86,22 @@ class Source(ABC):
     def settings(self) -> Mapping[str, Any]:
         """The pipeline's settings that come with the data."""
         return {}
+
+    @property
+    def files(self) -> Mapping[str, Mapping[str, Path | str]]:
+        """By the names of `contents`, each file's origin by its path in the dataset.
+
+        Only a source that can be read with fewer files than it once had needs to list them.
+        """
+        return {}
+
+    def would_read(self, name: str, path: str | None) -> bool:
+        """Whether that file would be part of `name` if it were there. None stands for any."""
+        return False
+
+    def way_to_leave_out(self, name: str) -> str | None:
+        """What a user does to say that files of `name` are gone on purpose."""
+        return None
 
 
 class ArraySource(Source):

@@ -10,6 +10,7 @@ from hopmill.layout import DESCRIPTION_NAMES, is_url, user_path
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import Content, GraphShape, Source
 from pipeline.sources.folders import Folder, LocalFolder
+from pipeline.sources.listed_tables import ListedTables
 from pipeline.sources.remote import RemoteBytes, RemoteFolder, open_url
 from pipeline.sources.tables.description import (
     NONE,
@@ -53,22 +54,25 @@ def source_of_file(file: Bytes) -> Source:
 def _described(file: Bytes, folder: Folder) -> Source:
     description = read_description(file)
     if (place := description.folder) == ".":
-        return TableSource(folder, description)
+        return TableSource(folder, description, has_description=True)
     # A description from elsewhere has no business naming this machine's files, or other hosts.
     if not isinstance(folder, LocalFolder):
         raise InputError(f"{file.name}: only a description on this machine may give a folder.")
     found = open_url(place) if is_url(place) else LocalFolder(folder.path / user_path(place))
     if not isinstance(found, Folder):
         raise InputError(f"{file.name}: the folder {place} does not exist.")
-    return TableSource(found, description)
+    return TableSource(found, description, has_description=True)
 
 
-class TableSource(Source):
+class TableSource(ListedTables):
     is_own = True
     library_bytes = ARROW_BYTES
 
-    def __init__(self, folder: Folder, description: Description) -> None:
+    def __init__(
+        self, folder: Folder, description: Description, has_description: bool = False
+    ) -> None:
         self.name, self.description = folder.name, description
+        self.has_description = has_description
         self.tables: dict[str, tuple[TableSpec, list[Part]]] = {}
         contents: dict[str, Content] = {}
         for table in TABLES:
