@@ -2,8 +2,11 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,6 +15,7 @@ from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes, DamagedFileError
 from pipeline.sources.base import ArraySource, GraphShape, RawGraph, Source, Table
 from pipeline.sources.folders import Folder
+from pipeline.sources.zarr_packing import UNPACKING_BYTES_PER_VALUE, Packing
 
 ARRAYS = ("edge_index", "node_feat", "node_label", "split")
 IN_PLACE_BYTES = 80_000_000  # The most for one read of features that are not copied.
@@ -41,8 +45,10 @@ class ZarrSource(ArraySource):
         }
         self.contents = {
             name: [part for key, file in files.items() for part in (key, file.origin)]
+            + _packing_mark(files)
             for name, files in self._files.items()
         }
+        self._tables: dict[str, ZarrTable] = {}
         self._unused = [name for name in folder.names if name not in ARRAYS and "." not in name]
         if ARRAYS[0] not in self._files:
             self.missing = f"{folder.name}/{ARRAYS[0]} is missing"
@@ -51,12 +57,35 @@ class ZarrSource(ArraySource):
     def unused(self) -> Sequence[str]:
         return self._unused
 
-    @cached_property
-    def graph(self) -> RawGraph:
-        tables = {
-            name: ZarrTable(f"{self.name}/{name}", files, transposed=name == ARRAYS[0])
+    @property
+    def files(self) -> Mapping[str, Mapping[str, Path | str]]:
+        return {
+            name: {f"{name}/{key}": file.origin for key, file in files.items()}
             for name, files in self._files.items()
         }
+
+    def would_read(self, name: str, path: str | None) -> bool:
+        """Zarr takes an absent chunk for zeros, and never asks for one outside the array."""
+        if path is None:
+            return name in ARRAYS
+        folder, _, key = path.partition("/")
+        place = re.findall("[0-9]+", key)
+        has_metadata = any(each in self._files.get(name, {}) for each in METADATA_NAMES)
+        if not (folder == name and place and has_metadata):
+            return folder == name
+        grid = self._table(name).file_grid
+        return all(int(index) < count for index, count in zip(place, grid, strict=False))
+
+    def _table(self, name: str) -> "ZarrTable":
+        if name not in self._tables:
+            self._tables[name] = ZarrTable(
+                f"{self.name}/{name}", self._files[name], transposed=name == ARRAYS[0]
+            )
+        return self._tables[name]
+
+    @cached_property
+    def graph(self) -> RawGraph:
+        tables = {name: self._table(name) for name in self._files}
         edges, features, labels, split = map(tables.get, ARRAYS)
         if edges is None or edges.columns != 2:
             raise InputError(f"{self.name}/edge_index must have shape (2, edges).")
@@ -92,6 +121,7 @@ class ZarrTable(Table):
                 if other := set(_codecs(json.loads(metadata.read(0, metadata.size)))) - CODECS:
                     raise ValueError(f"it uses the codec {min(other)}, which is not allowed")
             self._array = array = open_array(files)
+            self._packing = _read_packing(files)
         except InputError:
             raise
         except Exception as error:  # Zarr raises many kinds on metadata that it cannot use.
@@ -105,13 +135,22 @@ class ZarrTable(Table):
         self.rows, self.columns = (*array.shape, 1)[:2][::step]
         self.chunk_rows, self.chunk_columns = (*array.chunks, 1)[:2][::step]
 
+    @property
+    def file_grid(self) -> list[int]:
+        """How many files the array has along each axis."""
+        sizes = zip(self._array.shape, self._array.shards or self._array.chunks, strict=True)
+        return [-(-length // step) for length, step in sizes]
+
     def read_bytes(self, rows: int, columns: int | None = None) -> int:
         from pipeline.sources.zarr_store import CHUNKS_AT_ONCE
 
         # A chunk is there packed and unpacked, and of a shard all that the block touches.
         chunk = self.chunk_rows * self.chunk_columns
-        whole = rows * (columns or self.columns) + math.prod(self._array.shards or [0])
-        return int((2 * whole + 3 * CHUNKS_AT_ONCE * chunk) * self._array.dtype.itemsize)
+        values = rows * (columns or self.columns)
+        whole = values + math.prod(self._array.shards or [0])
+        stored_bytes = (2 * whole + 3 * CHUNKS_AT_ONCE * chunk) * self._array.dtype.itemsize
+        unpacked_bytes = 0 if self._packing.is_plain else values * UNPACKING_BYTES_PER_VALUE
+        return int(stored_bytes + unpacked_bytes)
 
     def read(self, start: int, stop: int, columns: slice = slice(None)) -> NDArray[Any]:
         where = (slice(start, stop), columns)[: self._array.ndim]
@@ -123,10 +162,28 @@ class ZarrTable(Table):
             raise DamagedFileError(
                 self.name, f"has a damaged chunk in rows {start:,} to {stop:,} ({error})"
             ) from error
+        values = self._packing.unpack(values)
         return values.T if self._transposed else values[:, None] if values.ndim == 1 else values
 
     def place(self, row: int) -> str:
         return f"{self.name}, {'column' if self._transposed else 'row'} {row}"
+
+
+def _read_packing(files: Mapping[str, Bytes]) -> Packing:
+    def read(*names: str) -> Any:
+        file = next(filter(None, map(files.get, names)), None)
+        return json.loads(file.read(0, file.size)) if file else {}
+
+    metadata = read(*METADATA_NAMES)
+    return Packing.of(metadata, metadata.get("attributes") or read(".zattrs"))
+
+
+def _packing_mark(files: Mapping[str, Bytes]) -> list[str]:
+    """Makes a store stale if it was ingested by a version that ignored the array's packing."""
+    with suppress(ValueError, TypeError, AttributeError):  # Opening the array says what is wrong.
+        if _read_packing(files).is_plain:
+            return []
+    return ["unpacked"]
 
 
 def _codecs(metadata: Any) -> Iterator[str]:
