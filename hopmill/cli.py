@@ -1,6 +1,5 @@
 """The options and the error handling that both commands share."""
 
-import errno
 import json
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import click
 
 from hopmill.errors import HopmillError
+from hopmill.files import FULL_DISK_ERRORS
 from hopmill.progress import say
 from hopmill.stopping import is_stopping, stoppable
 
@@ -38,7 +38,7 @@ class Commands(click.Group):
         if isinstance(error, OSError | MemoryError) and not isinstance(error, BrokenPipeError):
             cause = str(error) or type(error).__name__
             advice = "Fix this"
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            if getattr(error, "errno", None) in FULL_DISK_ERRORS:
                 advice = "The disk or the quota is full. Make room, as `pipeline clean` does"
             return HopmillError(f"{cause}\nFinished work is kept. {advice}, and run it again.")
         return error if isinstance(error, HopmillError) else None

@@ -1,5 +1,7 @@
 """Writes that leave a file whole or untouched, whenever the process or the machine dies."""
 
+import errno
+import fcntl
 import json
 import os
 import shutil
@@ -9,10 +11,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import psutil
+
 from hopmill.errors import InputError
 from hopmill.sizes import format_bytes
 
 TEMPORARY_SUFFIX = ".tmp"
+FULL_DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT}
+UNWRITABLE_ERRORS = {*FULL_DISK_ERRORS, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM}
 
 
 @contextmanager
@@ -47,6 +53,16 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+@contextmanager
+def if_writable() -> Iterator[None]:
+    """For writes that a command can do without, where the disk is full or read-only."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in UNWRITABLE_ERRORS:
+            raise
+
+
 def free_bytes(path: Path) -> int:
     """On the disk that holds this path, or will."""
     return shutil.disk_usage(_nearest(path)).free
@@ -54,6 +70,14 @@ def free_bytes(path: Path) -> int:
 
 def is_same_disk(first: Path, second: Path) -> bool:
     return _nearest(first).stat().st_dev == _nearest(second).stat().st_dev
+
+
+def is_in_memory(path: Path) -> bool:
+    """Whether files there take memory and not disk, as those in /tmp do on many machines."""
+    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    place = path.resolve()
+    nearest = next((each for each in (place, *place.parents) if each in mounts), None)
+    return nearest is not None and mounts[nearest] in ("tmpfs", "ramfs")
 
 
 def _nearest(path: Path) -> Path:
@@ -70,7 +94,7 @@ def check_free_disk(path: Path, needed_bytes: int, work: str) -> None:
 
 def flush(file: BinaryIO) -> None:
     file.flush()
-    os.fsync(file.fileno())
+    _flush_descriptor(file.fileno())
 
 
 def rename(source: Path, destination: Path) -> None:
@@ -82,9 +106,21 @@ def rename(source: Path, destination: Path) -> None:
 def flush_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush_descriptor(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _flush_descriptor(descriptor: int) -> None:
+    # On macOS, fsync leaves the data in the drive's own cache, which a power cut empties.
+    if full_flush := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_flush)
+            return
+        except OSError as error:  # Network file systems, among others, have only fsync.
+            if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
 
 
 def allocated_bytes(folder: Path) -> int:

@@ -28,10 +28,13 @@ class KnownDataset:
     layout: str
     files: Mapping[str, str]  # Each one's address, by the name that it is saved under.
     counts: Counts  # For plans, so some are approximate.
+    zip_bytes: int = 0  # For plans, where it is large. A download asks the server.
 
 
-def _zip(layout: str, folder_url: str, name: str, counts: Counts) -> KnownDataset:
-    return KnownDataset(layout, {f"{name}.zip": f"{folder_url}/{name}.zip"}, counts)
+def _zip(
+    layout: str, folder_url: str, name: str, counts: Counts, zip_bytes: int = 0
+) -> KnownDataset:
+    return KnownDataset(layout, {f"{name}.zip": f"{folder_url}/{name}.zip"}, counts, zip_bytes)
 
 
 def _planetoid(name: str, counts: Counts) -> KnownDataset:
@@ -55,6 +58,7 @@ KNOWN_DATASETS = {
         OGB_URL,
         "papers100M-bin",
         Counts(111_059_956, 1_615_685_872, 128, 172, (1_207_179, 125_265, 214_338)),
+        zip_bytes=60_300_000_000,
     ),
     "flickr": _zip(
         "GraphSAINT", DGL_URL, "flickr", Counts(89_250, 899_756, 500, 7, (44_625, 22_312, 22_313))

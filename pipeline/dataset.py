@@ -1,7 +1,7 @@
 """From a value of --dataset to a folder under the root and the source that fills it."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,16 @@ from pipeline.sources import find_source, remote
 from pipeline.sources.base import GraphShape, Source
 from pipeline.sources.folders import open_path
 from pipeline.sources.synthetic import SyntheticSource
+from pipeline.vanished import VANISHED_DESCRIPTION, Vanished, vanished_by_name, vanished_files
 
 RECORD_NAME = "dataset.json"
 HASHES_NAME = "raw-hashes.json"
 OWN_DATA = "own-data"  # Its entry in stages.yaml.
+
+
+class Ingested(BaseModel):
+    contents: dict[str, str]
+    outputs: dict[str, str]
 
 
 class DatasetRecord(BaseModel):
@@ -43,6 +49,11 @@ class DatasetRecord(BaseModel):
     contents: dict[str, str]
     shape: GraphShape
     outputs: dict[str, str]  # Ingest's fingerprints, which are the same for any layout.
+    # Stores of version 0.1 lack the rest.
+    files: dict[str, dict[str, str]] | None = None  # As `Source.files`, with hashes.
+    has_description: bool | None = None
+    # The data that the bundles are from, until a run on the newer data has succeeded.
+    earlier: Ingested | None = None
 
 
 def read_dataset_record(folder: DatasetFolder) -> DatasetRecord | None:
@@ -65,10 +76,12 @@ class Dataset:
         self._found = self._open(self._origin)
         self.source = self._found if self._found and not self._found.missing else None
         self.is_remote = is_url(self._origin)
-        known = self._found or self._record
+        # With some files gone, dataset.yaml may be among them, and its settings still hold.
+        is_undescribed = self.source is None and not (self._found and self._found.has_description)
+        known = (self._record if is_undescribed else None) or self._found
         self.settings: Mapping[str, Any] = known.settings if known else {}
         self.library_bytes = known.library_bytes if known else 0
-        if self._found and self.is_remote:
+        if known is self._found and self._found and self.is_remote:
             self.library_bytes += remote.LIBRARY_BYTES
         if self._found.is_own if self._found else self.settings_name == OWN_DATA:
             self.settings_name = OWN_DATA  # Even in a folder that has a published dataset's name.
@@ -107,7 +120,7 @@ class Dataset:
         if self._found is not None and not self.has_catalog_shape:
             return self.require_source().shape
         if self.settings_name not in KNOWN_DATASETS:
-            raise self._absent()
+            raise self.absent()
         counts = KNOWN_DATASETS[self.settings_name].counts
         label_columns = counts.classes if counts.is_multilabel else 1
         return GraphShape(
@@ -117,7 +130,7 @@ class Dataset:
     @cached_property
     def contents(self) -> dict[str, str]:
         """A fingerprint of each raw file. Once they are removed, those they had."""
-        record, contents = self._record, self._hash(self._found) if self._found else {}
+        record, contents = self._record, self._found_contents
         is_same_place = record is not None and (
             record.origin == self._origin
             or Path(record.origin).parts[:1] == Path(self._origin).parts[:1] == (self.folder.name,)
@@ -125,7 +138,7 @@ class Dataset:
         if self.source is None:
             if record and is_same_place and contents.items() <= record.contents.items():
                 return record.contents
-            raise self._absent()
+            raise self.absent()
         if record and not is_same_place and record.contents != contents:
             raise InputError(
                 f"{self.folder.path} holds a dataset from {self._show(record.origin)}, and "
@@ -136,15 +149,50 @@ class Dataset:
 
     def require_source(self) -> Source:
         if self.source is None:
-            raise self._absent()
+            raise self.absent()
         return self.source
 
+    @cached_property
+    def vanished(self) -> list[Vanished]:
+        """Files of the last ingest that have gone, and that a run would go on without."""
+        record, source = self._record, self.source
+        if record is None or source is None:
+            return []
+        is_same = self.contents == record.contents and self.settings == record.settings
+        if record.earlier and self.contents == record.earlier.contents:
+            return []  # The files are back as the bundles had them.
+        found = []
+        if source.has_description is False and not is_same and self._had_description(record):
+            found.append(VANISHED_DESCRIPTION)
+        if record.files is not None:
+            return [*found, *vanished_files(record.files, self._file_hashes, source)]
+        changed = [name for name, old in record.contents.items() if self.contents.get(name) != old]
+        names = [name for name, _ in self.hashes.saved_files]
+        return [*found, *vanished_by_name(changed, names, self._file_hashes, source)]
+
+    def is_only_copy(self, contents: Mapping[str, str]) -> bool:
+        """Whether the raw files no longer give an ingest, and no run has replaced it."""
+        if self.source is not None and contents == self._found_contents:
+            return False
+        if (record := self._record) is None:
+            return True
+        return contents in (record.contents, record.earlier and record.earlier.contents)
+
+    def save_hashes(self) -> None:
+        # A record that lists no files has only the saved hashes to tell what they were.
+        record = self._record
+        if record is None or record.files is not None or record.contents == self._found_contents:
+            self.hashes.save()
+
     def remember(self, shape: GraphShape, outputs: dict[str, str]) -> None:
-        old = self._record
-        if old and old.contents != self.contents and old.outputs != outputs:
-            # The data has changed, so even the bundles that this run leaves alone are out of date.
-            for bundle in self.folder.bundles.glob("[!.]*"):
-                mark_outdated(bundle)
+        """Note a finished ingest."""
+        old, self.shape = read_dataset_record(self.folder), shape
+        earlier = old and old.earlier
+        if old and not earlier and old.contents != self.contents:
+            earlier = Ingested(contents=old.contents, outputs=old.outputs)
+        files, has_description = (old.files, old.has_description) if old else (None, None)
+        if self.source is not None:
+            files, has_description = self._file_hashes, self.source.has_description
         self._record = DatasetRecord(
             origin=self._origin,
             settings_name=self.settings_name,
@@ -153,17 +201,50 @@ class Dataset:
             contents=self.contents,
             shape=shape,
             outputs=outputs,
+            files=files,
+            has_description=has_description,
+            earlier=earlier,
         )
         if self._record != old:
             write_record(self.folder.store / RECORD_NAME, self._record)
+        self.save_hashes()
 
-    def _hash(self, source: Source) -> dict[str, str]:
-        hashes = self.hashes.of(self.raw_files)
+    def commit(self, rebuilt: Collection[Path]) -> None:
+        """A run has succeeded. If its data is new, the bundles that it left alone are outdated."""
+        record = self._record = read_dataset_record(self.folder)
+        if record is None or (earlier := record.earlier) is None:
+            return
+        if earlier.contents != record.contents and earlier.outputs != record.outputs:
+            for bundle in set(self.folder.bundles.glob("[!.]*")) - set(rebuilt):
+                mark_outdated(bundle)
+        record.earlier = None
+        write_record(self.folder.store / RECORD_NAME, record)
+
+    def _had_description(self, record: DatasetRecord) -> bool:
+        if record.has_description is not None:
+            return record.has_description
+        # The record does not say. But only a description gives settings, or reads the very same
+        # files in another way.
+        now = sorted((file.name, hash_) for file, hash_ in self._raw_hashes.items())
+        return bool(record.settings) or (bool(now) and now == sorted(self.hashes.saved_files))
+
+    @cached_property
+    def _raw_hashes(self) -> dict[Path, str]:
+        return self.hashes.of(self.raw_files)
+
+    def _hashed(self, part: Path | str) -> str:
+        return self._raw_hashes[part] if isinstance(part, Path) else part
+
+    @cached_property
+    def _found_contents(self) -> dict[str, str]:
+        contents = self._found.contents if self._found else {}
+        return {name: fingerprint([*map(self._hashed, parts)]) for name, parts in contents.items()}
+
+    @cached_property
+    def _file_hashes(self) -> dict[str, dict[str, str]]:
         return {
-            name: fingerprint(
-                [hashes[part] if isinstance(part, Path) else part for part in content]
-            )
-            for name, content in source.contents.items()
+            name: {path: self._hashed(origin) for path, origin in files.items()}
+            for name, files in self.require_source().files.items()
         }
 
     def _find_origin(self, argument: str, own_name: str) -> str:
@@ -216,7 +297,7 @@ class Dataset:
         is_path = not (origin.startswith(SYNTHETIC_PREFIX) or is_url(origin))
         return str(self._root / origin) if is_path else origin
 
-    def _absent(self) -> InputError:
+    def absent(self) -> InputError:
         if self._found is not None:
             return InputError(f"{self._found.missing}. Restore it, then repeat the command.")
         location = self._root / self._origin

@@ -5,18 +5,28 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmill.errors import HopmillError
+from hopmill.errors import HopmillError, InputError
 
 # Measured at about 95 bytes an entry in the child, to which the parent's copies add.
 BYTES_PER_ENTRY = 130
 BYTES_PER_NODE = 200
 CHILD_BYTES = 50_000_000
 SMALL_ENTRIES = 3_000_000  # Up to this size, both of its methods are tried.
+
+
+def check_installed() -> None:
+    if find_spec("pymetis") is None:
+        raise InputError(
+            "partition needs pymetis, which has no wheel for Linux on Arm and so is not installed "
+            "there. `pip install pymetis` builds it, with a C++ compiler. The hops do not need it: "
+            "for those alone, give --stage neighbor2seq."
+        )
 
 
 def peak_bytes(nodes: int, entries: int) -> int:

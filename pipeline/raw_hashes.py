@@ -50,6 +50,11 @@ class RawHashes:
         self._current = {_signature(file): hash_ for file, hash_ in hashes.items()}
         return [f for f, hash_ in hashes.items() if self._saved.get(_signature(f), hash_) != hash_]
 
+    @property
+    def saved_files(self) -> list[tuple[str, str]]:
+        """The bare name and the hash of each file that the last run found."""
+        return [(key.rsplit(" ", 4)[0], hash_) for key, hash_ in self._saved.items()]
+
     def save(self) -> None:
         if self._current and self._current != self._saved:
             write_record(self._path, KnownHashes(by_signature=self._current))

@@ -6,7 +6,7 @@ import platform
 import socket
 from contextlib import suppress
 from datetime import datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,11 @@ LIBRARIES = ("hopmill", "numpy", "numba", "dask", "pyarrow", "pymetis")
 
 
 def versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
+    found = {"python": platform.python_version()}
+    for name in LIBRARIES:
+        with suppress(PackageNotFoundError):  # Not every platform has pymetis.
+            found[name] = version(name)
+    return found
 
 
 def log_event(path: Path, event: str, **fields: Any) -> None:

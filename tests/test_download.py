@@ -7,7 +7,7 @@ import pytest
 
 from hopmill import files
 from pipeline.download import fetch
-from tests.support.graphs import random_graph
+from tests.support.graphs import flip_byte, random_graph
 from tests.support.layouts import write_graphsaint
 from tests.support.oracle import assert_bundle_matches
 from tests.support.servers import serving
@@ -95,6 +95,29 @@ def test_free_disk_is_checked_first(server, download, monkeypatch):
     monkeypatch.setattr(files, "free_bytes", lambda _: server.archive.stat().st_size + 1)
     assert "Downloading ogbn-arxiv needs" in download(status=2)
     assert len(server.requests) == 1
+
+
+def test_the_download_and_the_stages_must_fit_together(hopmill, server, monkeypatch):
+    stages_bytes = hopmill.pipeline("plan", NAME)["peak_disk_bytes"]
+    monkeypatch.setattr(files, "free_bytes", lambda _: stages_bytes + 1)
+    assert "Downloading ogbn-arxiv and running its stages needs" in hopmill.run(NAME, status=2)
+    assert len(server.requests) == 1
+
+
+def test_papers100m_is_refused_before_the_server_is_asked(hopmill, server, monkeypatch):
+    monkeypatch.setattr(files, "free_bytes", lambda _: 125 * 10**9)
+    assert "This run needs 15" in hopmill.run("ogbn-papers100M", status=2)
+    assert server.requests == []
+
+
+def test_a_download_that_fails_its_checksum_is_kept(hopmill, server, download):
+    with zipfile.ZipFile(server.archive) as archive:
+        member = max(archive.infolist(), key=lambda info: info.compress_size)
+    flip_byte(server.archive, member.header_offset + member.compress_size // 2)
+    message = download(status=1)
+    kept = hopmill.root / NAME / ".download" / "arxiv.zip"
+    assert f"delete {kept}" in message
+    assert kept.read_bytes() == server.archive.read_bytes()
 
 
 @pytest.mark.parametrize("entry", ["../../made", "a/../../../made", "..\\..\\made", "{root}/made"])

@@ -140,3 +140,12 @@ def test_a_crash_of_metis_is_an_error_and_not_the_end_of_the_process(hopmill, ra
     crash = f"import os; os.kill(os.getpid(), {signal.SIGKILL:d})"
     monkeypatch.setattr(subprocess, "run", lambda a, **k: run([a[0], "-c", crash], **k))
     assert "METIS failed (Killed" in hopmill.run(raw, "--stage", "partition", status=1)
+
+
+def test_without_pymetis_only_partition_is_refused(hopmill, small_graph, toy, monkeypatch):
+    monkeypatch.setattr("pipeline.metis.find_spec", lambda _: None)
+    monkeypatch.setattr("pipeline.run_log.LIBRARIES", ["numpy", "not-installed"])
+    raw = small_graph.write_csv(toy)
+    assert "pip install pymetis" in hopmill.run(raw, "--stage", "ppr", status=2)
+    assert set(hopmill.states(raw).values()) == {"missing"}
+    hopmill.run(raw)

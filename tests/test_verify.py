@@ -148,6 +148,13 @@ def test_a_fault_in_a_kernel_is_found_by_another_method(hopmill, raw, monkeypatc
     assert hopmill.problems() == {f"bundles/{file}.npy": "wrong" for file in files}
 
 
+@pytest.mark.parametrize("error", [KeyError("hop_1"), IndexError()])
+def test_a_recomputation_that_fails_is_a_finding(hopmill, small_graph, toy, monkeypatch, error):
+    hopmill.run(small_graph.write_csv(toy))
+    monkeypatch.setattr("pipeline.verify.hops.wrong_hops", failing_after(0, None, error))
+    assert hopmill.problems() == {"bundles/hops": "wrong"}
+
+
 def test_a_csr_that_lacks_edges_is_found(hopmill, raw, monkeypatch):
     def lose_a_neighbour(_entries, _indptr, indices):
         indices[:40] = 0

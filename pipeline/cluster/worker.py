@@ -12,7 +12,7 @@ from hopmill.sizes import format_bytes
 from pipeline.cluster.orders import PhaseOrder, stamp_of
 from pipeline.engine import budget
 from pipeline.engine.arrays import ArrayLayout, UnreadableChunksError
-from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.builds import Build, BuildRecord, Receipt
 from pipeline.engine.execute import prepare, run_task
 from pipeline.engine.records import read_record
 from pipeline.engine.stage import Phase, Task
@@ -37,7 +37,7 @@ class _Replica(Build):
     def free(self, names: Iterable[str], keep_bytes: int = 0) -> None:
         pass
 
-    def _save(self) -> None:
+    def _save(self, record: BuildRecord) -> None:
         pass
 
 

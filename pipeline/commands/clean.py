@@ -1,16 +1,19 @@
 """`pipeline clean`: frees scratch and stale work, and finished stages only when they are named."""
 
+import errno
+from collections.abc import Collection
 from typing import Any
 
 from hopmill.errors import InputError
-from hopmill.files import allocated_bytes
+from hopmill.files import FULL_DISK_ERRORS, allocated_bytes, if_writable
 from hopmill.layout import outdated_marker
+from hopmill.progress import say
 from hopmill.sizes import format_bytes
-from pipeline.engine.builds import Build
 from pipeline.engine.bundles import remove_bundle, sweep
 from pipeline.engine.published import checked_path
 from pipeline.engine.store import UNKNOWN_VARIANT, Claim, Store
 from pipeline.job import Job, Request, choose_budget
+from pipeline.only_copies import only_copies
 from pipeline.stages.base import TRAINING_SUFFIX
 
 
@@ -22,25 +25,22 @@ def clean(request: Request, unfinished_too: bool) -> dict[str, Any]:
     places = [folder.store, folder.bundles, *filter(None, [job.scratch])]
     with job.runs.alone():
         before_bytes, store = sum(map(allocated_bytes, places)), job.open_store()
-        if job.dataset.source is None and "ingest" in request.stages:
-            raise InputError("The raw files are gone, so ingest has the only copy. It was kept.")
-        for build in store.builds.values():
-            build.sweep()
-            if build.record.finished:
-                build.free(_scratch_of(build, job))
+        kept = only_copies(job.dataset, store)
+        _check_named(job, store, request, kept)
         _drop_stale(store, unfinished_too)
         removed = _drop_named(job, store, request)
-        store.tidy()
+        store.tidy(kept)
         sweep(folder.bundles, store.builds)
-        store.save_claims()  # Last, as the disk may have been full.
+        _free_scratch(store, kept)
         freed_bytes = max(before_bytes - sum(map(allocated_bytes, places)), 0)
-    unfinished = [build for build in store.builds.values() if not build.record.outcome]
+    unfinished = [b for key, b in store.builds.items() if not b.record.outcome and key not in kept]
     return {
         "dataset": folder.name,
         "variant": request.variant,
         "freed_bytes": freed_bytes,
         "removed": removed,
         "unfinished": {build.path.name: sum(build.disk_bytes()) for build in unfinished},
+        "only_copies": sorted(store.builds[key].path.name for key in kept),
     }
 
 
@@ -48,18 +48,49 @@ def render(report: dict[str, Any]) -> str:
     removed = f", and removed {', '.join(report['removed'])}" if report["removed"] else ""
     if removed and report["variant"]:
         removed += f" of the variant {report['variant']}"
-    kept = (
+    kept = [
         f"Kept {name}, of {format_bytes(size_bytes)}, which a run can resume. To remove it, add "
         "--unfinished."
         for name, size_bytes in report["unfinished"].items()
-    )
+    ]
+    if names := ", ".join(report["only_copies"]):
+        kept.append(f"Kept all of {names}, which the raw files as they are now could not rebuild.")
     return "\n".join([f"Freed {format_bytes(report['freed_bytes'])}{removed}.", *kept])
 
 
-def _scratch_of(build: Build, job: Job) -> list[str]:
-    # Without the raw files, what ingest holds could never be rebuilt.
-    is_only_copy = build.record.identity.stage == "ingest" and job.dataset.source is None
-    return [] if is_only_copy else build.scratch_arrays
+def _check_named(job: Job, store: Store, request: Request, kept: Collection[str]) -> None:
+    for stage, claim in store.mine.items():
+        if stage.removesuffix(TRAINING_SUFFIX) not in request.stages:
+            continue
+        for key in kept:
+            if key in (claim.current, *claim.started) and not store.is_shared(store.builds[key]):
+                raise InputError(
+                    f"{stage} has the only copy of its data, as raw files have gone or changed. "
+                    "Nothing was removed. Restore them, or first run the pipeline on the new ones. "
+                    f"To be rid of the data for good, delete {store.path} and "
+                    f"{job.dataset.folder.bundles}."
+                )
+
+
+def _free_scratch(store: Store, kept: Collection[str]) -> None:
+    """On a full disk the records can be written only once the files have gone, if at all."""
+    finished = [b for key, b in store.builds.items() if b.record.finished and key not in kept]
+    for build in store.builds.values():
+        build.sweep()
+    for build in finished:
+        with if_writable():
+            build.free(build.scratch_arrays)
+    try:
+        store.save_claims()
+        for build in finished:
+            build.free(build.scratch_arrays)
+    except OSError as error:
+        if error.errno not in (*FULL_DISK_ERRORS, errno.EFBIG):
+            raise
+        say(
+            "The disk is still too full to record what was freed. Nothing is harmed, but `verify` "
+            "takes it for missing until this is repeated with some room."
+        )
 
 
 def _drop_stale(store: Store, unfinished_too: bool) -> None:

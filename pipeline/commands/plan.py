@@ -1,6 +1,6 @@
 """`pipeline plan`: what would run and why, and its cost, from the graph's counts alone."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -10,11 +10,13 @@ from hopmill.sizes import format_bytes, format_duration
 from hopmill.wording import aligned
 from pipeline.commands.status import describe_state, status_fields
 from pipeline.config import StoreSettings
-from pipeline.engine.budget import Budget, Memory
+from pipeline.download import expected_peak_bytes
+from pipeline.engine.budget import Budget, BudgetError, Memory
 from pipeline.engine.bundles import staging_path
-from pipeline.engine.stage import Stage
+from pipeline.engine.stage import Estimate, Stage
 from pipeline.engine.survey import StageStatus
 from pipeline.job import Job, Request, choose_budget
+from pipeline.vanished import refusal
 
 PLAN_HASHES_MEGABYTES = 2000
 FILE_OVERHEAD_BYTES = 4096  # A record, or the end of a chunk, takes a whole block.
@@ -24,6 +26,7 @@ COSTS = ("files", "peak_memory_bytes", "peak_disk_bytes", "peak_scratch_bytes", 
 def plan(request: Request) -> dict[str, Any]:
     job = Job(request, planning_budget(request))
     job.dataset.hashes.most_megabytes = PLAN_HASHES_MEGABYTES
+    check_files(job)
     return plan_job(job, job.survey()[1])
 
 
@@ -36,14 +39,16 @@ def planning_budget(request: Request) -> Budget:
         return cluster.budget
 
 
+def estimate_stages(job: Job, statuses: Mapping[str, StageStatus]) -> dict[Stage, Estimate]:
+    """Those that are not done."""
+    done = {name: s.build for name, s in statuses.items() if s.build and s.state == "done"}
+    return {stage: stage.estimate(done) for stage in job.stages if stage.name not in done}
+
+
 def plan_job(job: Job, statuses: Mapping[str, StageStatus]) -> dict[str, Any]:
     """Raises if the budget is too small, naming one that is enough for every stage."""
-    budget = job.budget
-    done = {name: s.build for name, s in statuses.items() if s.build and s.state == "done"}
-    estimates = {stage: stage.estimate(done) for stage in job.stages if stage.name not in done}
-    memories = [memory for estimate in estimates.values() for memory in estimate.memory]
-    if memories:
-        budget.workers_for(max(memories, key=lambda memory: budget.peak_bytes(memory, 1)))
+    budget, estimates = job.budget, estimate_stages(job, statuses)
+    check_memory(job, estimates.values())
 
     nothing = dict.fromkeys(COSTS, 0)
     stages = {name: status_fields(found) | nothing for name, found in statuses.items()}
@@ -77,12 +82,17 @@ def plan_job(job: Job, statuses: Mapping[str, StageStatus]) -> dict[str, Any]:
     def over_stages(key: str) -> list[Any]:
         return [fields[key] for fields in stages.values()]
 
+    stages_bytes, name = max(over_stages("peak_disk_bytes")), job.dataset.download_name
+    peak_bytes = stages_bytes
+    if name:
+        peak_bytes = expected_peak_bytes(name, job.dataset.folder, stages_bytes)
     return job.report(stages) | {
         "graph": asdict(job.context.shape) if estimates else None,
         "memory_budget_bytes": budget.memory_bytes,
         "workers": budget.workers,
         "peak_memory_bytes": max(budget.baseline_bytes, *over_stages("peak_memory_bytes")),
-        "peak_disk_bytes": max(over_stages("peak_disk_bytes")),
+        "peak_disk_bytes": peak_bytes,
+        "stages_disk_bytes": stages_bytes,  # Without a download.
         "free_disk_bytes": free_bytes(job.dataset.folder.path),
         "peak_scratch_bytes": max(over_stages("peak_scratch_bytes")),
         "files": sum(over_stages("files")),
@@ -105,8 +115,34 @@ def _written_bytes(stage: Stage, found: StageStatus) -> tuple[int, int]:
     return stored_bytes, scratch_bytes
 
 
+def store_settings(job: Job) -> StoreSettings:
+    return job.context.config.section("store", StoreSettings)
+
+
+def check_files(job: Job) -> None:
+    if store_settings(job).check_files and (vanished := job.dataset.vanished):
+        raise refusal(vanished, job.dataset.require_source().name)
+
+
+def check_memory(job: Job, estimates: Collection[Estimate], found_bytes: int = 0) -> None:
+    """Refuse a small budget, naming one that no later stage will refuse in turn.
+
+    `found_bytes` is what a phase has proved to need, when that is more than was estimated.
+    """
+    budget = job.budget
+    expected = [budget.peak_bytes(memory, 1) for each in estimates for memory in each.memory]
+    worst = [budget.peak_bytes(memory, 1) for each in estimates for memory in each.worst_memory]
+    if (needed_bytes := max([found_bytes, *expected])) <= budget.memory_bytes:
+        return
+    needed, safe = format_bytes(needed_bytes), format_bytes(max([needed_bytes, *worst]))
+    advice = f"Even if a node is joined to all the others, a budget that works is --memory {safe}."
+    if not found_bytes:
+        advice += f" Without a large hub, which shows once csr has run, {needed} is enough."
+    raise BudgetError(budget.memory_bytes, needed_bytes, None if safe == needed else advice)
+
+
 def check_disk(job: Job, report: Mapping[str, Any]) -> None:
-    if not job.context.config.section("store", StoreSettings).check_disk:
+    if not store_settings(job).check_disk:
         return
     try:
         check_free_disk(job.dataset.folder.path, report["peak_disk_bytes"], "This run")

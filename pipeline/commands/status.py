@@ -9,7 +9,9 @@ from pipeline.job import Job, Request, choose_budget
 def status(request: Request) -> dict[str, Any]:
     job = Job(request, choose_budget(request, is_run=False))
     _, statuses = job.survey()
-    return job.report({name: status_fields(found) for name, found in statuses.items()})
+    stages = {name: status_fields(found) for name, found in statuses.items()}
+    stages["ingest"]["reasons"] += [f"{each.path} is missing" for each in job.dataset.vanished]
+    return job.report(stages)
 
 
 def status_fields(found: StageStatus) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hopmill.errors import InputError
+from hopmill.files import if_writable
 from hopmill.layout import BUNDLE_STAGES, outdated_marker
 from hopmill.progress import say
 from pipeline.dataset import HASHES_NAME, RECORD_NAME, DatasetRecord
@@ -17,6 +18,7 @@ from pipeline.engine.builds import Build
 from pipeline.engine.records import read_record
 from pipeline.engine.store import CLAIMS_NAME, UNKNOWN_VARIANT, Claims, Store
 from pipeline.job import Job, Request, choose_budget
+from pipeline.only_copies import only_copies
 from pipeline.raw_hashes import KnownHashes
 from pipeline.sources.base import ArraySource
 from pipeline.stages.base import TRAINING_SUFFIX
@@ -44,6 +46,7 @@ def verify(request: Request, sample: int) -> dict[str, Any]:
         "builds": len(verifier.store.builds),
         "bundles": len(verifier.bundles),
         "rows_recomputed": verifier.rows_recomputed,
+        "not_recomputed": list(map(str, verifier.not_recomputed)),
         "problems": [vars(problem) | {"path": str(problem.path)} for problem in problems],
     }
 
@@ -55,6 +58,8 @@ def render(report: dict[str, Any]) -> str:
         f"Checked {report['builds']} builds and {report['bundles']} bundles, and recomputed "
         f"{report['rows_recomputed']} rows"
     )
+    if not problems and (skipped := ", ".join(report["not_recomputed"])):
+        return f"{checked}. The checksums hold, but no row of {skipped} could be recomputed."
     if not problems:
         return f"{checked}: all is sound."
     return "\n".join(
@@ -62,20 +67,23 @@ def render(report: dict[str, Any]) -> str:
     )
 
 
+class _InputsGoneError(Exception):
+    """The store or the raw files no longer have what a bundle was made from."""
+
+
 class _Verifier:
     def __init__(self, job: Job, store: Store, sample: int) -> None:
         self._job, self._dataset, self.store, self._sample = job, job.dataset, store, sample
         self.bundles = sorted(filter(Path.is_dir, job.dataset.folder.bundles.glob("[!.]*")))
         self.rows_recomputed = 0
+        self.not_recomputed: list[Path] = []
 
     def problems(self) -> Iterator[Problem]:
         yield from self._records()
         yield from self._raw_files()
-        for build in self.store.builds.values():
-            can_rebuild = (
-                self._dataset.source is not None or build.record.identity.stage != "ingest"
-            )
-            yield from check_build(build, self._workers(build), can_rebuild)
+        kept = only_copies(self._dataset, self.store)
+        for key, build in self.store.builds.items():
+            yield from check_build(build, self._workers(build), can_rebuild=key not in kept)
         damaged = set()
         for path in self.bundles:
             for problem in check_bundle(path):
@@ -106,7 +114,13 @@ class _Verifier:
         dataset = self._dataset
         for file in dataset.hashes.recheck(dataset.raw_files):
             yield Problem(file, "damaged", "Its content has changed, and its times have not.")
-        dataset.hashes.save()
+        with if_writable():
+            dataset.save_hashes()
+        for each in dataset.vanished:
+            path = Path(dataset.require_source().name, each.path)
+            yield Problem(
+                path, "missing", "Restore it, as the store has the only copy of its data."
+            )
         if dataset.source is None:
             say("The raw files are not all there, so the store was not compared with them.")
 
@@ -140,15 +154,19 @@ class _Verifier:
 
     def _recompute(self, bundle: Bundle, build: Build) -> Iterator[Problem]:
         wrong: dict[str, list[int]] = {}
-        if bundle.manifest.kind == "subgraphs":
-            for view in {bundle, bundle.for_training()}:
-                rows = self._choose(np.arange(len(view.array("split"))))
-                wrong.setdefault("ppr_scores.npy", []).extend(subgraphs.wrong_lists(view, rows))
-        else:
-            try:
+        rows_before = self.rows_recomputed
+        try:
+            if bundle.manifest.kind == "subgraphs":
+                self._recompute_lists(bundle, wrong)
+            else:
                 yield from self._recompute_hops(bundle, build, wrong)
-            except (UnreadableChunksError, LookupError):
-                say(f"{bundle.path} was not recomputed, as what it was made from is not all there.")
+        except (UnreadableChunksError, _InputsGoneError):
+            self.rows_recomputed = rows_before
+            self.not_recomputed.append(bundle.path)
+            say(f"{bundle.path} was not recomputed, as what it was made from is not all there.")
+        except LookupError as error:  # Such as a node that is outside the graph.
+            self.rows_recomputed = rows_before
+            yield Problem(bundle.path, "wrong", f"Recomputing its rows failed with {error!r}.")
         for name, rows_found in wrong.items():
             if rows_found:
                 detail = (
@@ -158,6 +176,11 @@ class _Verifier:
                 )
                 yield Problem(bundle.path / name, "wrong", detail)
 
+    def _recompute_lists(self, bundle: Bundle, wrong: dict[str, list[int]]) -> None:
+        for view in {bundle, bundle.for_training()}:
+            rows = self._choose(np.arange(len(view.array("split"))))
+            wrong.setdefault("ppr_scores.npy", []).extend(subgraphs.wrong_lists(view, rows))
+
     def _recompute_hops(
         self, bundle: Bundle, build: Build, wrong: dict[str, list[int]]
     ) -> Iterator[Problem]:
@@ -166,17 +189,15 @@ class _Verifier:
         shape, source = ingested_shape(ingest), self._dataset.source
         chunk_bytes = Geometry(shape, bundle.manifest.settings["store.chunk_bytes"]).chunk_bytes
         self._job.budget.workers_for(Memory(hops.BYTES_PER_NODE * shape.nodes, 5 * chunk_bytes))
-        if (
-            isinstance(source, ArraySource)
-            and ingest.record.identity.inputs == self._dataset.contents
-        ):
+        has_raw = source is not None and ingest.record.identity.inputs == self._dataset.contents
+        if has_raw and isinstance(source, ArraySource):
             direction = csr.outcome.facts["direction"]
             absent = hops.absent_edges(
                 source.graph.edges, shape.edges, StoredCsr.of(csr), direction
             )
             yield from (Problem(csr.path, "wrong", f"It lacks the edge at {at}.") for at in absent)
-        elif source is None and ingest.outcome.facts["in_place"]:
-            raise LookupError
+        elif ingest.outcome.facts["in_place"]:
+            raise _InputsGoneError
 
         is_apart = bundle.manifest.settings["inductive"] & (bundle.array("split") == Split.TRAIN)
         rows = self._choose(np.flatnonzero(~is_apart))
@@ -204,14 +225,14 @@ class _Verifier:
         for build in self._finished(stage):
             if _feeds(build, inputs):
                 return build
-        raise LookupError(stage)
+        raise _InputsGoneError
 
     def _made_from(self, stage: str, maker: Build, settings: dict[str, Any] | None = None) -> Build:
         for build in self._finished(stage):
             identity = build.record.identity
             if _feeds(maker, identity.inputs) and settings in (None, identity.settings):
                 return build
-        raise LookupError(stage)
+        raise _InputsGoneError
 
     def _choose(self, rows: Any) -> Any:
         chosen = np.random.default_rng(0).choice(rows, min(self._sample, len(rows)), replace=False)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from hopmill import locks
-from hopmill.files import check_free_disk, rename
+from hopmill.files import allocated_bytes, check_free_disk, rename
 from hopmill.layout import DatasetFolder
 from hopmill.progress import say
 from hopmill.settings import check_known
@@ -17,6 +17,7 @@ from pipeline.sources import find_source
 from pipeline.sources.folders import open_path
 
 MIRROR_VARIABLE = "HOPMILL_MIRROR"
+STAGING_NAME = ".download"
 
 
 def is_downloaded(name: str, root: Path) -> bool:
@@ -24,9 +25,25 @@ def is_downloaded(name: str, root: Path) -> bool:
     return source is not None and not source.missing
 
 
-def download(name: str, root: Path) -> Path:
+def expected_peak_bytes(name: str, folder: DatasetFolder, stages_bytes: int) -> int:
+    """The disk that a download and then the stages need, without asking the server."""
+    zip_bytes = KNOWN_DATASETS[name].zip_bytes
+    have_bytes = min(allocated_bytes(folder.path / STAGING_NAME), zip_bytes)
+    return _peak_bytes(zip_bytes - have_bytes, zip_bytes, stages_bytes)
+
+
+def _peak_bytes(left_bytes: int, zip_bytes: int, stages_bytes: int) -> int:
+    """A zip lies beside what it unpacks to, and is deleted before the stages start.
+
+    What it unpacks to is known only at its end, and is at least its own size.
+    """
+    return left_bytes + max(zip_bytes, stages_bytes)
+
+
+def download(name: str, root: Path, stages_bytes: int = 0) -> Path:
+    """`stages_bytes` must then be left for the stages, or the long wait would be in vain."""
     check_known(name, KNOWN_DATASETS, "dataset")
-    raw, staging = DatasetFolder(root / name).raw, root / name / ".download"
+    raw, staging = DatasetFolder(root / name).raw, root / name / STAGING_NAME
     with locks.writing(staging):
         if is_downloaded(name, root):
             say(f"{name} is already in {raw.parent}.")
@@ -37,13 +54,13 @@ def download(name: str, root: Path) -> Path:
             for file, url in KNOWN_DATASETS[name].files.items()
             if file.endswith(".zip") or not (raw / file).exists()
         ]
-        left_bytes = sum(fetch.bytes_left() for fetch in fetches)
-        # What a zip unpacks to is known only at its end, and is at least its own size.
-        zip_bytes = sum(fetch.size_bytes or 0 for fetch in fetches if fetch.path.suffix == ".zip")
-        check_free_disk(staging, left_bytes + zip_bytes, f"Downloading {name}")
-        say(f"{name}: downloading {format_bytes(left_bytes)} to {raw}.")
         unpacked = staging / "unpacked"
         shutil.rmtree(unpacked, ignore_errors=True)
+        left_bytes = sum(fetch.bytes_left() for fetch in fetches)
+        zip_bytes = sum(fetch.size_bytes or 0 for fetch in fetches if fetch.path.suffix == ".zip")
+        work = f"Downloading {name}{' and running its stages' if stages_bytes else ''}"
+        check_free_disk(staging, _peak_bytes(left_bytes, zip_bytes, stages_bytes), work)
+        say(f"{name}: downloading {format_bytes(left_bytes)} to {raw}.")
         unpacked.mkdir()
         for fetch in fetches:
             fetch.run()

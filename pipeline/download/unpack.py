@@ -12,7 +12,7 @@ from pipeline.sources.archives import FileBytes, zip_members
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    with _deleted_if_bad(archive):
+    with _kept_if_bad(archive):
         members = zip_members(FileBytes(archive))
         for name in members:
             # This reads both kinds of slash, and drive letters.
@@ -21,7 +21,7 @@ def unpack(archive: Path, folder: Path) -> None:
     size_bytes = sum(member.size for member in members.values())
     check_free_disk(folder, size_bytes, f"Unpacking {archive.name}")
     title, megabytes = f"unpacking {archive.name}", size_bytes // MEGABYTE + 1
-    with _deleted_if_bad(archive), progress(title, megabytes, "MB") as advance:
+    with _kept_if_bad(archive), progress(title, megabytes, "MB") as advance:
         for name, member in members.items():
             member.check()
             with member.open() as packed, replacing(folder / name) as file:
@@ -31,9 +31,12 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 @contextmanager
-def _deleted_if_bad(archive: Path) -> Iterator[None]:
+def _kept_if_bad(archive: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        archive.unlink()  # Or the next try would go on from its end, and fail again.
-        raise HopmillError(f"{error} The download has been deleted.") from error
+        # It may have taken hours, and the fault may be in this machine's reading of it.
+        raise HopmillError(
+            f"{error}\nThe download has been kept. Repeat the command to try to unpack it once "
+            f"more. If that fails too, delete {archive}, and it will be downloaded anew."
+        ) from error

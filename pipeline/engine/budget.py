@@ -14,6 +14,15 @@ THREAD_BYTES = 10_000_000  # Its buffers for the disk, and its stack.
 DEFAULT_SHARE = 0.75
 
 
+class BudgetError(InputError):
+    def __init__(self, memory_bytes: int, needed_bytes: int, advice: str | None = None) -> None:
+        advice = advice or f"The least that works is --memory {format_bytes(needed_bytes)}."
+        super().__init__(
+            f"A memory budget of {format_bytes(memory_bytes)} is too small for this graph. {advice}"
+        )
+        self.needed_bytes = needed_bytes
+
+
 @dataclass(frozen=True)
 class Memory:
     """What a phase holds at its peak: once for all its tasks, and for each running task."""
@@ -46,11 +55,7 @@ class Budget:
     def workers_for(self, memory: Memory) -> int:
         """As many workers as fit."""
         if not self.allows(memory, 1):
-            least = format_bytes(self.peak_bytes(memory, 1))
-            raise InputError(
-                f"A memory budget of {format_bytes(self.memory_bytes)} is too small for this "
-                f"graph. The least that works is --memory {least}."
-            )
+            raise BudgetError(self.memory_bytes, self.peak_bytes(memory, 1))
         return max(count for count in range(1, self.workers + 1) if self.allows(memory, count))
 
     @property

@@ -71,7 +71,7 @@ class Build:
     ) -> "Build":
         write_text(path / METADATA_NAME, GROUP_METADATA)
         build = cls(path, BuildRecord(identity=identity, results=list(results)), scratch)
-        build._save()
+        build._save(build.record)
         return build
 
     @classmethod
@@ -211,8 +211,8 @@ class Build:
 
     def _update(self, **changes: Any) -> None:
         if (updated := self.record.model_copy(update=changes)) != self.record:
+            self._save(updated)
             self.record = updated
-            self._save()
 
-    def _save(self) -> None:
-        write_record(self.path / RECORD_NAME, self.record)
+    def _save(self, record: BuildRecord) -> None:
+        write_record(self.path / RECORD_NAME, record)

@@ -17,7 +17,7 @@ from hopmill.progress import progress
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.direct import write_at
+from pipeline.engine.direct import write_at, write_shared_at
 from pipeline.engine.published import bundle_problem, note_sound
 from pipeline.engine.stage import Phase, Task
 from trainer.bundle import MANIFEST_NAME, FileRecord, Manifest, file_crc32
@@ -128,7 +128,10 @@ class BundleWriter:
                 with replacing(file) as new:
                     new.write(array.header)
                     new.truncate(array.size_bytes)
-            tasks += [Task.single(unit, _write_blocks, file, array, units[unit]) for unit in units]
+            tasks += [
+                Task.single(unit, _write_blocks, file, array, blocks, self._build.is_replica)
+                for unit, blocks in units.items()
+            ]
             if not units.keys() <= self._build.receipts.keys():
                 reads += array.reads
         for name, table in (tables or {}).items():
@@ -237,7 +240,9 @@ def remove_bundle(path: Path) -> None:
         shutil.rmtree(path)
 
 
-def _write_blocks(unit: str, path: Path, array: BundleArray, blocks: range) -> Receipt:
+def _write_blocks(
+    unit: str, path: Path, array: BundleArray, blocks: range, is_on_cluster: bool
+) -> Receipt:
     crc32 = 0
 
     def pieces() -> Iterator[NDArray[Any]]:
@@ -249,7 +254,8 @@ def _write_blocks(unit: str, path: Path, array: BundleArray, blocks: range) -> R
                 yield data
 
     start, stop = array.offset(blocks.start), array.offset(blocks.stop)
-    write_at(path, start, stop - start, pieces())
+    write = write_shared_at if is_on_cluster else write_at
+    write(path, start, stop - start, pieces())
     flush_path(path)
     return Receipt(unit=unit, result={"crc32": crc32})
 

@@ -5,6 +5,8 @@ finding and clearing pages for it costs more than the transfer. On a slow one th
 writes in the background. So each disk is timed once, when a large file first goes to or from it.
 """
 
+import errno
+import mmap
 import os
 import tempfile
 import threading
@@ -21,8 +23,13 @@ from hopmill.files import TEMPORARY_SUFFIX
 from pipeline.engine.cores import waiting
 
 HUGE_PAGE_BYTES = 1 << 21  # A buffer on such pages goes to the disk in few pieces.
-ALIGNMENT = 4096  # Of the memory, the offset and the length of a direct transfer.
+# Of the memory, the offset and the length of a direct transfer. With whole pages, which are 64 KiB
+# on some Arm machines, no page is written both directly and through the cache.
+ALIGNMENT = max(mmap.PAGESIZE, 4096)
 BUFFER_BYTES = 1 << 22
+SHARED_BUFFER_BYTES = (
+    1 << 20
+)  # Each synchronous write waits for the disk, so small ones are joined.
 LEAST_BYTES, MOST_BYTES = 1 << 18, 1 << 26
 FAST_BYTES_PER_S = 1e9
 TIMED_WRITES = 4
@@ -44,10 +51,15 @@ def aligned_empty(size: int, dtype: DTypeLike, alignment: int = ALIGNMENT) -> ND
 def read_at(path: Path, offset: int, out: NDArray[Any]) -> bool:
     """Fill `out`, which is contiguous. Returns whether the file had that much."""
     wanted = _bytes_of(out)
-    if not _bypasses(path, len(wanted)):
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.readinto(wanted.data) == len(wanted)
+    if _bypasses(path, len(wanted)):
+        with _unless_refused(path):
+            return _read_directly(path, offset, wanted)
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.readinto(wanted.data) == len(wanted)
+
+
+def _read_directly(path: Path, offset: int, wanted: NDArray[np.uint8]) -> bool:
     buffer = _buffer("reading")
     with _opened(path, os.O_RDONLY | os.O_DIRECT) as descriptor:
         while len(wanted):
@@ -69,24 +81,39 @@ def read_at(path: Path, offset: int, out: NDArray[Any]) -> bool:
 def write_at(path: Path, offset: int, size_bytes: int, pieces: Iterable[Data]) -> None:
     """Write the pieces end to end in an existing file. They add up to `size_bytes`."""
     with path.open("r+b") as file:
-        file.seek(offset)
-        if not _bypasses(path, size_bytes):
-            for piece in pieces:
-                file.write(_bytes_of(piece).data)
-        else:
-            with _opened(path, os.O_WRONLY | os.O_DIRECT) as descriptor:
-                _write_directly(file, descriptor, pieces)
-        assert file.tell() == offset + size_bytes
+        _write(path, file, offset, size_bytes, pieces)
 
 
-def _write_directly(file: BinaryIO, descriptor: int, pieces: Iterable[Data]) -> None:
+def write_shared_at(path: Path, offset: int, size_bytes: int, pieces: Iterable[Data]) -> None:
+    """As `write_at`, in a file whose neighbouring bytes other hosts may be writing.
+
+    Linux's NFS client widens a write to whole pages from its own cache, which can put old bytes
+    back over another host's. It never widens a synchronous write: see `nfs_can_extend_write`.
+    """
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_DSYNC), "r+b", SHARED_BUFFER_BYTES) as file:
+        _write(path, file, offset, size_bytes, pieces)
+
+
+def _write(
+    path: Path, file: BinaryIO, offset: int, size_bytes: int, pieces: Iterable[Data]
+) -> None:
+    file.seek(offset)
+    if _bypasses(path, size_bytes):
+        _write_directly(path, file, pieces)
+    else:
+        for piece in pieces:
+            file.write(_bytes_of(piece).data)
+    assert file.tell() == offset + size_bytes
+
+
+def _write_directly(path: Path, file: BinaryIO, pieces: Iterable[Data]) -> None:
     """The ends, which fill no whole block, go through the cache."""
     buffer, filled = _buffer("writing"), 0
 
     def drain(data: NDArray[np.uint8]) -> None:
-        position, size = file.tell(), len(data) - len(data) % ALIGNMENT
-        with waiting():
-            written = os.pwrite(descriptor, data[:size].data, position)
+        position, size, written = file.tell(), len(data) - len(data) % ALIGNMENT, 0
+        with _unless_refused(path), _opened(path, os.O_WRONLY | os.O_DIRECT) as direct, waiting():
+            written = os.pwrite(direct, data[:size].data, position)
         file.seek(position + written)
         file.write(data[written:].data)  # After a short write, this one says why.
 
@@ -120,6 +147,17 @@ def _bypasses(path: Path, size_bytes: int) -> bool:
         if device not in _is_fast:
             _is_fast[device] = _time_disk(path.parent) >= FAST_BYTES_PER_S
     return _is_fast[device]
+
+
+@contextmanager
+def _unless_refused(path: Path) -> Iterator[None]:
+    """Where a direct transfer is refused, as for a larger alignment, the cache takes over."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        _is_fast[path.stat().st_dev] = False
 
 
 def _time_disk(folder: Path) -> float:

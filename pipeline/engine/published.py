@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from hopmill.errors import InputError
+from hopmill.files import if_writable
 from pipeline.engine.records import read_record, write_record
 from trainer.bundle import Bundle, Manifest, NewerBundleError, file_crc32
 
@@ -51,7 +52,8 @@ def recheck(path: Path, manifest: Manifest, every_file: bool = False) -> list[st
         )
         (found.sound if is_sound else found.damaged)[name] = stamp
     if found != known:
-        write_record(checked_path(path), found)
+        with if_writable():
+            write_record(checked_path(path), found)
     return list(found.damaged)
 
 

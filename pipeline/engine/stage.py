@@ -61,6 +61,8 @@ class Estimate:
     scratch_bytes: int  # The most scratch that exists while it runs.
     core_seconds: float
     details: Mapping[str, int] = field(default_factory=dict)
+    # Of the phases whose size rests on a guess, should the graph prove the worst for them.
+    worst_memory: Sequence[Memory] = ()
 
 
 class Stage(ABC):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from hopmill.files import TEMPORARY_SUFFIX, rename
+from hopmill.files import TEMPORARY_SUFFIX, if_writable, rename
 from pipeline.engine.builds import RECORD_NAME, Build, Identity
 from pipeline.engine.records import read_record, write_record
 from pipeline.engine.runs import Runs
@@ -111,9 +111,18 @@ class Store:
         if self.claims != before:
             self.save_claims()
 
-    def tidy(self) -> None:
-        """Delete the builds that no variant holds. No other run may be at work."""
-        held = {
+    def is_shared(self, build: Build) -> bool:
+        """Whether another variant has finished with this build."""
+        stage = build.record.identity.stage
+        others = (claims for claims in self.claims.by_variant.values() if claims is not self.mine)
+        return any(claims.get(stage, Claim()).current == build.fingerprint for claims in others)
+
+    def tidy(self, kept: Collection[str]) -> None:
+        """Delete the builds that no variant holds. No other run may be at work.
+
+        Those whose fingerprints are in `kept` stay all the same, with their scratch.
+        """
+        held = set(kept) | {
             key
             for claims in self.claims.by_variant.values()
             for claim in claims.values()
@@ -127,9 +136,10 @@ class Store:
                 path.unlink()
         for stage, claim in self.claims.by_variant.get(DEFAULT_VARIANT, {}).items():
             if claim.current in self.builds:
-                self._give_plain_name(self.builds[claim.current], self.path / stage)
+                with if_writable():  # Even a new name can take room on a full disk.
+                    self._give_plain_name(self.builds[claim.current], self.path / stage)
         if self._scratch is not None and self._scratch.exists():
-            self._tidy_scratch(self._scratch)
+            self._tidy_scratch(self._scratch, kept)
 
     def save_claims(self) -> None:
         write_record(self.path / CLAIMS_NAME, self.claims)
@@ -138,13 +148,14 @@ class Store:
         pattern = re.compile(rf"({'|'.join(self._stages)})(-[0-9a-f]{{16}})?")
         return sorted(path for path in self.path.glob("*") if pattern.fullmatch(path.name))
 
-    def _tidy_scratch(self, scratch: Path) -> None:
+    def _tidy_scratch(self, scratch: Path, kept: Collection[str]) -> None:
         """Nobody comes back to a node to clean its disk, so only unfinished work stays there."""
         for folder in scratch.iterdir():
             build = self.builds.get(folder.name.rpartition("-")[2])
-            if build is None or build.record.finished:
+            if build is None or (build.record.finished and build.fingerprint not in kept):
                 if build is not None:
-                    build.free(array.name for array in folder.iterdir())
+                    with if_writable():
+                        build.free(array.name for array in folder.iterdir())
                 shutil.rmtree(folder)
         if not any(scratch.iterdir()):
             scratch.rmdir()
@@ -172,8 +183,8 @@ class Store:
             return
         for other in self.builds.values():
             if other.path == plain:
+                rename(plain, self._long_path(other.record.identity))
                 other.path = self._long_path(other.record.identity)
-                rename(plain, other.path)
         rename(build.path, plain)
         build.path = plain
 

@@ -69,7 +69,7 @@ class Coarsen(UndirectedStage):
         }
 
     def estimate(self, done: Inputs) -> Estimate:
-        size = self.expected_size()
+        size = self.expected_size(done)
         (parts, pairs), shape = most_coarse(self.context, size), size.geometry.shape
         size_bytes = 4 * parts * shape.features + 8 * pairs
         seconds = size.entries * CORE_SECONDS_PER_ENTRY
@@ -78,6 +78,7 @@ class Coarsen(UndirectedStage):
             units=size.geometry.features.lanes + min(size.blocks, MAX_BLOCK_GROUPS) + 1,
             files=2 * (size.geometry.features.lanes + MAX_BLOCK_GROUPS),
             memory=[self._memory(size)],
+            worst_memory=[self._memory(self.worst_size(done))],
             result_bytes=size_bytes,
             scratch_bytes=MAX_BLOCK_GROUPS * parts**2 // 8,
             peak_disk_bytes=size_bytes + MAX_BLOCK_GROUPS * parts**2 // 8,

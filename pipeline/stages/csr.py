@@ -66,6 +66,7 @@ class Csr(GraphStage):
             units=_units(geometry, blocks),
             files=2 * _units(geometry, blocks) + blocks,
             memory=[_group_memory(geometry), _sort_memory(geometry, block_entries)],
+            worst_memory=[_sort_memory(geometry, min(block_entries + 2 * nodes, entries))],
             peak_disk_bytes=entries * 8 + max(final_bytes, back_bytes),
             final_disk_bytes=final_bytes,
             result_bytes=csr_bytes,

@@ -99,7 +99,7 @@ class Ppr(UndirectedStage):
         }
 
     def estimate(self, done: Inputs) -> Estimate:
-        size, settings = self.expected_size(), self.settings
+        size, worst, settings = self.expected_size(done), self.worst_size(done), self.settings
         geometry, shape = size.geometry, size.geometry.shape
         targets = shape.nodes if settings.rows == "all" else shape.targets
         list_bytes = targets * settings.top_k * (4 + geometry.index_bytes)
@@ -109,6 +109,7 @@ class Ppr(UndirectedStage):
         return Estimate(
             units=self._units(size, size.blocks, targets),
             memory=[self._push_memory(size, targets), self._bundle_memory(size, targets)],
+            worst_memory=[self._push_memory(worst, targets), self._bundle_memory(worst, targets)],
             files=self._units(size, size.blocks, targets)
             + 2 * self._list_layout(size, targets).blocks,
             result_bytes=bundle_bytes,

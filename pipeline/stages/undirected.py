@@ -1,7 +1,7 @@
 """The undirected graph, which partition, coarsen and ppr read whatever `csr.direction` is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.engine.builds import Build
 from pipeline.engine.stage import Inputs
@@ -61,16 +61,28 @@ class UndirectedStage(GraphStage):
     def undirected(self, inputs: Inputs) -> Build:
         return inputs[self._csr_name]
 
-    def expected_size(self) -> GraphSize:
+    def expected_size(self, done: Inputs) -> GraphSize:
         """Before the CSR exists: every edge distinct, and no hub of over a 16th of a block."""
+        if self._is_size_known(done):
+            return self.size(done)
         geometry = self.geometry(self.context.shape)
         max_degree = min(geometry.shape.nodes, geometry.csr_block_entries // 16)
         return GraphSize(geometry, 2 * geometry.shape.edges, max_degree)
+
+    def worst_size(self, done: Inputs) -> GraphSize:
+        """Before the CSR exists: with the largest hub that the counts allow."""
+        size = self.expected_size(done)
+        if self._is_size_known(done):
+            return size
+        return replace(size, max_degree=min(size.nodes, size.entries // 2))
 
     def size(self, inputs: Inputs) -> GraphSize:
         facts = self.undirected(inputs).outcome.facts
         geometry = self.geometry(ingested_shape(inputs["ingest"]))
         return GraphSize(geometry, facts["entries"], facts["max_degree"])
+
+    def _is_size_known(self, done: Inputs) -> bool:
+        return "ingest" in done and self._csr_name in done
 
     @property
     def _csr_name(self) -> str:

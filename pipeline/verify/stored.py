@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from hopmill.errors import InputError
-from hopmill.files import replacing
+from hopmill.files import if_writable, replacing
 from hopmill.progress import progress
 from pipeline.engine.builds import GROUP_METADATA, METADATA_NAME, Build
 from pipeline.engine.published import recheck
@@ -32,9 +32,12 @@ def check_build(build: Build, workers: int, can_rebuild: bool) -> Iterator[Probl
         expected[build.path / name / METADATA_NAME] = layout.zarr_metadata()
     for path, content in expected.items():
         if not path.exists() or path.read_bytes() != content:
-            yield Problem.of(path, "It has been written again.")
-            with replacing(path) as file:
-                file.write(content)
+            problem = Problem.of(path)
+            with if_writable():
+                with replacing(path) as file:
+                    file.write(content)
+                problem = replace(problem, detail="It has been written again.")
+            yield problem
 
     lost = [unit for unit in build.record.units if unit not in build.receipts]
     lost += [
@@ -54,14 +57,16 @@ def check_build(build: Build, workers: int, can_rebuild: bool) -> Iterator[Probl
     title = f"checking {build.path.name}"
     with progress(title, len(keys), "chunks") as advance, ThreadPoolExecutor(workers) as pool:
         for key, is_good in zip(keys, pool.map(is_sound, keys), strict=True):
-            bad += [build.path / key] * (not is_good)
+            if not is_good:
+                bad.append(build.path / key)
             advance(1)
     yield from map(Problem.of, bad)
     if not can_rebuild:  # To revoke would leave it unfinished for good, and unusable.
-        build.free({chunk.parent.name for chunk in bad} & set(build.scratch_arrays))
-    elif bad or lost:
-        build.revoke_writers(bad)
-        build.revoke(lost)
+        return
+    if bad or lost:
+        with if_writable():
+            build.revoke_writers(bad)
+            build.revoke(lost)
     elif build.record.outcome and not build.record.finished:
         yield Problem(build.path, "stale", "Its repair has not been run.")
 

@@ -55,12 +55,16 @@ class Partition(UndirectedStage):
     def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
         return {"the graph": self.undirected(inputs).outcome.outputs["graph"]}
 
+    def check_can_run(self) -> None:
+        metis.check_installed()
+
     def estimate(self, done: Inputs) -> Estimate:
-        size = self.expected_size()
+        size = self.expected_size(done)
         method, label_bytes = self._method(size), size.nodes * size.geometry.index_bytes
         return Estimate(
             units=self._units(size, size.blocks),
             memory=[pass_memory(size), self._metis_memory(size)],
+            worst_memory=[pass_memory(self.worst_size(done))],
             files=self._units(size, size.blocks) + size.blocks + 2 * EXPECTED_PASSES,
             result_bytes=label_bytes,
             scratch_bytes=5 * label_bytes,

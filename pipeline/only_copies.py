@@ -1,0 +1,52 @@
+"""Which builds could not be made again, because raw files have gone or changed."""
+
+from collections.abc import Collection, Iterator
+
+from pipeline.dataset import Dataset
+from pipeline.engine.builds import Build
+from pipeline.engine.store import Store
+from pipeline.stages import STAGES
+
+FEATURES = "the features"
+
+
+def only_copies(dataset: Dataset, store: Store) -> set[str]:
+    """Their fingerprints. Neither they nor their scratch may be deleted.
+
+    They are the ingests that the raw files no longer give, and whatever was made from an array that
+    such a build does not hold: edges that were freed, or features that were read in place.
+    """
+    stages = list(STAGES)
+    builds = sorted(store.builds.values(), key=lambda b: stages.index(b.record.identity.stage))
+    found: set[str] = set()
+    lost: set[str] = set()  # Outputs, by their fingerprints.
+    held: set[str] = set()
+    for build in builds:
+        identity, outcome = build.record.identity, build.record.outcome
+        if identity.stage == "ingest":
+            is_only_copy = outcome is not None and dataset.is_only_copy(identity.inputs)
+        else:
+            is_only_copy = not (lost - held).isdisjoint(_reads(build, builds))
+        if is_only_copy:
+            found.add(build.fingerprint)
+        for name, output in outcome.outputs.items() if outcome else ():
+            if _holds(build, name):
+                held.add(output)
+            elif is_only_copy:
+                lost.add(output)
+    return found
+
+
+def _reads(build: Build, builds: Collection[Build]) -> Iterator[str]:
+    inputs = build.record.identity.inputs
+    yield from inputs.values()
+    if build.record.identity.stage == "ppr":  # It copies the features that its coarse nodes had.
+        coarsen = (each for each in builds if each.fingerprint in inputs.values())
+        yield from (each.record.identity.inputs[FEATURES] for each in coarsen)
+
+
+def _holds(build: Build, output: str) -> bool:
+    """An output that is not one array, such as the CSR, is a result, and is never freed."""
+    if output not in build.record.arrays:
+        return True
+    return output not in build.record.freed and not build.array(output).absent_chunks()

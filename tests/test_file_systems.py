@@ -1,0 +1,180 @@
+"""Disks that are full, read-only, shared between hosts, or without locks or direct transfers."""
+
+import errno
+import fcntl
+import io
+import mmap
+import os
+import socket
+import subprocess
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from hopmill import files, locks
+from pipeline.cluster import worker
+from pipeline.engine import direct
+from pipeline.engine.budget import Memory
+from pipeline.engine.builds import Identity
+from pipeline.engine.bundles import BundleArray, BundleWriter
+from tests.support.commands import digests, ran
+from tests.support.graphs import flip_byte
+
+ONE_HOP = {"neighbor2seq.hops": 1}
+
+
+@pytest.fixture
+def graph(small_graph):
+    return small_graph
+
+
+def failing(number):
+    def fail(*_arguments, **_keywords):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@contextmanager
+def refusing(root, number, calls, until=lambda: False):
+    """Under the root, nothing can be opened for writing, and these calls of `os` fail too."""
+
+    def guard(function, is_write=lambda *_, **__: True):
+        def guarded(path, *arguments, **keywords):
+            if str(path).startswith(str(root)) and is_write(*arguments, **keywords) and not until():
+                raise OSError(number, os.strerror(number), str(path))
+            return function(path, *arguments, **keywords)
+
+        return guarded
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(io, "open", guard(io.open, lambda mode="r", *_, **__: mode not in "rb"))
+        patch.setattr(os, "open", guard(os.open, lambda flags, *_, **__: flags & os.O_ACCMODE))
+        for name in calls:
+            patch.setattr(os, name, guard(getattr(os, name)))
+        yield
+
+
+def test_clean_makes_room_on_a_full_disk_before_it_writes(hopmill, raw):
+    hopmill.run(raw, settings=ONE_HOP)
+    with refusing(hopmill.root, errno.ENOSPC, [], until=lambda: not hopmill.bundle().exists()):
+        assert hopmill.clean("--stage", "neighbor2seq")["freed_bytes"] > 0
+    assert hopmill.problems() == {}
+
+
+def test_clean_works_even_if_the_disk_stays_full(hopmill, raw):
+    hopmill.run(raw, settings=ONE_HOP)
+    with refusing(hopmill.root, errno.EDQUOT, []):
+        assert hopmill.clean()["freed_bytes"] > 0
+    assert ran(hopmill.run(raw, settings=ONE_HOP)) == []
+    hopmill.clean()
+    assert hopmill.problems() == {}
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.EACCES])
+def test_a_read_only_root_can_be_verified_and_planned(hopmill, raw, number):
+    hopmill.run(raw, settings=ONE_HOP)
+    read_only = hopmill.root, number, ["mkdir", "replace", "unlink"]
+    for path in (*raw.rglob("*.gz"), *hopmill.bundle().iterdir()):
+        path.touch()  # As in a copy, so that there are new times to note.
+    with refusing(*read_only):
+        assert hopmill.problems() == {}
+        assert set(hopmill.states(raw, settings=ONE_HOP).values()) == {"done"}
+        assert hopmill.pipeline("plan", raw)["peak_disk_bytes"] > 0
+    damaged = ["store/csr/indices/0", "store/csr/zarr.json", "bundles/hops/hop_1.npy"]
+    for name in damaged:
+        flip_byte(hopmill.root / "toy" / name, 0)
+    before = digests(hopmill.root)
+    with refusing(*read_only):
+        assert hopmill.problems() == dict.fromkeys(damaged, "damaged")
+    assert digests(hopmill.root) == before
+
+
+@pytest.fixture
+def no_flock(monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+    monkeypatch.setattr(locks, "HEARTBEAT_S", 0.02)
+
+
+def test_without_flock_a_holder_keeps_others_out_until_it_dies(tmp_path, no_flock, monkeypatch):
+    path = tmp_path / "lock"
+    with locks.holding(path, "It"):
+        left_behind = {file: file.read_bytes() for file in tmp_path.iterdir()}
+        for host in (socket.gethostname(), "node2"):
+            monkeypatch.setattr(socket, "gethostname", lambda host=host: host)
+            with pytest.raises(locks.HeldError, match=str(os.getpid())), locks.holding(path, "It"):
+                pass
+    for file, content in left_behind.items():
+        file.write_bytes(content)
+    with locks.holding(path, "It"):
+        assert "on node2" in locks.holder_of(path)
+
+
+def test_without_flock_a_dead_holder_on_this_host_is_not_waited_for(
+    tmp_path, no_flock, monkeypatch
+):
+    (ended := subprocess.Popen(["true"])).wait()
+    (tmp_path / "lock-holder").write_text(f"{socket.gethostname()}\n{ended.pid}\nunlocked-1\n")
+    monkeypatch.setattr(locks.time, "sleep", None)
+    assert locks.holder_of(tmp_path / "lock") is None
+
+
+def test_a_run_needs_no_flock(hopmill, raw, no_flock):
+    hopmill.run(raw, "--stage", "ingest")
+    assert hopmill.problems() == {}
+
+
+def test_a_worker_writes_its_share_of_a_bundles_file_synchronously(tmp_path, monkeypatch):
+    """Or an NFS client would widen the write to whole pages, and so over another worker's rows."""
+    identity = Identity(stage="ppr", format_version=1, settings={}, inputs={})
+    build = worker._Replica.create(tmp_path / "ppr", identity, [], None)
+    writer, array = BundleWriter(tmp_path / "b", build, Memory()), BundleArray.whole(np.arange(9))
+    (path := writer.staged("rows.npy")).parent.mkdir()
+    path.write_bytes(array.header)
+    flags, write = [], direct._write
+
+    def noting(path, file, *rest):
+        flags.append(fcntl.fcntl(file, fcntl.F_GETFL))
+        write(path, file, *rest)
+
+    monkeypatch.setattr(direct, "_write", noting)
+    writer.write({"rows": array}).tasks[0].run()
+    assert [bool(each & os.O_DSYNC) for each in flags] == [True]
+    assert np.load(path).tolist() == list(range(9))
+
+
+@pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="direct transfers are Linux's")
+@pytest.mark.parametrize("refused", ["pwrite", "preadv"])
+def test_the_cache_takes_over_when_a_direct_transfer_is_refused(tmp_path, monkeypatch, refused):
+    assert direct.ALIGNMENT % mmap.PAGESIZE == 0
+    (path := tmp_path / "file").touch()
+    data = np.random.default_rng(0).integers(256, size=2 * direct.LEAST_BYTES + 7, dtype=np.uint8)
+    monkeypatch.setattr(direct, "_is_fast", {path.stat().st_dev: True})
+    monkeypatch.setattr(os, refused, failing(errno.EINVAL))
+    direct.write_at(path, 5, len(data), [data])
+    assert direct.read_at(path, 5, out := np.empty_like(data))
+    assert out.tobytes() == data.tobytes()
+    assert not direct._bypasses(path, len(data))
+
+
+def test_macos_flushes_the_drives_own_cache_where_it_can(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda _, command: calls.append(command))
+    monkeypatch.setattr(os, "fsync", lambda _: calls.append("fsync"))
+    files.write_text(tmp_path / "file", "text")
+    monkeypatch.setattr(fcntl, "fcntl", failing(errno.ENOTSUP))
+    files.write_text(tmp_path / "file", "text")
+    assert calls == [51, 51, "fsync", "fsync"]  # The file, and then its folder.
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
+def test_scratch_in_memory_is_warned_of(hopmill, raw, tmp_path, monkeypatch, kind):
+    mounts = {"/": "tmpfs", tmp_path.resolve() / "node": kind}
+    listed = [SimpleNamespace(mountpoint=place, fstype=each) for place, each in mounts.items()]
+    monkeypatch.setattr(files.psutil, "disk_partitions", lambda all: listed)
+    options = ["--dataset", raw, "--stage", "ingest", "--scratch", tmp_path / "node"]
+    said = hopmill.invoke("pipeline", "run", *options).stderr
+    assert ("is in memory" in said) == (kind == "tmpfs")
