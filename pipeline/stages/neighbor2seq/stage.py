@@ -55,11 +55,19 @@ class Neighbor2Seq(GraphStage):
     def estimate(self, done: Inputs) -> Estimate:
         sizing = self._sizing(self.context.shape)
         entries = most_entries(sizing.geometry, effective_settings(self.context))
-        features = self._estimate_features(sizing, entries, done)
-        if not self.settings.label_hops:
-            return features
-        labels = sizing.of_labels(self._expected_classes(done))
-        return with_label_hops(features, labels, entries, self.context.budget)
+        if "csr" in done:
+            sizing = worst = _with_blocks_of(StoredCsr.of(done["csr"]), sizing)
+        else:  # One block may also hold a node that is joined to every other.
+            with_hub = sizing.block_entries + sizing.geometry.shape.nodes
+            worst = replace(sizing, block_entries=min(with_hub, entries))
+        estimate, sizings = self._estimate_features(sizing, entries, done), [worst]
+        if self.settings.label_hops:
+            classes = self._expected_classes(done)
+            labels = sizing.of_labels(classes)
+            estimate = with_label_hops(estimate, labels, entries, self.context.budget)
+            sizings.append(worst.of_labels(classes))
+        memories = [each for sized in sizings for each in (sized.reach_memory, sized.hop_memory(1))]
+        return replace(estimate, worst_memory=memories)
 
     def is_guessing(self, finished: str) -> bool:
         return finished == "ingest" and self.settings.label_hops > 0
@@ -175,15 +183,7 @@ class Neighbor2Seq(GraphStage):
     def _views(self, inputs: Inputs) -> list[View]:
         def view(prefix: str, builds: Inputs, own: Targets, in_whole_graph: Targets) -> View:
             csr, planned = StoredCsr.of(builds["csr"]), self._sizing(ingested_shape(own.ingest))
-            rows, entries = (
-                int(np.diff(each).max()) for each in (csr.row_starts, csr.entry_starts)
-            )
-            # Never less than the plan took them for, or the slab could be wider than it said.
-            sizing = replace(
-                planned,
-                block_rows=max(rows, planned.block_rows),
-                block_entries=max(entries, planned.block_entries),
-            )
+            sizing = _with_blocks_of(csr, planned)
             features = ingested_features(self.context.dataset, own.ingest)
             return View(prefix, csr, features, own, in_whole_graph, sizing)
 
@@ -218,3 +218,13 @@ class Neighbor2Seq(GraphStage):
     def _donors(self, inputs: Inputs) -> Iterator[Donor]:
         bundles = self.context.dataset.folder.bundles
         return find_donors(bundles, self._hops_fingerprint(inputs), self.settings.hops)
+
+
+def _with_blocks_of(csr: StoredCsr, planned: Sizing) -> Sizing:
+    rows, entries = (int(np.diff(each).max()) for each in (csr.row_starts, csr.entry_starts))
+    # Never less than the plan took them for, or the slab could be wider than it said.
+    return replace(
+        planned,
+        block_rows=max(rows, planned.block_rows),
+        block_entries=max(entries, planned.block_entries),
+    )
