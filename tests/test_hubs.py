@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.graphs import random_graph
 
-NODES = 150_000
+NODES = 260_000
 CHOSEN = {
     "store.chunk_bytes": "256KiB",
     "neighbor2seq.hops": 1,
@@ -19,14 +19,15 @@ CHOSEN = {
 
 @pytest.fixture
 def star(toy):
-    graph = random_graph(0, nodes=NODES, edges=NODES, features=1, targets=9)
+    graph = random_graph(0, nodes=NODES, edges=NODES, features=16, targets=9)
     graph.edges = np.stack([np.zeros(NODES, int), np.arange(NODES)], axis=1)
     return graph.write_binary(toy, compressed=False)
 
 
 @pytest.mark.parametrize("stage", ["neighbor2seq", "ppr"])
 def test_a_hub_needs_no_more_than_was_named_and_is_refused_once(hopmill, star, monkeypatch, stage):
-    # Beside what METIS needs for any graph, so small a hub would not show.
+    # Beside what ingest and METIS need for any graph, so small a hub would not show.
+    hopmill.run(star, "--stage", "ingest", settings=CHOSEN)
     monkeypatch.setattr("pipeline.metis.peak_bytes", lambda *_: 0)
 
     def run(budget, status):

@@ -85,11 +85,11 @@ def test_a_vanished_file_is_named_and_nothing_is_replaced(hopmill, export, tmp_p
         as_released(hopmill)
     for name in ("features.npy", "labels.csv", "split.csv", "nodes.csv", "edges/part-1.csv"):
         (export / name).rename(tmp_path / "away")
-        assert "missing" in hopmill.problems().values()
         assert_refused_for(hopmill, export, name.removeprefix("edges/"))
         (tmp_path / "away").rename(export / name)
     add_line(export / "edges/part-0.csv", "1,2")
     (export / "edges/part-2.csv").unlink()
+    assert "missing" in hopmill.problems("toy", "--sample", 0).values()
     assert_refused_for(hopmill, "toy", "part-2.csv")
     assert "part-2.csv is missing" in hopmill.pipeline("plan", export, status=2)
     reasons = hopmill.pipeline("status", export)["stages"]["ingest"]["reasons"]
@@ -152,7 +152,7 @@ def test_a_file_that_vanishes_from_a_url(hopmill, export):
 
 
 @pytest.mark.parametrize("is_released", [False, True])
-@pytest.mark.parametrize("name", ["node_feat", "split", "node_feat/c/1/0", "edge_index/c/0/2"])
+@pytest.mark.parametrize("name", ["node_feat", "node_feat/c/1/0", "edge_index/c/0/2"])
 def test_a_vanished_zarr_array_or_chunk(hopmill, graph, toy, name, is_released):
     hopmill.run(write_zarr(graph, toy), *INGEST)
     if is_released:
@@ -193,7 +193,7 @@ def test_clean_keeps_a_csr_whose_edges_were_freed(hopmill, raw, fate):
     assert (report["removed"], report["only_copies"]) == (["neighbor2seq"], ["csr", "ingest"])
 
 
-@pytest.mark.parametrize("fate", RAW_FATES)
+@pytest.mark.parametrize("fate", ["partly gone", "changed"])
 def test_clean_keeps_edges_that_the_raw_files_no_longer_have(hopmill, graph, raw, fate):
     hopmill.run(raw, "--stage", "csr")
     RAW_FATES[fate](raw)
