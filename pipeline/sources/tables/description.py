@@ -4,11 +4,10 @@ import codecs
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
 from hopmill.errors import InputError
-from hopmill.settings import Settings, check_known
+from hopmill.settings import Settings, check_known, parse_yaml
 from pipeline.sources.archives import Bytes
 
 MAX_DESCRIPTION_BYTES = 1 << 24
@@ -113,11 +112,8 @@ def table_keys(table: str) -> list[str]:
 def read_description(file: Bytes) -> Description:
     if file.size > MAX_DESCRIPTION_BYTES:
         raise InputError(f"{file.name} is over 16 MiB, the limit.")
+    content = parse_yaml(bytes(file.read(0, file.size)), file.name, as_text=True)
     try:
-        # Every value stays text, or a class named 007 or yes would turn into 7 or true.
-        content = yaml.load(bytes(file.read(0, file.size)), yaml.BaseLoader) or {}
-        if not isinstance(content, dict):
-            raise InputError("It must hold `key: value` lines.")
         for key in content:
             check_known(key, Description.model_fields, "key")
         tables = {name: _table(name, content[name]) for name in TABLES if name in content}
@@ -126,8 +122,6 @@ def read_description(file: Bytes) -> Description:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"][:2]))
         raise InputError(f"{file.name}: {key} is not valid. {problem['msg']}.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{file.name} cannot be read as YAML: {error}") from error
     except InputError as error:
         raise InputError(f"{file.name}: {error}") from error
 

@@ -11,6 +11,7 @@ from hopmill.layout import DESCRIPTION_NAMES, is_url, user_path
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import ARROW_BYTES, Content, GraphShape, Source
 from pipeline.sources.folders import Folder, LocalFolder
+from pipeline.sources.listed_tables import ListedTables
 from pipeline.sources.remote import RemoteBytes, RemoteFolder, open_url
 from pipeline.sources.tables.description import (
     NONE,
@@ -67,7 +68,7 @@ def _described(file: Bytes, folder: Folder) -> Source:
 
 def _source(folder: Folder, description: Description) -> Source:
     if description.layout == "tables":
-        return TableSource(folder, description)
+        return TableSource(folder, description, has_description=True)
     from pipeline.sources import find_fixed_layout  # Which imports this module.
 
     if extra := description.model_fields_set - {"layout", "folder", "settings"}:
@@ -79,11 +80,14 @@ def _source(folder: Folder, description: Description) -> Source:
     return source
 
 
-class TableSource(Source):
+class TableSource(ListedTables):
     is_own = True
     library_bytes = ARROW_BYTES
 
-    def __init__(self, folder: Folder, description: Description) -> None:
+    def __init__(
+        self, folder: Folder, description: Description, has_description: bool = False
+    ) -> None:
+        self.has_description = has_description
         self.name, self.description, self.settings = folder.name, description, description.settings
         self.tables: dict[str, tuple[TableSpec, list[Part]]] = {}
         contents: dict[str, Content] = {}
