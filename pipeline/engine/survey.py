@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from hopmill.wording import as_typed
 from pipeline.engine.builds import Build, Identity
 from pipeline.engine.published import bundle_problem
 from pipeline.engine.stage import Inputs, Stage
@@ -83,7 +84,7 @@ def _changes(old: Identity, new: Identity) -> list[str]:
 
 def _setting_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [
-        f"{key} was {old.get(key)}, now {value}".replace("True", "true").replace("False", "false")
-        for key, value in new.items()
-        if old.get(key) != value
+        f"{key} was {as_typed(old.get(key, 'not set'))}, now {as_typed(new.get(key, 'not set'))}"
+        for key in {**new, **old}
+        if old.get(key) != new.get(key)
     ]
