@@ -72,6 +72,7 @@ def _text_columns(columns: Columns) -> dict[str, int]:
 
 class TableIngest:
     nodes: Nodes
+    needs_two_classes = True  # An export that is only to be scored does not.
 
     def __init__(
         self, source: TableSource, build: Build, chunk_bytes: int, budget: Budget, may_drop: bool
@@ -229,7 +230,7 @@ class TableIngest:
         scheme = find_scheme(counts, self._description, place)
         if len(scheme.classes) > MAX_CLASSES:
             raise InputError(f"There are over {MAX_CLASSES:,} classes in {where}, the limit.")
-        if len(scheme.classes) == 1:
+        if len(scheme.classes) == 1 and self.needs_two_classes:
             cell = next(
                 cell for cell in counts if set(scheme.names_in(cell)) - {*scheme.unlabelled}
             )
