@@ -9,6 +9,7 @@ stages:
     settings:
       unknown_endpoints: error  # or drop: leave such edges out, and count them
       undirected_edges: false   # true: each stored edge stands for both directions
+      encode: false             # true: rank or rescale the columns that need it
       missing_features: error   # or mean, over the training nodes; or a number
       edge_counts: false        # true: add each node's counts of incoming and outgoing rows
       random_features: 32       # how many, when the data has none
@@ -61,6 +62,7 @@ store:
 # settings of the Neighbor2Seq and SEIGNN papers.
 datasets:
   own-data:
+    ingest: {encode: true}      # a Zarr group turns it off again
     neighbor2seq: {rows: all}
     ppr: {rows: all}
   ogbn-products:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,6 +16,9 @@ from hopmill.cli import (
     root_option,
     set_option,
 )
+
+if TYPE_CHECKING:
+    from pipeline.job import Request
 
 
 def _parse_size(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
@@ -65,11 +68,18 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             "stages",
             multiple=True,
             metavar="S",
-            help="This stage and those it needs. May be repeated. Default: all.",
+            help="This stage and those it needs. May be repeated. Default: all, or with "
+            "--like those that make its kind of bundle.",
         ),
         root_option,
         name_option,
         click.option("--variant", metavar="V", help="Keep this bundle beside the default one."),
+        click.option(
+            "--like",
+            metavar="RUN",
+            help="Prepare the data as this run's bundle was: its settings, columns, fills and "
+            "scales. A run's path or name, or a bundle's path.",
+        ),
         config_option,
         set_option,
         memory_option,
@@ -87,6 +97,14 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _request(like: str | None, **options: Any) -> "Request":
+    from pipeline.job import Request
+    from pipeline.like import read_preparation
+
+    preparation = None if like is None else read_preparation(options["root"], like)
+    return Request(**options, like=preparation)
+
+
 @click.group(cls=Commands, context_settings=HELP_OPTIONS)
 @click.version_option(package_name="hopmill")
 def main() -> None:
@@ -99,9 +117,8 @@ def main() -> None:
 def run(as_json: bool, **options: Any) -> None:
     """Bring stages up to date. Repeat the command to resume it."""
     from pipeline.commands.run import run
-    from pipeline.job import Request
 
-    report = run(Request(**options))
+    report = run(_request(**options))
     if as_json:
         print_json(report)
 
@@ -111,9 +128,8 @@ def run(as_json: bool, **options: Any) -> None:
 def plan(as_json: bool, **options: Any) -> None:
     """Say what `run` would do and why, with its memory, disk and rough time."""
     from pipeline.commands.plan import plan, render
-    from pipeline.job import Request
 
-    report = plan(Request(**options))
+    report = plan(_request(**options))
     print_json(report) if as_json else click.echo(render(report))
 
 
@@ -122,9 +138,8 @@ def plan(as_json: bool, **options: Any) -> None:
 def status(as_json: bool, **options: Any) -> None:
     """Say whether each stage is done, partial, stale or missing."""
     from pipeline.commands.status import render, status
-    from pipeline.job import Request
 
-    report = status(Request(**options))
+    report = status(_request(**options))
     print_json(report) if as_json else click.echo(render(report))
 
 

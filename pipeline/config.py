@@ -1,4 +1,4 @@
-"""stages.yaml, with a dataset's overrides, its own settings, --config and --set laid over it."""
+"""stages.yaml, with a dataset's overrides, its own settings, --like, --config and --set over it."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class _Mode(Settings):
 class Config:
     needs: Mapping[str, Sequence[str]]
     values: Mapping[str, Any]  # By full name, such as "csr.direction".
-    given: Collection[str]  # Those that --config or --set changed.
+    given: Collection[str]  # Those that --like, --config or --set changed.
 
     @property
     def inductive(self) -> bool:
@@ -59,14 +59,20 @@ def load_config(
     file: Path | None,
     assignments: Iterable[str],
     with_data: Mapping[str, Any] | None = None,
+    *,
+    store_defaults: Mapping[str, Any] | None = None,
+    like: Mapping[str, Any] | None = None,
 ) -> Config:
+    """`store_defaults` replace those of stages.yaml, and `like` has the settings of --like."""
     declared = read_yaml(STAGES_FILE)
     needs = {name: stage["needs"] for name, stage in declared["stages"].items()}
-    values = _layer(declared, dataset, needs)
+    values = _layer(declared, dataset, needs) | dict(store_defaults or {})
     documents = [with_data or {}, read_yaml(file) if file else {}]
     layers = [_layer(document, dataset, needs, values) for document in documents]
     usual = values | layers[0]
-    for layer in (*layers, parse_assignments(assignments)):
+    # A bundle also lists what the stages derived from the settings, which cannot be set.
+    of_run = {key: value for key, value in (like or {}).items() if key in values}
+    for layer in (layers[0], of_run, layers[1], parse_assignments(assignments)):
         for key in layer:
             check_known(key, values, "setting")
         values |= layer

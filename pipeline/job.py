@@ -6,19 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from hopmill import limits
-from hopmill.layout import DatasetFolder, check_name
+from hopmill.columns import ENCODE, Preparation
+from hopmill.layout import BUNDLE_STAGES, DatasetFolder, check_name
 from hopmill.progress import say
 from hopmill.settings import check_known
 from hopmill.sizes import format_bytes
 from pipeline.config import load_config
-from pipeline.dataset import Dataset
+from pipeline.dataset import OWN_DATA, Dataset
 from pipeline.engine.budget import BASELINE_BYTES, DEFAULT_SHARE, Budget
 from pipeline.engine.records import fingerprint
 from pipeline.engine.runs import Runs
 from pipeline.engine.store import Store
 from pipeline.engine.survey import StageStatus, survey
 from pipeline.stages import STAGES
-from pipeline.stages.base import Context
+from pipeline.stages.base import LIKE, Context
+from pipeline.stages.ingest.released import has_released_settings
+from pipeline.stages.ingest.settings import IngestSettings
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Request:
     scratch: Path | None = None
     scheduler: str | None = None
     wait: bool = False
+    like: Preparation | None = None  # Read once, so that a cluster's workers need not find the run.
 
 
 class Job:
@@ -44,14 +48,20 @@ class Job:
         self.variant = None if request.variant is None else check_name(request.variant, "--variant")
         self.dataset = dataset = Dataset(request.dataset, request.root, request.name)
         self.budget = replace(budget, baseline_bytes=budget.baseline_bytes + dataset.library_bytes)
+        like, is_own = request.like, dataset.settings_name == OWN_DATA
         config = load_config(
-            dataset.settings_name, request.config, request.assignments, dataset.settings
+            dataset.settings_name,
+            request.config,
+            request.assignments,
+            dataset.settings,
+            store_defaults={ENCODE: False} if is_own and has_released_settings(dataset) else {},
+            like=like.settings if like else {},
         )
-        wanted = request.stages or list(config.needs)
+        wanted = request.stages or ([BUNDLE_STAGES[like.kind]] if like else list(config.needs))
         for name in wanted:
             check_known(name, STAGES, "stage")
         self.runs, self.scratch = Runs(dataset.folder.store), _own_scratch(request, dataset.folder)
-        context = Context(dataset, config, self.budget, self.variant, self.runs, wanted)
+        context = Context(dataset, config, self.budget, self.variant, self.runs, wanted, like)
         self.context = context
         # Every stage is made, so that a bad setting is refused whichever stages are wanted.
         stages = {name: stage(context) for name, stage in STAGES.items()}
@@ -69,14 +79,18 @@ class Job:
         return Store(self.dataset.folder.store, STAGES, self.variant, self.runs, self.scratch)
 
     def report(self, stages: object) -> dict[str, Any]:
+        settings = {
+            key: value
+            for stage in self.stages
+            for key, value in stage.identity_settings().items()
+            if key != LIKE
+        }
+        # An ingest of format version 1 does not list it.
+        settings[ENCODE] = self.context.config.section("ingest", IngestSettings).encode
         return {
             "dataset": self.dataset.folder.name,
             "variant": self.variant,
-            "settings": {
-                key: value
-                for stage in self.stages
-                for key, value in stage.identity_settings().items()
-            },
+            "settings": settings,
             "stages": stages,
         }
 

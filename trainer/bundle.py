@@ -5,7 +5,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from itertools import count
 from pathlib import Path
@@ -16,6 +16,14 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from zlib_ng import zlib_ng
 
+from hopmill.columns import (
+    COUNT_NAMES,
+    ENCODE,
+    MISSING_FEATURES,
+    Column,
+    Preparation,
+    random_feature_names,
+)
 from hopmill.errors import InputError
 from hopmill.progress import progress
 from hopmill.sizes import MEGABYTE
@@ -27,6 +35,7 @@ IDS_NAME = "ids.parquet"
 TRAINING_PREFIX = "train_"  # Of an inductive subgraphs bundle's second set of files.
 NO_LABEL = -1
 NO_FOLD = -1  # Of a row whose label hops hold every training label.
+FEATURE_BATCH_VALUES = 1 << 20
 FLOAT32_MAX = np.finfo(np.float32).max
 
 Task = Literal["binary", "multiclass", "multilabel"]
@@ -62,8 +71,36 @@ class Manifest(BaseModel):
     settings: dict[str, Any]
     files: dict[str, FileRecord]
     hops_fingerprint: str | None = None  # Bundles that share it have the same hop_l files.
-    given_settings: list[str] = []  # Those that --config or --set changed.
+    given_settings: list[str] = []  # Those that --like, --config or --set changed.
     known_dataset: str | None = None  # Such as ogbn-products, whatever its folder is named.
+    # Hopmill 0.1 recorded neither: what was fitted, and which features had a missing value.
+    columns: list[Column] | None = None
+    filled_features: list[str] | None = None
+
+    @property
+    def checksums(self) -> dict[str, int]:
+        return {name: record.crc32 for name, record in self.files.items()}
+
+    @property
+    def features_file(self) -> str:
+        return "hop_0.npy" if self.kind == "hops" else "features.npy"
+
+    @property
+    def lacks_its_fills(self) -> bool:
+        return self.columns is None and self.settings.get(MISSING_FEATURES) == "mean"
+
+    def preparation(self) -> Preparation:
+        """If it `lacks_its_fills`, so does this. The bundle's own `preparation` has them."""
+        columns, settings = self.columns, {ENCODE: False} | self.settings
+        if columns is None:
+            counts = len(COUNT_NAMES) * settings.get("ingest.edge_counts", False)
+            names = self.feature_names[: len(self.feature_names) - counts]
+            if names == random_feature_names(settings.get("ingest.seed", 0), len(names)):
+                names = []
+            missing = settings.get(MISSING_FEATURES, "error")
+            fill = None if missing in ("error", "mean") else missing
+            columns = [Column(name=name, fill=fill) for name in names]
+        return Preparation(kind=self.kind, settings=settings, columns=columns)
 
     @property
     def hops(self) -> int:
@@ -177,6 +214,36 @@ class Bundle:
             return np.asarray(exact.clip(-FLOAT32_MAX, FLOAT32_MAX, out=exact))
 
         return read
+
+    def preparation(self) -> Preparation:
+        preparation = self.manifest.preparation()
+        if not self.manifest.lacks_its_fills:
+            return preparation
+        # Filling a column with its mean leaves that mean as it was, so the rows still tell it.
+        self.verify()
+        origin = {"mean_of_bundle": self.manifest.fingerprint}
+        columns = [
+            column.model_copy(update={"fill": mean, "mean": mean, **origin})
+            for column, mean in zip(preparation.columns, self._training_means(), strict=False)
+        ]
+        return preparation.model_copy(update={"columns": columns})
+
+    def feature_batches(self, rows: NDArray[np.int64]) -> Iterator[NDArray[np.float32]]:
+        """These rows' own features, a few at a time."""
+        read = self.hop_reader(self.manifest.features_file.removesuffix(".npy"))
+        if self.manifest.kind == "subgraphs":
+            rows = self.array("node_index")[rows]
+        size = max(FEATURE_BATCH_VALUES // len(self.manifest.feature_names), 1)
+        return (read(rows[first : first + size]) for first in range(0, len(rows), size))
+
+    def _training_means(self) -> list[float]:
+        is_train = self.array("split") == Split.TRAIN
+        rows = np.flatnonzero(is_train | ~is_train.any())
+        totals = np.zeros(len(self.manifest.feature_names))
+        for batch in self.feature_batches(rows):
+            totals += batch.sum(axis=0, dtype=np.float64)
+        means: list[float] = (totals / len(rows)).tolist()
+        return means
 
     def for_training(self) -> "Bundle":
         """The training nodes' own graph and rows, if it has them apart. Otherwise itself."""

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,8 @@ from trainer.bundle import Bundle, Manifest
 from trainer.config import Loading
 from trainer.models import MODELS
 from trainer.models.base import Model
+from trainer.runs import Run
+from trainer.suiting import UnsuitableBundleError, like_advice
 
 FORMAT_VERSION = 1
 
@@ -54,13 +56,14 @@ class Checkpoint:
     valid: float
     best_epoch: int
     epochs: int
+    path: Path | None = field(default=None, compare=False)  # Where it was loaded from.
 
     def save(self, path: Path) -> None:
-        save_state(path, vars(self))
+        save_state(path, {key: value for key, value in vars(self).items() if key != "path"})
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(**load_state(path))
+        return cls(**load_state(path), path=path)
 
     @property
     def trained_on(self) -> Manifest:
@@ -68,10 +71,14 @@ class Checkpoint:
 
     def restore(self, bundle: Bundle, device: torch.device, loading: Loading = "auto") -> Model:
         """The model, once it is clear that `bundle` holds the inputs it learned from."""
-        model_type = MODELS[self.model]
-        model = model_type(
-            model_type.settings_type(**self.settings, loading=loading), self.trained_on
-        )
+        model_type, trained_on = MODELS[self.model], self.trained_on
+        model = model_type(model_type.settings_type(**self.settings, loading=loading), trained_on)
         model.load_state_dict(self.weights)
-        model.suit(self.trained_on, bundle)
+        try:
+            model.suit(trained_on, bundle)
+        except UnsuitableBundleError as error:
+            run = Run(self.path.parents[1]) if self.path else None
+            if run is None or not run.exists():
+                raise
+            raise InputError(f"{error.problem} {like_advice(run, trained_on, bundle)}") from error
         return model.to(device)

@@ -9,19 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from hopmill.columns import Preparation
 from hopmill.errors import InputError
 from hopmill.files import write_text
 from hopmill.layout import DatasetFolder
+from hopmill.runs import (
+    ELSEWHERE_NAME,
+    LATEST_RUN_NAME,
+    PREPARATION_NAME,
+    RECORD_NAME,
+    RUNS_PATTERN,
+    BundleReference,
+    find_run_path,
+)
+from hopmill.runs import known_runs as known_runs
 from trainer.bundle import Bundle
 
-LATEST_RUN_NAME = ".latest-run"
-ELSEWHERE_NAME = ".runs-elsewhere"  # A file for each run that --out put in another place.
-RUNS_PATTERN = "*/runs/*"
 
-
-class RunRecord(BaseModel):
+class RunRecord(BundleReference):
     model: str
     settings: dict[str, Any]
     changed_settings: dict[str, Any]  # Those that differ from the defaults, or the recipe's.
@@ -29,8 +36,6 @@ class RunRecord(BaseModel):
     seeds: list[int]
     dataset: str
     bundle_fingerprint: str
-    bundle_checksums: dict[str, int]
-    bundle: str
 
     def identity(self) -> dict[str, Any]:
         """What must agree for a second `fit` to be the same run."""
@@ -42,7 +47,8 @@ class Run:
         self.path = path
         self.metrics_path = path / "metrics.json"
         self.details_path = path / "details.json"
-        self._record_path = path / "settings.json"
+        self._record_path = path / RECORD_NAME
+        self.preparation_path = path / PREPARATION_NAME
 
     def checkpoint_path(self, seed: int) -> Path:
         return self.path / f"seed-{seed}" / "checkpoint.pt"
@@ -99,15 +105,18 @@ class Run:
                 )
         write_text(self._record_path, record.model_dump_json(indent=2))
 
+    def keep(self, preparation: Preparation) -> None:
+        """For `pipeline run --like`, which may come after the bundle has been replaced."""
+        write_text(self.preparation_path, preparation.model_dump_json(exclude_none=True))
+
     def open_bundle(self, named: Path | None) -> Bundle:
         """The bundle at `named`, or else the very one that the run trained on."""
         record = self.record()
-        path = named or Path(os.path.normpath(self.path.resolve() / record.bundle))
+        path = named or record.bundle_path(self.path)
         if named is None and not path.is_dir():
             raise InputError(f"This run's bundle is no longer at {path}. Give it with --bundle.")
         bundle = Bundle(path)
-        # One that has only gained files, such as label hops, still holds all that it read.
-        if named is None and not record.bundle_checksums.items() <= checksums_of(bundle).items():
+        if named is None and not record.is_held_by(checksums_of(bundle)):
             raise InputError(
                 f"{path} has been rebuilt since this run trained on it. Train again or, to apply "
                 "the run to it anyway, give it with --bundle."
@@ -126,7 +135,7 @@ class Run:
 
 
 def checksums_of(bundle: Bundle) -> dict[str, int]:
-    return {name: record.crc32 for name, record in bundle.manifest.files.items()}
+    return bundle.manifest.checksums
 
 
 def changes_between(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -165,27 +174,8 @@ def new_run(folder: DatasetFolder, model: str) -> Run:
     return Run(path)
 
 
-def known_runs(root: Path) -> list[Path]:
-    elsewhere = (root / note.read_text() for note in root.glob(f"{ELSEWHERE_NAME}/[!.]*"))
-    every = (*root.glob(RUNS_PATTERN), *elsewhere)
-    return sorted({path.resolve(): path for path in every if Run(path).exists()}.values())
-
-
 def find_run(root: Path, name: str | None) -> Run:
-    """The run at a path, or with a name under the root, or else the latest."""
-    if name is None:
-        if not (root / LATEST_RUN_NAME).is_file():
-            raise InputError(f"No run has finished under {root}. Start with `trainer fit`.")
-        name = str(root.resolve() / (root / LATEST_RUN_NAME).read_text())
-    run = Run(Path(name))
-    if not run.exists():
-        matches = [path for path in known_runs(root) if path.name == name]
-        if len(matches) > 1:
-            raise InputError(f"Several runs are named {name}: {', '.join(map(str, matches))}.")
-        if not matches:
-            raise InputError(f"{name} is neither a run's folder nor a run's name under {root}.")
-        run = Run(matches[0])
-    return run
+    return Run(find_run_path(root, name))
 
 
 def find_finished_run(root: Path, name: str | None) -> Run:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hopmill.columns import Preparation
 from hopmill.settings import Settings
 from pipeline.catalog import KNOWN_DATASETS
 from pipeline.config import Config, StoreSettings
@@ -18,6 +19,8 @@ from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest.settings import IngestSettings
 
 TRAINING_SUFFIX = "_train"
+# Among ingest's settings, the fingerprint of the columns that this option brings.
+LIKE = "--like"
 
 
 def training_inputs(inputs: Inputs) -> Inputs:
@@ -37,11 +40,13 @@ class Context:
     variant: str | None
     runs: Runs
     wanted: Sequence[str]  # The stages that the command asked for.
+    like: Preparation | None
 
     @property
     def shape(self) -> GraphShape:
         """The graph as ingest will store it, for estimates."""
-        return self.config.section("ingest", IngestSettings).stored_shape(self.dataset.shape)
+        settings = self.config.section("ingest", IngestSettings)
+        return settings.stored_shape(self.dataset.shape, self.like)
 
 
 class GraphStage(Stage):
@@ -85,6 +90,7 @@ class GraphStage(Stage):
             key: value
             for source in (*inputs.values(), build)
             for key, value in source.record.identity.settings.items()
+            if key != LIKE
         }
         name = self.context.dataset.settings_name
         return {

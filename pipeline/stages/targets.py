@@ -86,7 +86,8 @@ class Targets:
 
 
 def target_fingerprints(ingest: Build) -> dict[str, str]:
-    return {f"the {name}": ingest.outcome.outputs[name] for name in ("ids", "labels", "split")}
+    outputs, names = ingest.outcome.outputs, ("ids", "labels", "split", "columns")
+    return {f"the {name}": outputs[name] for name in names if name in outputs}
 
 
 def id_table(groups: Sequence[Targets]) -> dict[str, BundleTable]:
@@ -120,6 +121,10 @@ def describe_task(ingest: Build, trained_on: Build) -> dict[str, Any]:
         "task": "multilabel" if shape.label_columns > 1 else single_label,
         "classes": facts["classes"],
         "feature_names": facts["feature_names"],
+        "columns": facts.get("columns"),
+        "filled_features": facts.get(
+            "filled_features", facts["feature_names"] if facts["filled_values"] else []
+        ),
         "binary_features": trained_on.outcome.facts["binary_features"],
         "num_nodes": shape.nodes,
     }

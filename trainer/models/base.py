@@ -6,11 +6,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from hopmill.errors import InputError
 from hopmill.wording import some
 from trainer.batches import Batches, Inputs, Rows
 from trainer.bundle import Bundle, Manifest
 from trainer.config import TrainSettings
+from trainer.suiting import UnsuitableBundleError, column_differences
 
 # LayerNorm cancels the scale of the map before it, so a small start costs nothing, and leaves less
 # noise in the weights of features that few training nodes have.
@@ -74,10 +74,7 @@ class Model(nn.Module, ABC):
     def suit(self, trained_on: Manifest, bundle: Bundle) -> None:
         """Match its inputs to another bundle's by name, or say why that cannot be done."""
         if differences := self.input_differences(trained_on, bundle.manifest):
-            raise InputError(
-                f"{bundle.path} does not suit this model: {'; '.join(differences)}. "
-                "Build it as the model's own bundle was built, or train on it."
-            )
+            raise UnsuitableBundleError(bundle.path, differences)
         names = trained_on.feature_names
         places = {name: place for place, name in enumerate(bundle.manifest.feature_names)}
         is_same = names == bundle.manifest.feature_names
@@ -105,4 +102,4 @@ class Model(nn.Module, ABC):
         ):
             if odd := [repr(name) for name in names if name not in others]:
                 differences.append(f"{problem} {some(odd)}")
-        return differences
+        return differences + column_differences(trained_on, offered)

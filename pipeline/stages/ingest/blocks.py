@@ -30,9 +30,11 @@ def block_tasks(
     return tasks
 
 
-def in_pieces(values: NDArray[Any], first_row: int) -> Iterator[tuple[int, NDArray[Any]]]:
+def in_pieces(
+    values: NDArray[Any], first_row: int, least_rows: int = 1
+) -> Iterator[tuple[int, NDArray[Any]]]:
     """So small that the copies which checking them makes stay in cache, and out of the budget."""
-    rows = max(PIECE_VALUES // values.shape[1], 1)
+    rows = max(PIECE_VALUES // values.shape[1], least_rows)
     return ((first_row + at, values[at : at + rows]) for at in range(0, len(values), rows))
 
 

@@ -1,69 +1,60 @@
-"""The stored features: the given ones with any gaps filled, or random ones; and edge counts."""
+"""The stored features: the given columns, filled and encoded, or random ones; and edge counts."""
 
-from collections.abc import Generator, Sequence
-from functools import partial
-from itertools import accumulate
+from collections.abc import Generator
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmill.errors import InputError
-from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
+from hopmill.columns import COUNT_NAMES, Column
+from pipeline.engine.arrays import ChunkRecord, StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.direct import aligned_empty
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.csr import count_ends
-from pipeline.sources.base import RawGraph, Table
+from pipeline.sources.base import RawGraph
 from pipeline.stages.ingest import values as raw_values
 from pipeline.stages.ingest.blocks import block_tasks, in_pieces, read_block
+from pipeline.stages.ingest.encoding import Encoder
+from pipeline.stages.ingest.fitting import ColumnFitter, Fitting
+from pipeline.stages.ingest.given import GivenColumns, TableColumns, check_distinct
 from pipeline.stages.ingest.hashed import IdHashes, RandomFeatures
-from pipeline.stages.ingest.settings import COUNT_NAMES, IngestSettings
-from trainer.bundle import Split
+
+# A piece of a wide table has few rows, and a curve is applied to one column of a piece at a time.
+LEAST_PIECE_ROWS = 32
+CHANGES = ("filled", "clipped")
 
 
 class FeatureWriter:
     def __init__(
-        self, build: Build, graph: RawGraph, id_hashes: IdHashes, settings: IngestSettings
+        self, build: Build, graph: RawGraph, id_hashes: IdHashes, fitting: Fitting
     ) -> None:
-        self._build, self._graph, self._settings = build, graph, settings
-        self.tables: Sequence[Table] = graph.features
-        names = graph.feature_names or [f"x{column}" for column in range(graph.shape.features)]
+        self._build, self._graph, self._settings = build, graph, fitting.settings
+        self._given = GivenColumns(graph, fitting.like)
+        self.fitter = ColumnFitter(fitting, build, graph, self._given, id_hashes)
+        self.tables, names, settings = self._given.tables, self._given.names, fitting.settings
         if not self.tables:
             nodes, columns = graph.shape.nodes, settings.random_features
             random = RandomFeatures(id_hashes, nodes, columns, settings.seed)
-            self.tables, names = [random], random.names
-        self._starts = list(accumulate((table.columns for table in self.tables), initial=0))
+            self.tables, names = [TableColumns(random, np.arange(columns))], random.names
         self.names = [*names, *COUNT_NAMES * settings.edge_counts]
-        if len(set(self.names)) < len(self.names):
-            twice = next(name for name in self.names if self.names.count(name) > 1)
-            raise InputError(f"Two features are named {twice!r}. Rename one, or leave it out.")
-        self._fill: NDArray[np.float64] | None = None
+        check_distinct(self.names)
+        self._columns: list[Column] = []
+        self._encoders: list[Encoder] = []
         self._counts = np.empty((0, 2), np.int64)
 
-    def find_fill(self, memory: Memory) -> Generator[Phase, None, None]:
-        """The means are of the training nodes, so that no other node's values reach them."""
-        missing, given = self._settings.missing_features, self._starts[-1]
-        if missing != "mean":
-            self._fill = None if missing == "error" else np.full(given, missing)
-            return
-        layout = self._build.array("features").layout
-        self._build.declare({"sums": ArrayLayout.ragged("float64", layout.blocks, 4, given)})
-        tasks = block_tasks("sums", self.tables[0].stream, layout, self._add_up)
-        yield Phase("finding the means", tasks, memory)
-        train, every = np.split(sum(self._build.array("sums").read_blocks(), np.zeros((4, 1))), 2)
-        # A graph that is only to be predicted may have no training node.
-        totals, counts = train if self._build.total("train") else every
-        if not counts.all():
-            raise InputError(
-                f"The feature {self.names[int(counts.argmin())]!r} has no value for any training "
-                "node, and so no mean. Give ingest.missing_features a number, or leave it out."
-            )
-        self._fill = totals / counts
+    def fit(self, memory: Memory) -> Generator[Phase, None, None]:
+        self._columns = yield from self.fitter.phases(memory)
+        if any(each.fill is not None or each.limits for each in self._columns):
+            self._encoders = [
+                Encoder([self._columns[place] for place in each.places]) for each in self.tables
+            ]
 
     def tasks(self, array: StoredArray) -> list[Task]:
-        stream = self.tables[0].stream
+        stream = None if self.fitter.kept else self.tables[0].table.stream
         return block_tasks("features", stream, array.layout, partial(self._write, array))
 
     def count_edges(self) -> None:
@@ -71,37 +62,24 @@ class FeatureWriter:
         for edges in self._build.array("edges").read_blocks():
             count_ends(edges, self._counts)
 
-    def _add_up(self, unit: str, block: int) -> Receipt:
-        layout = self._build.array("features").layout
-        values = np.hstack([read_block(self._graph, table, layout, block) for table in self.tables])
-        is_known = np.isfinite(values)
-        split = self._build.array("split").read(0)[slice(*layout.bounds(block)), None]
-        sums = [
-            total
-            for where in (is_known & (split == Split.TRAIN), is_known)
-            for total in (values.sum(axis=0, dtype=np.float64, where=where), where.sum(axis=0))
-        ]
-        return Receipt(unit=unit, chunks=self._build.array("sums").write(block, np.array(sums)))
+    def facts(self) -> dict[str, Any]:
+        facts = {
+            "given_features": self._graph.shape.features,
+            "feature_names": self.names,
+            "binary_features": not self._build.total("real_valued"),
+            "columns": [c.model_dump(mode="json", exclude_defaults=True) for c in self._columns],
+            "curves": {column.name: column.curve.kind for column in self._columns if column.curve},
+            "left_out_features": self._given.left_out,
+        }
+        for change in CHANGES:
+            results = (receipt.result for receipt in self._build.receipts.values())
+            mask = reduce(or_, (int(each.get(f"{change}_mask", "0"), 16) for each in results))
+            names = [name for place, name in enumerate(self.names) if mask >> place & 1]
+            facts |= {f"{change}_values": self._build.total(change), f"{change}_features": names}
+        return facts
 
     def _write(self, array: StoredArray, unit: str, block: int) -> Receipt:
-        start, stop = array.layout.bounds(block)
-        parts: list[NDArray[Any]] = []
-        filled, is_binary = 0, not self._settings.edge_counts
-        for table, first in zip(self.tables, self._starts, strict=False):
-            values = read_block(self._graph, table, array.layout, block)
-            own = slice(first, first + table.columns)
-            if self._fill is not None and (is_missing := np.isnan(values)).any():
-                values = np.where(is_missing, self._fill[own], values)
-                filled += int(np.count_nonzero(is_missing))
-            names = self.names[own] if self._graph.feature_names else None
-            for first_row, piece in in_pieces(values, start):
-                checked = raw_values.finite_features(table, first_row, piece, names)
-                is_binary = is_binary and raw_values.is_binary(checked)
-            parts.append(values)
-        if self._settings.edge_counts:
-            parts.append(self._counts[start:stop])
-        features = parts[0] if len(parts) == 1 else np.hstack(parts, dtype=np.float32)
-
+        features, result = self._features(array, block)
         (width,) = array.layout.row_shape
         chunks: dict[str, ChunkRecord] = {}
         chunk = aligned_empty(len(features) * width, np.float32).reshape(-1, width)
@@ -109,5 +87,39 @@ class FeatureWriter:
             columns = features[:, lane * width : (lane + 1) * width]
             chunk[:, : columns.shape[1]], chunk[:, columns.shape[1] :] = columns, 0
             chunks |= array.write(block, chunk, lane)
-        result = {"real_valued": int(not is_binary), "filled": filled}
         return Receipt(unit=unit, chunks=chunks, result=result)
+
+    def _features(self, array: StoredArray, block: int) -> tuple[NDArray[Any], dict[str, Any]]:
+        """A block's features, checked, and what its receipt says of them."""
+        start, stop = array.layout.bounds(block)
+        # One table that needs no change is not copied.
+        is_copied = bool(self._encoders) or not np.array_equal(
+            self.tables[0].places, np.arange(len(self.names))
+        )
+        features = np.empty((is_copied * (stop - start), len(self.names)), np.float32)
+        changes = np.zeros((len(CHANGES), len(self.names)), np.int64)
+        is_binary = not self._settings.edge_counts
+        for index, each in enumerate(self.tables):
+            if self.fitter.kept:
+                values = self.fitter.kept[index].read(block)
+            else:
+                values = read_block(self._graph, each.table, array.layout, block)
+            names = [self.names[p] for p in each.places] if self._graph.feature_names else None
+            for first, piece in in_pieces(values, 0, LEAST_PIECE_ROWS if self._encoders else 1):
+                if self._encoders:
+                    piece, counts = self._encoders[index].encode(piece)
+                    changes[:, each.places] += counts
+                checked = raw_values.finite_features(each.table, start + first, piece, names)
+                is_binary = is_binary and raw_values.is_binary(checked)
+                if is_copied:
+                    features[first : first + len(piece), each.places] = checked
+        if self._settings.edge_counts:
+            features[:, -len(COUNT_NAMES) :] = self._counts[start:stop]
+
+        result: dict[str, Any] = {"real_valued": int(not is_binary)}
+        for change, counts in zip(CHANGES, changes, strict=True):
+            # A bit for each column, as a list of thousands would swell every receipt.
+            bits = np.packbits(counts > 0, bitorder="little").tobytes()
+            mask = int.from_bytes(bits, "little")
+            result |= {change: int(counts.sum()), f"{change}_mask": f"{mask:x}"}
+        return (features if is_copied else values), result

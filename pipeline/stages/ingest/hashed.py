@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.columns import random_feature_names
 from pipeline.kernels.ids import Hashes, fill_uniform, hash_ids
 from pipeline.sources.base import Table
 
-_SPLIT, _FEATURES = range(2)
+_SPLIT, _FEATURES, _SAMPLE = range(3)
 
 IdHashes = Callable[[int, int], Hashes]  # Of nodes start to stop.
 
@@ -23,8 +24,16 @@ def number_hashes(start: int, stop: int) -> Hashes:
 
 
 def split_draws(hashes: Hashes, seed: int) -> NDArray[np.float32]:
+    return _draws(hashes, seed, _SPLIT)
+
+
+def sample_draws(hashes: Hashes) -> NDArray[np.float32]:
+    return _draws(hashes, 0, _SAMPLE)
+
+
+def _draws(hashes: Hashes, seed: int, stream: int) -> NDArray[np.float32]:
     draws = np.empty((len(hashes), 1), np.float32)
-    fill_uniform(hashes, seed, _SPLIT, draws)
+    fill_uniform(hashes, seed, stream, draws)
     return draws[:, 0]
 
 
@@ -35,8 +44,7 @@ class RandomFeatures(Table):
 
     def __init__(self, id_hashes: IdHashes, nodes: int, columns: int, seed: int) -> None:
         self._id_hashes, self._nodes, self.columns, self._seed = id_hashes, nodes, columns, seed
-        # With the seed in the names, a model refuses features from another.
-        self.names = [f"random{seed}[{column}]" for column in range(columns)]
+        self.names = random_feature_names(seed, columns)
 
     def read_bytes(self, rows: int) -> int:
         return rows * (4 * self.columns + 100)

@@ -3,15 +3,15 @@ from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from hopmill.columns import COUNT_NAMES, Preparation
 from hopmill.settings import Settings
 from pipeline.sources.base import GraphShape
-
-COUNT_NAMES = ("incoming_rows", "outgoing_rows")
 
 
 class IngestSettings(Settings):
     unknown_endpoints: Literal["error", "drop"]
     undirected_edges: bool
+    encode: bool
     missing_features: Literal["error", "mean"] | float
     edge_counts: bool
     random_features: int = Field(ge=1, le=4096)
@@ -36,7 +36,8 @@ class IngestSettings(Settings):
             raise ValueError("with valid_share it must leave some nodes to train on")
         return test_share
 
-    def stored_shape(self, raw: GraphShape) -> GraphShape:
-        """With the columns that ingest adds."""
+    def stored_shape(self, raw: GraphShape, like: Preparation | None = None) -> GraphShape:
+        """With the columns that ingest takes, and those that it adds."""
+        taken = len(like.columns) if like else raw.features
         counts = len(COUNT_NAMES) * self.edge_counts
-        return replace(raw, features=(raw.features or self.random_features) + counts)
+        return replace(raw, features=(taken or self.random_features) + counts)

@@ -1,7 +1,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from hopmill.columns import COUNT_NAMES, Column
+from hopmill.errors import HopmillError
 from hopmill.progress import say
 from hopmill.wording import show, some
 from pipeline.engine.arrays import ceil_div
@@ -11,22 +14,48 @@ from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Estimate, Inputs, Phases
 from pipeline.sources.base import ArraySource, GraphShape
 from pipeline.sources.tables.source import TableSource
-from pipeline.stages.base import GraphStage
+from pipeline.stages.base import LIKE, GraphStage
+from pipeline.stages.ingest import released
+from pipeline.stages.ingest.encoding import describe_encoding
+from pipeline.stages.ingest.fitting import Fitting
 from pipeline.stages.ingest.in_place import InPlaceFeatures, can_stay_in_place
-from pipeline.stages.ingest.settings import COUNT_NAMES, IngestSettings
+from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.writing import RESULTS, GraphWriter, estimate_writing, ingested_shape
 
+FORMAT_VERSION = 2
 ID_BYTES = 24  # A guess at an id's text and length, for the plan.
 TABLE_CORE_SECONDS_PER_CELL = 1.2e-7
 
 
 class Ingest(GraphStage):
     name = "ingest"
-    format_version = 1
     settings_type = IngestSettings
     settings: IngestSettings
 
     results = RESULTS
+
+    @property
+    def format_version(self) -> int:  # type: ignore[override]
+        is_released = released.finished_release(self.context.dataset, self._present_settings())
+        return released.RELEASED_VERSION if is_released else FORMAT_VERSION
+
+    def identity_settings(self) -> dict[str, Any]:
+        settings = self._present_settings()
+        return released.finished_release(self.context.dataset, settings) or settings
+
+    def _present_settings(self) -> dict[str, Any]:
+        like = {LIKE: self._like_fingerprint} if self.context.like else {}
+        return super().identity_settings() | like
+
+    @cached_property
+    def _like_fingerprint(self) -> str:
+        assert self.context.like is not None
+        return fingerprint(self.context.like.model_dump(mode="json", include={"columns"}))
+
+    @property
+    def _fitting(self) -> Fitting:
+        is_parsed = isinstance(self.context.dataset.source, TableSource)
+        return Fitting(self.settings, self.context.like, keeps_values=is_parsed)
 
     def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
         return self.context.dataset.contents
@@ -35,11 +64,16 @@ class Ingest(GraphStage):
         self.context.dataset.require_source()
 
     def estimate(self, done: Inputs) -> Estimate:
+        like, features = self.context.like, self.geometry(self.context.shape).features
+        columns = len(like.columns) if like else self.context.dataset.shape.features
+        return self._fitting.added_to(self._estimate_storing(), features, columns)
+
+    def _estimate_storing(self) -> Estimate:
         dataset, geometry = self.context.dataset, self.geometry(self.context.shape)
         source, shape = dataset.source, geometry.shape
         is_open = isinstance(source, ArraySource) and not dataset.has_catalog_shape
         graph = source.graph if isinstance(source, ArraySource) and is_open else None
-        in_place = can_stay_in_place(dataset, geometry.features, self.settings)
+        in_place = can_stay_in_place(dataset, geometry.features, self.settings, self.context.like)
         if not isinstance(source, TableSource):
             return estimate_writing(geometry, self.settings, graph, in_place)
 
@@ -70,15 +104,28 @@ class Ingest(GraphStage):
         )
 
     def phases(self, build: Build, inputs: Inputs) -> Phases:
-        dataset = self.context.dataset
-        source = dataset.require_source()
+        if build.record.identity.format_version != FORMAT_VERSION:
+            raise HopmillError(f"Another run has changed {build.path}. Repeat the command.")
+        source = self.context.dataset.require_source()
         say(f"ingest: reading {source.name}")
         if isinstance(source, TableSource):
-            return (yield from self._table_phases(source, build))
-        assert isinstance(source, ArraySource)
-        geometry = self.geometry(self.settings.stored_shape(source.graph.shape))
-        writer, in_place = GraphWriter(build, source.graph, geometry, self.settings), None
-        if can_stay_in_place(dataset, geometry.features, self.settings):
+            outcome = yield from self._table_phases(source, build)
+        else:
+            assert isinstance(source, ArraySource)
+            outcome = yield from self._array_phases(source, build)
+        outputs, facts = dict(outcome.outputs), dict(outcome.facts)
+        # Other curves can give the same features, and the bundle's record must change even so.
+        if facts["curves"] or self.context.like:
+            outputs["columns"] = fingerprint(facts["columns"])
+        if not self.settings.encode and released.has_released_settings(self.context.dataset):
+            facts[released.INHERITED] = True
+        return Outcome(outputs=outputs, facts=facts)
+
+    def _array_phases(self, source: ArraySource, build: Build) -> Phases:
+        dataset, like = self.context.dataset, self.context.like
+        geometry = self.geometry(self.settings.stored_shape(source.graph.shape, like))
+        writer, in_place = GraphWriter(build, source.graph, geometry, self._fitting), None
+        if can_stay_in_place(dataset, geometry.features, self.settings, like):
             build.free(["features"])  # Which records that the store holds no chunks of it.
             in_place = InPlaceFeatures.of(build.array("features"), dataset)
         outcome = yield from writer.phases(in_place=in_place)
@@ -92,10 +139,11 @@ class Ingest(GraphStage):
         chunk_bytes = self.geometry(source.shape).chunk_bytes
         may_drop = self.settings.unknown_endpoints == "drop"
         tables = TableIngest(source, build, chunk_bytes, self.context.budget, may_drop)
+        tables.needs_two_classes = self.context.like is None
         build.expect_units(self.estimate({}).units)
         graph = yield from tables.phases()
-        geometry = self.geometry(self.settings.stored_shape(graph.shape))
-        writer = GraphWriter(build, graph, geometry, self.settings, tables.nodes.hashes)
+        geometry = self.geometry(self.settings.stored_shape(graph.shape, self.context.like))
+        writer = GraphWriter(build, graph, geometry, self._fitting, tables.nodes.hashes)
         outcome = yield from writer.phases()
         facts = tables.finish()
         facts["reading"] = self._reading(outcome.facts, facts["reading"])
@@ -119,8 +167,9 @@ class Ingest(GraphStage):
             )
         elif facts["made_split"]:
             add("split", f"it has no valid nodes, so some train nodes became those, {hashed}")
-        if not facts["given_features"]:
-            add("features", f"none were given, so {settings.random_features} random ones, {hashed}")
+        if not facts["columns"]:
+            given = "the run had none" if facts["given_features"] else "none were given"
+            add("features", f"{given}, so {settings.random_features} random ones, {hashed}")
         if facts["in_place"]:
             add("features", "read from the Zarr array itself, and not copied")
         if facts["filled_values"]:
@@ -130,6 +179,13 @@ class Ingest(GraphStage):
             )
         if settings.edge_counts:
             add("features", f"the counts {' and '.join(COUNT_NAMES)}")
+        if self.context.like:
+            add("columns", "matched by name to the run's, with its fills and scales")
+        columns = [Column(**fields) for fields in facts["columns"]]
+        for text in describe_encoding(columns, facts["clipped_features"], facts["clipped_values"]):
+            add("columns", text)
+        if extra := facts["left_out_features"]:
+            add("left out", f"{some(list(map(show, extra)))}, which the run did not have")
         if unused := self.context.dataset.require_source().unused:
             add("left out", some(list(map(show, unused))))
         last = ("left out", "skipped")
@@ -142,10 +198,17 @@ class Ingest(GraphStage):
     def describe(self, facts: Mapping[str, Any]) -> str:
         shape = GraphShape(**facts["shape"])
         dropped, unlabelled = facts["dropped_edges"], facts["unlabelled_nodes"]
+        splits = ", ".join(_describe_split(name, facts) for name in ("train", "valid", "test"))
         return (
             f"{shape.nodes:,} nodes, {shape.edges:,} edges"
             f"{f' ({dropped:,} dropped for an unknown endpoint)' if dropped else ''}, "
             f"{shape.features:,} features, {len(facts['classes']):,} classes"
             f"{f', {unlabelled:,} nodes without a label' if unlabelled else ''}; "
-            f"{facts['train']:,} train, {facts['valid']:,} valid, {facts['test']:,} test."
+            f"{splits}."
         ) + "".join(f"\n  {key + ':':<10}{text}." for key, text in facts["reading"].items())
+
+
+def _describe_split(name: str, facts: Mapping[str, Any]) -> str:
+    size = facts[name]
+    labelled = facts.get(f"{name}_labelled", size)  # A build of version 1 has not counted them.
+    return f"{size:,} {name}" + (f" ({labelled:,} labelled)" if labelled < size else "")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.columns import COUNT_NAMES
 from hopmill.errors import InputError
 from pipeline.engine.arrays import join_lanes
 from pipeline.engine.budget import Memory
@@ -21,8 +22,9 @@ from pipeline.engine.stage import Estimate, Inputs, Phase, Phases, Task
 from pipeline.sources.base import GraphShape, RawGraph, Table
 from pipeline.stages.base import TRAINING_SUFFIX, GraphStage
 from pipeline.stages.geometry import Geometry
+from pipeline.stages.ingest.fitting import Fitting
 from pipeline.stages.ingest.in_place import ingested_features
-from pipeline.stages.ingest.settings import COUNT_NAMES, IngestSettings
+from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.writing import RESULTS, GraphWriter, estimate_writing, ingested_shape
 from pipeline.stages.targets import Targets
 from trainer.bundle import Split
@@ -63,6 +65,11 @@ class TrainingIngest(GraphStage):
     def graph_needs(self) -> Sequence[str]:
         return ["ingest"]
 
+    @property
+    def _copying_settings(self) -> IngestSettings:
+        """The whole graph's features are filled and encoded already, by the training nodes."""
+        return self.settings.model_copy(update={"missing_features": "error", "encode": False})
+
     def identity_settings(self) -> dict[str, Any]:
         return {"store.chunk_bytes": int(self.store_settings.chunk_bytes)}
 
@@ -73,7 +80,7 @@ class TrainingIngest(GraphStage):
     def estimate(self, done: Inputs) -> Estimate:
         """Takes every node to be a training node."""
         geometry = self.geometry(self.context.shape)
-        writing = estimate_writing(geometry, self.settings, None)
+        writing = estimate_writing(geometry, self._copying_settings, None)
         selecting = _selecting_memory(geometry)
         memory = Memory(
             writing.memory[0].shared_bytes + selecting.shared_bytes,
@@ -119,9 +126,9 @@ class TrainingIngest(GraphStage):
             counts_from="the split",
             held_bytes=memory.shared_bytes,
         )
-        settings = self.settings.model_copy(update={"missing_features": "error"})
+        settings = self._copying_settings
         writer = GraphWriter(
-            build, graph, self.geometry(settings.stored_shape(graph.shape)), settings
+            build, graph, self.geometry(settings.stored_shape(graph.shape)), Fitting(settings)
         )
         return (yield from writer.phases(reads=[edges]))
 

@@ -1,7 +1,7 @@
 """Stores a graph of numbered nodes, wherever it comes from."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -16,16 +16,18 @@ from pipeline.kernels.csr import MAX_NODES
 from pipeline.sources.base import GraphShape, RawGraph, Table
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest import values as raw_values
-from pipeline.stages.ingest.blocks import block_tasks, in_pieces, read_block
-from pipeline.stages.ingest.features import FeatureWriter
+from pipeline.stages.ingest.blocks import PIECE_VALUES, block_tasks, in_pieces, read_block
+from pipeline.stages.ingest.features import LEAST_PIECE_ROWS, FeatureWriter
+from pipeline.stages.ingest.fitting import Fitting
 from pipeline.stages.ingest.hashed import IdHashes, number_hashes
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.split import split_bytes, write_split
-from trainer.bundle import NO_LABEL
+from trainer.bundle import NO_LABEL, Split
 
 RESULTS = ("features", "labels", "split", "ids-lengths", "ids-text")
 MAX_COLUMNS = 100_000
 CORE_SECONDS_PER_BYTE = 4e-9
+ENCODING_BYTES_PER_VALUE = 32  # Of the piece that is being encoded: its copies and masks.
 DROP_ADVICE = "Fix the edge or, to leave such edges out, add --set ingest.unknown_endpoints=drop."
 
 
@@ -77,10 +79,17 @@ def writing_memory(geometry: Geometry, settings: IngestSettings, graph: RawGraph
         read_bytes = sum(table.read_bytes(layout.block_rows + 1) for table in tables)
         return (read_bytes if tables else values * 8) + values * bytes_per_value
 
-    nodes, is_filled = geometry.shape.nodes, settings.missing_features != "error"
+    nodes, features = geometry.shape.nodes, geometry.features
+    is_changed = settings.encode or settings.missing_features != "error"
     is_joined = settings.edge_counts or graph is None or len(graph.features) > 1
-    copied_bytes = 4 // geometry.features.lanes + 1 + 4 * is_joined + 20 * is_filled
-    feature_bytes = block_bytes(geometry.features, graph.features if graph else [], copied_bytes)
+    copied_bytes = 4 // features.lanes + 1 + 4 * (is_joined or is_changed)
+    if is_changed:  # While it is fitted, the whole block may be in the sample.
+        copied_bytes = max(copied_bytes, 8)
+    feature_bytes = block_bytes(features, graph.features if graph else [], copied_bytes)
+    if is_changed:
+        piece_values = max(PIECE_VALUES, LEAST_PIECE_ROWS * geometry.shape.features)
+        feature_bytes += nodes + ENCODING_BYTES_PER_VALUE * piece_values
+        feature_bytes += 100 * features.block_rows  # The hashes that choose the sample.
     return Memory(
         shared_bytes=(graph.held_bytes if graph else 0) + 16 * nodes * settings.edge_counts,
         task_bytes=max(
@@ -89,7 +98,7 @@ def writing_memory(geometry: Geometry, settings: IngestSettings, graph: RawGraph
             split_bytes(graph, nodes),
         ),
         large_tasks=geometry.features.blocks,
-        large_task_bytes=feature_bytes + nodes * is_filled,
+        large_task_bytes=feature_bytes,
     )
 
 
@@ -99,14 +108,14 @@ class GraphWriter:
         build: Build,
         graph: RawGraph,
         geometry: Geometry,
-        settings: IngestSettings,
+        fitting: Fitting,
         id_hashes: IdHashes = number_hashes,
     ) -> None:
         check_limits(geometry.shape)
         if graph.features and not graph.shape.features:
             raise InputError(f"{graph.features[0].name} has 0 features.")
         self._build, self._graph, self._geometry = build, graph, geometry
-        self._settings, self._id_hashes = settings, id_hashes
+        self._fitting, self._settings, self._id_hashes = fitting, fitting.settings, id_hashes
         build.declare(layouts(geometry))
 
     def phases(
@@ -116,8 +125,11 @@ class GraphWriter:
     ) -> Phases:
         """`reads` are the arrays behind the graph's edges, if it has any."""
         build, graph, settings = self._build, self._graph, self._settings
-        memory = writing_memory(self._geometry, settings, graph)
-        features = FeatureWriter(build, graph, self._id_hashes, settings)
+        features = FeatureWriter(build, graph, self._id_hashes, self._fitting)
+        as_read = replace(graph, features=[each.table for each in features.tables])
+        memory = writing_memory(self._geometry, settings, as_read)
+        record_bytes = self._fitting.record_bytes(len(features.names))
+        memory = replace(memory, shared_bytes=memory.shared_bytes + record_bytes)
         split, label_stream = build.array("split"), graph.labels.stream if graph.labels else None
         # The quick tables go first, so that a mistake in them does not wait for the slow ones.
         quick = [
@@ -125,26 +137,33 @@ class GraphWriter:
             *block_tasks("labels", label_stream, self._geometry.labels, self._write_labels),
         ]
         edges = block_tasks("edges", graph.edges.stream, self._geometry.edges, self._write_edges)
-        rest = features.tasks(in_place or build.array("features"))
-        rest += [Task.single(f"check-{name}", _check, run) for name, run in graph.checks.items()]
-        build.expect_units(build.planned_units + len(quick) + len(edges) + len(rest))
+        checks = [Task.single(f"check-{name}", _check, run) for name, run in graph.checks.items()]
+        feature_units = features.fitter.units + self._geometry.features.blocks
+        build.expect_units(build.planned_units + len(quick + edges + checks) + feature_units)
 
         yield Phase("labels and split", quick, memory)
-        yield from features.find_fill(memory)
+        yield from features.fit(memory)
+        blocks = features.tasks(in_place or build.array("features"))
+        # Writing only the edges again must not bring back the freed values of the columns.
+        is_written = all(task.units[0] in build.receipts for task in blocks)
+        kept, rest = [] if is_written else features.fitter.kept, blocks + checks
         if settings.edge_counts:
             yield Phase("edges", edges, memory, reads)
-            yield Phase("features", rest, memory, [build.array("edges")], [features.count_edges])
+            yield Phase(
+                "features", rest, memory, [build.array("edges"), *kept], [features.count_edges]
+            )
         else:
-            yield Phase("features and edges", edges + rest, memory, reads)
-        return self._outcome(features.names, in_place is not None)
+            yield Phase("features and edges", edges + rest, memory, [*reads, *kept])
+        features.fitter.free()
+        return self._outcome(features, in_place is not None)
 
-    def _outcome(self, feature_names: list[str], in_place: bool) -> Outcome:
+    def _outcome(self, features: FeatureWriter, in_place: bool) -> Outcome:
         build, shape = self._build, self._geometry.shape
         split = build.receipts["split"].result
         sizes = {name: split[name] for name in ("train", "valid", "test")}
         label_values = self._label_values()
         classes = label_values if self._graph.classes is None else self._graph.classes
-        meanings = {"features": feature_names, "labels": classes}
+        meanings = {"features": features.names, "labels": classes}
         return Outcome(
             outputs={
                 name: fingerprint(
@@ -159,10 +178,7 @@ class GraphWriter:
             },
             facts={
                 "shape": asdict(shape) | {"targets": sum(sizes.values())},
-                "given_features": self._graph.shape.features,
-                "feature_names": feature_names,
-                "binary_features": not build.total("real_valued"),
-                "filled_values": build.total("filled"),
+                **features.facts(),
                 "in_place": in_place,
                 "classes": classes,
                 "label_values": label_values,
@@ -170,8 +186,18 @@ class GraphWriter:
                 "dropped_edges": build.total("dropped"),
                 "made_split": split["made"],
                 **sizes,
+                **self._count_labelled(),
             },
         )
+
+    def _count_labelled(self) -> dict[str, int]:
+        labels, codes = self._build.array("labels"), self._build.array("split").read(0)
+        counts = np.zeros(len(Split), np.int64)
+        for block, values in enumerate(labels.read_blocks()):
+            has_label = values.reshape(len(values), -1)[:, 0] != NO_LABEL
+            own = codes[slice(*labels.layout.bounds(block))]
+            counts += np.bincount(own[has_label], minlength=len(Split))
+        return {f"{split.name.lower()}_labelled": int(counts[split]) for split in list(Split)[1:]}
 
     def _label_values(self) -> list[int]:
         """0 to the largest label. But any two labels, such as 1 and 2, are just two classes."""

@@ -1,0 +1,48 @@
+"""`--like RUN`: reads how a run's bundle was prepared."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from hopmill.columns import ENCODE, Preparation
+from hopmill.errors import InputError
+from hopmill.layout import user_path
+from hopmill.runs import PREPARATION_NAME, RECORD_NAME, BundleReference, find_run_path
+from trainer.bundle import MANIFEST_NAME, Bundle
+
+
+def read_preparation(root: Path, name: str) -> Preparation:
+    """`name` is a bundle's path, or a run's path or name."""
+    path = user_path(name)
+    if (path / MANIFEST_NAME).is_file():
+        return Bundle(path).preparation()
+    try:
+        run = find_run_path(root, str(path))
+    except InputError as error:
+        raise InputError(
+            f"{error} --like takes a run, as `trainer runs` lists them, or a bundle's folder."
+        ) from error
+    try:
+        if (run / PREPARATION_NAME).exists():
+            return Preparation.model_validate_json((run / PREPARATION_NAME).read_bytes())
+        reference = BundleReference.model_validate_json((run / RECORD_NAME).read_bytes())
+    except ValidationError as error:
+        raise InputError(
+            f"The run in {run} is damaged, or is from a newer Hopmill. Give --like the bundle "
+            "that it trained on."
+        ) from error
+    return _own_bundle(run, reference).preparation()
+
+
+def _own_bundle(run: Path, reference: BundleReference) -> Bundle:
+    """A run from Hopmill 0.1 keeps no preparation of its own."""
+    path = reference.bundle_path(run)
+    bundle = Bundle(path) if path.is_dir() else None
+    if bundle is None or not reference.is_held_by(bundle.manifest.checksums):
+        raise InputError(
+            f"{run} is from a Hopmill that left the settings and fills with the bundle, and "
+            f"{path} has been {'rebuilt' if bundle else 'removed'} since. Give --like a copy of "
+            f"that bundle; or give the run's own --set options, with --set {ENCODE}=false; or "
+            "train again."
+        )
+    return bundle

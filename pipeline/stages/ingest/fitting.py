@@ -1,0 +1,266 @@
+"""Fits each column's fill, limits and curve to the training nodes, or takes them from --like.
+
+Fitting takes one pass over the columns, which keeps their totals and a sample of their rows. A hash
+of its id decides whether a node is in the sample, so the order of the rows has no say. No label is
+read, and no node outside training, unless there is no training node at all.
+"""
+
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hopmill.columns import ENCODE, Column, Preparation
+from hopmill.errors import InputError
+from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
+from pipeline.engine.budget import Memory
+from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.stage import Estimate, Phase, Task
+from pipeline.sources.base import RawGraph
+from pipeline.stages.ingest.blocks import block_tasks, in_pieces, read_block
+from pipeline.stages.ingest.curves import choose_encoding
+from pipeline.stages.ingest.given import GivenColumns
+from pipeline.stages.ingest.hashed import IdHashes, sample_draws
+from pipeline.stages.ingest.settings import IngestSettings
+from trainer.bundle import Split
+
+SUMMARIES = "summaries"
+# A column's summary of one block is these four numbers, and then its sampled values.
+TOTAL, COUNT, LOW, HIGH, SAMPLE = range(5)
+# The wider the table, the fewer rows are sampled and the fewer points a curve has.
+SAMPLE_VALUES, LEAST_SAMPLE_ROWS, MOST_SAMPLE_ROWS = 1 << 26, 1 << 12, 1 << 16
+CURVE_POINTS, LEAST_CURVE_POINTS, MOST_CURVE_POINTS = 1 << 17, 8, 32
+GROUP_VALUES = 1 << 20  # Of the sample, in the columns that one unit fits.
+# What is fitted is held several times over: as objects, in the receipts and in the build's record.
+RECORD_BYTES_PER_COLUMN, RECORD_BYTES_PER_POINT = 3500, 250
+CORE_SECONDS_PER_VALUE, CORE_SECONDS_PER_COLUMN = 3e-8, 3e-4
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """What is asked of the columns, and so what must be fitted."""
+
+    settings: IngestSettings
+    like: Preparation | None = None
+    # Whether the pass keeps the values that it reads, so that no text is parsed twice.
+    keeps_values: bool = False
+
+    @property
+    def fits_curves(self) -> bool:
+        return self.settings.encode and not (self.like and self.like.settings[ENCODE])
+
+    @property
+    def takes_a_pass(self) -> bool:
+        has_means = self.like and all(column.mean is not None for column in self.like.columns)
+        return self.fits_curves or (self.settings.missing_features == "mean" and not has_means)
+
+    def sample_rows(self, columns: int) -> int:
+        rows = min(max(SAMPLE_VALUES // columns, LEAST_SAMPLE_ROWS), MOST_SAMPLE_ROWS)
+        return rows * self.fits_curves
+
+    def groups(self, features: ArrayLayout, columns: int) -> list[range]:
+        """The columns of each unit that fits."""
+        rows = min(self.sample_rows(columns), features.rows) + SAMPLE * features.blocks
+        size = max(GROUP_VALUES // rows, 1)
+        return [range(columns)[first : first + size] for first in range(0, columns, size)]
+
+    def record_bytes(self, columns: int) -> int:
+        points = self.settings.encode * _curve_points(columns)
+        return columns * (RECORD_BYTES_PER_COLUMN + points * RECORD_BYTES_PER_POINT)
+
+    def added_to(self, writing: Estimate, features: ArrayLayout, columns: int) -> Estimate:
+        """Ingest's estimate, with the fitting of so many given columns."""
+        if not columns:
+            return writing
+        held_bytes = self.record_bytes(columns)
+        memory = [replace(m, shared_bytes=m.shared_bytes + held_bytes) for m in writing.memory]
+        if not self.takes_a_pass:
+            return replace(writing, memory=memory)
+        units = features.blocks + len(self.groups(features, columns))
+        rows = min(self.sample_rows(columns), features.rows) + SAMPLE * features.blocks
+        scratch_bytes = 8 * columns * (rows + features.rows * self.keeps_values)
+        seconds = columns * (features.rows * CORE_SECONDS_PER_VALUE + CORE_SECONDS_PER_COLUMN)
+        return replace(
+            writing,
+            units=writing.units + units,
+            files=writing.files + units + 2 * features.blocks,
+            memory=[*memory, _fitting_memory(memory[0].shared_bytes, rows, columns)],
+            peak_disk_bytes=writing.peak_disk_bytes + scratch_bytes,
+            scratch_bytes=writing.scratch_bytes + scratch_bytes,
+            core_seconds=writing.core_seconds + seconds,
+        )
+
+
+def _curve_points(columns: int) -> int:
+    return min(max(CURVE_POINTS // max(columns, 1), LEAST_CURVE_POINTS), MOST_CURVE_POINTS)
+
+
+def _fitting_memory(shared_bytes: int, rows: int, columns: int) -> Memory:
+    """A group's summaries, in pieces and joined, and a few copies of one column's."""
+    return Memory(shared_bytes, 16 * min(GROUP_VALUES, rows * columns) + 64 * rows)
+
+
+class ColumnFitter:
+    def __init__(
+        self,
+        fitting: Fitting,
+        build: Build,
+        graph: RawGraph,
+        given: GivenColumns,
+        id_hashes: IdHashes,
+    ) -> None:
+        self._fitting, self._build, self._graph = fitting, build, graph
+        self._given, self._id_hashes = given, id_hashes
+        self._layout = build.array("features").layout
+        self._count = len(given.names)
+        self._takes_a_pass = bool(given.names) and fitting.takes_a_pass
+        self._groups = fitting.groups(self._layout, self._count) if self._takes_a_pass else []
+        self.units = self._takes_a_pass * self._layout.blocks + len(self._groups)
+        self.kept: list[StoredArray] = []  # Each table's values, if the pass keeps them.
+
+    def phases(self, memory: Memory) -> Generator[Phase, None, list[Column]]:
+        like = self._fitting.like
+        columns = like.columns if like else [Column(name=name) for name in self._given.names]
+        if self._takes_a_pass:
+            summaries = self._declare()
+            summarise = partial(self._summarise, summaries)
+            tasks = block_tasks(
+                SUMMARIES, self._given.tables[0].table.stream, self._layout, summarise
+            )
+            yield Phase("sampling the columns", tasks, memory)
+
+            tasks = [
+                Task.single(f"fit-{index}", self._fit, summaries, index, columns)
+                for index in range(len(self._groups))
+            ]
+            rows = min(self._fitting.sample_rows(self._count), self._layout.rows)
+            rows += SAMPLE * self._layout.blocks
+            own_memory = _fitting_memory(memory.shared_bytes, rows, self._count)
+            yield Phase("fitting the columns", tasks, own_memory, [summaries])
+            results = (self._build.receipts[task.units[0]].result for task in tasks)
+            columns = [Column(**fields) for result in results for fields in result["columns"]]
+        return list(map(self._as_set, columns))
+
+    def free(self) -> None:
+        if self._takes_a_pass:
+            self._build.free([SUMMARIES, *(array.path.name for array in self.kept)])
+
+    def _as_set(self, column: Column) -> Column:
+        """The settings go over what --like brings."""
+        settings = self._fitting.settings
+        fill = {"error": None, "mean": column.mean}.get(
+            str(settings.missing_features), settings.missing_features
+        )
+        plain = {} if settings.encode else {"limits": None, "curve": None}
+        return column.model_copy(update={"fill": fill, **plain})
+
+    def _declare(self) -> StoredArray:
+        layout = self._layout
+        kept = {
+            f"given-{index}": ArrayLayout(
+                dtype="float64",
+                rows=layout.rows,
+                block_rows=layout.block_rows,
+                columns=each.table.columns,
+            )
+            for index, each in enumerate(self._given.tables)
+            if self._fitting.keeps_values
+        }
+        most_values = self._count * (SAMPLE + layout.block_rows)
+        summaries = ArrayLayout.ragged("float64", layout.blocks, most_values)
+        self._build.declare({SUMMARIES: summaries, **kept})
+        self.kept = list(map(self._build.array, kept))
+        return self._build.array(SUMMARIES)
+
+    def _rows(self, block: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Which of a block's rows are fitted to, and which of those are sampled."""
+        start, stop = self._layout.bounds(block)
+        training = self._build.receipts["split"].result["train"]
+        # A graph that is only to be predicted may have no training node.
+        is_fitted = (self._build.array("split").read(0)[start:stop] == Split.TRAIN) | (not training)
+        share = self._fitting.sample_rows(self._count) / (training or self._layout.rows)
+        if 0 < share < 1:
+            return is_fitted, is_fitted & (sample_draws(self._id_hashes(start, stop)) < share)
+        return is_fitted, is_fitted & bool(share)
+
+    def _summarise(self, summaries: StoredArray, unit: str, block: int) -> Receipt:
+        is_fitted, is_sampled = self._rows(block)
+        summary = np.zeros((self._count, SAMPLE + np.count_nonzero(is_sampled)))
+        summary[:, LOW], summary[:, HIGH] = np.inf, -np.inf
+        chunks: dict[str, ChunkRecord] = {}
+        for index, each in enumerate(self._given.tables):
+            values = read_block(self._graph, each.table, self._layout, block)
+            if self.kept:
+                chunks |= self.kept[index].write(block, values)
+            sampled = SAMPLE
+            for first, piece in in_pieces(values, 0):
+                rows = slice(first, first + len(piece))
+                fitted = self._known(piece[is_fitted[rows]])
+                _add_totals(summary, each.places, fitted)
+                sample = fitted[is_sampled[rows][is_fitted[rows]]]
+                summary[each.places, sampled : sampled + len(sample)] = sample.T
+                sampled += len(sample)
+        offsets = [0, *(group.stop * summary.shape[1] for group in self._groups)]
+        chunks |= summaries.write(block, summary.ravel(), offsets=offsets)
+        return Receipt(unit=unit, chunks=chunks)
+
+    def _known(self, given: NDArray[np.generic]) -> NDArray[np.float64]:
+        """NaN where there is no value. A number that fills a cell is a value like any other."""
+        values, missing = given.astype(np.float64), self._fitting.settings.missing_features
+        values[~np.isfinite(values)] = missing if isinstance(missing, float) else np.nan
+        return values
+
+    def _fit(self, unit: str, summaries: StoredArray, index: int, known: list[Column]) -> Receipt:
+        group = self._groups[index]
+        blocks = [
+            summaries.read(block, segment=index).reshape(len(group), -1)
+            for block in range(self._layout.blocks)
+        ]
+        totals = np.stack([block[:, :SAMPLE] for block in blocks], axis=2)
+        samples = np.hstack([block[:, SAMPLE:] for block in blocks])
+        samples.sort(axis=1)
+        columns = (
+            self._fit_column(known[place], own_totals, sample[~np.isnan(sample)])
+            for place, own_totals, sample in zip(group, totals, samples, strict=True)
+        )
+        fields = [column.model_dump(mode="json", exclude_defaults=True) for column in columns]
+        return Receipt(unit=unit, result={"columns": fields})
+
+    def _fit_column(
+        self, column: Column, totals: NDArray[np.float64], sample: NDArray[np.float64]
+    ) -> Column:
+        """Adds what `column` lacks. `totals` has each block's, (4, blocks)."""
+        if not (count := totals[COUNT].sum()):
+            if self._fitting.settings.missing_features == "mean" and column.mean is None:
+                raise InputError(
+                    f"The feature {column.name!r} has no value for any training node, and so no "
+                    "mean. Give ingest.missing_features a number, or leave it out."
+                )
+            return column
+        with np.errstate(over="ignore", invalid="ignore"):
+            mean = float(totals[TOTAL].sum() / count)
+        low, high = float(totals[LOW].min()), float(totals[HIGH].max())
+        fitted: dict[str, object] = {}
+        if self._fitting.fits_curves:
+            sample = sample if len(sample) else np.array([low, high])
+            limits, curve = choose_encoding(sample, _curve_points(self._count))
+            fitted = {"limits": limits, "curve": curve}
+            is_ranked = curve is not None and curve.kind == "ranked"
+            if is_ranked or low < limits[0] or high > limits[1] or not np.isfinite(mean):
+                mean = float(sample[len(sample) // 2])  # The mean would be that of the outliers.
+        if column.mean is None and not isinstance(self._fitting.settings.missing_features, float):
+            fitted["mean"] = min(max(mean, low), high)
+        return column.model_copy(update=fitted)
+
+
+def _add_totals(
+    summary: NDArray[np.float64], places: NDArray[np.int64], values: NDArray[np.float64]
+) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        summary[places, TOTAL] += np.nansum(values, axis=0)
+    summary[places, COUNT] += (~np.isnan(values)).sum(axis=0)
+    lows, highs = np.fmin.reduce(values, initial=np.inf), np.fmax.reduce(values, initial=-np.inf)
+    summary[places, LOW] = np.minimum(summary[places, LOW], lows)
+    summary[places, HIGH] = np.maximum(summary[places, HIGH], highs)
