@@ -34,6 +34,7 @@ def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any
                 bundle=reference(job.bundle.path, run.path, choice.root),
             )
         )
+        run.keep(job.bundle.preparation())
         run.mark_latest(choice.root)  # Or, were it to stop, an older run would pass for it.
         more = f" and {len(job.unlabelled_rows):,} unlabelled ones" if job.self_training else ""
         say(
