@@ -3,20 +3,29 @@
 from collections.abc import Callable
 from typing import ClassVar, Literal, Self
 
+import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from hopmill.errors import InputError
 from hopmill.wording import show, some
-from trainer.batches import Batch, Batches, Inputs, Rows
+from trainer.batches import Batch, Batches, Inputs, Rows, fixed_sample
 from trainer.batches.hop_files import HopFiles
 from trainer.batches.hops import Shuffle, hop_batches
 from trainer.bundle import Bundle, Manifest
 from trainer.config import MAX_HIDDEN, Range, SearchSpace, TrainSettings, around, dropout_for
 from trainer.models.base import Model
 from trainer.models.dropout import Dropout
-from trainer.models.scaling import HopScaling, Moments, means_and_log_mass
+from trainer.models.scaling import (
+    EXACT_ERROR,
+    NODE_SAMPLE_SIZE,
+    ROUNDING_ERRORS,
+    HopScaling,
+    Moments,
+    means_and_log_mass,
+    sparse_sizes,
+)
 
 FIT_BATCH_BYTES = 1 << 22
 
@@ -66,6 +75,8 @@ class HopModel(Model):
     bundle_kind = "hops"
     input_settings = ("csr.direction", "neighbor2seq.operator", "neighbor2seq.self_loops")
     memory_settings: ClassVar[tuple[str, ...]] = ("batch_size", "hidden", "hops")
+    # Of an input that is not scaled. LayerNorm squares it, which must not overflow.
+    raw_limit: ClassVar[float] = 1e17
 
     def __init__(self, settings: HopSettings, manifest: Manifest) -> None:
         super().__init__(settings, manifest)
@@ -115,9 +126,16 @@ class HopModel(Model):
         for batch in batches(train_rows, max(FIT_BATCH_BYTES // files.row_bytes, 1)):
             for own, values in zip(moments, batch.inputs, strict=False):
                 own.add(values)
-        for scaling, own in zip(scalings, moments, strict=True):
-            if scaling is not None:
-                scaling.fit(own)
+        if self.scaling is not None:
+            error = ROUNDING_ERRORS[bundle.array("hop_0").dtype.name]
+            errors = torch.tensor(
+                [[error if hop else EXACT_ERROR] * self.width for hop in self.hops]
+            )
+            errors[:, -1] = ROUNDING_ERRORS["float32"]  # The mass is always stored so.
+            sample = bundle.feature_batches(fixed_sample(train_rows, NODE_SAMPLE_SIZE))
+            self.scaling.fit(moments[0], errors, sparse_sizes(sample))
+        if self.label_scaling is not None:
+            self.label_scaling.fit(moments[1])
 
     def prepare(self, *stored: Tensor) -> Inputs:
         pairs = zip((self.scaling, self.label_scaling), self._unscaled(*stored), strict=False)
@@ -152,7 +170,10 @@ class HopModel(Model):
 
     def _unscaled(self, hops: Tensor, mass: Tensor, *label_hops: Tensor) -> Inputs:
         hops = self.in_own_order(hops)
-        features = hops.contiguous() if self.scaling is None else means_and_log_mass(hops, mass)
+        if self.scaling is None:
+            features = hops.clamp(-self.raw_limit, self.raw_limit).contiguous()
+        else:
+            features = means_and_log_mass(hops, mass)
         return features, *map(self._label_shares, label_hops)
 
     def _files(self, bundle: Bundle) -> HopFiles:

@@ -1,5 +1,7 @@
 """A user's own module, as a model of a hops bundle."""
 
+import math
+
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -17,6 +19,7 @@ class Own(HopModel):
 
     settings_type = OwnSettings
     memory_settings = ("batch_size", "hops")
+    raw_limit = math.inf  # A module of the user's gets raw inputs as they are stored.
 
     def __init__(self, settings: OwnSettings, manifest: Manifest, module: nn.Module) -> None:
         super().__init__(settings, manifest)

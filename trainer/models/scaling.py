@@ -6,11 +6,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 
 from trainer.batches import even_batches
 
-# A column whose deviation is this small beside its mean varies by float32 rounding alone.
-CONSTANT_TOLERANCE = 1e-6
+# A sum whose deviation is this small beside its mean varies by rounding alone, in each stored type.
+ROUNDING_ERRORS = {"float32": 1e-6, "float16": 3e-4}
+# A node's own feature is no sum, so any difference in it is real, however large its offset.
+EXACT_ERROR = 1e-12
+# No fitted row lies so many deviations out. A wild value in another row would overflow the layers.
+MOST_DEVIATIONS = 1e6
+MOST_SPARSE_SHARE = 0.1  # Of a sparse column's values that are not zero.
+FEW_SPARSE_COLUMNS = 32
 FIT_BATCH_SIZE = 1024
 NODE_SAMPLE_SIZE = 100_000
 
@@ -31,10 +38,30 @@ class Moments:
         self.count += len(values)
 
 
-class Standardising(nn.Module):
-    """Gives columns `first_column` onwards a mean of 0 and a deviation of 1.
+def sparse_sizes(batches: Iterable[NDArray[np.float32]]) -> Tensor:
+    """What each 0/1 or sparse column is divided by, in place of being standardised. Otherwise 0.
 
-    Features that are all 0 or 1 are left out of it, since it would blow rare words up.
+    That is the usual size of its values that are not zero, since a thousand rare words that were
+    blown up would drown the other columns. A few rare flags cannot, and would be overlooked, so
+    their zeros count towards their size.
+    """
+    rows, totals = 0, np.zeros((3, 1))
+    for batch in batches:
+        squares = np.square(batch, dtype=np.float64)
+        rows += len(batch)
+        totals = totals + np.array([each.sum(axis=0) for each in (batch != 0, batch == 1, squares)])
+    nonzero, ones, squares = totals
+    is_sparse = nonzero <= MOST_SPARSE_SHARE * rows
+    is_rare_flag = is_sparse & (np.count_nonzero(is_sparse) <= FEW_SPARSE_COLUMNS)
+    counted = np.where(is_rare_flag, rows, np.maximum(nonzero, 1))
+    sizes = np.where(nonzero > 0, np.sqrt(squares / counted), 1)
+    return torch.from_numpy(sizes * (is_sparse | (nonzero == ones)))
+
+
+class Standardising(nn.Module):
+    """Gives columns `first_column` onwards a mean of 0 and a deviation of 1, but for sparse ones.
+
+    Features that are all 0 or 1 come before `first_column`, and stay as they are.
     """
 
     mean: Tensor
@@ -49,13 +76,23 @@ class Standardising(nn.Module):
     def standardise_(self, values: Tensor) -> Tensor:
         values[self._columns].sub_(self.mean[self._columns])
         values[self._columns].mul_(self.inverse_deviation[self._columns])
-        return values
+        # NaN comes of a constant column's zero factor, times a difference that has overflowed.
+        return values.clamp_(-MOST_DEVIATIONS, MOST_DEVIATIONS).nan_to_num_(0)
 
-    def fit(self, moments: Moments) -> None:
-        deviation = (moments.squares / moments.count).sqrt()
-        constant = deviation <= CONSTANT_TOLERANCE * moments.mean.abs()
-        self.mean.copy_(moments.mean)
-        self.inverse_deviation.copy_(torch.where(constant, 0.0, 1 / deviation))
+    def fit(
+        self,
+        moments: Moments,
+        errors: Tensor | float = ROUNDING_ERRORS["float32"],
+        sizes: Tensor | None = None,
+    ) -> None:
+        """`errors` are the values' relative rounding errors, and `sizes` from `sparse_sizes`."""
+        mean, deviation = moments.mean.cpu(), (moments.squares / moments.count).sqrt().cpu()
+        is_constant = deviation <= errors * mean.abs()
+        if sizes is not None:
+            sizes = functional.pad(sizes, (0, mean.shape[-1] - len(sizes)))
+            mean, deviation = torch.where(sizes > 0, 0.0, mean), deviation.maximum(sizes)
+        self.mean.copy_(mean)
+        self.inverse_deviation.copy_(torch.where(is_constant, 0.0, 1 / deviation).clamp(max=1e38))
 
 
 class HopScaling(Standardising):
@@ -85,11 +122,11 @@ class NodeScaling(Standardising):
         return features.mul_(torch.where(is_coarse, stretch, 1.0).unsqueeze(1))
 
     def measure(self, features: NDArray[np.float32]) -> None:
+        def stored_rows(nodes: NDArray[np.int64]) -> Iterable[NDArray[np.float32]]:
+            return (features[batch] for batch in even_batches(nodes, FIT_BATCH_SIZE))
+
         def rows_of(nodes: NDArray[np.int64]) -> Iterable[Tensor]:
-            return (
-                torch.from_numpy(features[batch]).to(self.mean.device)
-                for batch in even_batches(nodes, FIT_BATCH_SIZE)
-            )
+            return (torch.from_numpy(rows).to(self.mean.device) for rows in stored_rows(nodes))
 
         # Not the training rows alone: the nodes around them are inputs too.
         rng, size = np.random.default_rng(0), min(len(features), NODE_SAMPLE_SIZE)
@@ -97,7 +134,7 @@ class NodeScaling(Standardising):
         moments = Moments()
         for rows in rows_of(sample):
             moments.add(rows)
-        self.fit(moments)
+        self.fit(moments, EXACT_ERROR, sparse_sizes(stored_rows(sample)))
         lengths = torch.cat([self.standardise_(rows).norm(dim=1) for rows in rows_of(sample)])
         if lengths.any():
             self.row_length.copy_(lengths[lengths > 0].mean())
