@@ -18,6 +18,7 @@ Values = NDArray[np.float64]
 # A column is ranked if its range, or its deviation, is so many times the width of its bulk. For
 # normal values those ratios are about 6 and 0.8, and for exponential ones 20 and 1.7.
 MOST_RANGE_RATIO, MOST_DEVIATION_RATIO = 60.0, 4.0
+MOST_GAP_SHARE = 0.85  # Of the range, with no value in it. A column is ranked for that too.
 # Float16 still tells values apart by a fifth of a deviation, at so many deviations from zero.
 MOST_OFFSET_DEVIATIONS = 200.0
 # Between these sizes, sums over many walks stay well inside float32's range.
@@ -38,7 +39,8 @@ def choose_encoding(sample: Values, most_points: int) -> tuple[tuple[float, floa
     units = sample / size
     width, deviation = float(units[-1] - units[0]), float(units.std())
     bulk = _bulk_width(units)
-    if width > MOST_RANGE_RATIO * bulk or deviation > MOST_DEVIATION_RATIO * bulk:
+    has_tail = width > MOST_RANGE_RATIO * bulk or deviation > MOST_DEVIATION_RATIO * bulk
+    if has_tail or _has_wide_gap(units):
         curve = _ranked(sample, most_points)
         return _limits(low, high, width * size, ENOUGH_VALUES), curve
 
@@ -50,6 +52,14 @@ def choose_encoding(sample: Values, most_points: int) -> tuple[tuple[float, floa
     given = [limits[0], median, limits[1]]
     encoded = [(value / size - median / size) / (deviation or 1.0) for value in given]
     return limits, Curve(kind="rescaled", given=given, encoded=encoded)
+
+
+def _has_wide_gap(values: Values) -> bool:
+    """As between ages and a 999 for an unknown one. A column of few values is excused."""
+    gaps = np.diff(values)
+    if np.count_nonzero(gaps) < LEAST_BULK_VALUES:
+        return False
+    return bool(gaps.max() > MOST_GAP_SHARE * (values[-1] - values[0]))
 
 
 def _bulk_width(values: Values) -> float:

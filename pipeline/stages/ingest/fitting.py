@@ -22,7 +22,7 @@ from pipeline.sources.base import RawGraph
 from pipeline.stages.ingest.blocks import block_tasks, in_pieces, read_block
 from pipeline.stages.ingest.curves import choose_encoding
 from pipeline.stages.ingest.given import GivenColumns
-from pipeline.stages.ingest.hashed import IdHashes, sample_draws
+from pipeline.stages.ingest.hashed import IdHashes, sampled_nodes
 from pipeline.stages.ingest.settings import IngestSettings
 from trainer.bundle import Split
 
@@ -60,10 +60,13 @@ class Fitting:
         rows = min(max(SAMPLE_VALUES // columns, LEAST_SAMPLE_ROWS), MOST_SAMPLE_ROWS)
         return rows * self.fits_curves
 
+    def summary_values(self, features: ArrayLayout, columns: int) -> int:
+        """About how many numbers the summaries hold of each column."""
+        return min(self.sample_rows(columns), features.rows) + SAMPLE * features.blocks
+
     def groups(self, features: ArrayLayout, columns: int) -> list[range]:
         """The columns of each unit that fits."""
-        rows = min(self.sample_rows(columns), features.rows) + SAMPLE * features.blocks
-        size = max(GROUP_VALUES // rows, 1)
+        size = max(GROUP_VALUES // self.summary_values(features, columns), 1)
         return [range(columns)[first : first + size] for first in range(0, columns, size)]
 
     def record_bytes(self, columns: int) -> int:
@@ -79,7 +82,7 @@ class Fitting:
         if not self.takes_a_pass:
             return replace(writing, memory=memory)
         units = features.blocks + len(self.groups(features, columns))
-        rows = min(self.sample_rows(columns), features.rows) + SAMPLE * features.blocks
+        rows = self.summary_values(features, columns)
         scratch_bytes = 8 * columns * (rows + features.rows * self.keeps_values)
         seconds = columns * (features.rows * CORE_SECONDS_PER_VALUE + CORE_SECONDS_PER_COLUMN)
         return replace(
@@ -135,8 +138,7 @@ class ColumnFitter:
                 Task.single(f"fit-{index}", self._fit, summaries, index, columns)
                 for index in range(len(self._groups))
             ]
-            rows = min(self._fitting.sample_rows(self._count), self._layout.rows)
-            rows += SAMPLE * self._layout.blocks
+            rows = self._fitting.summary_values(self._layout, self._count)
             own_memory = _fitting_memory(memory.shared_bytes, rows, self._count)
             yield Phase("fitting the columns", tasks, own_memory, [summaries])
             results = (self._build.receipts[task.units[0]].result for task in tasks)
@@ -182,7 +184,7 @@ class ColumnFitter:
         is_fitted = (self._build.array("split").read(0)[start:stop] == Split.TRAIN) | (not training)
         share = self._fitting.sample_rows(self._count) / (training or self._layout.rows)
         if 0 < share < 1:
-            return is_fitted, is_fitted & (sample_draws(self._id_hashes(start, stop)) < share)
+            return is_fitted, is_fitted & sampled_nodes(self._id_hashes, start, stop, share)
         return is_fitted, is_fitted & bool(share)
 
     def _summarise(self, summaries: StoredArray, unit: str, block: int) -> Receipt:

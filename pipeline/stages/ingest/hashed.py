@@ -1,6 +1,7 @@
 """What a node gets from a seeded hash of its id, and so keeps in the next export."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from pipeline.kernels.ids import Hashes, fill_uniform, hash_ids
 from pipeline.sources.base import Table
 
 _SPLIT, _FEATURES, _SAMPLE = range(3)
+SAMPLE_PIECE_ROWS = 1 << 14  # So few that their hashes stay out of the budget.
 
 IdHashes = Callable[[int, int], Hashes]  # Of nodes start to stop.
 
@@ -27,8 +29,10 @@ def split_draws(hashes: Hashes, seed: int) -> NDArray[np.float32]:
     return _draws(hashes, seed, _SPLIT)
 
 
-def sample_draws(hashes: Hashes) -> NDArray[np.float32]:
-    return _draws(hashes, 0, _SAMPLE)
+def sampled_nodes(id_hashes: IdHashes, start: int, stop: int, share: float) -> NDArray[np.bool_]:
+    """Which of these nodes are in a sample of about that share of all."""
+    pieces = pairwise([*range(start, stop, SAMPLE_PIECE_ROWS), stop])
+    return np.concatenate([_draws(id_hashes(*piece), 0, _SAMPLE) < share for piece in pieces])
 
 
 def _draws(hashes: Hashes, seed: int, stream: int) -> NDArray[np.float32]:

@@ -89,7 +89,7 @@ def writing_memory(geometry: Geometry, settings: IngestSettings, graph: RawGraph
     if is_changed:
         piece_values = max(PIECE_VALUES, LEAST_PIECE_ROWS * geometry.shape.features)
         feature_bytes += nodes + ENCODING_BYTES_PER_VALUE * piece_values
-        feature_bytes += 100 * features.block_rows  # The hashes that choose the sample.
+        feature_bytes += 4 * features.block_rows  # The masks of the rows that are fitted.
     return Memory(
         shared_bytes=(graph.held_bytes if graph else 0) + 16 * nodes * settings.edge_counts,
         task_bytes=max(
