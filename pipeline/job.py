@@ -23,6 +23,8 @@ from pipeline.stages.base import LIKE, Context
 from pipeline.stages.ingest.released import has_released_settings
 from pipeline.stages.ingest.settings import IngestSettings
 
+LIKE_COLUMN_BYTES = 2500  # What --like brings is held for the whole command.
+
 
 @dataclass(frozen=True)
 class Request:
@@ -47,8 +49,9 @@ class Job:
     def __init__(self, request: Request, budget: Budget) -> None:
         self.variant = None if request.variant is None else check_name(request.variant, "--variant")
         self.dataset = dataset = Dataset(request.dataset, request.root, request.name)
-        self.budget = replace(budget, baseline_bytes=budget.baseline_bytes + dataset.library_bytes)
         like, is_own = request.like, dataset.settings_name == OWN_DATA
+        held_bytes = dataset.library_bytes + (len(like.columns) * LIKE_COLUMN_BYTES if like else 0)
+        self.budget = replace(budget, baseline_bytes=budget.baseline_bytes + held_bytes)
         config = load_config(
             dataset.settings_name,
             request.config,
