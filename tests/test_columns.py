@@ -16,6 +16,7 @@ from pipeline.stages.ingest import features, fitting
 from pipeline.stages.ingest.curves import choose_encoding
 from pipeline.stages.ingest.encoding import Encoder
 from tests.support.commands import ran
+from tests.support.graphs import random_graph
 from tests.support.layouts import write_zarr
 from tests.support.tables import Tables, manifest_of
 from trainer.api import HopDataset
@@ -168,7 +169,8 @@ def test_an_array_beside_tables_is_encoded(hopmill, toy):
 
 
 @pytest.mark.parametrize("layout", ["ogb", "zarr"])
-def test_other_layouts_are_encoded_only_if_asked(hopmill, toy, graph, layout):
+def test_other_layouts_are_encoded_only_if_asked(hopmill, toy, layout):
+    graph = random_graph(seed=0, nodes=120, targets=120)
     graph.features[:, 0] += 1e4
     raw = graph.write_csv(toy) if layout == "ogb" else write_zarr(graph, toy, chunks=(16, 8))
     assert hopmill.run(raw, "--stage", "ingest")["stages"]["ingest"]["curves"] == {}

@@ -32,6 +32,7 @@ TOTAL, COUNT, LOW, HIGH, SAMPLE = range(5)
 # The wider the table, the fewer rows are sampled and the fewer points a curve has.
 SAMPLE_VALUES, LEAST_SAMPLE_ROWS, MOST_SAMPLE_ROWS = 1 << 26, 1 << 12, 1 << 16
 CURVE_POINTS, LEAST_CURVE_POINTS, MOST_CURVE_POINTS = 1 << 17, 8, 32
+LEAST_FITTED_VALUES = 20  # Fewer cannot tell a wild value from a usual one.
 GROUP_VALUES = 1 << 20  # Of the sample, in the columns that one unit fits.
 # What is fitted is held several times over: as objects, in the receipts and in the build's record.
 RECORD_BYTES_PER_COLUMN, RECORD_BYTES_PER_POINT = 3500, 250
@@ -245,8 +246,7 @@ class ColumnFitter:
             mean = float(totals[TOTAL].sum() / count)
         low, high = float(totals[LOW].min()), float(totals[HIGH].max())
         fitted: dict[str, object] = {}
-        if self._fitting.fits_curves:
-            sample = sample if len(sample) else np.array([low, high])
+        if len(sample) >= LEAST_FITTED_VALUES:  # There is no sample unless curves are fitted.
             limits, curve = choose_encoding(sample, _curve_points(self._count))
             fitted = {"limits": limits, "curve": curve}
             is_ranked = curve is not None and curve.kind == "ranked"
