@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from hopmill.errors import InputError
@@ -10,6 +12,7 @@ from hopmill.sizes import format_bytes
 # The interpreter, the libraries, and Numba while it compiles.
 BASELINE_BYTES = 300_000_000
 THREAD_BYTES = 10_000_000  # Its buffers for the disk, and its stack.
+KEPT_BYTES = 32_000_000  # Freed memory that a thread may hold on to, where that is allowed.
 # The share of the available memory that is the default budget. The rest caches files.
 DEFAULT_SHARE = 0.75
 
@@ -74,6 +77,25 @@ def return_freed_memory() -> None:
     By default it raises this threshold as it goes and keeps blocks of up to 32 MB for each thread,
     so that resident memory outgrows the memory in use.
     """
+    _set_thresholds(1 << 20, 1 << 17)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """For work that makes and frees a few megabytes at a time, as parsing does.
+
+    Fresh pages would cost it a quarter of its time. Each of its tasks must count KEPT_BYTES.
+    """
+    _set_thresholds(KEPT_BYTES // 4, KEPT_BYTES)
+    try:
+        yield
+    finally:
+        return_freed_memory()
+
+
+def _set_thresholds(own_mapping_bytes: int, kept_bytes: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        mmap_threshold = -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
+        glibc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        glibc.mallopt(mmap_threshold, own_mapping_bytes)
+        glibc.mallopt(trim_threshold, kept_bytes)
+        glibc.malloc_trim(0)

@@ -1,7 +1,7 @@
 """What ingest asks of a source. A source parses; ingest checks what the numbers mean."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -80,6 +80,7 @@ class Source(ABC):
     is_slow_to_open = False  # Reading its headers takes a pass over a large archive.
     is_own: ClassVar[bool] = False  # A user's own graph, and never a published dataset.
     library_bytes = 0  # What reading it adds to the process for good.
+    known_features: Collection[str] = ()  # Those of the run that it is to be prepared like.
     settings: Mapping[str, Any] = MappingProxyType({})  # The pipeline's, that come with the data.
 
     @property

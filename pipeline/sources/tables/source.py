@@ -134,7 +134,7 @@ class TableSource(ListedTables):
     def schema(self) -> "Schema":
         from pipeline.sources.tables.infer import infer_schema  # Only tables pay for Arrow.
 
-        schema = infer_schema(self.tables)
+        schema = infer_schema(self.tables, self.known_features)
         if not schema.giving("features") and self.description.features is None:
             for name in filter(FEATURE_FILE.match, self._other_files):
                 raise InputError(

@@ -10,6 +10,7 @@ from itertools import accumulate
 from hopmill.errors import InputError
 from hopmill.layout import is_url
 from hopmill.wording import show, some
+from pipeline.engine.budget import KEPT_BYTES
 from pipeline.sources.archives import Bytes, zip_members
 from pipeline.sources.tables.description import TableSpec
 from pipeline.sources.tables.files import Part
@@ -76,7 +77,8 @@ class FileTable:
         return math.ceil(rows * sum(sizes) / sum(sizes[index] for index in sampled))
 
     def reader_bytes(self, columns: Sequence[int]) -> int:
-        return self.first.reader_bytes([index for index in columns if index < self.first.width])
+        stored = [index for index in columns if index < self.first.width]
+        return self.first.reader_bytes(stored) + KEPT_BYTES
 
     def set_runs(self, runs_by_file: Sequence[Sequence[Run]]) -> None:
         """What the files' scans found. Rows can be read by number from then on."""

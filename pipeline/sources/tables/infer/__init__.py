@@ -4,7 +4,7 @@
 and `kinds` which of them hold numbers.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from hopmill.errors import InputError
 from pipeline.sources.tables.description import TableSpec
@@ -16,7 +16,10 @@ from pipeline.sources.tables.schema import Columns, Schema
 from pipeline.sources.tables.table import FileTable
 
 
-def infer_schema(tables: Mapping[str, tuple[TableSpec, Sequence[Part]]]) -> Schema:
+def infer_schema(
+    tables: Mapping[str, tuple[TableSpec, Sequence[Part]]], known_features: Collection[str]
+) -> Schema:
+    """A column among `known_features` is one even if this export has no number in it."""
     node_tables: list[Columns] = []
     ids: list[str] = []  # Some of the nodes', which tell a row from a header.
     for key in filter("edges".__ne__, tables):
@@ -33,7 +36,7 @@ def infer_schema(tables: Mapping[str, tuple[TableSpec, Sequence[Part]]]) -> Sche
             f"each numbered apart, and {schema.nodes.path} lists only one. Give each kind its own "
             "ids, such as u1 and i1. If they are one kind, say `edges: {bipartite: false}`."
         )
-    kinds.infer_features(schema)
+    kinds.infer_features(schema, known_features)
     return schema
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +23,7 @@ MAX_TYPING_ITEMS = 2000
 NAME_BYTES = 60  # Longer text than this, on average, is prose.
 
 
-def infer_features(schema: Schema) -> None:
+def infer_features(schema: Schema, known: Collection[str]) -> None:
     # Two exports of one table share their columns, so the label's may be in any of them.
     answers = {
         role_name(columns.table.names[index])
@@ -33,7 +34,8 @@ def infer_features(schema: Schema) -> None:
     unread = []
     for columns in schema.node_tables:
         if columns.key in ("nodes", "features"):
-            unread += [(columns, index) for index in _infer_table(columns, columns.named(answers))]
+            own = _infer_table(columns, columns.named(answers), known)
+            unread += [(columns, index) for index in own]
     if unread and not schema.giving("features"):
         columns = unread[0][0]
         raise InputError(
@@ -44,7 +46,7 @@ def infer_features(schema: Schema) -> None:
         )
 
 
-def _infer_table(columns: Columns, answers: list[int]) -> list[int]:
+def _infer_table(columns: Columns, answers: list[int], known: Collection[str]) -> list[int]:
     """Settles its features, and returns the columns that might have been some and are not."""
     stated, taboo = columns.spec, {*answers, *columns.find("label"), *columns.find("split")}
     if stated.features is None:
@@ -62,7 +64,7 @@ def _infer_table(columns: Columns, answers: list[int]) -> list[int]:
         elif length := lengths.get(index) or _vector_length(columns, index, cells):
             features.append(index)
             lengths[index] = length
-        elif stated.features is not None:
+        elif stated.features is not None or columns.table.names[index] in known:
             features.append(index)  # Reading it will say what is no number.
         elif len(cells) and not _holds_names(cells):
             unread.append(index)
