@@ -14,9 +14,9 @@ from hopmill.limits import core_limit
 
 EDGES, ROUNDS, LEAST_RATIO, AIM = 20_000_000, 5, 0.9, 1.5
 BUDGET_BYTES = 2 * 10**9
-# It reads only the ids of the node table, and keeps the numbered edges in memory.
+# It keeps the node table and the numbered edges in memory, and writes nothing.
 QUERIES = (
-    "CREATE TABLE nodes AS SELECT id, row_number() OVER ()::INT AS node FROM read_csv($nodes)",
+    "CREATE TABLE nodes AS SELECT *, row_number() OVER ()::INT AS node FROM read_csv($nodes)",
     """CREATE TABLE edges AS SELECT a.node AS source, b.node AS target FROM read_csv($edges)
     JOIN nodes a ON source = a.id JOIN nodes b ON target = b.id""",
 )

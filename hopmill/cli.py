@@ -1,5 +1,7 @@
 """The options and the error handling that both commands share."""
 
+import atexit
+import gc
 import json
 import sys
 from pathlib import Path
@@ -11,6 +13,9 @@ from hopmill.errors import HopmillError
 from hopmill.files import FULL_DISK_ERRORS
 from hopmill.progress import say
 from hopmill.stopping import is_stopping, stoppable
+
+# Collecting what Numba or torch has made would keep a finished command a quarter of a second.
+atexit.register(gc.freeze)
 
 
 class Commands(click.Group):

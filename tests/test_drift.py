@@ -109,7 +109,8 @@ COLUMNS = {"north": "normal", "east": "normal", "spent": "heavy", "visits": "cou
 
 def export(hopmill, tables, name, settings=None):
     folder = tables.write(hopmill.root.parent / name)
-    hopmill.run(folder, *BOTH_BUNDLES, settings=ONE_BLOCK | (settings or {}))
+    like = [] if name == "toy" else ["--like", hopmill.root / "hops"]
+    hopmill.run(folder, *BOTH_BUNDLES, *like, settings=ONE_BLOCK | (settings or {}))
     return hopmill.root / name / "bundles"
 
 

@@ -120,8 +120,9 @@ def test_awkward_ids_and_classes_reach_the_predictions(hopmill, toy, tmp_path, s
 def test_the_index_agrees_with_a_dictionary(added, wanted):
     numbers = {id_: node for node, id_ in enumerate(dict.fromkeys(added))}
     index = IdIndex(len(added), as_whole=False)
-    assert index.add(hashes_of(pa.array(added, pa.string()), False)).sum() == len(numbers)
-    found = index.enlarged(2 * len(added)).find(pa.array(["", *wanted, *added])[1:])
+    assert index.add(pa.array(added, pa.string())).sum() == len(numbers)
+    index.enlarge(2 * len(added))
+    found = index.find(pa.array(["", *wanted, *added])[1:])
     assert list(found) == [numbers.get(id_, -1) for id_ in wanted + added]
 
 

@@ -86,7 +86,7 @@ def keeping_freed_memory() -> Iterator[None]:
 
     Fresh pages would cost it a quarter of its time. Each of its tasks must count KEPT_BYTES.
     """
-    _set_thresholds(KEPT_BYTES // 4, KEPT_BYTES)
+    _set_thresholds(KEPT_BYTES // 2, KEPT_BYTES)
     try:
         yield
     finally:

@@ -14,3 +14,8 @@ def kernel(function: FunctionT) -> FunctionT:
         return cast(FunctionT, njit(nogil=True, cache=True, error_model="numpy")(function))
     except RuntimeError:  # Numba found no folder that it may cache in.
         return cast(FunctionT, njit(nogil=True, error_model="numpy")(function))
+
+
+def inlined(function: FunctionT) -> FunctionT:
+    """For a few lines of a kernel's inner loop. A call would count references to their arrays."""
+    return cast(FunctionT, njit(inline="always", error_model="numpy")(function))

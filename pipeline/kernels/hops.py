@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from pipeline.kernels import kernel
 from pipeline.kernels.csr import Indices
+from pipeline.kernels.prefetch import emit_prefetch
 
 LINE_BYTES = 64
 LINE_COLUMNS = LINE_BYTES // 4
@@ -52,15 +53,10 @@ def _emit_add_rows(
             for position in (0, 1, 3)
         )
         column, start, stop = (arguments[position] for position in (2, 4, 5))
-        i32, i64, byte_pointer = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+        i64, byte_pointer = ir.IntType(64), ir.IntType(8).as_pointer()
         slab_width = builder.extract_value(slab.shape, 1)
         columns_left = builder.sub(slab_width, column)
         last_entry = builder.sub(indices.nitems, i64(1))
-        prefetch = cgutils.get_or_insert_function(
-            builder.module,
-            ir.FunctionType(ir.VoidType(), [byte_pointer, i32, i32, i32]),
-            "llvm.prefetch.p0",
-        )
 
         def minimum(left: Any, right: Any) -> Any:
             return builder.select(builder.icmp_signed("<", left, right), left, right)
@@ -83,9 +79,7 @@ def _emit_add_rows(
                     ahead = builder.add(loop.index, i64(PREFETCH_ENTRIES))
                     upcoming = builder.bitcast(tile_of(minimum(ahead, last_entry)), byte_pointer)
                     for offset in range(0, 4 * width, LINE_BYTES):
-                        # For reading, into the second-level cache, as data.
-                        line = builder.gep(upcoming, [i64(offset)])
-                        builder.call(prefetch, [line, i32(0), i32(2), i32(1)])
+                        emit_prefetch(builder, builder.gep(upcoming, [i64(offset)]))
                     row = load(tile_of(loop.index), floats)
                     builder.store(builder.fadd(builder.load(running), row), running)
                 tile = builder.bitcast(builder.gep(total.data, [column]), doubles.as_pointer())

@@ -1,20 +1,27 @@
-"""A hash table from ids to node numbers, which holds each id's 128-bit hash and not its text.
+"""A hash table from ids to node numbers, which holds 91 bits of each id's hash and not its text.
 
-Among a billion ids, the chance that any two share a hash is about 10^-21.
+Among a billion ids, the chance that any two share a hash is about 10^-10.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.kernels import kernel
-from pipeline.kernels.csr import Indices
+from pipeline.kernels import inlined, kernel
 from pipeline.kernels.hashing import hash_of, stream_key, uniform_of
+from pipeline.kernels.prefetch import prefetch
 
 ABSENT = -1
 ZERO, NINE, POINT, COMMA, MINUS = b"09.,-"
 MAX_EXACT_DIGITS = 15  # A longer number that has been through a float may have been rounded.
 
+NODE_MASK = np.uint64((1 << 37) - 1)
+ODD = np.uint64(0x9E3779B97F4A7C15)
+ROWS_AHEAD = 16
+
 Hashes = NDArray[np.uint64]  # (ids, 2)
+# (slots, 2). Each is zeros, or a hash whose last bits are replaced by its node's number plus one.
+# So a search takes one read from memory, which is most of its time.
+Slots = NDArray[np.uint64]
 
 
 @kernel
@@ -35,7 +42,7 @@ def _whole_part_end(text: NDArray[np.uint8], start: int, stop: int) -> int:
     return stop if text[end] == COMMA and stop - end == 4 else end
 
 
-@kernel
+@inlined
 def _eight_bytes(text: NDArray[np.uint8], start: np.uint64) -> np.uint64:
     """As one big-endian number. With a fixed count, the compiler makes this a single load."""
     word = np.uint64(0)
@@ -53,7 +60,7 @@ def hash_ids(
         start, stop = int(offsets[row]), int(offsets[row + 1])
         if as_whole:
             stop = _whole_part_end(text, start, stop)
-        first, second = hash_of(np.uint64(1), stop - start), hash_of(np.uint64(2), stop - start)
+        first, second = hash_of(np.uint64(1), stop - start), np.uint64(stop - start)
         for word_start in range(start, stop, 8):
             size = min(stop - word_start, 8)
             if word_start + 8 <= len(text):
@@ -62,50 +69,51 @@ def hash_ids(
                 word = np.uint64(0)
                 for at in range(word_start, word_start + size):
                     word = word << np.uint64(8) | np.uint64(text[at])
-            first, second = hash_of(first ^ word, 0), hash_of(second + word, 1)
+            # Ids whose first halves meet differ in some earlier state, which the second keeps.
+            first, second = hash_of(first ^ word, 0), second * ODD + first
         hashes[row, 0], hashes[row, 1] = first, second
 
 
-@kernel
-def find_nodes(wanted: Hashes, known: Hashes, slots: Indices, nodes: NDArray[np.int64]) -> None:
-    """`slots` has a power of two of them, each a row of `known` or ABSENT."""
-    mask = np.uint64(len(slots) - 1)
-    # Nearly every read misses the cache. So each round probes once for every id that is still
-    # unsettled, in loops with no branch to mispredict, and many misses are in flight together.
-    rows, count, probe = np.arange(len(wanted)), len(wanted), np.uint64(0)
-    is_other = np.empty(len(wanted), np.bool_)
-    while count:
-        for row in rows[:count]:
-            nodes[row] = slots[(wanted[row, 0] + probe) & mask]
-        for at, row in enumerate(rows[:count]):
-            node = max(nodes[row], 0)
-            differences = (known[node, 0] ^ wanted[row, 0]) | (known[node, 1] ^ wanted[row, 1])
-            is_other[at] = (differences != 0) & (nodes[row] != ABSENT)
-        unsettled = 0
-        for at in range(count):
-            rows[unsettled] = rows[at]
-            unsettled += is_other[at]
-        count, probe = unsettled, probe + np.uint64(1)
+@inlined
+def _home(first: np.uint64, slots: int) -> int:
+    """Where the search for a hash starts."""
+    return int(np.int64(first >> np.uint64(12)) * (2.0**-52 * (slots - 1)))
+
+
+@inlined
+def _search(first: np.uint64, second: np.uint64, slots: Slots) -> int:
+    """The slot that has this hash, or else the empty one where it belongs."""
+    slot = _home(first, len(slots))
+    while slots[slot, 1] and (slots[slot, 0] != first or (slots[slot, 1] ^ second) > NODE_MASK):
+        slot = slot + 1 if slot + 1 < len(slots) else 0
+    return slot
 
 
 @kernel
-def add_nodes(
-    offered: Hashes, count: int, known: Hashes, slots: Indices, is_new: NDArray[np.bool_]
-) -> int:
-    """Append those not among the first `count` of `known`, and return the new count."""
-    mask = np.uint64(len(slots) - 1)
-    for row in range(len(offered)):
-        first, second = offered[row, 0], offered[row, 1]
-        slot = first & mask
-        while slots[slot] != ABSENT and (
-            known[slots[slot], 0] != first or known[slots[slot], 1] != second
-        ):
-            slot = (slot + np.uint64(1)) & mask
-        is_new[row] = slots[slot] == ABSENT
-        if is_new[row]:
-            known[count, 0], known[count, 1], slots[slot] = first, second, count
+def number_ids(hashes: Hashes, slots: Slots, count: int, nodes: NDArray[np.int64]) -> int:
+    """Write each id's node, and return the new count.
+
+    An unknown id becomes node `count`, unless that is ABSENT.
+    """
+    for row in range(len(hashes)):
+        upcoming = _home(hashes[min(row + ROWS_AHEAD, len(hashes) - 1), 0], len(slots))
+        prefetch(slots, 2 * upcoming)
+        prefetch(slots, 2 * upcoming + 6)  # A search may run on into the next cache line.
+        first, second = hashes[row, 0], hashes[row, 1]
+        slot = _search(first, second, slots)
+        if count != ABSENT and not slots[slot, 1]:
             count += 1
+            slots[slot, 0], slots[slot, 1] = first, second & ~NODE_MASK | np.uint64(count)
+        nodes[row] = np.int64(slots[slot, 1] & NODE_MASK) - 1
     return count
+
+
+@kernel
+def move_nodes(old: Slots, new: Slots) -> None:
+    for row in range(len(old)):
+        if old[row, 1]:
+            slot = _search(old[row, 0], old[row, 1], new)
+            new[slot, 0], new[slot, 1] = old[row, 0], old[row, 1]
 
 
 @kernel

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from hopmill.wording import show
-from pipeline.sources.tables.records import matches
+from pipeline.sources.tables.records import holds, matches
 from pipeline.sources.tables.rows import Rows
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?")
@@ -42,13 +42,14 @@ def is_integer_id(kind: pa.DataType) -> bool:
 def text_buffers(cells: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
     """Arrow's own offsets and bytes."""
     _, offsets, text = cells.buffers()
-    own = np.frombuffer(offsets, np.int32)[cells.offset :][: len(cells) + 1]
-    return own, np.frombuffer(text or b"", np.uint8)
+    own = np.frombuffer(offsets or bytes(4), np.int32)[cells.offset :][: len(cells) + 1]
+    values = np.frombuffer(text or b"", np.uint8)
+    own.flags.writeable = values.flags.writeable = False  # So that kernels are compiled once.
+    return own, values
 
 
-def may_hold(cells: pa.Array, character: str) -> bool:
-    """Far quicker than a pattern, and so asked first."""
-    return bool((text_buffers(cells)[1] == ord(character)).any())
+def may_hold(cells: pa.Array, some_bytes: bytes) -> bool:
+    return holds(text_buffers(cells)[1].data, some_bytes)
 
 
 def id_cells(rows: Rows, cells: pa.Array) -> pa.Array:
@@ -66,7 +67,7 @@ def id_cells(rows: Rows, cells: pa.Array) -> pa.Array:
     ids = _text(rows, cells)
     if pa.types.is_decimal(cells.type):
         return pc.replace_substring_regex(ids, r"\.0+$|E-\d+$", "")
-    if may_hold(ids, "+") or (may_hold(ids, "E") and may_hold(ids, ".")):
+    if may_hold(ids, b"+") or (may_hold(ids, b"E") and may_hold(ids, b".")):
         if (is_rounded := matches(ids, ROUNDED)).any():
             row = int(is_rounded.argmax())
             problem = f"the id {show(ids[row].as_py())} has been rounded"
@@ -100,7 +101,8 @@ def _text(rows: Rows, cells: pa.Array) -> pa.Array:
         values = (cells.storage if is_uuid else cells).to_pylist()
         cells = pa.array([each and _bytes_as_text(each, is_uuid) for each in values], pa.string())
     try:
-        text = cells.cast(pa.string()).fill_null("")
+        text = cells if cells.type == pa.string() else cells.cast(pa.string())
+        text = text.fill_null("") if text.null_count else text
         if is_text(cells.type) and not rows.is_utf8:
             text.validate(full=True)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

@@ -11,7 +11,15 @@ from pyarrow import csv
 
 from hopmill.wording import show
 from pipeline.sources.base import RowError
-from pipeline.sources.tables.records import INSIDE_QUOTES, LINE_END, WHITESPACE, Dialect, matches
+from pipeline.sources.tables.cells import text_buffers
+from pipeline.sources.tables.records import (
+    INSIDE_QUOTES,
+    LINE_END,
+    WHITESPACE,
+    Dialect,
+    holds,
+    matches,
+)
 from pipeline.sources.tables.rows import Rows
 
 
@@ -41,7 +49,7 @@ class TextRows(Rows):
     def _parse(self, positions: list[int], kind: pa.DataType) -> pa.RecordBatch:
         text, wanted = _standard(self.content, self.dialect), list(map(str, positions))
         table = csv.read_csv(
-            pa.BufferReader(text),
+            pa.BufferReader(pa.py_buffer(text)),
             csv.ReadOptions(
                 column_names=list(map(str, range(self.width))),
                 use_threads=False,
@@ -69,16 +77,16 @@ class TextRows(Rows):
         )
 
 
-def _joined(records: pa.Array) -> bytes:
-    offsets = np.frombuffer(records.buffers()[1], np.int32)[records.offset :]
-    return bytes(records.buffers()[2][offsets[0] : offsets[len(records)]])
+def _joined(records: pa.Array) -> NDArray[np.uint8]:
+    offsets, text = text_buffers(records)
+    return text[offsets[0] : offsets[-1]]
 
 
-def _standard(records: pa.Array, dialect: Dialect) -> bytes:
+def _standard(records: pa.Array, dialect: Dialect) -> NDArray[np.uint8]:
     """The records as Arrow reads them: without padding, and with any inner quotes doubled."""
     text, separator = _joined(records), dialect.separator
     suspects = b" " + b"\t" * (separator != "\t") + b"\\" * (dialect.quotes == "backslash")
-    if not any(byte in text for byte in suspects):
+    if not holds(text.data, suspects):
         return text
     inside = r'[^"\\]*' if dialect.quotes == "backslash" else INSIDE_QUOTES[dialect.quotes]
     field = f'(?:"{inside}"|{dialect.bare()}){"?" * (separator != WHITESPACE)}'

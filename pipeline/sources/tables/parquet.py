@@ -64,10 +64,16 @@ class ParquetFile(TableFile):
 
     def __init__(self, source: Bytes) -> None:
         self.name, self._source = source.name, source
+        # Arrow reads a buffer without Python's help, which matters for thousands of small files.
+        is_small = source.size <= BUFFER_BYTES
+        self._whole = pa.py_buffer(source.exactly().read(0, source.size)) if is_small else None
         with self._explained():
-            self._file = file = pyarrow.parquet.ParquetFile(source.exactly().open())
+            self._file = file = self._open(None, is_scattered=not is_small)
             self._ranges, self._paths = _index_ranges(file.metadata), file.reader.column_paths
-        self.names = [*file.schema_arrow.names, *self._ranges]
+        self._unused = [file] * is_small
+        names = [name for name, *deeper in self._paths if not deeper]
+        is_flat = len(names) == len(self._paths)
+        self.names = [*(names if is_flat else file.schema_arrow.names), *self._ranges]
         self.width = len(self.names)
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         self._group_rows = [group.num_rows for group in groups]
@@ -88,13 +94,10 @@ class ParquetFile(TableFile):
         # a buffer at a time, and reading ahead of one would only fetch another's bytes twice.
         is_scattered = sum(size_bytes for size_bytes, _ in chunks) > len(chunks) * BUFFER_BYTES // 4
         with self._explained():
-            file = pyarrow.parquet.ParquetFile(
-                self._source.exactly().open(1) if is_scattered else self._source.open(BUFFER_BYTES),
-                metadata=self._file.metadata,
-                buffer_size=BUFFER_BYTES * is_scattered,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
+            try:
+                file = self._unused.pop()
+            except IndexError:
+                file = self._open(self._file.metadata, is_scattered)
             for group in range(run.position, len(self._group_rows)):
                 in_batch: dict[int, int] = {}
                 for batch in file.iter_batches(batch_rows, [group], stored, use_threads=False):
@@ -119,6 +122,16 @@ class ParquetFile(TableFile):
 
     def estimate_rows(self) -> float:
         return sum(self._group_rows)
+
+    def _open(self, metadata: Any, is_scattered: bool) -> Any:
+        source = self._source.exactly() if is_scattered else self._source
+        return pyarrow.parquet.ParquetFile(
+            self._whole or source.open(1 if is_scattered else BUFFER_BYTES),
+            metadata=metadata,
+            buffer_size=BUFFER_BYTES * is_scattered,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
 
     def _chunks(self, positions: Sequence[int]) -> list[tuple[int, int]]:
         """The bytes and the values of each part of these columns, in the largest row group."""

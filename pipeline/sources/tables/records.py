@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from pipeline.kernels.text import find_byte, find_lines
 from pipeline.sources.tables.description import Quotes
 
 WHITESPACE = " "  # As a separator: any run of spaces and tabs.
-LF, CR = b"\n\r"
 LINE_END = r"(?:\r\n|\n|\r|$)"
 NOTHING = r"[^\s\S]"
 INSIDE_QUOTES = {
@@ -25,6 +25,14 @@ INSIDE_QUOTES = {
     "backslash": r'[^"\\]*(?:(?:\\[\s\S]|"")[^"\\]*)*',
     "none": NOTHING,
 }
+
+Text = bytes | memoryview
+
+
+def holds(text: Text, some_bytes: bytes) -> bool:
+    """Whether it has any of them. This is far quicker than a pattern, and so is asked first."""
+    values = np.frombuffer(text, np.uint8)
+    return any(find_byte(values, byte, 0) < len(values) for byte in some_bytes)
 
 
 def matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
@@ -92,42 +100,32 @@ class Records:
     next_line: int
 
     @classmethod
-    def split(cls, text: bytes, dialect: Dialect, is_last: bool, first_line: int = 1) -> "Records":
-        if codecs.BOM_UTF8[0] in text:  # It starts a file, or any line of files that were joined.
+    def split(cls, text: Text, dialect: Dialect, is_last: bool, first_line: int = 1) -> "Records":
+        if holds(text, codecs.BOM_UTF8[:1]):  # It starts a file, or any line of joined files.
             text = re.sub(rb"(?<![^\r\n])" + codecs.BOM_UTF8, b"   ", text)
-        offsets = _line_offsets(text, is_last)
-        lines = first_line + np.arange(len(offsets))
+        offsets, first_bytes = find_lines(np.frombuffer(text, np.uint8), is_last)
+        lines = np.arange(first_line, first_line + len(offsets))
         malformed: list[int] = []
-        if dialect.quotes != "none" and b'"' in text:
+        if dialect.quotes != "none" and holds(text, b'"'):
             is_start, malformed = _record_starts(text, offsets, dialect, is_last)
-            offsets, lines = offsets[is_start], lines[is_start]
+            offsets, lines, first_bytes = offsets[is_start], lines[is_start], first_bytes[is_start]
         return cls(
             _cut(text, offsets),
             lines[:-1],
-            np.frombuffer(text, np.uint8)[offsets[:-1]],
+            first_bytes[:-1],
             [first_line + line for line in malformed],
             int(offsets[-1]),
             int(lines[-1]),
         )
 
 
-def _cut(text: bytes, offsets: NDArray[np.int32]) -> pa.Array:
+def _cut(text: Text, offsets: NDArray[np.int32]) -> pa.Array:
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 
 
-def _line_offsets(text: bytes, is_last: bool) -> NDArray[np.int32]:
-    """Where each whole line starts, and where the last of them ends."""
-    values = np.frombuffer(text, np.uint8)
-    is_end = values == LF
-    if CR in text:  # A last \r may be half of a \r\n, and so waits for the next piece.
-        is_end[:-1] |= (values[:-1] == CR) & ~is_end[1:]
-    is_end[-1:] |= is_last
-    return np.concatenate([[0], np.flatnonzero(is_end) + 1], dtype=np.int32, casting="unsafe")
-
-
 def _record_starts(
-    text: bytes, offsets: NDArray[np.int32], dialect: Dialect, is_last: bool
+    text: Text, offsets: NDArray[np.int32], dialect: Dialect, is_last: bool
 ) -> tuple[NDArray[np.bool_], list[int]]:
     """Which offsets start a record or end the last one, and which lines are malformed."""
     whole = re.compile(dialect.record().encode())

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from zlib_ng import gzip_ng
 
 from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes, DamagedFileError, InflateError
-from pipeline.sources.tables.records import Dialect, Records
+from pipeline.sources.tables.records import Dialect, Records, Text
 
 SAMPLE_BYTES = 1 << 16
 SAMPLE_LINES = 40
@@ -68,13 +69,14 @@ class TextStream:
         with self._open(position) as (stream, _):
             rest, is_last = b"", False
             while not is_last:
-                more = stream.read(piece_bytes)
-                text, is_last = rest + more, not more
+                room = np.empty(len(rest) + piece_bytes, np.uint8).data
+                room[: len(rest)], added = rest, stream.readinto(room[len(rest) :])
+                text, is_last = room[: len(rest) + added].toreadonly(), not added
                 records = Records.split(text, dialect, is_last, line)
                 self._check(text, records.size_bytes, line)
                 if records.size_bytes:
                     yield position, records
-                rest, line = text[records.size_bytes :], records.next_line
+                rest, line = bytes(text[records.size_bytes :]), records.next_line
                 position += records.size_bytes
                 if len(rest) > MAX_RECORD_BYTES:
                     raise InputError(
@@ -82,11 +84,12 @@ class TextStream:
                         "quote that is never closed."
                     )
 
-    def _check(self, text: bytes, size_bytes: int, first_line: int) -> None:
+    def _check(self, text: Text, size_bytes: int, first_line: int) -> None:
         try:
-            _ = text.isascii() or text[:size_bytes].decode()
+            if np.frombuffer(text, np.uint8).max(initial=0) > 127:  # ASCII needs no decoding.
+                str(text[:size_bytes], "utf-8")
         except UnicodeDecodeError as error:
-            line = first_line + len((text[: error.start] + b".").splitlines()) - 1
+            line = first_line + len((bytes(text[: error.start]) + b".").splitlines()) - 1
             raise InputError(
                 f"{self.name}, line {line}: this is not UTF-8 text. Save the file as CSV in "
                 "UTF-8, or give its encoding in dataset.yaml, such as `encoding: cp1252` or, "

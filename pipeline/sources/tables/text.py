@@ -18,7 +18,7 @@ from pipeline.sources.tables.records import LINE_END, Dialect, Records, matches
 from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
 from pipeline.sources.tables.stream import TextStream
 
-TEXT_BYTES = 1 << 21
+TEXT_BYTES = 3 << 20
 # Each column of a piece has a fixed cost, so a very wide table's pieces may be this much larger.
 TEXT_BYTES_PER_COLUMN = 256
 PIECES_PER_RUN = 4
@@ -31,7 +31,7 @@ DATA, BLANK, EMPTY, COMMENT, MARKED = range(5)
 def kinds_of(records: Records, dialect: Dialect) -> NDArray[np.uint8]:
     kinds, is_suspect = np.full(len(records.lines), DATA, np.uint8), np.zeros(256, bool)
     is_suspect[list(b' \t\r\n"#%' + dialect.separator.encode())] = True
-    if len(suspects := np.flatnonzero(is_suspect[records.first_bytes])):
+    if len(suspects := np.flatnonzero(is_suspect.take(records.first_bytes))):
         texts = records.texts.take(suspects)
         for kind, pattern in {
             MARKED: dialect.comment,
@@ -89,7 +89,7 @@ class TextFile(TableFile):
 
     def reader_bytes(self, positions: Sequence[int]) -> int:
         """A piece of one-digit fields, with their offsets, and all that parsing them copies."""
-        return 30 * self._piece_bytes + 2000 * self.width
+        return 24 * self._piece_bytes + 2000 * self.width
 
     def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
         for _, records in self._stream.records(self._dialect, self._piece_bytes, *run[:2]):
@@ -138,8 +138,10 @@ class TextFile(TableFile):
         if repeats := [at for at in self._repeated_headers(records) if is_row[at]]:
             is_row[repeats] = False
             skipped["repeated header"] += len(repeats)
-        texts = records.texts if is_row.all() else records.texts.filter(is_row)
-        return TextRows(self.name, lines[is_row], texts, self._dialect, self.width)
+        texts = records.texts
+        if not is_row.all():
+            lines, texts = lines[is_row], texts.filter(is_row)
+        return TextRows(self.name, lines, texts, self._dialect, self.width)
 
     def _repeated_headers(self, records: Records) -> list[int]:
         """Files that were joined end to end have one for each."""

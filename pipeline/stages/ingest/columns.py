@@ -17,6 +17,7 @@ from pipeline.sources.tables.names import MASKS, role_name
 from pipeline.sources.tables.numbers import NumberReader
 from pipeline.sources.tables.schema import Columns
 from pipeline.sources.tables.table import FileTable
+from pipeline.stages.geometry import index_dtype_for
 from pipeline.stages.ingest.nodes import Nodes, endpoints
 from pipeline.stages.ingest.signs import unknown_endpoint_advice
 from pipeline.stages.ingest.stored_text import StoredText
@@ -53,7 +54,7 @@ class ColumnTable(Table):
 def endpoint_nodes(edges: Columns, nodes: Nodes, may_drop: bool) -> ColumnTable:
     """Node numbers or, where such edges may be dropped, ABSENT."""
 
-    def fill(start: int, out: NDArray[np.int64]) -> None:
+    def fill(start: int, out: NDArray[Any]) -> None:
         for rows in edges.table.read(start, start + len(out), edges.ends):
             ends, own, out = endpoints(edges, rows), out[: len(rows)], out[len(rows) :]
             own[:, 0], own[:, 1] = map(nodes.find, ends)
@@ -66,7 +67,7 @@ def endpoint_nodes(edges: Columns, nodes: Nodes, may_drop: bool) -> ColumnTable:
                     + unknown_endpoint_advice(edges, nodes)
                 )
 
-    return ColumnTable(edges.table, edges.ends, 2, fill, "int64")
+    return ColumnTable(edges.table, edges.ends, 2, fill, index_dtype_for(nodes.count))
 
 
 def numbers(source: Columns, role: str) -> ColumnTable:

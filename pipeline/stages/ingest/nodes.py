@@ -61,24 +61,26 @@ class Nodes:
         return self.index().find(ids)
 
     def hashes(self, start: int, stop: int) -> Hashes:
-        return self.index().hashes[start:stop]
+        pieces = (hashes_of(ids, self._as_whole) for _, ids in self.pieces(start, stop))
+        return np.concatenate([np.empty((0, 2), np.uint64), *pieces])
 
     def id_of(self, node: int) -> str:
         return self.ids.cell(node) if self.ids else str(node)
 
-    def pieces(self) -> Iterator[tuple[int, pa.Array]]:
-        """All the ids, each piece with its first node."""
+    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, pa.Array]]:
+        """These nodes' ids, each piece with its first node."""
+        stop = self.count if stop is None else stop
         if self.ids:
-            return self.ids.read_rows(0, self.count)
-        starts = range(0, self.count, NUMBERED_BLOCK_ROWS)
-        return ((at, numbered_ids(at, min(at + NUMBERED_BLOCK_ROWS, self.count))) for at in starts)
+            return self.ids.read_rows(start, stop)
+        starts = range(start, stop, NUMBERED_BLOCK_ROWS)
+        return ((at, numbered_ids(at, min(at + NUMBERED_BLOCK_ROWS, stop))) for at in starts)
 
     def index(self) -> IdIndex:
         with self._lock:
             if self._index is None:
                 index = IdIndex(self.count, self._as_whole)
                 for first, ids in self.pieces():
-                    if not (is_new := index.add(hashes_of(ids, self._as_whole))).all():
+                    if not (is_new := index.add(ids)).all():
                         raise self._duplicate(index, first + int(is_new.argmin()))
                 self._index = index
             return self._index
@@ -129,7 +131,7 @@ class EdgeIds:
             # What is left out here is no node, and so an unknown endpoint.
             present = ids.filter(pc.invert(pc.is_in(ids, pa.array(NO_IDS))))
             found.append(present.filter(self._add(present, task_bytes)))
-            if self._as_whole and may_hold(present, "."):
+            if self._as_whole and may_hold(present, b"."):
                 with_point += int(matches(present, r"-?\d+\.0+$").sum())
         self._next_block, new = block + 1, pa.concat_arrays(found)
         chunks = self._ids.write(block, new, self._edges.show(self._edges.ends))
@@ -143,8 +145,8 @@ class EdgeIds:
 
     def _add(self, ids: pa.Array, task_bytes: int) -> NDArray[np.bool_]:
         index = self._growing
-        if (needed := index.count + len(ids)) > len(index.hashes):
-            both_bytes = index_bytes(len(index.hashes)) + index_bytes(capacity := 3 * needed // 2)
+        if (needed := index.count + len(ids)) > index.capacity:
+            both_bytes = index_bytes(index.capacity) + index_bytes(capacity := 3 * needed // 2)
             self._budget.workers_for(Memory(both_bytes, task_bytes))  # Raises if it cannot fit.
-            index = self._growing = index.enlarged(capacity)
-        return index.add(hashes_of(ids, self._as_whole))
+            index.enlarge(capacity)
+        return index.add(ids)

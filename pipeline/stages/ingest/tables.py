@@ -86,8 +86,9 @@ class TableIngest:
 
     def phases(self) -> Generator[Phase, None, RawGraph]:
         schema = self._schema
-        yield from self._count_rows()
-        yield from self._store_text()
+        yield from self._count_rows(schema.node_tables, "counting the nodes")
+        # One thread counts a file of edges, so the others store the ids meanwhile.
+        yield from self._count_rows([schema.edges], "counting the edges", self._text_tasks())
         yield from self._find_nodes()
         labels, classes = yield from self._labels()
         given = [(c, numbers(c, "features")) for c in schema.node_tables if c.find("features")]
@@ -129,24 +130,24 @@ class TableIngest:
         reading = describe_reading(self._schema, graph, build, self._skipped)
         return {"id_type": id_type if nodes.ids else None, "reading": reading}
 
-    def _count_rows(self) -> Step:
+    def _count_rows(self, tables: list[Columns], title: str, beside: Sequence[Task] = ()) -> Step:
         tasks: dict[Columns, list[Task]] = {}
-        for columns in self._schema.tables:
+        for columns in tables:
             files = range(len(columns.table.parts))
             size = ceil_div(len(files), MAX_SCAN_UNITS)
             tasks[columns] = [
                 Task.single(f"scan-{columns.key}-{first}", _scan, columns, files[first:][:size])
                 for first in files[::size]
             ]
-        every = [task for group in tasks.values() for task in group]
-        yield Phase("counting rows", every, Memory(task_bytes=self._task_bytes))
+        every = [*beside, *(task for group in tasks.values() for task in group)]
+        yield Phase(title, every, Memory(task_bytes=self._task_bytes))
         for columns, group in tasks.items():
             results = [self._build.receipts[task.units[0]].result for task in group]
             by_file = (runs for result in results for runs in result["runs"])
             columns.table.set_runs([[Run(*run) for run in runs] for runs in by_file])
             self._skipped[columns.key] = sum((Counter(r["skipped"]) for r in results), Counter())
 
-    def _store_text(self) -> Step:
+    def _text_tasks(self) -> list[Task]:
         tasks = []
         for columns in self._schema.node_tables:
             rows, block_rows = columns.table.rows, text_rows(self._chunk_bytes)
@@ -160,7 +161,7 @@ class TableIngest:
             if rows and roles:
                 store = partial(self._store_block, columns, layout)
                 tasks += block_tasks(f"text-{columns.key}", columns.table.stream, layout, store)
-        yield Phase("reading ids and labels", tasks, Memory(task_bytes=self._task_bytes))
+        return tasks
 
     @property
     def _first_id(self) -> int:

@@ -142,7 +142,10 @@ class GraphWriter:
         build.expect_units(build.planned_units + len(quick + edges + checks) + feature_units)
 
         yield Phase("labels and split", quick, memory)
-        yield from features.fit(memory)
+        for phase in features.fit(memory):
+            # The columns may be a single stream, and the edges then keep the other cores busy.
+            yield replace(phase, tasks=[*phase.tasks, *edges], reads=[*phase.reads, *reads])
+            edges = []
         blocks = features.tasks(in_place or build.array("features"))
         # Writing only the edges again must not bring back the freed values of the columns.
         is_written = all(task.units[0] in build.receipts for task in blocks)
