@@ -166,6 +166,15 @@ def test_unknown_endpoints_can_be_dropped_and_are_counted(hopmill, graph, raw):
     assert_bundle_matches(hopmill.bundle(), graph)
 
 
+@pytest.mark.parametrize(("shift", "cause"), [(1, "count from 1"), (40, "Many are")])
+def test_dropping_is_not_advised_for_a_pattern(hopmill, graph, toy, shift, cause):
+    graph.edges[0] = graph.nodes - 1
+    graph.edges += shift
+    message = hopmill.run(graph.write_binary(toy), status=2)
+    assert cause in message
+    assert "unknown_endpoints" not in message
+
+
 def test_a_pickled_split_is_never_run(refused, raw, tmp_path):
     class MakesAFolder:
         def __reduce__(self):

@@ -150,6 +150,17 @@ def test_random_features_do_not_stand_in_for_a_column(hopmill, refused, toy, cel
     assert manifest_of(hopmill.bundle())["feature_names"][0] == "random0[0]"
 
 
+def test_columns_with_names_like_those_of_an_index(hopmill, toy):
+    nodes_with(toy, "csv", level1=[1, 2, 3, 4], level_0=[0, 1, 2, 3], index=[7, 7, 7, 7])
+    np.testing.assert_array_equal(features(hopmill, toy).T, [[1, 2, 3, 4], [7] * 4])
+
+
+def test_a_vectors_points_are_decimal_whatever_the_tables_mark(hopmill, toy):
+    nodes_with(toy, "csv", v=["[1.234, 0.5]", "[null, 1]", "[-nan, 1]", "[2, 1]"])
+    found = features(hopmill, write_files(toy, dataset_yaml="nodes: {decimal: ','}"))
+    np.testing.assert_array_equal(found[:, 0], np.float32([1.234, -1, -1, 2]))
+
+
 def test_names_are_no_features_that_could_be_lost(hopmill, toy):
     hopmill.run(nodes_with(toy, "csv", name=["Ann", "Bo", "Cy", "Di"]))
     assert manifest_of(hopmill.bundle())["feature_names"][0] == "random0[0]"

@@ -62,6 +62,15 @@ def test_any_name_is_found_again(tmp_path_factory, names):
     assert inspect(str(folder), folder / "root", None) == printed
 
 
+def test_cells_that_python_cannot_hold_are_shown(hopmill, toy):
+    broken = pa.array([b"\xff", b"b"]).view(pa.string())
+    times = pa.array([2**62, 1], pa.timestamp("us", "UTC"))
+    table = pa.table({"id": ["a", "b"], "x": [1, 2], "note": broken, "seen": times})
+    pq.write_table(table, write_files(toy, edges_csv="source,target\na,b\n") / "nodes.parquet")
+    printed = hopmill.invoke("pipeline", "inspect", "--dataset", toy).stdout
+    assert yaml.safe_load(printed)["nodes"]["ignore"] == ["note", "seen"]
+
+
 def test_a_layout_with_nothing_to_infer_still_takes_settings(hopmill, raw):
     hopmill.run(raw)
     assert assert_inspection_gives_the_same(hopmill, raw) == {"layout": "fixed"}

@@ -15,7 +15,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 
-from tests.support.tables import assert_inspection_gives_the_same, by_id, write_files
+from tests.support.tables import assert_inspection_gives_the_same, by_id, labels_by_id, write_files
 
 PAIRS = [(0, 1), (0, 2), (1, 2), (2, 3), (3, 4), (4, 5), (4, 6), (5, 6), (6, 7)]
 DEGREES = [2, 2, 3, 2, 3, 2, 3, 1]
@@ -49,6 +49,7 @@ def numbered(first):
         {"edges_txt": lines("{} {}\t0.5\n")},
         {"edges_txt": lines("{}\t{}\t0.5 7\n")},
         {"edges_txt": lines("{}\x01{}\n")},
+        {"edges_txt": f"# {'licence ' * 100}\n" * 100 + lines("{} {}\n")},
         {"edges_txt": '"a" "b"\n' + lines('"{2}" {0} {1}\n')},
         {"edges_txt": "a b\n" + lines("{2} {0} {1}\n"), "dataset_yaml": "edges: {row_names: true}"},
         {"edges_csv": "~id,~from,~to,~label\n" + lines("e{2},{0},{1},pays\n")},
@@ -81,6 +82,7 @@ def test_the_edges_of_other_tools(hopmill, toy, files):
         ({"edges_csv": saved(np.savetxt, np.transpose(PAIRS), "%d", ",")}, ["edge_index.T"]),
         ({"edges_txt": lines("u{} u{}\t1\n")}, ["every source has a ' '", "separator"]),
         ({"edges_txt": lines("{},{}\t1\n")}, ["every source has a ','", "separator"]),
+        ({"edges_txt": "go up\nfrom to\nup on\n"}, ["line 1", "could be a row"]),
         ({"edges_dat": lines("{}::{}::5\n")}, ["separator"]),
         ({"edges_txt": "from to\n" + lines("{2} {0} {1}\n")}, ["line 2", "row_names: true"]),
         ({"edges_csv": lines("{},{}\n") + "src,dst\n8,9\n"}, ["header has been read as an edge"]),
@@ -110,7 +112,7 @@ def test_a_binary_file_is_not_text_in_another_encoding(hopmill, toy, content, op
     [
         [(0, leaf) for leaf in range(200)],
         [(leaf, 0) for leaf in range(1, 200)],
-        [(child // 3, child) for child in range(1, 200)],
+        [(child // 3, child) for child in range(200)],
         [(page, (7 * page + link) % 200) for page in range(1, 50) for link in range(7)],
         np.random.default_rng(0).integers(50, size=(600, 2)).tolist(),
     ],
@@ -258,6 +260,35 @@ def test_the_types_that_warehouses_give_ids(hopmill, toy, ids, texts):
     pq.write_table(pa.table({"src": sources, "dst": targets}), toy / "edges.parquet")
     hopmill.run(toy)
     assert degrees(hopmill) == dict(zip(texts, DEGREES, strict=True))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"nodes_csv": ",label,x\nc,p,3\na,q,1\nb,p,2\n"},
+        {"nodes_txt": '"label" "x"\n"c" "p" 3\n"a" "q" 1\n"b" "p" 2\n'},
+        {"nodes_csv": "id,x\na,1\nb,2\nc,3\n", "labels_csv": ",label\nc,p\na,q\nb,p\n"},
+        {"features_csv": ",x\nc,3\na,1\nb,2\n", "labels_csv": ",label\nb,p\nc,p\na,q\n"},
+    ],
+)
+def test_an_index_with_no_name_may_hold_the_ids(hopmill, toy, files):
+    hopmill.run(write_files(toy, edges_csv="source,target\na,b\n", **files))
+    assert by_id(hopmill.bundle(), "hop_0")[0].to_dict() == {"a": 1, "b": 2, "c": 3}
+    assert labels_by_id(hopmill.bundle()) == {"a": "q", "b": "p", "c": "p"}
+    assert_inspection_gives_the_same(hopmill, toy)
+
+
+def test_a_blank_line_never_shifts_the_nodes_after_it(hopmill, refused, toy):
+    write_files(toy, edges_csv="source,target\n0,1\n", labels_csv="label\na\n\nb\na\nb\n")
+    refused(toy, "labels.csv has blank lines")
+    hopmill.run(write_files(toy, labels_csv='label\na\n""\nb\na\nb\n'))
+    assert list(labels_by_id(hopmill.bundle()).values()) == ["a", None, "b", "a", "b"]
+
+
+def test_a_bipartite_target_may_have_been_through_a_float(hopmill, toy):
+    write_files(toy, edges_csv="a,b\n1,7\n2,7.0\n", dataset_yaml="edges: {bipartite: true}")
+    hopmill.run(toy)
+    assert degrees(hopmill) == {"1": 1, "2": 1, "target:7": 2}
 
 
 def test_integer_ids_become_text_if_a_later_file_has_words(hopmill, toy):

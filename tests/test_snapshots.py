@@ -34,8 +34,10 @@ def trained(request, tmp_path_factory):
     return hopmill
 
 
-def snapshot(hopmill, tables, tmp_path, settings=None):
-    hopmill.run(tables.write(tmp_path / tmp_path.name), settings=CHUNKS | (settings or {}))
+def snapshot(hopmill, tables, tmp_path, settings=None, options=()):
+    hopmill.run(
+        tables.write(tmp_path / tmp_path.name), *options, settings=CHUNKS | (settings or {})
+    )
     return "--bundle", hopmill.bundle(tmp_path.name)
 
 
@@ -50,7 +52,8 @@ def test_no_labels_other_column_order_and_more_nodes(trained, tmp_path):
     # These would move any statistics that were measured anew.
     new = pd.DataFrame({"id": [f"new{at}" for at in range(9)], "income": 1e9, "f0": 0, "age": 1})
     tables.nodes = pd.concat([old, new] if trained.stage != "ppr" else [old])
-    trained.predict(tmp_path / "out.parquet", *snapshot(trained, tables, tmp_path))
+    like = ["--like", trained.result["run"]]
+    trained.predict(tmp_path / "out.parquet", *snapshot(trained, tables, tmp_path, options=like))
     found = pd.read_parquet(tmp_path / "out.parquet").set_index("id")
     assert len(found) == len(tables.nodes)
     found, first = found.loc[trained.first.index], trained.first

@@ -1,5 +1,7 @@
 """Cells as text: ids, labels and the names of splits."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +18,8 @@ LIST_MARK = "\x1f"  # Comes before each item of a cell that was a list.
 SCIENTIFIC = r"-?\d(?:(?:\.\d+)?[eE]\+0\d|\.\d{11,}e\+\d\d|\.\d+E\d\d?)"
 WHOLE_ID = rf"(?:-?\d+(?:[.,]0+)?|{SCIENTIFIC})$"
 ROUNDED = r"\d(\.\d{1,10})?[eE]\+[1-9]\d$"  # A long number, as a spreadsheet saves it.
+
+Place = Callable[[int], str]  # Where a cell is, for messages.
 
 
 def is_missing(cell: str) -> bool:

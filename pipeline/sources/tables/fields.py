@@ -101,7 +101,7 @@ def _standard(records: pa.Array, dialect: Dialect) -> NDArray[np.uint8]:
     ]
     records = pc.replace_with_mask(records, has_quotes, pa.array(requoted, pa.binary()))
     bare = records.filter(is_loose & ~has_quotes)
-    edge = dialect.padding[:-1] or r"[ \t]"
+    edge = " " if separator == "\t" else r"[ \t]"
     bare = pc.replace_substring_regex(bare, rf"^{edge}+|{edge}+([\r\n]*)$", r"\1")
     bare = pc.replace_substring_regex(bare, f"{edge}*[{dialect.between}]{edge}*", separator)
     return _joined(pc.replace_with_mask(records, is_loose & ~has_quotes, bare))

@@ -22,7 +22,7 @@ BY_TABLE = {
     "edges": (*SOURCE, *TARGET),
 }
 # What pandas calls its index, in each of the ways that it can end up in a file.
-INDEX = re.compile(r"|unnamed:\d+(\.\d+)?|indexlevel\d+|index|level\d+|nulldaskindex")
+INDEX = re.compile(r"|unnamed: ?\d+(\.\d+)?|_*(index_)?level_\d+_*|__null_dask_index__", re.I)
 # A graph database's own columns: Neo4j's `personId:ID(Person)`, and Neptune's `~from`.
 DATABASE_ROLE = re.compile(r".*:(ID|START_ID|END_ID)(\(.*\))?|~(id|from|to)")
 

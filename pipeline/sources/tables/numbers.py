@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.base import RowError
 from pipeline.sources.tables import vectors
-from pipeline.sources.tables.cells import MISSING, is_number, is_text
+from pipeline.sources.tables.cells import MISSING, Place, is_number, is_text
 from pipeline.sources.tables.description import Mark
 from pipeline.sources.tables.records import matches
 from pipeline.sources.tables.rows import Rows
@@ -29,11 +29,11 @@ SPACES = r" \u00a0\u202f"
 FORMATTED = rf"[-+(\u2212]?[$€£¥]? ?[-+]?\d+([,.'{SPACES}]\d{{3}})*([.,]\d+)?[{SPACES}]?[%$€£¥)-]?"
 LOOKS_NUMERIC = re.compile(f"{NUMBER}|{WITH_COMMA}|{FORMATTED}|true|false", re.I | re.A)
 IPV4 = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
+LEADING_DIGITS = r"[+-]?[1-9]\d{0,2}"
 OTHER_MARK = {".": ",", ",": "."}
 ADVICE = "Mend it or, to leave the column out, list it under `ignore` in dataset.yaml."
 
 Floats = NDArray[np.float64]
-Place = Callable[[int], str]  # Where a cell is.
 
 
 def looks_numeric(cell: str) -> bool:
@@ -42,12 +42,12 @@ def looks_numeric(cell: str) -> bool:
 
 def ambiguous(mark: str) -> str:
     """1,234 or 1.234 is a thousand and more in one country, and just over one in another."""
-    return rf"[+-]?[1-9]\d{{0,2}}\{mark}\d{{3}}$"
+    return rf"{LEADING_DIGITS}\{mark}\d{{3}}$"
 
 
 def grouped(mark: str) -> str:
     """In 1,234.5 and 1,234,567 the mark can only separate thousands."""
-    return rf"{ambiguous(mark)[:-1]}(\{mark}\d{{3}})*(\{mark}\d{{3}}|\{OTHER_MARK[mark]}\d*)$"
+    return rf"{LEADING_DIGITS}(\{mark}\d{{3}})+(\{mark}\d{{3}}|\{OTHER_MARK[mark]}\d*)$"
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class NumberReader:
         words = pc.index_in(text, pa.array([*TRUTHS, *TRUTHS.values(), *MISSING]))
         meanings = pa.array(["1"] * len(TRUTHS) + ["0"] * len(TRUTHS) + ["nan"] * len(MISSING))
         text = pc.coalesce(meanings.take(words), text)
-        for mark in ",.":
+        for mark in "" if column.length else ",.":  # A vector's items never have thousands.
             is_thousands = matches(text, grouped(mark))
             if mark != column.decimal and (is_unclear := matches(text, ambiguous(mark))).any():
                 if not column.has_thousands:
@@ -138,7 +138,7 @@ class NumberReader:
             if is_thousands.any():
                 text = pc.if_else(is_thousands, pc.replace_substring(text, mark, ""), text)
         text = pc.replace_substring(text, ",", ".").fill_null("nan")
-        if not (is_good := matches(text, f"({NUMBER}|nan)$")).all():
+        if not (is_good := matches(text, f"({NUMBER}|[+-]?nan)$")).all():
             cell = int(is_good.argmin())
             raise RowError(
                 f"{place(cell)}: {show(cells[cell].as_py())} is not a plain number", ADVICE

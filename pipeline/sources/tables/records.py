@@ -72,9 +72,10 @@ class Dialect:
 
     def cells(self, record: bytes) -> list[str]:
         """One record's fields, for a header or a message."""
-        line = record.decode().rstrip("\r\n") + self.separator
-        cells = []
-        for quoted, inside, bare in self._field.findall(line):
+        line, cells = record.decode().rstrip("\r\n"), []
+        if '"' not in line and self.separator != WHITESPACE:
+            return [cell.strip(" \t") for cell in line.split(self.separator)]
+        for quoted, inside, bare in self._field.findall(line + self.separator):
             if quoted:
                 escape = r'\\(["\\])|"(")' if self.quotes == "backslash" else '()"(")'
                 cells.append(re.sub(escape, r"\1\2", inside))

@@ -1,7 +1,6 @@
 """The first rows of a table, which are all that inference looks at."""
 
 from collections.abc import Sequence
-from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,7 +13,7 @@ SAMPLE_BYTES = 1 << 19
 SAMPLE_FILES = 8
 SAMPLE_ROWS = 4096
 PARQUET_COLUMNS_AT_ONCE = 32  # Each holds a page while it is read.
-MAX_SEARCHED_PIECES = 32  # For a value of a column that the sample has none of.
+MAX_SEARCHED_CELLS = 1 << 20  # For a value of a column that the sample has none of.
 NO_VALUES = pa.array([*MISSING, "[]", None])
 
 
@@ -38,7 +37,9 @@ class Sample:
         return self._cells[index]
 
     def texts(self, index: int, most: int = SAMPLE_ROWS) -> list[str]:
-        return ["" if cell is None else str(cell) for cell in self.cells(index)[:most].to_pylist()]
+        if pa.types.is_temporal((cells := self.cells(index)[:most]).type):
+            cells = cells.cast(pa.string())  # Python's own times have a narrower range.
+        return ["" if cell is None else str(cell) for cell in cells.to_pylist()]
 
     def values(self, indices: Sequence[int]) -> dict[int, pa.Array]:
         """The cells that are filled in. Where there are none, further rows are searched.
@@ -50,12 +51,13 @@ class Sample:
         self.load(untyped := [index for index in indices if index not in typed])
         found = {at: typed[at] if at in typed else _filled(self._cells[at]) for at in indices}
         empty = [index for index in untyped if not len(found[index])]
-        pieces = self._table.pieces(empty) if empty else iter(())
-        for rows in islice(pieces, MAX_SEARCHED_PIECES):
+        searched = 0
+        for rows in self._table.pieces(empty, is_sample=True) if empty else ():
             found |= zip(empty, map(_filled, rows.columns(empty)), strict=True)
-            if not (empty := [index for index in empty if not len(found[index])]):
+            empty = [index for index in empty if not len(found[index])]
+            if not empty or (searched := searched + len(rows) * len(empty)) > MAX_SEARCHED_CELLS:
                 break
-        is_unseen = bool(empty) and next(pieces, None) is not None
+        is_unseen = searched > MAX_SEARCHED_CELLS
         for index in empty:
             if is_text(found[index].type) or pa.types.is_null(found[index].type):
                 found[index] = pa.nulls(0, pa.float64() if is_unseen else pa.null())
@@ -64,7 +66,7 @@ class Sample:
     def _read(self, indices: list[int]) -> tuple[int, bool]:
         """Returns the number of rows that were read, and whether that is all there are."""
         pieces, count, size_bytes, files, is_whole = [], 0, 0, set[str](), True
-        for rows in self._table.pieces(indices, run=None):
+        for rows in self._table.pieces(indices, is_sample=True):
             if not count:
                 self.first_place = rows.place(0)
             pieces.append((wanted := rows[: SAMPLE_ROWS - count]).columns(indices))
@@ -76,8 +78,18 @@ class Sample:
         for index, *arrays in zip(indices, *pieces or [[pa.nulls(0)] * len(indices)], strict=True):
             # Files may differ in a column's type. That of the first to have a value counts.
             kind = next((each for each in arrays if each.null_count < len(each)), arrays[0]).type
-            self._cells[index] = pa.concat_arrays([each for each in arrays if each.type == kind])
+            cells = pa.concat_arrays([each for each in arrays if each.type == kind])
+            self._cells[index] = cells if _is_intact(cells) else cells.cast(pa.binary())
         return count, is_whole
+
+
+def _is_intact(cells: pa.Array) -> bool:
+    """Parquet's reader does not check that text is UTF-8."""
+    try:
+        cells.validate(full=is_text(cells.type))
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def _filled(cells: pa.Array) -> pa.Array:

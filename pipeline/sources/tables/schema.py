@@ -31,8 +31,8 @@ class Columns:
 
     def find(self, key: str) -> list[int]:
         """The columns that the spec gives under this key, by name or position."""
-        given = getattr(self.spec, key) or []
-        wanted = [given] if isinstance(given, str) else list(given)
+        given = getattr(self.spec, key)  # It may be "", which is how pandas names its index.
+        wanted = [given] if isinstance(given, str) else list(given or [])
         return [] if wanted == [NONE] else [self._find(key, name) for name in wanted]
 
     def reference(self, index: int) -> str:
@@ -59,9 +59,12 @@ class Columns:
         used = {index for role in ROLES for index in self.find(role)}
         return [index for index in range(len(self.table.names)) if index not in used]
 
+    def vector_lengths(self) -> dict[int, int]:
+        return dict(zip(self.find("vectors"), (self.spec.vectors or {}).values(), strict=True))
+
     def numbers(self, key: str) -> list[NumberColumn]:
         spec, commas = self.spec, set(self.find("decimal_commas"))
-        lengths = dict(zip(self.find("vectors"), (spec.vectors or {}).values(), strict=True))
+        lengths = self.vector_lengths()
         return [
             NumberColumn(
                 index,

@@ -135,12 +135,12 @@ class TableSource(ListedTables):
         from pipeline.sources.tables.infer import infer_schema  # Only tables pay for Arrow.
 
         schema = infer_schema(self.tables, self.known_features)
-        if not schema.giving("features") and self.description.features is None:
-            for name in filter(FEATURE_FILE.match, self._other_files):
-                raise InputError(
-                    f"{self.name}/{name} looks like the features, and no table has any. Say "
-                    f"`features: {name}` in dataset.yaml or, to go without, `features: none`."
-                )
+        has_none = not schema.giving("features") and self.description.features is None
+        if has_none and (name := next(filter(FEATURE_FILE.match, self._other_files), None)):
+            raise InputError(
+                f"{self.name}/{name} looks like the features, and no table has any. Say "
+                f"`features: {name}` in dataset.yaml or, to go without, `features: none`."
+            )
         return schema
 
     @cached_property

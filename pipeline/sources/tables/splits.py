@@ -1,14 +1,12 @@
 """What the cells of a split column mean."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from hopmill.wording import show
-from pipeline.sources.tables.cells import MISSING
+from pipeline.sources.tables.cells import MISSING, Place
 from trainer.bundle import Split
 
 WORDS = {
@@ -19,7 +17,7 @@ WORDS = {
 }
 
 
-def split_codes(cells: pa.Array, place: Callable[[int], str]) -> NDArray[np.int8]:
+def split_codes(cells: pa.Array, place: Place) -> NDArray[np.int8]:
     coded = cells.dictionary_encode()
     rows, names = coded.indices.to_numpy(), coded.dictionary.to_pylist()
     by_name = np.array([WORDS.get(name.strip().lower(), -1) for name in names], np.int8)

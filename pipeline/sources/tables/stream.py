@@ -55,7 +55,8 @@ class TextStream:
             if len(text) == size_bytes:
                 text = text[: max(text.rfind(b"\n"), text.rfind(b"\r")) + 1]
                 share = min(packed.tell() / self._source.size, 0.999) * len(text) / size_bytes
-        if share < 1 and len(text.splitlines()) < SAMPLE_LINES and size_bytes < MAX_RECORD_BYTES:
+        lines = sum(not line.startswith((b"#", b"%")) for line in text.splitlines())
+        if share < 1 and lines < SAMPLE_LINES and size_bytes < MAX_RECORD_BYTES:
             return self.sample(4 * size_bytes)
         if share < 1 and not text:
             raise InputError(f"{self.name}, line 1: the line is over 8 MiB, the limit.")

@@ -125,15 +125,19 @@ class FileTable:
         return piece.place(row)
 
     def pieces(
-        self, columns: Sequence[int], first_file: int = 0, run: Run | None = FROM_THE_START
+        self,
+        columns: Sequence[int],
+        first_file: int = 0,
+        run: Run = FROM_THE_START,
+        is_sample: bool = False,
     ) -> Iterator[Rows]:
-        """From a run of one file to the table's end. With no run, as small as a sample needs."""
+        """From a run of one file to the table's end. A sample's may be smaller."""
         for index in range(first_file, len(self.parts)):
             layout = self.layout(file := self.file(index), self.parts[index])
             positions = [where for column in columns if isinstance(where := layout[column], int)]
-            for piece in file.pieces(run or FROM_THE_START, positions, is_sample=run is None):
+            for piece in file.pieces(run, positions, is_sample):
                 yield replace(piece, layout=layout)
-            run = run and FROM_THE_START
+            run = FROM_THE_START
 
     def layout(self, file: TableFile, part: Part) -> list[int | str | None]:
         """Where the file has each of the table's columns. Raises if it has others."""

@@ -55,11 +55,11 @@ def header_names(record: bytes, dialect: Dialect, width: int | None = None) -> l
 class TextFile(TableFile):
     def __init__(self, source: Bytes, spec: TableSpec, first: "TextFile | None") -> None:
         """A later file has the `first` one's columns, in any order, with a header or without."""
-        assert spec.separator is not None
-        assert spec.quotes is not None
         self.name, self._spec = source.name, spec
         self._stream = TextStream(source, spec.encoding)
-        self._dialect = dialect = Dialect(spec.separator, spec.quotes, spec.comments is not False)
+        self._dialect = dialect = Dialect(
+            spec.separator or ",", spec.quotes or "doubled", spec.comments is not False
+        )
         text, self._share = self._stream.sample()
         sample = Records.split(text, dialect, self._share == 1)
         kinds = kinds_of(sample, dialect)
@@ -72,12 +72,12 @@ class TextFile(TableFile):
 
         self.names, self.header_line = None, 0
         if first is None and spec.header and top:
-            self._take_header(
-                sample, int(sample.lines[1:].searchsorted(spec.header_line or 1, "right"))
-            )
+            records_up_to_it = int(np.count_nonzero(sample.lines <= (spec.header_line or 1)))
+            self._take_header(sample, records_up_to_it - 1)
         elif first and first.names:
             expected = sorted(filter(None, map(plain, first.names)))
-            for at in sorted({*top, *(at - 1 for at in top[:1] if at)}):
+            just_above = [top[0] - 1] if top and top[0] else []  # A header may be a comment.
+            for at in just_above + top:
                 names = header_names(sample.texts[at].as_py(), dialect)
                 if sorted(filter(None, map(plain, names))) == expected:
                     self._take_header(sample, at)
@@ -114,9 +114,9 @@ class TextFile(TableFile):
     def _rows(self, records: Records, skipped: Counter[str]) -> TextRows:
         kinds, lines = kinds_of(records, self._dialect), records.lines
         last_title = max(self.header_line, self._spec.skip_lines)
-        for line in filter(last_title.__lt__, records.malformed):
+        if malformed := [line for line in records.malformed if line > last_title]:
             raise RowError(
-                f"{self.name}, line {line}: a quote is not closed, or text follows it",
+                f"{self.name}, line {malformed[0]}: a quote is not closed, or text follows it",
                 "Mend the line. Or, in dataset.yaml, say `quotes: none` if quotes are plain "
                 "characters here, or `quotes: backslash` if they are escaped as Spark does.",
             )

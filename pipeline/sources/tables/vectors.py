@@ -9,18 +9,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.sources.tables.cells import MISSING, is_list, is_number, is_text
+from pipeline.sources.tables.cells import MISSING, Place, is_list, is_number, is_text
 from pipeline.sources.tables.records import matches
 
-Place = Callable[[int], str]
 # What may surround the items: [1, 2], {1,2}, c(1, 2), array([1., 2.], dtype=float32), ["1"].
 WRAPPING = r"""\b(dtype|device)=[^\s,)]+|[A-Za-z_][\w.]* ?[(\[]|[\[\](){}<>"']"""
-PAIRS = r"\{(?P<places>(?:\d+:[^,]*(?:, ?\d+:[^,]*)*)?)\}"
+PAIRS = r"\{(?P<places>(?:\d{1,9}:[^,]*(?:, ?\d{1,9}:[^,]*)*)?)\}"
 # Sparse vectors as text, each with the number of its first place.
 SPARSE = {
-    r"\((?P<size>\d+), ?\[(?P<places>[\d, ]*)\], ?\[(?P<items>.*)\]\)$": 0,  # Spark's.
-    rf"SparseVector\((?P<size>\d+), {PAIRS}\)$": 0,  # PySpark's.
-    rf"{PAIRS}/(?P<size>\d+)$": 1,  # pgvector's.
+    r"\((?P<size>\d{1,9}), ?\[(?P<places>(?:\d{1,9}(?:, ?\d{1,9})*)?)\], ?\[(?P<items>.*)\]\)$": 0,  # Spark's.
+    rf"SparseVector\((?P<size>\d{1, 9}), {PAIRS}\)$": 0,  # PySpark's.
+    rf"{PAIRS}/(?P<size>\d{1, 9})$": 1,  # pgvector's.
 }
 SPARK_FIELDS = ["type", "size", "indices", "values"]
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,15 +22,15 @@ from pipeline.stages.ingest.split import read_split, split_bytes
 from pipeline.stages.ingest.values import multiple_labels
 from trainer.bundle import NO_LABEL, Split
 
-BLOCK_VALUES = 1 << 20
+BLOCK_VALUES = 1 << 16
 # What people look for, and what they call the rest. Each stands for the words that start with it.
 SOUGHT = (
-    "true|yes|y$|t$|pos|fraud|spam|scam|phish|illicit|illegal|launder|malicious|malware|malignant|"
-    "anomal|abnormal|outlier|suspicious|attack|abus|fake|bots?$|sybil|bad|toxic|churn|default|"
+    "true|yes|y$|t$|pos$|positive|fraud|spam|scam|phish|illicit|illegal|launder|malicious|malware|malignant|"
+    "anomal|abnormal|outlier|suspicious|attack|abus|fake|bots?$|sybil|bad$|toxic|churn|default|"
     "banned|blocked|flagged|risky|sick|diseas|infected|defect|faulty|chargeback"
 )
 USUAL = (
-    "false|no$|n$|f$|neg|ok$|okay|ham$|good|normal|benign|legit|licit|legal|genuine|clean|safe|"
+    "false|no$|n$|f$|neg$|negative|ok$|okay|ham$|good|normal|benign|legit|licit|legal|genuine|clean|safe|"
     "fair|honest|human|real$|healthy|retained|stay|regular|inlier|other$|none$"
 )
 NEGATION = re.compile(r"(?:no[nt]?|un)[\s_-]*(.+)")
@@ -82,7 +82,7 @@ class _Renumbered(Table):
         return np.concatenate(pieces)
 
     def read_bytes(self, rows: int) -> int:
-        return 3 * self.labels.read_bytes(min(rows, _block_rows(self.labels))) + 8 * rows
+        return self.labels.read_bytes(min(rows, _block_rows(self.labels))) + 8 * rows
 
     def stream(self, row: int) -> str | None:
         return self.labels.stream(row)
@@ -102,30 +102,34 @@ class ClassFinder:
         """The graph with one-hot labels as classes and, of two classes, the positive one second."""
         stated = self.description or Description()
         if graph.labels and graph.labels.columns > 1:
-            if stated.task == "multilabel" or not (yield from self._ask(graph, self._is_one_hot)):
+            if stated.task == "multilabel" or not (
+                yield from self._ask("one-hot", graph, self._is_one_hot)
+            ):
                 return graph
             classes = graph.classes or list(range(graph.labels.columns))
             graph = _with_classes(graph, classes, list(range(len(classes))))
         if graph.classes is None or len(graph.classes) != 2:
             return graph
         if (positive := positive_by_name(graph.classes, stated.positive)) is None:
-            positive = yield from self._ask(graph, self._rarer_in_training)
+            positive = yield from self._ask("rarer", graph, self._rarer_in_training)
         return graph if positive else _with_classes(graph, graph.classes[::-1], [1, 0])
 
-    def _ask(self, graph: RawGraph, question: Any) -> Generator[Phase, None, int]:
+    def _ask(
+        self, unit: str, graph: RawGraph, question: Callable[[RawGraph], int]
+    ) -> Generator[Phase, None, int]:
         assert graph.labels is not None
-        unit, rows = question.__name__.strip("_").replace("_", "-"), _block_rows(graph.labels)
+        rows = min(_block_rows(graph.labels), graph.shape.nodes)
         task = Task.single(
             unit, lambda unit: Receipt(unit=unit, result={"answer": question(graph)})
         )
-        own_bytes = 3 * graph.labels.read_bytes(rows) + split_bytes(graph, graph.shape.nodes)
+        own_bytes = max(graph.labels.read_bytes(rows), split_bytes(graph, graph.shape.nodes))
         yield Phase("looking at the labels", [task], Memory(graph.held_bytes, own_bytes))
         return int(self.build.receipts[unit].result["answer"])
 
     def _is_one_hot(self, graph: RawGraph) -> bool:
         assert graph.labels is not None
-        task, codes, has_any = self.description and self.description.task, None, False
-        unclear: list[int] = []
+        task = self.description and self.description.task
+        has_any, has_none = False, np.empty(graph.shape.nodes, bool)
         for start, values in _blocks(graph.labels, graph.shape.nodes):
             counts = multiple_labels(graph.labels, start, values).sum(axis=1)
             if (counts > 1).any():
@@ -134,27 +138,24 @@ class ClassFinder:
                 place = graph.labels.place(start + int((counts > 1).argmax()))
                 raise InputError(f"{place}: the node has several labels, and task is {task}.")
             has_any |= bool((counts == 1).any())
-            if task is None and not unclear and not counts.all():
-                codes = (
-                    read_split(graph, self.id_hashes, self.settings)[0] if codes is None else codes
-                )
-                is_used = codes[start : start + len(counts)] != Split.NONE
-                unclear += (start + np.flatnonzero((counts == 0) & is_used)[:1]).tolist()
-        if unclear and has_any and self.description:
+            has_none[start : start + len(counts)] = counts == 0
+        if task or not has_any:
+            return bool(task)
+        has_none &= read_split(graph, self.id_hashes, self.settings)[0] != Split.NONE
+        if has_none.any() and self.description:
             raise InputError(
-                f"{graph.labels.place(unclear[0])}: the labels are all 0, and no node has two. In "
-                "dataset.yaml, say `task: multiclass` if they are one-hot and such a node is "
-                "unlabelled, or `task: multilabel` if it is known to have none of the classes."
+                f"{graph.labels.place(int(has_none.argmax()))}: the labels are all 0, and no node "
+                "has two. In dataset.yaml, say `task: multiclass` if they are one-hot and such a "
+                "node is unlabelled, or `task: multilabel` if it has none of the classes."
             )
-        return bool(task) or (has_any and not unclear)
+        return not has_none.any()
 
     def _rarer_in_training(self, graph: RawGraph) -> int:
         assert graph.labels is not None
         codes, sizes = read_split(graph, self.id_hashes, self.settings)[0], np.zeros(2, int)
         for start, values in _blocks(graph.labels, graph.shape.nodes):
-            sizes += (values[codes[start : start + len(values)] == Split.TRAIN] == [0, 1]).sum(
-                axis=0
-            )
+            training = values[codes[start : start + len(values)] == Split.TRAIN]
+            sizes += (training == [0, 1]).sum(axis=0)
         return int(sizes[1] <= sizes[0])
 
 

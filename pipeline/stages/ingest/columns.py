@@ -13,6 +13,7 @@ from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.kernels.ids import ABSENT
 from pipeline.sources.base import Table
+from pipeline.sources.tables.cells import Place
 from pipeline.sources.tables.names import MASKS, role_name
 from pipeline.sources.tables.numbers import NumberReader
 from pipeline.sources.tables.schema import Columns
@@ -92,8 +93,7 @@ def split_from_masks(source: Columns) -> ColumnTable:
     return ColumnTable(source.table, masks.indices, 1, fill)
 
 
-# From cells, and a function that gives the place of one, to their rows of numbers.
-Decoder = Callable[[pa.Array, Callable[[int], str]], NDArray[Any]]
+Decoder = Callable[[pa.Array, Place], NDArray[Any]]  # From cells to their rows of numbers.
 
 
 def decoded(table: FileTable, text: StoredText, columns: int, decode: Decoder) -> ColumnTable:

@@ -32,6 +32,7 @@ class IdIndex:
         assert self.count + len(ids) <= self.capacity
         nodes, before = np.empty(len(ids), np.int64), self.count
         self.count = number_ids(hashes_of(ids, self._as_whole), self._slots, before, nodes)
+        # An id is new where the largest number so far rises.
         return np.diff(np.maximum.accumulate(np.append(before - 1, nodes))) > 0
 
     def enlarge(self, capacity: int) -> None:

@@ -16,7 +16,7 @@ from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.ids import Hashes
-from pipeline.sources.tables.cells import MISSING, WHOLE_ID, id_cells, is_integer_id, may_hold
+from pipeline.sources.tables.cells import id_cells, is_integer_id, may_hold
 from pipeline.sources.tables.records import matches
 from pipeline.sources.tables.rows import Rows
 from pipeline.sources.tables.schema import Columns
@@ -32,6 +32,8 @@ TARGET_PREFIX = "target:"  # Keeps a bipartite graph's two kinds of nodes apart.
 def endpoints(edges: Columns, rows: Rows) -> list[pa.Array]:
     sources, targets = (id_cells(rows, cells) for cells in rows.columns(edges.ends))
     if edges.spec.bipartite:
+        if edges.spec.whole_ids:
+            targets = pc.replace_substring_regex(targets, r"\.0+$", "")
         prefixed = pc.binary_join_element_wise(TARGET_PREFIX, targets, "")
         targets = pc.if_else(pc.is_in(targets, pa.array(NO_IDS)), targets, prefixed)
     return [sources, targets]
@@ -122,12 +124,11 @@ class EdgeIds:
             self._add(self._ids.read(earlier), task_bytes)
         start, found, with_point = block * self._block_rows, [], 0
         text_ids = bool(self._edges.spec.separator or self._edges.spec.bipartite)
-        for rows in self._edges.table.read(
-            start, start + self._block_rows, ends := self._edges.ends
-        ):
+        ends = self._edges.ends
+        for rows in self._edges.table.read(start, start + self._block_rows, ends):
             text_ids = text_ids or not all(is_integer_id(c.type) for c in rows.columns(ends))
             both = pa.concat_arrays(endpoints(self._edges, rows))
-            ids = both.take(np.arange(len(both)).reshape(2, -1).T.ravel())
+            ids = both.take(np.arange(len(both)).reshape(2, -1).T.ravel())  # Source, target, ...
             # What is left out here is no node, and so an unknown endpoint.
             present = ids.filter(pc.invert(pc.is_in(ids, pa.array(NO_IDS))))
             found.append(present.filter(self._add(present, task_bytes)))
@@ -135,12 +136,7 @@ class EdgeIds:
                 with_point += int(matches(present, r"-?\d+\.0+$").sum())
         self._next_block, new = block + 1, pa.concat_arrays(found)
         chunks = self._ids.write(block, new, self._edges.show(self._edges.ends))
-        is_null_like = np.asarray(pc.is_in(pc.ascii_lower(new), pa.array(MISSING)))
-        null_like = new.filter(is_null_like).to_pylist()
-        result = {"new_nodes": len(new), "null_like": null_like, "text_ids": text_ids}
-        if self._as_whole:
-            others = new.filter(~is_null_like & ~matches(new, f"({TARGET_PREFIX})?{WHOLE_ID}"))
-            result |= {"with_point": with_point, "not_whole": others[:1].to_pylist()}
+        result = {"new_nodes": len(new), "with_point": with_point, "text_ids": text_ids}
         return Receipt(unit=unit, chunks=chunks, result=result)
 
     def _add(self, ids: pa.Array, task_bytes: int) -> NDArray[np.bool_]:

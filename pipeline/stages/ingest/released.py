@@ -1,7 +1,8 @@
 """Ingest's builds from Hopmill 0.1, which have format version 1 and were never encoded.
 
 A finished one is built on as it is. None is ever worked on again, since its receipts mean other
-things now. A build of the present format takes its place, and inherits that it is not encoded.
+things now. A build of the present format takes its place, and inherits its classes, and that it is
+not encoded.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,12 +20,25 @@ INHERITED = "keeps_released_settings"  # A fact of a build that has taken the pl
 
 def has_released_settings(dataset: Dataset) -> bool:
     """Whether these very raw files were first ingested by that Hopmill."""
-    return any(
-        _is_of_raw_files(record, dataset)
-        for record in _ingest_records(dataset)
-        if record.identity.format_version == RELEASED_VERSION
-        or (record.outcome and record.outcome.facts.get(INHERITED))
-    )
+    return any(_ancestors(dataset))
+
+
+def released_classes(dataset: Dataset) -> dict[str, str]:
+    """The keys of a description that keep the classes as they were, and so its bundles valid."""
+    for outcome in filter(None, (record.outcome for record in _ancestors(dataset))):
+        if outcome.facts["shape"]["label_columns"] > 1:
+            return {"task": "multilabel"}
+        if len(classes := outcome.facts["classes"]) == 2:
+            return {"positive": str(classes[1])}
+    return {}
+
+
+def _ancestors(dataset: Dataset) -> Iterator[BuildRecord]:
+    for record in _ingest_records(dataset):
+        is_heir = record.outcome and record.outcome.facts.get(INHERITED)
+        is_released = record.identity.format_version == RELEASED_VERSION
+        if (is_released or is_heir) and _is_of_raw_files(record, dataset):
+            yield record
 
 
 def finished_release(dataset: Dataset, settings: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -18,14 +18,15 @@ from hopmill.wording import show
 from pipeline.engine.builds import Build, Receipt
 from pipeline.kernels.ids import ABSENT
 from pipeline.sources.tables import names as known
+from pipeline.sources.tables.cells import MISSING, WHOLE_ID
 from pipeline.sources.tables.records import matches
 from pipeline.sources.tables.schema import Columns
-from pipeline.stages.ingest.nodes import NO_IDS, Nodes, endpoints
+from pipeline.stages.ingest.nodes import NO_IDS, TARGET_PREFIX, Nodes, endpoints
+from pipeline.stages.ingest.values import is_many
+from pipeline.stages.ingest.writing import DROP_ADVICE
 
 MAX_SURVEYED_PIECES = 256
 MAX_EXAMPLES = 1000
-FEW_ROWS, FEW_SHARE = 3, 0.02  # Any more unknown ids are no slips.
-DROP_ADVICE = "Fix the row or, to leave such rows out, add --set ingest.unknown_endpoints=drop."
 HEADER_WORDS = pa.array(
     [form for name in known.BY_TABLE["edges"] for form in (name, re.sub("id$", "_id", name))]
 )
@@ -72,7 +73,7 @@ def unknown_id_advice(nodes: Nodes, pieces: Iterable[Sequence[pa.Array]]) -> str
                 f"The nodes are spelled another way, such as {show(alike[0].as_py())}. Write the "
                 "ids alike in all the tables."
             )
-    if wrong_rows <= max(FEW_ROWS, FEW_SHARE * rows) and wrong_rows < max(rows / 3, 2):
+    if not is_many(wrong_rows, rows):
         return DROP_ADVICE
     advice = (
         f"{wrong_rows:,} of the first {rows:,} rows have such an id, which is too many for slips. "
@@ -92,27 +93,49 @@ def _loosely(ids: pa.Array) -> pa.Array:
 def check_nodes(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receipt:
     """Before any edge is stored. It also builds the index, which finds duplicates."""
     nodes.index()
+    null_like: list[str] = []
     for _, ids in nodes.pieces() if nodes.listing is None else ():
-        # Ids are numbered as they first appear, so a header's two names follow one another.
-        is_name = np.asarray(pc.is_in(pc.ascii_lower(pc.ascii_ltrim(ids, ":~_")), HEADER_WORDS))
-        for row in np.flatnonzero(is_name[:-1] & is_name[1:]):
+        _refuse_a_header(ids, edges)
+        is_null_like = np.asarray(pc.is_in(pc.ascii_lower(ids), pa.array(MISSING)))
+        null_like += ids.filter(is_null_like).to_pylist()
+        if build.total("with_point") and len(
+            words := ids.filter(~is_null_like & ~matches(ids, f"({TARGET_PREFIX})?{WHOLE_ID}"))
+        ):
             raise InputError(
-                f"{edges.table.name} has a node {show(ids[row].as_py())}, so a header has been "
-                "read as an edge. Remove that line or, if it is a node, list all in nodes.csv."
+                f"{edges.table.name} has the id {show(words[0].as_py())} below ids that are whole "
+                "numbers, and some of those end in .0. If 7 and 7.0 are two nodes, say `edges: "
+                "{whole_ids: false}` in dataset.yaml. If they are one, write them alike."
             )
-    words = sorted(id_ for r in build.receipts.values() for id_ in r.result.get("not_whole", ()))
-    if words and build.total("with_point"):
-        raise InputError(
-            f"{edges.table.name} has the id {show(words[0])} below ids that are whole numbers, and "
-            "some of those end in .0. If 7 and 7.0 are two nodes, say `edges: {whole_ids: false}` "
-            "in dataset.yaml. If they are one, write them alike."
-        )
+    if nodes.listing and nodes.is_numbered:
+        _refuse_gaps(nodes.listing)
     if nodes.listing and re.fullmatch(r"(?i)(grand )?totals?:?", nodes.id_of(nodes.count - 1)):
         raise InputError(
             f"{nodes.listing.table.place(nodes.count - 1)}: the last row looks like a "
             "spreadsheet's totals. Remove it or, if it is a node, move it up."
         )
-    return Receipt(unit=unit)
+    return Receipt(unit=unit, result={"null_like": null_like})
+
+
+def _refuse_a_header(ids: pa.Array, edges: Columns) -> None:
+    """Ids are numbered as they first appear, so a header's two names follow one another."""
+    is_name = np.asarray(pc.is_in(pc.ascii_lower(pc.ascii_ltrim(ids, ":~_")), HEADER_WORDS))
+    if len(names := ids[1:].filter(is_name[:-1] & is_name[1:])):
+        raise InputError(
+            f"{edges.table.name} has a node {show(names[0].as_py())}, so a header has been read as "
+            "an edge. Remove that line or, if it is a node, list all the nodes in nodes.csv."
+        )
+
+
+def _refuse_gaps(listing: Columns) -> None:
+    """In a table of one column an empty cell is a blank line, and skipping it moves later nodes."""
+    table = listing.table
+    if len(table.names) == len(table.parts) == 1:
+        first, last = (next(table.read(at, at + 1, [0])).places[0] for at in (0, table.rows - 1))
+        if 0 < last - first + 1 - table.rows < table.rows - 1:  # But all may be double spaced.
+            raise InputError(
+                f"{table.name} has blank lines or comments between its rows, and row i is node i. "
+                'Write an empty cell as "", or remove the lines that are no nodes.'
+            )
 
 
 def check_edges(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receipt:
@@ -142,10 +165,10 @@ class _Numbering:
 
 
 def _has_two_kinds(nodes: Nodes, edges: Columns, build: Build) -> bool:
-    is_used, loops = np.zeros((2, nodes.count), bool), 0
+    is_used, looped = np.zeros((2, nodes.count), bool), np.empty(0, int)
     for pairs in build.array("edges").read_blocks():
         is_used[0, pairs[:, 0]] = is_used[1, pairs[:, 1]] = True
-        loops += int((pairs[:, 0] == pairs[:, 1]).sum())
+        looped = np.union1d(looped, pairs[pairs[:, 0] == pairs[:, 1], 0])[:2]
     names = [edges.table.names[end] for end in edges.ends]
     kinds = [_kind_of(name) for name in names]
     if all(kinds) and kinds[0] != kinds[1]:
@@ -153,8 +176,7 @@ def _has_two_kinds(nodes: Nodes, edges: Columns, build: Build) -> bool:
 
     # Two numberings each fill a range from the same start, and the ranges differ. So do a tree's
     # or a crawl's, but there a node is not paired with itself, as user 7 may be with item 7.
-    is_known = known.names_columns(names, "edges")
-    if loops < 1 + is_known:
+    if len(looped) < 2:  # A root may be its own parent.
         return False
     ends = _Numbering(), _Numbering()
     for first, ids in nodes.pieces():
@@ -166,7 +188,7 @@ def _has_two_kinds(nodes: Nodes, edges: Columns, build: Build) -> bool:
     fewer, more = sorted(ends, key=lambda end: end.most)
     return (
         fewer.least == more.least in (0, 1)
-        and fewer.count >= (10 if is_known else 3)
+        and fewer.count >= (10 if known.names_columns(names, "edges") else 3)
         and more.most >= 1.25 * fewer.most
         and all(end.count >= 0.8 * (end.most - end.least + 1) for end in ends)
     )

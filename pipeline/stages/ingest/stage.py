@@ -13,13 +13,14 @@ from pipeline.engine.builds import Build, Outcome
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Estimate, Inputs, Phases
 from pipeline.sources.base import ArraySource, GraphShape
+from pipeline.sources.tables.description import Description
 from pipeline.sources.tables.source import TableSource
 from pipeline.stages.base import LIKE, GraphStage
 from pipeline.stages.ingest import released
 from pipeline.stages.ingest.classes import ClassFinder
 from pipeline.stages.ingest.encoding import describe_encoding
 from pipeline.stages.ingest.fitting import Fitting
-from pipeline.stages.ingest.hashed import number_hashes
+from pipeline.stages.ingest.hashed import IdHashes, number_hashes
 from pipeline.stages.ingest.in_place import InPlaceFeatures, can_stay_in_place
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.writing import RESULTS, GraphWriter, estimate_writing, ingested_shape
@@ -131,8 +132,7 @@ class Ingest(GraphStage):
 
     def _array_phases(self, source: ArraySource, build: Build) -> Phases:
         dataset, like = self.context.dataset, self.context.like
-        classes = ClassFinder(build, number_hashes, self.settings, None)
-        graph = yield from classes.phases(source.graph)
+        graph = yield from self._class_finder(build, number_hashes, None).phases(source.graph)
         geometry = self.geometry(self.settings.stored_shape(graph.shape, like))
         writer, in_place = GraphWriter(build, graph, geometry, self._fitting), None
         if can_stay_in_place(dataset, geometry.features, self.settings, like):
@@ -152,7 +152,7 @@ class Ingest(GraphStage):
         tables.needs_two_classes = self.context.like is None
         build.expect_units(self.estimate({}).units)
         graph = yield from tables.phases()
-        classes = ClassFinder(build, tables.nodes.hashes, self.settings, source.description)
+        classes = self._class_finder(build, tables.nodes.hashes, source.description)
         graph = yield from classes.phases(graph)
         geometry = self.geometry(self.settings.stored_shape(graph.shape, self.context.like))
         writer = GraphWriter(build, graph, geometry, self._fitting, tables.nodes.hashes)
@@ -162,6 +162,13 @@ class Ingest(GraphStage):
         arrays = tables.nodes.ids.arrays if tables.nodes.ids else []
         ids = fingerprint([facts["id_type"], [a.checksums() for a in arrays]]) if arrays else ""
         return Outcome(outputs=outcome.outputs | {"ids": ids}, facts=outcome.facts | facts)
+
+    def _class_finder(
+        self, build: Build, id_hashes: IdHashes, stated: Description | None
+    ) -> ClassFinder:
+        if not self.settings.encode and (kept := released.released_classes(self.context.dataset)):
+            stated = (stated or Description()).model_copy(update=kept)
+        return ClassFinder(build, id_hashes, self.settings, stated)
 
     def _reading(self, facts: Mapping[str, Any], taken: dict[str, str]) -> dict[str, str]:
         """What was taken from the files, with what ingest has made up for what they lack."""

@@ -30,6 +30,11 @@ def _fractional(values: NDArray[Any]) -> NDArray[np.bool_] | bool:
     return values.dtype.kind == "f" and np.floor(values) != values
 
 
+def is_many(wrong_rows: int, rows: int) -> bool:
+    """Whether so many unknown ids are more than strays, and so should not be dropped."""
+    return wrong_rows > max(3, 0.02 * rows) or wrong_rows >= max(rows / 3, 2)
+
+
 def known_nodes(
     table: Table, start: int, values: NDArray[Any], nodes: int, drop: bool = False, advice: str = ""
 ) -> NDArray[Any]:
@@ -47,6 +52,10 @@ def known_nodes(
         kept: NDArray[Any] = values[~unknown.any(axis=1)]
         return kept
     row, column = _first(unknown)
+    if values.min() >= 1 and values.max() == nodes:
+        advice = " The nodes seem to count from 1, and this layout counts from 0: subtract 1."
+    elif is_many(int(unknown.any(axis=1).sum()), len(values)):
+        advice = " Many are. Check that the files are of one graph, and number one kind of node."
     raise InputError(
         f"{table.place(start + row)}: node {_show(values[row, column])} is outside 0..{nodes - 1}, "
         f"as the graph has {nodes:,} nodes.{advice}"

@@ -28,7 +28,7 @@ RESULTS = ("features", "labels", "split", "ids-lengths", "ids-text")
 MAX_COLUMNS = 100_000
 CORE_SECONDS_PER_BYTE = 4e-9
 ENCODING_BYTES_PER_VALUE = 32  # Of the piece that is being encoded: its copies and masks.
-DROP_ADVICE = "Fix the edge or, to leave such edges out, add --set ingest.unknown_endpoints=drop."
+DROP_ADVICE = "Fix the row or, to leave such rows out, add --set ingest.unknown_endpoints=drop."
 
 
 def ingested_shape(ingest: Build) -> GraphShape:

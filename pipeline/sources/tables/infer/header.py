@@ -110,7 +110,10 @@ class Head:
             cells = list(filter(None, line.cells))
             numbers = sum(map(looks_numeric, cells))
             is_like_a_row = 2 * numbers >= len(cells) or not any(" " in cell for cell in cells)
-            is_wide = len(cells) == self._width > 1 and self._separator != " "
+            is_wide = len(cells) == self._width > 1
+            if is_wide and self._separator == " ":  # Any title may be, unless its words are ids.
+                below = (other for other in self._lines if other.number > line.number)
+                is_wide = any(cell in cells for other in below for cell in other.cells)
             if numbers == len(cells) or (is_wide and is_like_a_row):
                 raise self._error(
                     line,

@@ -56,7 +56,7 @@ def _infer_table(columns: Columns, answers: list[int], known: Collection[str]) -
         chosen = [index for index in columns.find("features") if index not in ignored]
     if leaked := sorted(taboo.intersection(chosen)):
         raise columns.error(f"{columns.show(leaked)} cannot also be a feature.")
-    lengths = dict(zip(columns.find("vectors"), (stated.vectors or {}).values(), strict=True))
+    lengths = columns.vector_lengths()
     features, unread = [], []
     for index, cells in (values := columns.sample.values(chosen)).items():
         if index not in lengths and _holds_numbers(cells, is_typed=stated.separator is None):

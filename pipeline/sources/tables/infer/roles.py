@@ -31,12 +31,16 @@ def one(columns: Columns, role: str, names: Sequence[str]) -> list[int]:
 
 def index_columns(columns: Columns) -> list[int]:
     """Those that pandas and R add, and the empty one after a separator at the end of each line."""
-    return [
-        index
-        for index, name in enumerate(columns.table.names)
-        if known.INDEX.fullmatch(known.plain(name))
-        and not _is_fractional(columns.sample.texts(index))
-    ]
+    found = []
+    for index, name in enumerate(columns.table.names):
+        is_just_index = known.plain(name) == "index"
+        if is_just_index or known.INDEX.fullmatch(name):
+            cells = columns.sample.texts(index)
+            # A column that is merely called index may be a measurement, whose values repeat.
+            is_measured = is_just_index and 2 * len(set(cells)) < len(cells)
+            if not is_measured and not _is_fractional(cells):
+                found.append(index)
+    return found
 
 
 def free_columns(columns: Columns) -> list[int]:
