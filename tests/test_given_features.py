@@ -82,7 +82,7 @@ def spark_vector(row):
     [
         [spark_vector(row) for row in VECTORS],
         [{"list": [{"element": value} for value in row]} for row in VECTORS.tolist()],
-        [{"x": x, "name": "n", "rest": [y, z]} for x, y, z in VECTORS.tolist()],
+        [{"x": x, "name": "Ann", "rest": [y, z]} for x, y, z in VECTORS.tolist()],
         [[row[:1], row[1:]] for row in VECTORS.tolist()],
         VECTORS.astype(str).tolist(),
         pa.FixedShapeTensorArray.from_numpy_ndarray(VECTORS),
@@ -140,14 +140,52 @@ def test_a_column_that_one_file_has_no_value_of(
         [f"2026-01-0{day} 09:00" for day in range(1, 5)],
         [f"{word} " * 30 for word in ("one", "two", "three", "four")],
         [["a"], ["b", "c"], [], ["a"]],
+        [f'{{"a": 1.5, "b": {b}}}' for b in range(4)],
+        [f"{amount} EUR" for amount in (13, 7, 250, 4)],
+        [np.float32(row).repeat(4).tobytes() for row in VECTORS],
         pa.array([[("a", 1.5)]] * 4, pa.map_(pa.string(), pa.float64())),
     ],
-    ids=["categories", "dates", "times as text", "prose", "tags", "a map"],
+    ids=[
+        "categories",
+        "dates",
+        "times as text",
+        "prose",
+        "tags",
+        "JSON",
+        "amounts",
+        "bytes",
+        "a map",
+    ],
 )
 def test_random_features_do_not_stand_in_for_a_column(hopmill, refused, toy, cells):
     refused(nodes_with(toy, "parquet", given=cells), "column 'given' of nodes.parquet", "ignore")
     hopmill.run(write_files(toy, dataset_yaml="nodes: {ignore: given}"))
     assert manifest_of(hopmill.bundle())["feature_names"][0] == "random0[0]"
+
+
+def test_a_structs_fields_are_columns_with_their_own_names(hopmill, toy):
+    labels = [0, 1, 1, 0]
+    cells = [{"b": 2 * row, "label": label, "a": row} for row, label in enumerate(labels)]
+    found = features(hopmill, nodes_with(toy, "parquet", label=labels, props=cells, x=[5] * 4))
+    assert manifest_of(hopmill.bundle())["feature_names"] == ["props.b", "props.a", "x"]
+    np.testing.assert_array_equal(found.T, [[0, 2, 4, 6], [0, 1, 2, 3], [5] * 4])
+    assert features(hopmill, write_files(toy, dataset_yaml="nodes: {ignore: props}")).shape == (
+        4,
+        1,
+    )
+
+
+def test_the_mean_does_not_erase_a_flag_that_is_blank_when_off(hopmill, toy):
+    nodes_with(toy, "csv", split=["train"] * 4, vip=["Y", None, "Y", None])
+    hopmill.run(toy, settings={"ingest.missing_features": "mean"})
+    assert list(by_id(hopmill.bundle(), "hop_0")[0]) == [1, 0, 1, 0]
+
+
+def test_like_fills_a_column_that_this_export_has_no_value_of(hopmill, toy, tmp_path):
+    features(hopmill, nodes_with(toy, "csv", x=[1, 2, 3, 4], y=[5, 6, 7, 8]))
+    later = nodes_with(tmp_path / "later", "csv", x=[1, 2, 3, 4], y=[None] * 4)
+    hopmill.run(later, "--like", hopmill.bundle())
+    assert list(by_id(hopmill.bundle("later"), "hop_0")[1]) == [-1] * 4
 
 
 def test_columns_with_names_like_those_of_an_index(hopmill, toy):

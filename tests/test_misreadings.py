@@ -49,6 +49,9 @@ def numbered(first):
         {"edges_txt": lines("{} {}\t0.5\n")},
         {"edges_txt": lines("{}\t{}\t0.5 7\n")},
         {"edges_txt": lines("{}\x01{}\n")},
+        {"edges_txt": lines("{} {} {{'weight': 1, 'at': {}}}\n")},
+        {"edges_csv": "source,target\n------,------\n" + lines("{},{}\n")},
+        {"edges_csv": "source,target,note\n" + lines('{},{},"a b\nc d\ne f\ng h"\n')},
         {"edges_txt": f"# {'licence ' * 100}\n" * 100 + lines("{} {}\n")},
         {"edges_txt": '"a" "b"\n' + lines('"{2}" {0} {1}\n')},
         {"edges_txt": "a b\n" + lines("{2} {0} {1}\n"), "dataset_yaml": "edges: {row_names: true}"},
@@ -83,6 +86,26 @@ def test_the_edges_of_other_tools(hopmill, toy, files):
         ({"edges_txt": lines("u{} u{}\t1\n")}, ["every source has a ' '", "separator"]),
         ({"edges_txt": lines("{},{}\t1\n")}, ["every source has a ','", "separator"]),
         ({"edges_txt": "go up\nfrom to\nup on\n"}, ["line 1", "could be a row"]),
+        (
+            {"edges_csv": saved(pd.DataFrame(np.transpose(PAIRS)).to_csv, index=False)},
+            ["edge_index"],
+        ),
+        ({"edges_csv": saved(np.savetxt, np.tile(3 * MATRIX, (5, 1)), "%d", ",")}, ["matrix"]),
+        ({"edges_csv": "node,friends\n" + lines('{0},"[{1}, {2}]"\n')}, ["targets are lists"]),
+        ({"edges_txt": "n0 n1 n2\nn1 n2 n3\nn2 n3 n0\nn3 n0 n1\n"}, ["its neighbours"]),
+        ({"edges_txt": lines("({0}, 1) ({1}, 1) {{}}\n")}, ["separator"]),
+        ({"edges_csv": "source,target\n" + lines("{},{}\n") + "3,NULL\n"}, ["line 11", "'NULL'"]),
+        (
+            {"edges_csv": lines("{},{}\n"), "features_mtx": saved(scipy.io.mmwrite, FEATURES)},
+            ["features.mtx", ".npy"],
+        ),
+        (
+            {
+                "net_mtx": saved(scipy.io.mmwrite, scipy.sparse.coo_array(MATRIX)),
+                "nodes_csv": "id\n" + "\n".join("012345678"),
+            },
+            ["count from 1", "`id: none`"],
+        ),
         ({"edges_dat": lines("{}::{}::5\n")}, ["separator"]),
         ({"edges_txt": "from to\n" + lines("{2} {0} {1}\n")}, ["line 2", "row_names: true"]),
         ({"edges_csv": lines("{},{}\n") + "src,dst\n8,9\n"}, ["header has been read as an edge"]),
@@ -265,10 +288,10 @@ def test_the_types_that_warehouses_give_ids(hopmill, toy, ids, texts):
 @pytest.mark.parametrize(
     "files",
     [
-        {"nodes_csv": ",label,x\nc,p,3\na,q,1\nb,p,2\n"},
-        {"nodes_txt": '"label" "x"\n"c" "p" 3\n"a" "q" 1\n"b" "p" 2\n'},
+        {"nodes_csv": ",label,x\nc,p,3.0\na,q,1\nb,p,2\n"},
+        {"nodes_txt": '"label" "x"\n"c" "p" 3.0\n"a" "q" 1\n"b" "p" 2\n'},
         {"nodes_csv": "id,x\na,1\nb,2\nc,3\n", "labels_csv": ",label\nc,p\na,q\nb,p\n"},
-        {"features_csv": ",x\nc,3\na,1\nb,2\n", "labels_csv": ",label\nb,p\nc,p\na,q\n"},
+        {"features_csv": ",x\nc,3.0\na,1\nb,2\n", "labels_csv": ",label\nb,p\nc,p\na,q\n"},
     ],
 )
 def test_an_index_with_no_name_may_hold_the_ids(hopmill, toy, files):

@@ -126,6 +126,14 @@ def test_another_split_never_passes_a_seen_node_off_as_held_out(trained, resplit
     assert f"Left out {result['test_nodes_left_out']} of the" in said
 
 
+def test_a_seen_node_is_known_though_its_id_has_been_through_a_float(trained, resplit, tmp_path):
+    tables = accounts()
+    tables.nodes["id"] = tables.nodes.id.astype(float)
+    bundle = export(trained, tables, "floats") / "hops"
+    table = predictions(trained, tmp_path / "out.csv", "conv", "--bundle", bundle)
+    assert_same_cells(table.used_for.loc[resplit[0].index], resplit[0].used_for)
+
+
 def test_a_dataset_like_another_leaves_out_the_seen_nodes(trained, resplit):
     nodes, first = resplit[0], HopDataset(trained.own / "hops")
     with pytest.warns(UserWarning, match="Left out"):

@@ -36,11 +36,8 @@ def find_zarr(folder: Folder) -> Source | None:
 class ZarrSource(ArraySource):
     is_own = True
     library_bytes = 20_000_000 + IN_PLACE_BYTES
-
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        """Its features are numbers that were prepared elsewhere, and may be read in place."""
-        return {"ingest": {"encode": False}}
+    # Its features are numbers that were prepared elsewhere, and may be read in place.
+    settings: Mapping[str, Any] = {"ingest.encode": False}
 
     def __init__(self, folder: Folder) -> None:
         self.name = folder.name

@@ -117,8 +117,9 @@ def _are_mere_numbers(ids: pa.Array, bundle: Bundle) -> bool:
     """Whether they could be row numbers, from 0 or from 1, which any two graphs have in common."""
     if not len(ids) or not pc.all(pc.match_substring_regex(_as_text(ids), r"^\d{1,18}$")).as_py():
         return False
-    return bool(pc.max(ids.cast(pa.int64())).as_py() <= bundle.manifest.num_nodes)
+    return bool(pc.max(_as_text(ids).cast(pa.int64())).as_py() <= bundle.manifest.num_nodes)
 
 
 def _as_text(ids: pa.Array) -> pa.Array:
-    return ids.cast(pa.large_string())
+    """An export that has been through floats writes 7 as 7.0."""
+    return pc.replace_substring_regex(ids.cast(pa.large_string()), r"^(-?\d+)\.0+$", r"\1")

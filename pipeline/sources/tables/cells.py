@@ -39,6 +39,11 @@ def is_number(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
+def is_spark_vector(kind: pa.DataType) -> bool:
+    names = [field.name for field in kind] if pa.types.is_struct(kind) else []
+    return names == ["type", "size", "indices", "values"]
+
+
 def is_integer_id(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) and kind != pa.uint64())
 

@@ -14,10 +14,10 @@ COMPRESSIONS = {"gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "zip"}
 SUFFIXES = {"csv", "tsv", "tab", "txt", "dat", "parquet", "pq", "snappy", "npy", *COMPRESSIONS}
 # Features in such a file cannot be read, and are not passed over in silence.
 FOREIGN_SUFFIXES = {
-    *("npz", "pkl", "pickle", "pt", "pth", "safetensors", "h5", "hdf5", "mat", "rds", "bin"),
+    *("npz", "pkl", "pickle", "pt", "pth", "safetensors", "h5", "hdf5", "mat", "rds", "bin", "mtx"),
     *("xls", "xlsx", "ods", "json", "jsonl", "feather", "arrow", "orc", "avro"),
 }
-PUBLISHED_EDGES = re.compile(r"out\.[\w-]+|.+\.mtx(\.gz)?")  # KONECT's, and Matrix Market.
+PUBLISHED_EDGES = re.compile(r"out\.[\w-]+|(?!feat).+\.mtx(\.gz)?")  # KONECT, Matrix Market.
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 # Such a folder also holds files whose rows were deleted, or never committed.
 UNSAFE_FOLDERS = {

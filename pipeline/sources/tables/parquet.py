@@ -4,14 +4,16 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 from numpy.typing import NDArray
 
 from pipeline.sources.archives import Bytes, DamagedFileError
+from pipeline.sources.tables.cells import is_spark_vector
 from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
 
 BATCH_BYTES = 1 << 23
@@ -27,13 +29,18 @@ COLUMN_OVERHEAD_BYTES = 1 << 13
 
 @dataclass(frozen=True)
 class BatchRows(Rows):
-    in_batch: Mapping[int, int]  # Each column's position in the batch, by that in the file.
+    # By a column's position in the file: that in the batch, and then in any structs around it.
+    in_batch: Mapping[int, list[int]]
 
     def _columns(self, positions: list[int]) -> list[pa.Array]:
-        return [_plain(self.content.column(self.in_batch[position])) for position in positions]
+        columns = []
+        for at, *inside in map(self.in_batch.__getitem__, positions):
+            cells = self.content.column(at)
+            columns.append(_plain(pc.struct_field(cells, inside) if inside else cells))
+        return columns
 
     def _matrix(self, positions: list[int]) -> NDArray[Any] | None:
-        batch = self.content.select([self.in_batch[position] for position in positions])
+        batch = self.content.select([self.in_batch[position][0] for position in positions])
         try:
             return np.asarray(batch.to_tensor(null_to_nan=True))
         except (pa.ArrowTypeError, pa.ArrowNotImplementedError):
@@ -44,6 +51,23 @@ def _plain(cells: pa.Array) -> pa.Array:
     if isinstance(cells, pa.ExtensionArray) and cells.type != pa.uuid():
         return cells.storage
     return cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
+
+
+class _Column(NamedTuple):
+    name: str
+    outermost: str  # The name of the struct that it is in, or else its own.
+    inside: list[int]
+    kind: pa.DataType
+
+
+def _columns_of(field: pa.Field) -> Iterator[_Column]:
+    """A struct's fields are columns of their own, named as in SQL."""
+    if not pa.types.is_struct(field.type) or is_spark_vector(field.type):
+        yield _Column(field.name, field.name, [], field.type)
+        return
+    for at, child in enumerate(field.type):
+        for name, _, inside, kind in _columns_of(child):
+            yield _Column(f"{field.name}.{name}", field.name, [at, *inside], kind)
 
 
 def _index_ranges(metadata: Any) -> dict[str, range]:
@@ -71,9 +95,9 @@ class ParquetFile(TableFile):
             self._file = file = self._open(None, is_scattered=not is_small)
             self._ranges, self._paths = _index_ranges(file.metadata), file.reader.column_paths
         self._unused = [file] * is_small
-        names = [name for name, *deeper in self._paths if not deeper]
-        is_flat = len(names) == len(self._paths)
-        self.names = [*(names if is_flat else file.schema_arrow.names), *self._ranges]
+        fields = [*file.schema_arrow, *(pa.field(name, pa.int64()) for name in self._ranges)]
+        self._columns = [column for field in fields for column in _columns_of(field)]
+        self.names = [column.name for column in self._columns]
         self.width = len(self.names)
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         self._group_rows = [group.num_rows for group in groups]
@@ -81,12 +105,13 @@ class ParquetFile(TableFile):
 
     @property
     def types(self) -> dict[int, pa.DataType]:
-        return dict(enumerate(self._file.schema_arrow.types))
+        return {position: column.kind for position, column in enumerate(self._columns)}
 
     def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
         chunks, place = self._chunks(positions), run.first_place
-        wanted = {position: self.names[position] for position in positions}
-        stored = [name for name in wanted.values() if name not in self._ranges] or self.names[:1]
+        wanted = {position: self._columns[position] for position in positions}
+        outermost = dict.fromkeys(column.outermost for column in wanted.values())
+        stored = [name for name in outermost if name not in self._ranges] or self._paths[0][:1]
         group_bytes = sum(max(size_bytes, 8 * values) for size_bytes, values in chunks)
         batch_rows = _batch_bytes(len(chunks)) * max([*self._group_rows, 1]) // (group_bytes + 1)
         batch_rows = min(max(batch_rows, 1), SAMPLE_BATCH_ROWS if is_sample else MAX_BATCH_ROWS)
@@ -99,7 +124,7 @@ class ParquetFile(TableFile):
             except IndexError:
                 file = self._open(self._file.metadata, is_scattered)
             for group in range(run.position, len(self._group_rows)):
-                in_batch: dict[int, int] = {}
+                in_batch: dict[int, list[int]] = {}
                 for batch in file.iter_batches(batch_rows, [group], stored, use_threads=False):
                     places = np.arange(place, place + len(batch))
                     for name, index in self._ranges.items():
@@ -107,7 +132,7 @@ class ParquetFile(TableFile):
                         batch = batch.append_column(name, numbers)
                     if not in_batch:  # Arrow matches dotted prefixes, and so may give more.
                         found = {name: at for at, name in enumerate(batch.schema.names)}
-                        in_batch = {position: found[name] for position, name in wanted.items()}
+                        in_batch = {at: [found[c.outermost], *c.inside] for at, c in wanted.items()}
                     yield BatchRows(self.name, places, batch, in_batch)
                     place += len(batch)
 
@@ -135,7 +160,7 @@ class ParquetFile(TableFile):
 
     def _chunks(self, positions: Sequence[int]) -> list[tuple[int, int]]:
         """The bytes and the values of each part of these columns, in the largest row group."""
-        names = {self.names[position] for position in positions}
+        names = {self._columns[position].outermost for position in positions}
         leaves = [leaf for leaf, path in enumerate(self._paths) if path[0] in names]
         chunks = map(self._largest.column, leaves) if self._largest else ()
         return [(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks]

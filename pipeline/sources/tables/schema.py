@@ -33,7 +33,7 @@ class Columns:
         """The columns that the spec gives under this key, by name or position."""
         given = getattr(self.spec, key)  # It may be "", which is how pandas names its index.
         wanted = [given] if isinstance(given, str) else list(given or [])
-        return [] if wanted == [NONE] else [self._find(key, name) for name in wanted]
+        return [] if wanted == [NONE] else [at for name in wanted for at in self._find(key, name)]
 
     def reference(self, index: int) -> str:
         """What finds the column again: its name or, if that will not do, its position."""
@@ -97,17 +97,21 @@ class Columns:
     def _role_names(self) -> list[str]:
         return list(map(role_name, self.table.names))
 
-    def _find(self, key: str, name: str) -> int:
+    def _find(self, key: str, name: str) -> list[int]:
         names, found = self.table.names, self._places.get(name)
         if found is None and re.fullmatch("-?[0-9]+", name):
             found = [int(name) % len(names)] if -len(names) <= int(name) < len(names) else []
         elif found is None:
             found = [index for index, other in enumerate(names) if plain(other) == plain(name)]
+        if not found and key in ("features", "ignore"):  # A struct stands for all its fields.
+            found = [index for index, other in enumerate(names) if other.startswith(f"{name}.")]
+            if found:
+                return found
         if len(found) != 1:
             advice = " If this export has none, say `label: none`." * (key == "label")
             problem = f"there {'are several such columns' if found else 'is no such column'}"
             raise self.error(f"{self.key}.{key} is {show(name)}, and {problem}.{advice}")
-        return found[0]
+        return found
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from hopmill.errors import InputError
 from hopmill.layout import DESCRIPTION_NAMES, is_url, user_path
+from hopmill.settings import flatten
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import ARROW_BYTES, Content, GraphShape, Source
 from pipeline.sources.folders import Folder, LocalFolder
@@ -76,7 +77,7 @@ def _source(folder: Folder, description: Description) -> Source:
     if (source := find_fixed_layout(folder)) is None:
         source = TableSource(folder, description)
         source.missing = f"{folder.name} has none of the files of the layout that is described"
-    source.settings = description.settings
+    source.settings = {**source.settings, **flatten(description.settings)}
     return source
 
 

@@ -30,14 +30,15 @@ DATA, BLANK, EMPTY, COMMENT, MARKED = range(5)
 
 def kinds_of(records: Records, dialect: Dialect) -> NDArray[np.uint8]:
     kinds, is_suspect = np.full(len(records.lines), DATA, np.uint8), np.zeros(256, bool)
-    is_suspect[list(b' \t\r\n"#%' + dialect.separator.encode())] = True
+    is_suspect[list(b' \t\r\n"#%-' + dialect.separator.encode())] = True
     if len(suspects := np.flatnonzero(is_suspect.take(records.first_bytes))):
-        texts = records.texts.take(suspects)
+        texts, spaces = records.texts.take(suspects), r"[ \t]*"
         for kind, pattern in {
             MARKED: dialect.comment,
             COMMENT: rf"{dialect.comment}(?:[\x00- #%]|$)",
             EMPTY: rf'(?:[ \t{dialect.between}]|"")*{LINE_END}',
-            BLANK: (dialect.padding or r"[ \t]*") + LINE_END,
+            # A database's client may rule a line under the header.
+            BLANK: rf"(?:{dialect.padding or spaces}|--+(?:[+{dialect.between}]+--+)+){LINE_END}",
         }.items():
             kinds[suspects[matches(texts, pattern)]] = kind
     return kinds

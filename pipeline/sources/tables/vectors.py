@@ -9,19 +9,26 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.sources.tables.cells import MISSING, Place, is_list, is_number, is_text
+from pipeline.sources.tables.cells import (
+    MISSING,
+    Place,
+    is_list,
+    is_number,
+    is_spark_vector,
+    is_text,
+)
 from pipeline.sources.tables.records import matches
 
 # What may surround the items: [1, 2], {1,2}, c(1, 2), array([1., 2.], dtype=float32), ["1"].
 WRAPPING = r"""\b(dtype|device)=[^\s,)]+|[A-Za-z_][\w.]* ?[(\[]|[\[\](){}<>"']"""
-PAIRS = r"\{(?P<places>(?:\d{1,9}:[^,]*(?:, ?\d{1,9}:[^,]*)*)?)\}"
-# Sparse vectors as text, each with the number of its first place.
+SIZE, PLACE = r"(?P<size>\d{1,9})", r"\d{1,9}"
+PAIRS = rf"\{{(?P<places>(?:{PLACE}:[^,]*(?:, ?{PLACE}:[^,]*)*)?)\}}"
+# Sparse vectors as Spark, PySpark and pgvector write them, each with the number of its first place.
 SPARSE = {
-    r"\((?P<size>\d{1,9}), ?\[(?P<places>(?:\d{1,9}(?:, ?\d{1,9})*)?)\], ?\[(?P<items>.*)\]\)$": 0,  # Spark's.
-    rf"SparseVector\((?P<size>\d{1, 9}), {PAIRS}\)$": 0,  # PySpark's.
-    rf"{PAIRS}/(?P<size>\d{1, 9})$": 1,  # pgvector's.
+    rf"\({SIZE}, ?\[(?P<places>(?:{PLACE}(?:, ?{PLACE})*)?)\], ?\[(?P<items>.*)\]\)$": 0,
+    rf"SparseVector\({SIZE}, {PAIRS}\)$": 0,
+    rf"{PAIRS}/{SIZE}$": 1,
 }
-SPARK_FIELDS = ["type", "size", "indices", "values"]
 
 
 class Vectors(NamedTuple):
@@ -34,10 +41,10 @@ def as_vectors(cells: pa.Array) -> Vectors | None:
     """None if their type holds no vector. Whether text does shows only in its items."""
     if is_text(cells.type):
         return _from_text(cells.cast(pa.string()))
-    if pa.types.is_struct(cells.type) and [field.name for field in cells.type] == SPARK_FIELDS:
+    if is_spark_vector(cells.type):
         _, sizes, places, items = cells.flatten()
         return Vectors(np.maximum(_lengths(items), sizes.fill_null(0)), items, places)
-    lists = _as_lists(cells) if pa.types.is_nested(cells.type) else None
+    lists = _as_lists(cells) if is_list(cells.type) else None
     no_places = pa.nulls(len(cells), pa.list_(pa.int64()))
     return None if lists is None else Vectors(_lengths(lists), lists, no_places)
 
@@ -84,24 +91,17 @@ def _listed(items: pa.Array, lengths: NDArray[np.int64]) -> pa.Array:
 
 
 def _as_lists(cells: pa.Array) -> pa.Array | None:
-    """Each cell's numbers, however deep in lists and structs. A struct's text is passed over."""
-    if is_number(cells.type) or pa.types.is_null(cells.type):
-        return _listed(cells, np.ones(len(cells), int))
-    if is_list(cells.type):
-        items = cells.flatten()
-        if not pa.types.is_nested(items.type):
-            return cells if is_text(items.type) or _as_lists(items) is not None else None
-        if (inner := _as_lists(items)) is None:
-            return None
-        ends = np.concatenate([[0], _lengths(inner).cumsum()])[_lengths(cells).cumsum()]
-        return _listed(inner.flatten(), np.diff(ends, prepend=0))
-    fields = map(_as_lists, cells.flatten()) if pa.types.is_struct(cells.type) else ()
-    lists = [each for each in fields if each is not None and not is_text(each.type.value_type)]
-    if not lists:
+    """A list of each cell's items, however deep its lists go."""
+    items = cells.flatten()
+    while pa.types.is_struct(items.type) and items.type.num_fields == 1:  # As BigQuery wraps them.
+        (items,) = items.flatten()
+    if not is_list(items.type):
+        is_plain = is_number(items.type) or is_text(items.type) or pa.types.is_null(items.type)
+        return _listed(items, _lengths(cells)) if is_plain else None
+    if (inner := _as_lists(items)) is None:
         return None
-    items = pa.concat_arrays([each.flatten().cast(pa.float64(), safe=False) for each in lists])
-    rows = np.concatenate([pc.list_parent_indices(each) for each in lists])
-    return _listed(items.take(rows.argsort(kind="stable")), np.bincount(rows, minlength=len(cells)))
+    ends = np.concatenate([[0], _lengths(inner).cumsum()])[_lengths(cells).cumsum()]
+    return _listed(inner.flatten(), np.diff(ends, prepend=0))
 
 
 def _from_text(cells: pa.Array) -> Vectors:

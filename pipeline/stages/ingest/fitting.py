@@ -253,7 +253,9 @@ class ColumnFitter:
             if is_ranked or low < limits[0] or high > limits[1] or not np.isfinite(mean):
                 mean = float(sample[len(sample) // 2])  # The mean would be that of the outliers.
         if column.mean is None and not isinstance(self._fitting.settings.missing_features, float):
-            fitted["mean"] = min(max(mean, low), high)
+            # A flag may be 1 or blank. Its mean would make it a constant.
+            is_flag = self._fitting.fits_curves and low == high == 1
+            fitted["mean"] = 0.0 if is_flag else min(max(mean, low), high)
         return column.model_copy(update=fitted)
 
 

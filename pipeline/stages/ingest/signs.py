@@ -34,6 +34,10 @@ ONE_BASED = (
     "The ids seem to count from 1, as none is 0 and the largest is the number of nodes. Say "
     "`edges: {first_id: 1}` in dataset.yaml, or `first_id: 0` if they do not."
 )
+SHIFTED = (
+    "The edges seem to count from 1, and the nodes' ids from 0. To match them by the order of "
+    "rows, say `id: none` and `ignore` that column, and `edges: {first_id: 1}`, in dataset.yaml."
+)
 TWO_KINDS = (
     "The two columns may each number another kind of thing, such as users and items, so that one "
     "id stands for two nodes. Give each kind its own ids, such as u1 and i1, or, with no node "
@@ -65,7 +69,7 @@ def unknown_id_advice(nodes: Nodes, pieces: Iterable[Sequence[pa.Array]]) -> str
         has_zero |= (found == 0).any()
     examples = sorted(unknown[0] | unknown[1])
     if examples == [str(nodes.count)] and nodes.id_of(0) == "0" and not has_zero:
-        return ONE_BASED if nodes.is_numbered else ONE_BASED.partition(" Say")[0]
+        return ONE_BASED if nodes.is_numbered else SHIFTED
     loose = _loosely(pa.array(examples, pa.string()))
     for _, ids in nodes.pieces():
         if len(alike := ids.filter(pc.is_in(_loosely(ids), loose))):
@@ -106,6 +110,8 @@ def check_nodes(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receip
                 "numbers, and some of those end in .0. If 7 and 7.0 are two nodes, say `edges: "
                 "{whole_ids: false}` in dataset.yaml. If they are one, write them alike."
             )
+    if nodes.listing and edges.spec.first_id == 1 and nodes.find(pa.array(["0"]))[0] != ABSENT:
+        raise InputError(f"{nodes.origin}: {SHIFTED} If the ids do match, say `first_id: 0`.")
     if nodes.listing and nodes.is_numbered:
         _refuse_gaps(nodes.listing)
     if nodes.listing and re.fullmatch(r"(?i)(grand )?totals?:?", nodes.id_of(nodes.count - 1)):

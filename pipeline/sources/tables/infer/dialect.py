@@ -28,6 +28,7 @@ MAX_LINES = 500
 # The first line of KONECT's and Matrix Market's files.
 KONECT = re.compile(rb"% ?(sym|asym|bip) ")
 MATRIX_MARKET = re.compile(rb"%%MatrixMarket matrix coordinate", re.I)
+NETWORKX = re.compile(rb"[^\s,;]+ [^\s,;]+ \{.*\}\r?\n")  # Two ends, and their attributes.
 
 
 def infer_dialect(
@@ -40,8 +41,16 @@ def infer_dialect(
             return spec
         text, share = TextStream(source, spec.encoding).sample()
         sample = _Text(source.name, text, share == 1, spec)
+        if text.startswith(b"%%MatrixMarket") and not (
+            key == "edges" and MATRIX_MARKET.match(text)
+        ):
+            raise InputError(
+                f"{source.name} is a matrix in Matrix Market's format, from which only a sparse "
+                f"list of edges is read. Save it as .npy or, to go without, say `{key}: none`."
+            )
         is_published = key == "edges" and (KONECT.match(text) or MATRIX_MARKET.match(text))
-        dialect = sample.dialect(WHITESPACE if is_published else None, key == "edges")
+        is_spaced = is_published or (key == "edges" and NETWORKX.match(text))
+        dialect = sample.dialect(WHITESPACE if is_spaced else None, key == "edges")
         found: dict[str, Any] = {"separator": dialect.separator, "quotes": dialect.quotes}
         if lines := sample.lines(dialect):
             head = Head(source.name, dialect.separator, lines, key, spec, ids)
@@ -140,6 +149,9 @@ class _Text:
         return all(" " in "".join(line.cells[:2]) for line in self.lines(dialect)[1:])
 
     def _fit(self, dialect: Dialect) -> int:
-        widths = Counter(len(line.cells) for line in reversed(self.lines(dialect, False)))
+        """How many lines are in records of the commonest width."""
+        widths: Counter[int] = Counter()
+        for _, cells, _ in reversed(self.lines(dialect, malformed_too=False)):
+            widths[len(cells)] += 1 + "".join(cells).count("\n")
         width, lines = (*widths.most_common(1), (0, 0))[0]
         return lines if width > 1 else 0

@@ -11,6 +11,7 @@ from pipeline.sources.tables.infer.roles import index_columns, one, settle
 from pipeline.sources.tables.numbers import looks_numeric
 from pipeline.sources.tables.schema import Columns
 
+PAIRS = "An edge table has a row for each pair."
 FIX = "source: COLUMN, target: COLUMN"
 
 
@@ -21,10 +22,12 @@ def infer_edges(edges: Columns, stated: TableSpec) -> None:
     if not source and not target:
         _refuse_a_matrix(edges, others)
         if len(others) > 2 and not edges.table.has_header:
-            cells, others = edges.sample.texts(others[0]), others[:2]
-            is_counter = len(set(cells)) == len(cells) > 2 and all(map(str.isdecimal, cells))
-            if is_counter and edges.spec.bipartite is None:
+            cells, lasts = (edges.sample.texts(others[at]) for at in (0, -1))
+            others, is_distinct = others[:2], len(set(cells)) == len(cells) > 2
+            if is_distinct and all(map(str.isdecimal, cells)) and edges.spec.bipartite is None:
                 raise edges.error("the first column could be sources, or count the rows.", FIX)
+            if is_distinct and not all(map(str.isdecimal, lasts)) and {*lasts} & {*cells}:
+                raise edges.error(f"each row could be a node and its neighbours. {PAIRS}", FIX)
     if len(source + target + others) == 2:
         source, target = source or others[:1], target or others[-1:]
     if len({*source, *target}) != 2:
@@ -35,9 +38,11 @@ def infer_edges(edges: Columns, stated: TableSpec) -> None:
     ends = [edges.sample.texts(end) for end in edges.ends]
     if edges.spec.separator and not stated.separator:
         _refuse_joined_ids(edges, ends)
+    if edges.spec.separator and not (stated.source or stated.target):
+        _refuse_lists(edges, ends)
     ids = (id_ for end in ends for id_ in end if not is_missing(id_))
     if stated.whole_ids is None:
-        are_whole = all(re.fullmatch(WHOLE_ID, id_) for id_ in ids)
+        are_whole = {bool(re.fullmatch(WHOLE_ID, id_)) for id_ in ids} == {True}
         edges.spec = edges.spec.model_copy(update={"whole_ids": are_whole})
 
 
@@ -53,13 +58,26 @@ def _refuse_a_matrix(edges: Columns, others: list[int]) -> None:
     is_marks = values <= {"0", "1", "true", "false"} and rows > 2
     is_square = abs(rows - width) <= 1 and (width > 6 or 4 * cells.count("0") >= len(cells))
     has_fractions = rows == width and any(re.fullmatch(r"-?\d*\.\d*[1-9].*", c) for c in cells)
-    if is_marks or is_square or has_fractions or (rows == 2 and width > 6):
+    is_counts = width > max(len(values), 4) and rows > 2 * len(values)
+    if is_marks or is_square or has_fractions or is_counts or width > max(rows, 6):
         raise InputError(
             f"{edges.table.name} has {rows:,} rows of {width:,} numbers, as an adjacency matrix or "
             "an edge_index has, and an edge table has a row for each edge. Save the pairs, such as "
             "numpy.argwhere(matrix) or edge_index.T. If each row is an edge after all, say "
             "`edges: {source: 0, target: 1}` in dataset.yaml."
         )
+
+
+def _refuse_lists(edges: Columns, ends: list[list[str]]) -> None:
+    def share(ids: list[str], pattern: str) -> float:
+        return sum(bool(re.fullmatch(pattern, id_)) for id_ in ids) / max(len(ids), 1)
+
+    several = r"[\[{].*[\]}]|(?!\d{1,3}(,\d{3})+$|\d+,0+$)\d+([;|, ]+\d+)+"  # Not 1,000 or 7,0.
+    if share(ends[1], several) > 0.5 and not share(ends[0], several):
+        raise edges.error(f"the targets are lists, such as {show(ends[1][0])}. {PAIRS}", FIX)
+    if max(share(ids, r"[^(\[{]*[(\[{][^)\]}]*") for ids in ends) > 0.5:
+        problem = "most ids have a bracket that is not closed, so `separator` may cut through them."
+        raise edges.error(problem, FIX)
 
 
 def _refuse_joined_ids(edges: Columns, ends: list[list[str]]) -> None:

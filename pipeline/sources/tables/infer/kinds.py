@@ -21,12 +21,15 @@ from pipeline.sources.tables.vectors import as_vectors
 MAX_TYPING_CELLS = 200
 MAX_TYPING_ITEMS = 2000
 NAME_BYTES = 60  # Longer text than this, on average, is prose.
+DIGEST_BYTES = 30  # Longer binary cells than this may be packed numbers.
+# Dates, JSON, and amounts with a unit.
+NO_NAME = r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d\d|[\[{(]|[-+]?\d[\d.,]* ?[^\d\s]{1,4}$"
 
 
 def infer_features(schema: Schema, known: Collection[str]) -> None:
     # Two exports of one table share their columns, so the label's may be in any of them.
     answers = {
-        role_name(columns.table.names[index])
+        _field_name(columns.table.names[index])
         for columns in schema.node_tables
         for index in (*columns.find("label"), *columns.find("split"))
         if columns.table.has_header and not columns.table.names[index].isdecimal()
@@ -34,7 +37,7 @@ def infer_features(schema: Schema, known: Collection[str]) -> None:
     unread = []
     for columns in schema.node_tables:
         if columns.key in ("nodes", "features"):
-            own = _infer_table(columns, columns.named(answers), known)
+            own = _infer_table(columns, answers, known)
             unread += [(columns, index) for index in own]
     if unread and not schema.giving("features"):
         columns = unread[0][0]
@@ -46,9 +49,12 @@ def infer_features(schema: Schema, known: Collection[str]) -> None:
         )
 
 
-def _infer_table(columns: Columns, answers: list[int], known: Collection[str]) -> list[int]:
+def _infer_table(columns: Columns, answers: set[str], known: Collection[str]) -> list[int]:
     """Settles its features, and returns the columns that might have been some and are not."""
-    stated, taboo = columns.spec, {*answers, *columns.find("label"), *columns.find("split")}
+    stated, taboo = columns.spec, {*columns.find("label"), *columns.find("split")}
+    for index, name in enumerate(columns.table.names):
+        if _field_name(name) in answers:
+            taboo.add(index)
     if stated.features is None:
         chosen = [index for index in free_columns(columns) if index not in taboo]
     else:
@@ -77,6 +83,11 @@ def _infer_table(columns: Columns, answers: list[int], known: Collection[str]) -
     plain = (index for index in features if index not in lengths and is_text(values[index].type))
     _infer_marks(columns, {index: values[index] for index in plain})
     return unread
+
+
+def _field_name(name: str) -> str:
+    """Without the struct that it is in, as `label` is in `properties.label`."""
+    return role_name(re.sub(r".*\.(?=\D)", "", name))
 
 
 def _spread(cells: pa.Array) -> pa.Array:
@@ -115,7 +126,9 @@ def _vector_length(columns: Columns, index: int, cells: pa.Array) -> int | None:
     if not is_text(items.type):
         return int(lengths[0]) if is_number(items.type) else None
     words = [item for item in items.drop_null().to_pylist() if not is_missing(item)]
-    is_number_like = [numbers.looks_numeric(word) or word in ("...", "t", "f") for word in words]
+    is_number_like = [
+        numbers.looks_numeric(word) or word in ("...", "t", "f", "-nan") for word in words
+    ]
     if sum(is_number_like) < 0.9 * len(words) or any(re.match(r"0\d+$", word) for word in words):
         return None
     first = str(cells[0].as_py())
@@ -134,10 +147,11 @@ def _vector_length(columns: Columns, index: int, cells: pa.Array) -> int | None:
 def _holds_names(cells: pa.Array) -> bool:
     """Short text that is nearly all distinct says nothing of a node that another could learn."""
     if not is_text(cells.type):
-        return not pa.types.is_nested(cells.type) and not pa.types.is_temporal(cells.type)
+        is_other = pa.types.is_nested(cells.type) or pa.types.is_temporal(cells.type)
+        return not is_other and cells.nbytes <= DIGEST_BYTES * len(cells)
     is_distinct = len(cells.unique()) >= 0.7 * len(cells)
-    is_dates = matches(cells, r"\d{4}-\d\d-\d\d").all()
-    return is_distinct and not is_dates and cells.nbytes < NAME_BYTES * len(cells)
+    is_short = cells.nbytes < NAME_BYTES * len(cells)
+    return bool(is_distinct and is_short and matches(cells, NO_NAME).mean() < 0.5)
 
 
 def _infer_marks(columns: Columns, arrays: dict[int, pa.Array]) -> None:
