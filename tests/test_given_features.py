@@ -70,6 +70,12 @@ def test_a_vector_as_text(hopmill, toy, spelling):
     np.testing.assert_array_equal(found, [*VECTORS[:3], [-1] * 3])
 
 
+def test_a_string_of_bits_is_a_vector(hopmill, toy):
+    bits = np.random.default_rng(0).integers(2, size=(4, 40))
+    cells = ["".join(map(str, row)) for row in bits]
+    np.testing.assert_array_equal(features(hopmill, nodes_with(toy, "csv", print=cells)), bits)
+
+
 def spark_vector(row):
     if row[1]:
         return {"type": 1, "size": None, "indices": None, "values": row.tolist()}
@@ -82,7 +88,7 @@ def spark_vector(row):
     [
         [spark_vector(row) for row in VECTORS],
         [{"list": [{"element": value} for value in row]} for row in VECTORS.tolist()],
-        [{"x": x, "name": "Ann", "rest": [y, z]} for x, y, z in VECTORS.tolist()],
+        [{"first": x, "name": "Ann", "rest": [y, z]} for x, y, z in VECTORS.tolist()],
         [[row[:1], row[1:]] for row in VECTORS.tolist()],
         VECTORS.astype(str).tolist(),
         pa.FixedShapeTensorArray.from_numpy_ndarray(VECTORS),
@@ -165,9 +171,9 @@ def test_random_features_do_not_stand_in_for_a_column(hopmill, refused, toy, cel
 
 def test_a_structs_fields_are_columns_with_their_own_names(hopmill, toy):
     labels = [0, 1, 1, 0]
-    cells = [{"b": 2 * row, "label": label, "a": row} for row, label in enumerate(labels)]
+    cells = [{"a": 2 * row, "label": label, "z": row} for row, label in enumerate(labels)]
     found = features(hopmill, nodes_with(toy, "parquet", label=labels, props=cells, x=[5] * 4))
-    assert manifest_of(hopmill.bundle())["feature_names"] == ["props.b", "props.a", "x"]
+    assert manifest_of(hopmill.bundle())["feature_names"] == ["props.a", "props.z", "x"]
     np.testing.assert_array_equal(found.T, [[0, 2, 4, 6], [0, 1, 2, 3], [5] * 4])
     assert features(hopmill, write_files(toy, dataset_yaml="nodes: {ignore: props}")).shape == (
         4,

@@ -40,8 +40,8 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def is_spark_vector(kind: pa.DataType) -> bool:
-    names = [field.name for field in kind] if pa.types.is_struct(kind) else []
-    return names == ["type", "size", "indices", "values"]
+    names = {field.name for field in kind} if pa.types.is_struct(kind) else set()
+    return names == {"type", "size", "indices", "values"}
 
 
 def is_integer_id(kind: pa.DataType) -> bool:

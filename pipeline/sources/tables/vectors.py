@@ -21,6 +21,7 @@ from pipeline.sources.tables.records import matches
 
 # What may surround the items: [1, 2], {1,2}, c(1, 2), array([1., 2.], dtype=float32), ["1"].
 WRAPPING = r"""\b(dtype|device)=[^\s,)]+|[A-Za-z_][\w.]* ?[(\[]|[\[\](){}<>"']"""
+BITS = "[01]{16,}$"  # Such as a fingerprint. A number is not so long with only those digits.
 SIZE, PLACE = r"(?P<size>\d{1,9})", r"\d{1,9}"
 PAIRS = rf"\{{(?P<places>(?:{PLACE}:[^,]*(?:, ?{PLACE}:[^,]*)*)?)\}}"
 # Sparse vectors as Spark, PySpark and pgvector write them, each with the number of its first place.
@@ -42,7 +43,7 @@ def as_vectors(cells: pa.Array) -> Vectors | None:
     if is_text(cells.type):
         return _from_text(cells.cast(pa.string()))
     if is_spark_vector(cells.type):
-        _, sizes, places, items = cells.flatten()
+        sizes, places, items = (pc.struct_field(cells, at) for at in ("size", "indices", "values"))
         return Vectors(np.maximum(_lengths(items), sizes.fill_null(0)), items, places)
     lists = _as_lists(cells) if is_list(cells.type) else None
     no_places = pa.nulls(len(cells), pa.list_(pa.int64()))
@@ -124,6 +125,8 @@ def _from_text(cells: pa.Array) -> Vectors:
 
 def _split(cells: pa.Array) -> pa.Array:
     text = pc.replace_substring_regex(cells, WRAPPING, " ")
+    if (is_bits := matches(text, BITS)).any():
+        text = pc.if_else(is_bits, pc.replace_substring_regex(text, "(.)", r"\1 "), text)
     # Between semicolons or bars, a comma is a decimal mark.
     text = pc.if_else(matches(text, "[^;|]*[;|]"), text, pc.replace_substring(text, ",", " "))
     for separator in ";|\x02":  # The last is Hive's.

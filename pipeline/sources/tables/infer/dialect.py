@@ -46,7 +46,7 @@ def infer_dialect(
         ):
             raise InputError(
                 f"{source.name} is a matrix in Matrix Market's format, from which only a sparse "
-                f"list of edges is read. Save it as .npy or, to go without, say `{key}: none`."
+                "list of edges is read. Save edges as pairs, and anything else as .npy."
             )
         is_published = key == "edges" and (KONECT.match(text) or MATRIX_MARKET.match(text))
         is_spaced = is_published or (key == "edges" and NETWORKX.match(text))

@@ -74,7 +74,8 @@ def _refuse_lists(edges: Columns, ends: list[list[str]]) -> None:
 
     several = r"[\[{].*[\]}]|(?!\d{1,3}(,\d{3})+$|\d+,0+$)\d+([;|, ]+\d+)+"  # Not 1,000 or 7,0.
     if share(ends[1], several) > 0.5 and not share(ends[0], several):
-        raise edges.error(f"the targets are lists, such as {show(ends[1][0])}. {PAIRS}", FIX)
+        example = show(next(id_ for id_ in ends[1] if re.fullmatch(several, id_)))
+        raise edges.error(f"the targets are lists, such as {example}. {PAIRS}", FIX)
     if max(share(ids, r"[^(\[{]*[(\[{][^)\]}]*") for ids in ends) > 0.5:
         problem = "most ids have a bracket that is not closed, so `separator` may cut through them."
         raise edges.error(problem, FIX)

@@ -16,7 +16,7 @@ from pipeline.sources.tables.infer.roles import free_columns, settle
 from pipeline.sources.tables.names import role_name
 from pipeline.sources.tables.records import matches
 from pipeline.sources.tables.schema import Columns, Schema
-from pipeline.sources.tables.vectors import as_vectors
+from pipeline.sources.tables.vectors import BITS, as_vectors
 
 MAX_TYPING_CELLS = 200
 MAX_TYPING_ITEMS = 2000
@@ -99,6 +99,8 @@ def _holds_numbers(cells: pa.Array, is_typed: bool) -> bool:
     if not is_text(cells.type):
         return is_number(cells.type)
     counts = Counter(_spread(cells).to_pylist())
+    if len(counts) > 2 and all(re.match(BITS, text) for text in counts):
+        return False
     if is_typed and any(re.fullmatch("0[0-9]+", text) for text in counts):
         return False  # Such as account numbers, which were made text to keep their zeros.
     if 2 * sum(n for text, n in counts.items() if numbers.looks_numeric(text)) >= counts.total():
