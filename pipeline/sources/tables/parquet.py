@@ -85,19 +85,24 @@ def _index_ranges(metadata: Any) -> dict[str, range]:
 
 class ParquetFile(TableFile):
     names: list[str]
+    _paths: list[list[str]]
+    _columns: list[_Column]
 
-    def __init__(self, source: Bytes) -> None:
+    def __init__(self, source: Bytes, first: TableFile | None) -> None:
         self.name, self._source = source.name, source
         # Arrow reads a buffer without Python's help, which matters for thousands of small files.
         is_small = source.size <= BUFFER_BYTES
         self._whole = pa.py_buffer(source.exactly().read(0, source.size)) if is_small else None
         with self._explained():
             self._file = file = self._open(None, is_scattered=not is_small)
-            self._ranges, self._paths = _index_ranges(file.metadata), file.reader.column_paths
+            self._ranges = _index_ranges(file.metadata)
         self._unused = [file] * is_small
-        fields = [*file.schema_arrow, *(pa.field(name, pa.int64()) for name in self._ranges)]
-        self._columns = [column for field in fields for column in _columns_of(field)]
-        self.names = [column.name for column in self._columns]
+        if isinstance(first, ParquetFile) and self._is_like(first):  # Which saves going over them.
+            self._paths, self._columns, self.names = first._paths, first._columns, first.names
+        else:
+            fields = [*file.schema_arrow, *(pa.field(name, pa.int64()) for name in self._ranges)]
+            self._columns = [column for field in fields for column in _columns_of(field)]
+            self._paths, self.names = file.reader.column_paths, [c.name for c in self._columns]
         self.width = len(self.names)
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         self._group_rows = [group.num_rows for group in groups]
@@ -108,7 +113,8 @@ class ParquetFile(TableFile):
         return {position: column.kind for position, column in enumerate(self._columns)}
 
     def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
-        chunks, place = self._chunks(positions), run.first_place
+        is_one_batch = self._whole is not None and sum(self._group_rows) <= SAMPLE_BATCH_ROWS
+        chunks, place = [] if is_one_batch else self._chunks(positions), run.first_place
         wanted = {position: self._columns[position] for position in positions}
         outermost = dict.fromkeys(column.outermost for column in wanted.values())
         stored = [name for name in outermost if name not in self._ranges] or self._paths[0][:1]
@@ -147,6 +153,10 @@ class ParquetFile(TableFile):
 
     def estimate_rows(self) -> float:
         return sum(self._group_rows)
+
+    def _is_like(self, other: "ParquetFile") -> bool:
+        has_same_ranges = self._ranges.keys() == other._ranges.keys()
+        return has_same_ranges and self._file.schema.equals(other._file.schema)
 
     def _open(self, metadata: Any, is_scattered: bool) -> Any:
         source = self._source.exactly() if is_scattered else self._source

@@ -165,7 +165,7 @@ class FileTable:
         source, kind = opened(part.file)
         if kind is not TextFile:
             return (
-                ParquetFile(source)
+                ParquetFile(source, first)
                 if kind is ParquetFile
                 else MatrixFile(source, self._holds_edges)
             )

@@ -151,6 +151,9 @@ class TableIngest:
         tasks = []
         for columns in self._schema.node_tables:
             rows, block_rows = columns.table.rows, text_rows(self._chunk_bytes)
+            # Opening a file costs as much as many rows do, so many files make for more blocks.
+            if len(columns.table.parts) > MAX_SCAN_UNITS:
+                block_rows = min(block_rows, floor_power_of_two(rows / 8))
             layout = ArrayLayout(dtype="uint8", rows=rows, block_rows=block_rows)
             is_listing = columns is self._schema.nodes
             roles = {*_text_columns(columns), *["id"] * (is_listing and self._first_id > 0)}
