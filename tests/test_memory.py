@@ -5,12 +5,16 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pydantic import ByteSize, TypeAdapter
 
 from hopmill import limits
 from tests.support.commands import assignments
 from tests.support.graphs import random_graph
+from tests.support.tables import write_files
 
 GB = 10**9
 # A process's peak counts that of the one it was forked from, so a small one has to start it.
@@ -61,6 +65,16 @@ def test_the_least_budget_holds_for_subgraphs(subgraphs, tmp_path):
     dataset = "synthetic:products,nodes=200000,targets=9000"
     peak_bytes, budget_bytes = peak_and_least_budget(subgraphs, dataset, {}, tmp_path / "cold")
     assert peak_bytes <= budget_bytes
+
+
+def test_the_least_budget_holds_beside_an_unused_column_of_long_text(hopmill, tmp_path):
+    rows = np.arange(70_000)
+    notes = pa.DictionaryArray.from_arrays(rows * 0, ["words " * 1700])
+    raw = write_files(tmp_path / "toy", edges_csv="source,target\n0,1\n")
+    table = pa.table({"id": rows, "x": rows % 7, "notes": notes})
+    pq.write_table(table, raw / "nodes.parquet", store_schema=False)  # So it is read as plain text.
+    peak_bytes, budget_bytes = peak_and_least_budget(hopmill, raw, {}, tmp_path / "cold")
+    assert peak_bytes <= budget_bytes < 600_000_000
 
 
 def test_the_least_budget_holds_with_the_widest_text(hopmill, tmp_path):

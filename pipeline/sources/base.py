@@ -15,7 +15,7 @@ from trainer.bundle import Split
 # Local files to hash, and text that stands for itself.
 Content = Sequence[Path | str]
 Classes = list[int] | list[str]
-ARROW_BYTES = 70_000_000  # What the library that reads tables adds to the process.
+ARROW_BYTES = 55_000_000  # What the library that reads tables adds to the process.
 
 
 class RowError(InputError):

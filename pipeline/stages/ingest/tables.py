@@ -120,7 +120,8 @@ class TableIngest:
         """Look the stored graph over, free what is used up, and return the facts to add."""
         build, nodes = self._build, self.nodes
         task = Task.single("signs-edges", signs.check_edges, nodes, self._schema.edges, build)
-        memory = Memory(graph.held_bytes + 3 * nodes.count, self._task_bytes + self._chunk_bytes)
+        marking_bytes = 3 * nodes.count + self._chunk_bytes  # Of the nodes at each end.
+        memory = Memory(graph.held_bytes, max(self._task_bytes, marking_bytes))
         yield Phase("checking the edges", [task], memory, [build.array("edges")])
         scratch = [array for text in self._text.values() for array in text.arrays]
         scratch += [array for joined in self._joined for array in joined.arrays]
