@@ -26,6 +26,10 @@ def is_missing(cell: str) -> bool:
     return cell.lower() in MISSING
 
 
+def are_missing(cells: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(pc.is_in(pc.ascii_lower(cells), pa.array(MISSING)))
+
+
 def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 

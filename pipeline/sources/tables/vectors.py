@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from pipeline.sources.tables.cells import (
-    MISSING,
     Place,
+    are_missing,
     is_list,
     is_number,
     is_spark_vector,
@@ -132,5 +132,4 @@ def _split(cells: pa.Array) -> pa.Array:
     for separator in ";|\x02":  # The last is Hive's.
         text = pc.replace_substring(text, separator, " ")
     text = pc.ascii_trim_whitespace(text)
-    is_missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING))
-    return pc.ascii_split_whitespace(pc.if_else(is_missing, None, text))
+    return pc.ascii_split_whitespace(pc.if_else(are_missing(text), None, text))

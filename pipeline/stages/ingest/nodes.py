@@ -16,7 +16,7 @@ from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.ids import Hashes
-from pipeline.sources.tables.cells import MISSING, id_cells, is_integer_id, may_hold
+from pipeline.sources.tables.cells import are_missing, id_cells, is_integer_id, may_hold
 from pipeline.sources.tables.records import matches
 from pipeline.sources.tables.rows import Rows
 from pipeline.sources.tables.schema import Columns
@@ -132,9 +132,7 @@ class EdgeIds:
             # What is left out here is no node, and so an unknown endpoint.
             present = ids.filter(pc.invert(pc.is_in(ids, pa.array(NO_IDS))))
             if self._as_whole and may_hold(present, b"NnA?"):  # Among numbers, NULL is no id.
-                present = present.filter(
-                    pc.invert(pc.is_in(pc.ascii_lower(present), pa.array(MISSING)))
-                )
+                present = present.filter(~are_missing(present))
             found.append(present.filter(self._add(present, task_bytes)))
             if self._as_whole and may_hold(present, b"."):
                 with_point += int(matches(present, r"-?\d+\.0+$").sum())

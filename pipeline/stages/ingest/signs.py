@@ -18,7 +18,7 @@ from hopmill.wording import show
 from pipeline.engine.builds import Build, Receipt
 from pipeline.kernels.ids import ABSENT
 from pipeline.sources.tables import names as known
-from pipeline.sources.tables.cells import MISSING, WHOLE_ID
+from pipeline.sources.tables.cells import WHOLE_ID, are_missing
 from pipeline.sources.tables.records import matches
 from pipeline.sources.tables.schema import Columns
 from pipeline.stages.ingest.nodes import NO_IDS, TARGET_PREFIX, Nodes, endpoints
@@ -98,11 +98,12 @@ def check_nodes(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receip
     """Before any edge is stored. It also builds the index, which finds duplicates."""
     nodes.index()
     null_like: list[str] = []
+    has_merged_ids = build.total("with_point")
     for _, ids in nodes.pieces() if nodes.listing is None else ():
         _refuse_a_header(ids, edges)
-        is_null_like = np.asarray(pc.is_in(pc.ascii_lower(ids), pa.array(MISSING)))
+        is_null_like = are_missing(ids)
         null_like += ids.filter(is_null_like).to_pylist()
-        if build.total("with_point") and len(
+        if has_merged_ids and len(
             words := ids.filter(~is_null_like & ~matches(ids, f"({TARGET_PREFIX})?{WHOLE_ID}"))
         ):
             raise InputError(
