@@ -6,7 +6,7 @@ python -m benchmarks.float16
 import numpy as np
 
 from benchmarks.harness import Command, conclude, scratch
-from trainer.bundle import Bundle
+from hopmill.bundle import Bundle
 
 HOPS = 6
 

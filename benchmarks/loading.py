@@ -18,11 +18,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.harness import conclude, papers_bundle, scratch
+from hopmill.bundle import Bundle, Split
 from hopmill.limits import core_limit
 from trainer.api import HopDataset
 from trainer.batches.hop_files import HopFiles
 from trainer.batches.hops import hop_batches
-from trainer.bundle import Bundle, Split
 
 BATCH_SIZE, HOPS, ROUNDS = 12_288, range(5), 3
 SCARCE_BYTES, SCARCE_SECONDS = 2 * 10**9, 30

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from hopmill.bundle import MANIFEST_NAME, Bundle
 from hopmill.columns import ENCODE, Preparation
 from hopmill.errors import InputError
 from hopmill.layout import user_path
 from hopmill.runs import PREPARATION_NAME, RECORD_NAME, BundleReference, find_run_path
-from trainer.bundle import MANIFEST_NAME, Bundle
 
 
 def read_preparation(root: Path, name: str) -> Preparation:

@@ -7,13 +7,13 @@ import pytest
 import torch
 from scipy import sparse
 
+from hopmill.bundle import Bundle
 from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph, tiny_graph
 from tests.support.oracle import adjacency, transition, with_coarse_nodes
 from trainer.batches import graph as graph_module
 from trainer.batches.graph import Graph
 from trainer.batches.subgraphs import SubgraphBatches
-from trainer.bundle import Bundle
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["coarse", "plain"])

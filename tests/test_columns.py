@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy.stats import norm, rankdata
 from sklearn.metrics import roc_auc_score
 
+from hopmill.bundle import Bundle
 from hopmill.columns import Column
 from pipeline.stages.ingest import features, fitting
 from pipeline.stages.ingest.curves import choose_encoding
@@ -20,7 +21,6 @@ from tests.support.graphs import random_graph
 from tests.support.layouts import write_zarr
 from tests.support.tables import Tables, manifest_of
 from trainer.api import HopDataset
-from trainer.bundle import Bundle
 from trainer.models.scaling import NodeScaling
 
 NODES = 1200

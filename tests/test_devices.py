@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 import torch
 
+from hopmill.bundle import Bundle, Split
 from hopmill.errors import InputError
 from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments
 from tests.support.graphs import random_graph
@@ -22,7 +23,6 @@ from trainer import devices, training
 from trainer.batches.hop_files import HopFiles
 from trainer.batches.hops import hop_batches
 from trainer.batches.subgraphs import SubgraphBatches
-from trainer.bundle import Bundle, Split
 from trainer.models import MODELS
 from trainer.runs import Run
 

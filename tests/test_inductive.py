@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from hopmill.bundle import Bundle, Split
 from tests.support.commands import Hopmill
 from tests.support.graphs import Graph, random_graph
 from tests.support.oracle import adjacency, assert_subgraphs_match, transition
 from tests.support.tables import Tables, by_id, ids_of
 from tests.test_batches import subgraph_batches
-from trainer.bundle import Bundle, Split
 
 INDUCTIVE = {"inductive": True}
 

@@ -12,13 +12,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hopmill.bundle import Bundle
 from pipeline.stages.neighbor2seq import propagation
 from tests.support.commands import Hopmill, digests, ran, slabs_of
 from tests.support.graphs import random_graph
 from tests.support.oracle import adjacency, assert_bundle_matches, transition
 from tests.test_resume import failing_after
 from tests.test_trainer import predictions
-from trainer.bundle import Bundle
 
 TWO_HOPS = {"neighbor2seq.label_hops": 2}
 

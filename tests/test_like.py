@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from hopmill.bundle import Bundle
 from pipeline import api
 from tests.support.cluster import running_cluster
 from tests.support.commands import Hopmill, digests, ran
 from tests.support.tables import by_id, manifest_of
 from tests.test_columns import AWKWARD, ORDINARY, export, own_features
 from tests.test_fixtures import ARCHIVE, AS_MADE
-from trainer.bundle import Bundle
 
 KINDS = {"amounts": AWKWARD["amounts"], "dates": AWKWARD["dates"], "age": ORDINARY["age"]}
 SETTINGS = "settings: {ingest: {missing_features: mean}, neighbor2seq: {operator: mean, hops: 2}}"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from hopmill.bundle import Bundle, Mapped, Split
 from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph
 from tests.test_trainer import QUICK, weights_of
@@ -14,7 +15,6 @@ from trainer import devices
 from trainer.batches import Batch, blocks, hops
 from trainer.batches.hop_files import HopFiles
 from trainer.batches.loading import Buffers, load
-from trainer.bundle import Bundle, Mapped, Split
 
 CPU = torch.device("cpu")
 

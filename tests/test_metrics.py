@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 
+from hopmill.bundle import Bundle, Split
 from tests.support.graphs import random_graph
 from tests.test_trainer import predictions
-from trainer.bundle import Bundle, Split
 from trainer.losses import class_weights
 from trainer.metrics import METRICS, Scorer
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from trainer.bundle import FileRecord, Manifest
+from hopmill.bundle import FileRecord, Manifest
 from trainer.models import MODELS
 from trainer.models.dropout import Dropout
 from trainer.models.hop_model import NetworkSettings

@@ -36,7 +36,7 @@ def imports_of(package):
     ],
 )
 def test_a_package_imports_only_what_it_may(package, banned):
-    names = {name for name in imports_of(package) if not name.startswith("trainer.bundle.")}
+    names = set(imports_of(package))
     assert names
     assert not {name.split(".")[0] for name in names} & banned
 

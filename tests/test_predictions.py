@@ -14,6 +14,7 @@ import torch
 from sklearn import metrics
 from torch import nn
 
+from hopmill.bundle import Bundle
 from hopmill.errors import InputError
 from tests.support.commands import BOTH_BUNDLES, Hopmill
 from tests.support.graphs import flip_byte, random_graph
@@ -24,7 +25,6 @@ from trainer import inference, predict
 from trainer.api import HopDataset, fit
 from trainer.batches.hop_files import HopFiles
 from trainer.batches.subgraphs import SubgraphBatches
-from trainer.bundle import Bundle
 from trainer.models.conv import Conv
 
 ONE_BLOCK = {"store.chunk_bytes": "1MB"}

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from hopmill.bundle import Bundle
 from pipeline import metis
 from pipeline.engine import direct
 from pipeline.engine.bundles import BundleArray
@@ -18,7 +19,6 @@ from tests.support.commands import BOTH_BUNDLES, Hopmill, bundle_digests, digest
 from tests.support.graphs import flip_byte
 from tests.support.oracle import assert_bundle_matches
 from tests.test_resume import failing_after
-from trainer.bundle import Bundle
 
 FREE_ALL = {"store.keep_bytes": 0}
 OFFSETS = st.sampled_from([0, 4096]) | st.integers(0, 9000)

@@ -5,11 +5,11 @@ import pytest
 import torch
 from sklearn import metrics
 
+from hopmill.bundle import Bundle, Split
 from tests.support.graphs import paths_graph, random_graph
 from tests.support.oracle import adjacency, transition
 from tests.test_trainer import predictions, weights_of
 from trainer.batches.graph import Adjacency
-from trainer.bundle import Bundle, Split
 from trainer.job import scorable_rows
 from trainer.models import solvers
 from trainer.models.seignn import ImplicitLayer, SeignnSettings

@@ -8,10 +8,10 @@ import torch
 from scipy.special import expit, softmax
 from torch import nn
 
+from hopmill.bundle import Bundle
 from tests.test_resume import failing_after
 from trainer import self_training, training
 from trainer.api import fit
-from trainer.bundle import Bundle
 from trainer.runs import Run
 from trainer.self_training import agreement_loss, unlabelled_rows
 

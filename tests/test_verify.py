@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
+from hopmill.bundle import Bundle, Manifest
 from pipeline import raw_hashes
 from pipeline.kernels import csr as csr_kernels
 from pipeline.kernels import ppr as ppr_kernels
@@ -18,7 +19,6 @@ from tests.support.layouts import write_zarr
 from tests.support.oracle import assert_bundle_matches
 from tests.support.tables import Tables
 from tests.test_resume import failing_after
-from trainer.bundle import Bundle, Manifest
 
 FREE_ALL = {"store.keep_bytes": 0}
 DAMAGE = {

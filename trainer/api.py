@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from hopmill.bundle import Bundle, Manifest, Split
 from hopmill.errors import InputError
 from hopmill.settings import check_known, validate
 from trainer import MAX_SEED
 from trainer.batches import Batches
-from trainer.bundle import Bundle, Manifest, Split
 from trainer.devices import choose_device
 from trainer.evaluate import node_counts, score_splits
 from trainer.job import Job, scored_splits

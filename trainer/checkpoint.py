@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import torch
 
+from hopmill.bundle import Bundle, Manifest
 from hopmill.errors import InputError
 from hopmill.files import replacing
-from trainer.bundle import Bundle, Manifest
 from trainer.config import Loading
 from trainer.models import MODELS
 from trainer.models.base import Model

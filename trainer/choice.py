@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hopmill.bundle import Bundle
 from hopmill.errors import InputError
 from hopmill.settings import check_known, parse_assignments, read_yaml
 from trainer import recipes
-from trainer.bundle import Bundle
 from trainer.datasets import find_bundle, find_dataset, owner_of
 from trainer.devices import choose_device
 from trainer.job import Job

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from hopmill.bundle import Manifest
 from hopmill.settings import Settings
-from trainer.bundle import Manifest
 
 # Below this many rows, a step's fixed cost outweighs its arithmetic.
 MIN_BATCH_SIZE = 64

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hopmill.bundle import Bundle
 from trainer.batches import Batch, Batches, Inputs, Rows, fixed_sample
-from trainer.bundle import Bundle
 from trainer.config import Metric
 from trainer.inference import Inferred, batch_size_of
 from trainer.metrics import ClassCounts, Scorer

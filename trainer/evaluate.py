@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from hopmill.bundle import Bundle
 from hopmill.errors import InputError
 from hopmill.progress import say
 from trainer.batches import Rows
-from trainer.bundle import Bundle
 from trainer.checkpoint import Checkpoint
 from trainer.config import Loading, Metric
 from trainer.details import Details

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hopmill.bundle import FLOAT32_MAX, Bundle
 from hopmill.errors import InputError
 from hopmill.wording import show
 from trainer.batches import even_batches
-from trainer.bundle import FLOAT32_MAX, Bundle
 from trainer.ids import read_ids
 from trainer.inference import Inferred
 from trainer.own_columns import PIECE_BYTES, read_columns, row_bytes

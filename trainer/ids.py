@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from trainer.bundle import IDS_NAME, Bundle
+from hopmill.bundle import IDS_NAME, Bundle
 
 
 def read_ids(bundle: Bundle) -> pa.Array:

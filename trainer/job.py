@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from hopmill.bundle import Bundle, Manifest, Split
 from hopmill.errors import InputError
 from hopmill.settings import validate
 from trainer.batches import Rows, fixed_sample
-from trainer.bundle import Bundle, Manifest, Split
 from trainer.devices import explaining_memory
 from trainer.metrics import METRICS
 from trainer.models.base import Model

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hopmill.bundle import Bundle
 from trainer.batches import Rows, even_batches
-from trainer.bundle import Bundle
 
 POWERS = {"sqrt": 0.5, "balanced": 1.0}
 COUNTED_ROWS = 1 << 14

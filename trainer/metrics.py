@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.bundle import Manifest, Task
+from hopmill.bundle import Manifest, TaskKind
 from trainer.config import Metric
 from trainer.losses import mean_loss
 
 # The first is the task's default.
-METRICS: dict[Task, tuple[Metric, ...]] = {
+METRICS: dict[TaskKind, tuple[Metric, ...]] = {
     "multiclass": ("accuracy", "macro_f1"),
     "binary": ("roc_auc", "average_precision", "f1", "accuracy"),
     "multilabel": ("micro_f1", "macro_f1"),
@@ -44,7 +44,7 @@ class ClassCounts(NamedTuple):
         return ClassCounts(*(counts.sum(axis=-1) for counts in self)).f1
 
 
-def margins_of(task: Task, logits: Tensor) -> Tensor:
+def margins_of(task: TaskKind, logits: Tensor) -> Tensor:
     """(batch, decisions). Probabilities saturate at 1, and would tie rows that these tell apart."""
     return logits[:, 1:] - logits[:, :1] if task == "binary" else logits
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import Bundle
 from trainer.batches import Rows, even_batches
-from trainer.bundle import Bundle
 
 PIECE_BYTES = 1 << 22  # Decoding float16 takes a few copies of what is read at once.
 

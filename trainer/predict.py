@@ -10,10 +10,10 @@ import pyarrow.csv
 import pyarrow.parquet
 import torch
 
+from hopmill.bundle import Bundle
 from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.progress import say
-from trainer.bundle import Bundle
 from trainer.checkpoint import Checkpoint
 from trainer.finite import checked
 from trainer.inference import infer

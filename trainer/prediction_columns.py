@@ -7,9 +7,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hopmill.bundle import NO_LABEL, Bundle, Split
 from hopmill.wording import show
 from trainer.batches import Rows
-from trainer.bundle import NO_LABEL, Bundle, Split
 from trainer.checkpoint import Checkpoint
 from trainer.ids import read_ids
 from trainer.inference import Inferred

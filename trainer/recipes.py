@@ -5,12 +5,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hopmill.bundle import Bundle
 from hopmill.errors import InputError
 from hopmill.layout import BUNDLE_STAGES, DatasetFolder
 from hopmill.progress import say
 from hopmill.settings import Settings, check_known, read_yaml
 from hopmill.wording import aligned, assigned
-from trainer.bundle import Bundle
 
 NO_RECIPE = "none"
 HOPS = "neighbor2seq.hops"

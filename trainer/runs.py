@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 from pydantic import ValidationError
 
+from hopmill.bundle import Bundle
 from hopmill.columns import Preparation
 from hopmill.errors import InputError
 from hopmill.files import write_text
@@ -25,7 +26,6 @@ from hopmill.runs import (
     find_run_path,
 )
 from hopmill.runs import known_runs as known_runs
-from trainer.bundle import Bundle
 
 
 class RunRecord(BundleReference):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hopmill.bundle import Bundle, Split
 from hopmill.errors import InputError
 from trainer.batches import Batch, Rows, fixed_sample
-from trainer.bundle import Bundle, Split
 from trainer.models.base import Model
 
 SURE = 0.8  # With no such bar, soft targets drew every node into a few classes.

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from hopmill.bundle import Bundle, Manifest
 from hopmill.columns import MISSING_FEATURES, Column
 from hopmill.errors import InputError
 from hopmill.layout import BUNDLE_STAGES, DatasetFolder
 from hopmill.wording import assigned, show, some
-from trainer.bundle import Bundle, Manifest
 from trainer.runs import Run
 
 

@@ -15,13 +15,13 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 from zlib_ng import gzip_ng
 
+from hopmill.bundle import Split
 from hopmill.errors import InputError
 from hopmill.files import rename, replacing, write_text
 from hopmill.layout import SYNTHETIC_PREFIX
 from hopmill.progress import progress
 from pipeline.sources.base import RawGraph, Table
 from pipeline.sources.synthetic import SyntheticSource
-from trainer.bundle import Split
 
 BLOCK_VALUES = 1 << 21
 

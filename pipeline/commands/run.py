@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hopmill.bundle import Bundle
 from hopmill.errors import HopmillError, InputError
 from hopmill.files import is_in_memory
 from hopmill.layout import mark_outdated, outdated_marker
@@ -32,7 +33,6 @@ from pipeline.engine.survey import StageStatus
 from pipeline.job import Job, Request, choose_budget
 from pipeline.only_copies import only_copies
 from pipeline.run_log import log_event, versions
-from trainer.bundle import Bundle
 
 # As a network file system gives them while a server is away.
 PASSING_ERRORS = {

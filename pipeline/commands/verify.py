@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hopmill.bundle import Bundle, Split
 from hopmill.errors import InputError
 from hopmill.files import if_writable
 from hopmill.layout import BUNDLE_STAGES, outdated_marker
@@ -28,7 +29,6 @@ from pipeline.stages.ingest.writing import ingested_shape
 from pipeline.stages.stored_csr import StoredCsr
 from pipeline.verify import hops, subgraphs
 from pipeline.verify.stored import Problem, check_build, check_bundle
-from trainer.bundle import Bundle, Split
 
 
 def verify(request: Request, sample: int) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
+from hopmill.bundle import MANIFEST_NAME, FileRecord, Manifest, file_crc32
 from hopmill.files import TEMPORARY_SUFFIX, flush_path, rename, replacing, write_text
 from hopmill.progress import progress
 from pipeline.engine.arrays import StoredArray
@@ -20,7 +21,6 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.direct import write_at, write_shared_at
 from pipeline.engine.published import bundle_problem, note_sound
 from pipeline.engine.stage import Phase, Task
-from trainer.bundle import MANIFEST_NAME, FileRecord, Manifest, file_crc32
 
 UNIT_PREFIX = "bundle-"
 STAGING_PREFIX = ".partial-"

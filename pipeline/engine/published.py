@@ -9,10 +9,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from hopmill.bundle import Bundle, Manifest, NewerBundleError, file_crc32
 from hopmill.errors import InputError
 from hopmill.files import if_writable
 from pipeline.engine.records import read_record, write_record
-from trainer.bundle import Bundle, Manifest, NewerBundleError, file_crc32
 
 
 class Checked(BaseModel):

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
+from hopmill.bundle import Split
 from hopmill.errors import InputError
-from trainer.bundle import Split
 
 # Local files to hash, and text that stands for itself.
 Content = Sequence[Path | str]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import Split
 from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import GraphShape, RawGraph, Source
@@ -14,7 +15,6 @@ from pipeline.sources.json_stream import json_numbers
 from pipeline.sources.named_files import NamedFiles
 from pipeline.sources.npy import NpyTable, npz_members
 from pipeline.sources.sparse_npz import SparseEdges
-from trainer.bundle import Split
 
 REDDIT_FILES = ("reddit_data.npz", "reddit_graph.npz")
 PPI_SPLITS = {"train": Split.TRAIN, "valid": Split.VALID, "test": Split.TEST}

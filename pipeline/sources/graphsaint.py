@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import NO_LABEL, Split
 from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import GraphShape, RawGraph, Source
@@ -19,7 +20,6 @@ from pipeline.sources.json_stream import json_items, json_numbers
 from pipeline.sources.named_files import NamedFiles
 from pipeline.sources.npy import NpyTable
 from pipeline.sources.sparse_npz import SparseEdges
-from trainer.bundle import NO_LABEL, Split
 
 FILES = ("adj_full.npz", "feats.npy", "class_map.json", "role.json")
 ROLES = {Split.TRAIN: "tr", Split.VALID: "va", Split.TEST: "te"}

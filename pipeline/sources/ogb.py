@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
+from hopmill.bundle import Split
 from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import GraphShape, RawGraph, Source, Table
@@ -12,7 +13,6 @@ from pipeline.sources.named_files import NamedFiles
 from pipeline.sources.npy import NpyTable, npz_members
 from pipeline.sources.numeric_csv import CsvTable
 from pipeline.sources.saved_split import read_saved_split
-from trainer.bundle import Split
 
 BINARY_FILES = ("data.npz", "node-label.npz")
 CSV_FILES = (

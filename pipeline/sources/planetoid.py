@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import NO_LABEL, Split
 from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import GraphShape, RawGraph, Source
@@ -14,7 +15,6 @@ from pipeline.sources.folders import Folder
 from pipeline.sources.named_files import NamedFiles
 from pipeline.sources.numeric_csv import CsvTable
 from pipeline.sources.pickles import SafeUnpickler, SparseMatrix, check_size, numbers
-from trainer.bundle import NO_LABEL, Split
 
 PARTS = ("allx", "ally", "tx", "ty", "y", "graph", "test.index")
 VALID_NODES = 500

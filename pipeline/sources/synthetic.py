@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from hopmill.bundle import Split
 from hopmill.errors import InputError
 from hopmill.layout import SYNTHETIC_PREFIX
 from hopmill.settings import Settings, check_known, parse_assignments, validate
 from pipeline.catalog import KNOWN_DATASETS, Counts
 from pipeline.kernels import synthetic as kernels
 from pipeline.sources.base import ArraySource, GraphShape, RawGraph, Table
-from trainer.bundle import Split
 
 # Raise it with any change to the graph that a seed gives.
 GENERATOR_VERSION = 1

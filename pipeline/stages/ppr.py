@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from hopmill.bundle import TRAINING_PREFIX
 from hopmill.settings import Settings
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div, ceil_power_of_two
 from pipeline.engine.budget import Memory
@@ -31,7 +32,6 @@ from pipeline.stages.partition.stage import read_parts
 from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.targets import Targets, describe_task, id_table, target_fingerprints
 from pipeline.stages.undirected import GraphSize, UndirectedStage
-from trainer.bundle import TRAINING_PREFIX
 
 MIN_LIST_BLOCKS, MAX_LIST_BLOCKS = 16, 1024
 UNIT_EDGES_PUSHED = 500_000_000

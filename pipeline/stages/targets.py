@@ -9,13 +9,13 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import IDS_NAME, NO_LABEL, Split
 from hopmill.errors import InputError
 from pipeline.engine.arrays import ArrayLayout, StoredArray, join_lanes
 from pipeline.engine.builds import Build
 from pipeline.engine.bundles import BundleArray, BundleTable
 from pipeline.stages.ingest.writing import ingested_shape
 from pipeline.stages.stored_csr import StoredCsr
-from trainer.bundle import IDS_NAME, NO_LABEL, Split
 
 
 class Targets:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import NO_FOLD, Bundle, Split
 from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.sources.base import Table
 from pipeline.stages.stored_csr import StoredCsr
-from trainer.bundle import NO_FOLD, Bundle, Split
 
 PIECE_ENTRIES = 1 << 20
 SAMPLED_EDGE_RUNS, EDGES_PER_RUN = 8, 125

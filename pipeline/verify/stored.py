@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from hopmill.bundle import MANIFEST_NAME, NewerBundleError, read_manifest
 from hopmill.errors import InputError
 from hopmill.files import if_writable, replacing
 from hopmill.progress import progress
 from pipeline.engine.builds import GROUP_METADATA, METADATA_NAME, Build
 from pipeline.engine.published import recheck
-from trainer.bundle import MANIFEST_NAME, NewerBundleError, read_manifest
 
 
 @dataclass(frozen=True)

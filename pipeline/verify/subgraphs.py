@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.bundle import Bundle
+from hopmill.bundle import Bundle
 
 MAX_EDGES_PUSHED = 500_000  # For one list. What is then left unpushed widens the bound.
 ROUNDING = 1e-6

@@ -12,8 +12,8 @@ import torch
 from array_api_compat import array_namespace, device
 from torch import Tensor
 
+from hopmill.bundle import Bundle
 from trainer.batches.loading import upload
-from trainer.bundle import Bundle
 
 Array = Any  # NumPy's or torch's.
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hopmill.bundle import FLOAT32_MAX, Bundle
 from trainer.batches import Batch, Inputs, Rows
 from trainer.batches.loading import Buffers
-from trainer.bundle import FLOAT32_MAX, Bundle
 
 
 class HopFiles:

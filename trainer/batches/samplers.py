@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import Bundle
 from trainer.batches import Rows, even_batches
-from trainer.bundle import Bundle
 
 Nodes = NDArray[np.int64]
 Samples = Iterator[tuple[Rows, Nodes]]  # Target rows, and nodes in any order, with repeats.

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from hopmill.bundle import Bundle
 from trainer.batches import Batch, Prepare, Rows
 from trainer.batches.graph import Graph, graph_bytes
 from trainer.batches.loading import load
 from trainer.batches.samplers import SAMPLERS, Nodes, Sampling, Topology
-from trainer.bundle import Bundle
 from trainer.config import Loading
 from trainer.devices import should_keep
 

@@ -6,9 +6,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from hopmill.bundle import Bundle, Manifest
 from hopmill.wording import some
 from trainer.batches import Batches, Inputs, Rows
-from trainer.bundle import Bundle, Manifest
 from trainer.config import TrainSettings
 from trainer.suiting import UnsuitableBundleError, column_differences
 

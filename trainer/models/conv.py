@@ -6,7 +6,7 @@ Liu and Ji, "Neighbor2Seq: Deep Learning on Massive Graphs by Transforming Neigh
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from trainer.bundle import Manifest
+from hopmill.bundle import Manifest
 from trainer.config import SearchSpace
 from trainer.models.hop_model import NetworkSettings
 from trainer.models.layers import HopEncoder, Network

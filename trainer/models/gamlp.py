@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from trainer.bundle import Manifest
+from hopmill.bundle import Manifest
 from trainer.models.layers import HopEncoder, LayeredSettings, Network
 
 ATTENTION_WIDTH = 16

@@ -8,12 +8,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
+from hopmill.bundle import Bundle, Manifest
 from hopmill.errors import InputError
 from hopmill.wording import show, some
 from trainer.batches import Batch, Batches, Inputs, Rows, fixed_sample
 from trainer.batches.hop_files import HopFiles
 from trainer.batches.hops import Shuffle, hop_batches
-from trainer.bundle import Bundle, Manifest
 from trainer.config import MAX_HIDDEN, Range, SearchSpace, TrainSettings, around, dropout_for
 from trainer.models.base import Model
 from trainer.models.dropout import Dropout

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.bundle import Manifest
+from hopmill.bundle import Manifest
 from trainer.config import Range, SearchSpace
 from trainer.models.base import INITIAL_SCALE
 from trainer.models.dropout import Dropout

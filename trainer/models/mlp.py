@@ -3,7 +3,7 @@
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from trainer.bundle import Manifest
+from hopmill.bundle import Manifest
 from trainer.models.layers import HopEncoder, LayeredSettings, Network
 
 

@@ -5,8 +5,8 @@ import math
 from pydantic import Field
 from torch import Tensor, nn
 
+from hopmill.bundle import Manifest
 from hopmill.errors import InputError
-from trainer.bundle import Manifest
 from trainer.models.hop_model import HopModel, HopSettings
 
 

@@ -8,10 +8,10 @@ from pydantic import Field, ValidationInfo, field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hopmill.bundle import Bundle, Manifest
 from trainer.batches import Inputs, Rows
 from trainer.batches.graph import Adjacency
 from trainer.batches.subgraphs import SubgraphBatches
-from trainer.bundle import Bundle, Manifest
 from trainer.config import MAX_HIDDEN, Range, SearchSpace, TrainSettings, around, dropout_for
 from trainer.models import solvers
 from trainer.models.base import INITIAL_SCALE, Model

@@ -4,7 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from trainer.bundle import Manifest
+from hopmill.bundle import Manifest
 from trainer.models.hop_model import HopModel, HopSettings
 
 

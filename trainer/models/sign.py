@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from trainer.bundle import Manifest
+from hopmill.bundle import Manifest
 from trainer.models.layers import HopEncoder, LayeredSettings, Network
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from hopmill.bundle import IDS_NAME, Bundle
 from hopmill.errors import InputError
 from hopmill.progress import say
-from trainer.bundle import IDS_NAME, Bundle
 from trainer.runs import Run, checksums_of
 from trainer.training_data.drift import Moved, Profile, describe_moves
 from trainer.training_data.seen import SeenNodes, Uses, uses_in_own_bundle

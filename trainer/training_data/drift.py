@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from hopmill.bundle import Bundle, Split
 from hopmill.wording import show, some
 from trainer.batches import Rows, fixed_sample
-from trainer.bundle import Bundle, Split
 from trainer.own_columns import read_columns, row_bytes
 from trainer.training_data.tables import as_lists, as_matrix, read_table, write_table
 

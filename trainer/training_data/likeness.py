@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from hopmill.bundle import NO_LABEL, Bundle
 from hopmill.wording import show
 from trainer.batches import Rows, fixed_sample
-from trainer.bundle import NO_LABEL, Bundle
 from trainer.own_columns import read_columns
 from trainer.training_data.drift import Moved
 from trainer.training_data.tables import as_lists, as_matrix, read_table, write_table

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from hopmill.bundle import IDS_NAME, Bundle, Split
 from hopmill.errors import InputError
 from trainer.batches import Rows, fixed_sample
-from trainer.bundle import IDS_NAME, Bundle, Split
 from trainer.ids import read_ids
 from trainer.training_data.drift import Moved
 from trainer.training_data.likeness import MOST_NODES, NodeSample

@@ -12,12 +12,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from hopmill.bundle import NO_LABEL
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.tables.cells import LIST_MARK, MISSING
 from pipeline.sources.tables.description import NONE, Description
 from pipeline.sources.tables.numbers import looks_numeric
-from trainer.bundle import NO_LABEL
 
 SEPARATORS = ";|"
 # Among numbers these mean no label. Among words they might be classes.

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from hopmill.bundle import Split
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.tables.cells import MISSING, Place
-from trainer.bundle import Split
 
 WORDS = {
     **dict.fromkeys(("train", "training", "tr"), Split.TRAIN),

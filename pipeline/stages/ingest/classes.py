@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import NO_LABEL, Split
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.engine.budget import Memory
@@ -20,7 +21,6 @@ from pipeline.stages.ingest.hashed import IdHashes
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.split import read_split, split_bytes
 from pipeline.stages.ingest.values import multiple_labels
-from trainer.bundle import NO_LABEL, Split
 
 BLOCK_VALUES = 1 << 16
 # What people look for, and what they call the rest. Each stands for the words that start with it.

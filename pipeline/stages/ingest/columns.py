@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from hopmill.bundle import Split
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.kernels.ids import ABSENT
@@ -22,7 +23,6 @@ from pipeline.stages.geometry import index_dtype_for
 from pipeline.stages.ingest.nodes import Nodes, endpoints
 from pipeline.stages.ingest.signs import unknown_endpoint_advice
 from pipeline.stages.ingest.stored_text import StoredText
-from trainer.bundle import Split
 
 
 @dataclass

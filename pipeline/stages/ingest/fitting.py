@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import Split
 from hopmill.columns import ENCODE, Column, Preparation
 from hopmill.errors import InputError
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
@@ -24,7 +25,6 @@ from pipeline.stages.ingest.curves import choose_encoding
 from pipeline.stages.ingest.given import GivenColumns
 from pipeline.stages.ingest.hashed import IdHashes, sampled_nodes
 from pipeline.stages.ingest.settings import IngestSettings
-from trainer.bundle import Split
 
 SUMMARIES = "summaries"
 # A column's summary of one block is these four numbers, and then its sampled values.

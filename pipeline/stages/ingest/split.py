@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import Split
 from hopmill.errors import InputError
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Receipt
@@ -12,7 +13,6 @@ from pipeline.sources.base import RawGraph, Table
 from pipeline.stages.ingest import values as raw_values
 from pipeline.stages.ingest.hashed import IdHashes, split_draws
 from pipeline.stages.ingest.settings import IngestSettings
-from trainer.bundle import Split
 
 BLOCK_ROWS = 1 << 18
 Codes = NDArray[np.int8]

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import Split
 from hopmill.columns import COUNT_NAMES
 from hopmill.errors import InputError
 from pipeline.engine.arrays import join_lanes
@@ -27,7 +28,6 @@ from pipeline.stages.ingest.in_place import ingested_features
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.writing import RESULTS, GraphWriter, estimate_writing, ingested_shape
 from pipeline.stages.targets import Targets
-from trainer.bundle import Split
 
 
 class _Selection(Table):

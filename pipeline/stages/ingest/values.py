@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import NO_LABEL
 from hopmill.errors import InputError
 from pipeline.sources.base import Table
-from trainer.bundle import NO_LABEL
 
 MAX_CLASSES = 100_000
 

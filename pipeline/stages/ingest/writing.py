@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
+from hopmill.bundle import NO_LABEL, Split
 from hopmill.errors import InputError
 from pipeline.engine.arrays import ArrayLayout, StoredArray
 from pipeline.engine.budget import Memory
@@ -22,7 +23,6 @@ from pipeline.stages.ingest.fitting import Fitting
 from pipeline.stages.ingest.hashed import IdHashes, number_hashes
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.split import split_bytes, write_split
-from trainer.bundle import NO_LABEL, Split
 
 RESULTS = ("features", "labels", "split", "ids-lengths", "ids-text")
 MAX_COLUMNS = 100_000

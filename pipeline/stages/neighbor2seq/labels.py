@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import NO_FOLD, NO_LABEL
 from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.engine.budget import Budget
 from pipeline.engine.builds import Build
@@ -28,7 +29,6 @@ from pipeline.stages.neighbor2seq.propagation import Lane, Loads, Propagation, S
 from pipeline.stages.neighbor2seq.reach import Depths, find_depths
 from pipeline.stages.neighbor2seq.view import View
 from pipeline.stages.targets import Targets
-from trainer.bundle import NO_FOLD, NO_LABEL
 
 ARRAY_MARK = "labels-"  # In the name of each of its arrays.
 NO_ROW = -2  # The group of a node that is no target.

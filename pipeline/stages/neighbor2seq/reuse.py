@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.bundle import MANIFEST_NAME, read_manifest
 from hopmill.errors import InputError
 from pipeline.engine.bundles import REPLACED_PREFIX, BundleArray, BundleWriter, Donor
 from pipeline.sources.archives import FileBytes
 from pipeline.sources.npy import NpyTable
-from trainer.bundle import MANIFEST_NAME, read_manifest
 
 MASS_BLOCK_ROWS = 1 << 16
 DONORS_MASS = ".hop_mass.npy"

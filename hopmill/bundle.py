@@ -1,4 +1,4 @@
-"""The bundle format: a manifest and plain .npy files. Importable without torch."""
+"""The bundle format: a manifest and plain .npy files."""
 
 import copy
 import json
@@ -38,7 +38,7 @@ NO_FOLD = -1  # Of a row whose label hops hold every training label.
 FEATURE_BATCH_VALUES = 1 << 20
 FLOAT32_MAX = np.finfo(np.float32).max
 
-Task = Literal["binary", "multiclass", "multilabel"]
+TaskKind = Literal["binary", "multiclass", "multilabel"]
 
 
 class Split(IntEnum):
@@ -63,7 +63,7 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     kind: Literal["hops", "subgraphs"]
     fingerprint: str
-    task: Task
+    task: TaskKind
     classes: list[int] | list[str]
     feature_names: list[str]
     binary_features: bool  # Every input feature is 0 or 1.
