@@ -60,25 +60,23 @@ def compare_ppr(bundle: Path) -> dict[str, bool]:
 
     from hopmill.limits import core_limit
     from pipeline.kernels.ppr import table_bits
-    from pipeline.stages.coarsen import CoarseNodes
     from pipeline.stages.ppr import PprSettings, PushGraph
 
     def load(name: str) -> np.ndarray:
         return np.load(bundle / f"{name}.npy")
 
     indptr, indices, part, targets = map(load, ("indptr", "indices", "part", "node_index"))
-    coarse = CoarseNodes(load("coarse_features"), load("coarse_edges"))
-    graph = PushGraph.of(indptr, indices, part, coarse)
+    graph, parts, pairs = PushGraph.of(bundle), len(load("coarse_features")), load("coarse_edges")
     settings = PprSettings(top_k=32, alpha=0.15, epsilon=1e-4, rows="split")
     bits = table_bits(len(part), int(np.diff(indptr).max()), settings.alpha, settings.epsilon)
 
     def ones(rows: np.ndarray, columns: np.ndarray, height: int) -> sparse.coo_array:
         values = np.ones(len(rows), bool)
-        return sparse.coo_array((values, (rows, columns)), shape=(height, len(coarse.features)))
+        return sparse.coo_array((values, (rows, columns)), shape=(height, parts))
 
     members, joined = (
         ones(np.arange(len(part)), part, len(part)),
-        ones(*coarse.edges.T, part.max() + 1),
+        ones(*pairs.T, part.max() + 1),
     )
     plain = sparse.csr_array((np.ones(len(indices), bool), indices, indptr))
     blocks = [[plain, members], [members.T, joined + joined.T]]

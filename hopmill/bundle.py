@@ -71,11 +71,17 @@ class Manifest(BaseModel):
     settings: dict[str, Any]
     files: dict[str, FileRecord]
     hops_fingerprint: str | None = None  # Bundles that share it have the same hop_l files.
+    label_hops_fingerprint: str | None = None  # The same, for the label hops.
     given_settings: list[str] = []  # Those that --like, --config or --set changed.
     known_dataset: str | None = None  # Such as ogbn-products, whatever its folder is named.
     # Hopmill 0.1 recorded neither: what was fitted, and which features had a missing value.
     columns: list[Column] | None = None
     filled_features: list[str] | None = None
+
+    @property
+    def fingerprints(self) -> list[str]:
+        every = (self.fingerprint, self.hops_fingerprint, self.label_hops_fingerprint)
+        return list(filter(None, every))
 
     @property
     def checksums(self) -> dict[str, int]:

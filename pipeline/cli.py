@@ -18,7 +18,7 @@ from hopmill.cli import (
 )
 
 if TYPE_CHECKING:
-    from pipeline.job import Request
+    from pipeline.jobs.job import Request
 
 
 def _parse_size(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
@@ -97,12 +97,19 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _request(like: str | None, **options: Any) -> "Request":
-    from pipeline.job import Request
+def _request(like: str | None = None, **options: Any) -> "Request":
+    from pipeline.jobs.job import Request
     from pipeline.like import read_preparation
 
     preparation = None if like is None else read_preparation(options["root"], like)
     return Request(**options, like=preparation)
+
+
+def _show(report: dict[str, Any], as_json: bool) -> None:
+    from pipeline.commands.reports import AS_TEXT
+
+    command = click.get_current_context().command.name
+    print_json(report) if as_json else click.echo(AS_TEXT[str(command)](report))
 
 
 @click.group(cls=Commands, context_settings=HELP_OPTIONS)
@@ -116,7 +123,7 @@ def main() -> None:
 @click.option("--wait", is_flag=True, help="If another run is writing a stage, wait for it.")
 def run(as_json: bool, **options: Any) -> None:
     """Bring stages up to date. Repeat the command to resume it."""
-    from pipeline.commands.run import run
+    from pipeline.jobs.run import run
 
     report = run(_request(**options))
     if as_json:
@@ -127,20 +134,28 @@ def run(as_json: bool, **options: Any) -> None:
 @job_options
 def plan(as_json: bool, **options: Any) -> None:
     """Say what `run` would do and why, with its memory, disk and rough time."""
-    from pipeline.commands.plan import plan, render
+    from pipeline.jobs.plan import plan
 
-    report = plan(_request(**options))
-    print_json(report) if as_json else click.echo(render(report))
+    _show(plan(_request(**options)), as_json)
 
 
 @main.command()
 @job_options
 def status(as_json: bool, **options: Any) -> None:
     """Say whether each stage is done, partial, stale or missing."""
-    from pipeline.commands.status import render, status
+    from pipeline.jobs.status import status
 
-    report = status(_request(**options))
-    print_json(report) if as_json else click.echo(render(report))
+    _show(status(_request(**options)), as_json)
+
+
+@main.command()
+@json_option
+def settings(as_json: bool) -> None:
+    """List every setting, with its default and what it does."""
+    from hopmill.settings_listing import render
+    from pipeline.commands.settings import settings
+
+    print_json({"settings": settings()}) if as_json else click.echo(render(settings()))
 
 
 @main.command()
@@ -172,11 +187,9 @@ def inspect(dataset: str, root: Path, name: str | None) -> None:
 @json_option
 def verify(as_json: bool, sample: int, **options: Any) -> None:
     """Check every file. Exits with 1 if any is damaged, missing or stale; `run` then repairs it."""
-    from pipeline.commands.verify import render, verify
-    from pipeline.job import Request
+    from pipeline.verify.dataset import verify
 
-    report = verify(Request(**options), sample)
-    print_json(report) if as_json else click.echo(render(report))
+    _show(report := verify(_request(**options), sample), as_json)
     sys.exit(1 if report["problems"] else 0)
 
 
@@ -197,11 +210,9 @@ def verify(as_json: bool, sample: int, **options: Any) -> None:
 @json_option
 def clean(as_json: bool, unfinished: bool, **options: Any) -> None:
     """Free scratch data and stale work. Raw files and trained runs are never touched."""
-    from pipeline.commands.clean import clean, render
-    from pipeline.job import Request
+    from pipeline.jobs.clean import clean
 
-    report = clean(Request(**options), unfinished)
-    print_json(report) if as_json else click.echo(render(report))
+    _show(clean(_request(**options), unfinished), as_json)
 
 
 @main.command()
@@ -209,10 +220,9 @@ def clean(as_json: bool, unfinished: bool, **options: Any) -> None:
 @json_option
 def datasets(root: Path, as_json: bool) -> None:
     """List the datasets that are known by name, and those under the root."""
-    from pipeline.commands.datasets import datasets, render
+    from pipeline.commands.datasets import datasets
 
-    report = datasets(root)
-    print_json(report) if as_json else click.echo(render(report))
+    _show(datasets(root), as_json)
 
 
 @main.command()

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,20 @@ STAGES_FILE = _PACKED if _PACKED.exists() else _PACKED.parent.with_name("stages.
 
 
 class StoreSettings(Settings):
-    chunk_bytes: ByteSize = Field(ge=256, le=1 << 30)
-    keep_bytes: ByteSize
-    check_disk: bool
-    check_files: bool
+    chunk_bytes: ByteSize = Field(
+        ge=256,
+        le=1 << 30,
+        description="The least size that units are cut to. Changing it rebuilds everything.",
+    )
+    keep_bytes: ByteSize = Field(
+        description="Scratch that a later run might reuse is kept, up to this size."
+    )
+    check_disk: bool = Field(description="Refuse to run if the plan needs more disk than is free.")
+    check_files: bool = Field(description="Refuse to ingest again if a raw file has vanished.")
 
 
-class _Mode(Settings):
-    inductive: bool
+class ModeSettings(Settings):
+    inductive: bool = Field(description="Training nodes see only one another, in every stage.")
 
 
 @dataclass(frozen=True)
@@ -41,18 +48,22 @@ class Config:
     values: Mapping[str, Any]  # By full name, such as "csr.direction".
     given: Collection[str]  # Those that --like, --config or --set changed.
 
-    @property
+    @cached_property
     def inductive(self) -> bool:
-        return validate(_Mode, {"inductive": self.values["inductive"]}).inductive
+        return validate(ModeSettings, {"inductive": self.values["inductive"]}).inductive
+
+    @cached_property
+    def store(self) -> StoreSettings:
+        return self.section("store", StoreSettings)
 
     def section(self, name: str, model: type[SettingsT]) -> SettingsT:
         prefix = f"{name}."
-        own = {
+        values = {
             key.removeprefix(prefix): value
             for key, value in self.values.items()
             if key.startswith(prefix)
         }
-        return validate(model, own, prefix)
+        return validate(model, values, prefix)
 
 
 def load_config(

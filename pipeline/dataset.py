@@ -1,7 +1,8 @@
 """From a value of --dataset to a folder under the root and the source that fills it."""
 
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,6 @@ from hopmill.layout import (
     check_name,
     dataset_name,
     is_url,
-    mark_outdated,
     user_path,
 )
 from hopmill.settings import check_known
@@ -105,12 +105,6 @@ class Dataset:
     def raw_files(self) -> list[Path]:
         contents = self._found.contents.values() if self._found else ()
         return [part for content in contents for part in content if isinstance(part, Path)]
-
-    @property
-    def origin(self) -> str:
-        """A value of --dataset that finds it from any folder."""
-        is_path = not (self._origin.startswith(SYNTHETIC_PREFIX) or self.is_remote)
-        return str(self._root.absolute() / self._origin) if is_path else self._origin
 
     @cached_property
     def shape(self) -> GraphShape:
@@ -209,14 +203,14 @@ class Dataset:
             write_record(self.folder.store / RECORD_NAME, self._record)
         self.save_hashes()
 
-    def commit(self, rebuilt: Collection[Path]) -> None:
-        """A run has succeeded. If its data is new, the bundles that it left alone are outdated."""
+    @contextmanager
+    def committing(self) -> Iterator[bool]:
+        """For a run that has succeeded. Yields whether the data is new since the last such run."""
         record = self._record = read_dataset_record(self.folder)
         if record is None or (earlier := record.earlier) is None:
+            yield False
             return
-        if earlier.contents != record.contents and earlier.outputs != record.outputs:
-            for bundle in set(self.folder.bundles.glob("[!.]*")) - set(rebuilt):
-                mark_outdated(bundle)
+        yield earlier.contents != record.contents and earlier.outputs != record.outputs
         record.earlier = None
         write_record(self.folder.store / RECORD_NAME, record)
 

@@ -17,6 +17,7 @@ from hopmill.errors import HopmillError, InputError
 BYTES_PER_ENTRY = 130
 BYTES_PER_NODE = 200
 CHILD_BYTES = 50_000_000
+CORE_SECONDS_PER_ENTRY = 1e-6
 SMALL_ENTRIES = 3_000_000  # Up to this size, both of its methods are tried.
 
 

@@ -6,7 +6,7 @@ import shutil
 import threading
 
 from pipeline import metis
-from pipeline.engine import arrays, bundles, direct
+from pipeline.engine import arrays, bundle_files, direct
 from tests.support.commands import (
     BOTH_BUNDLES,
     Hopmill,
@@ -37,7 +37,7 @@ class Crashes:
             patch.setattr(
                 os, name, lambda *arguments, name=name, **rest: self._call(name, arguments, rest)
             )
-        for module in (arrays, bundles):
+        for module in (arrays, bundle_files):
             patch.setattr(module, "write_at", self._write_in_halves)
 
     def _call(self, name, arguments, keywords):
@@ -47,7 +47,7 @@ class Crashes:
             if name == "fsync":
                 self._unflushed.discard(os.fstat(arguments[0]).st_ino)
 
-    def _write_in_halves(self, path, offset, size_bytes, pieces):
+    def _write_in_halves(self, path, offset, size_bytes, pieces, **_):
         data, half = b"".join(map(bytes, pieces)), size_bytes // 2
         with self._lock:
             if "bundles" not in path.parts:

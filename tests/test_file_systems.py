@@ -14,11 +14,8 @@ import numpy as np
 import pytest
 
 from hopmill import files, locks
-from pipeline.cluster import worker
 from pipeline.engine import direct
-from pipeline.engine.budget import Memory
-from pipeline.engine.builds import Identity
-from pipeline.engine.bundles import BundleArray, BundleWriter
+from pipeline.engine.bundle_files import BundleArray
 from tests.support.commands import digests, ran
 from tests.support.graphs import flip_byte
 
@@ -126,21 +123,22 @@ def test_a_run_needs_no_flock(hopmill, raw, no_flock):
     assert hopmill.problems() == {}
 
 
+def noting(fdopen, flags):
+    def opened(descriptor, *rest):
+        flags.append(fcntl.fcntl(descriptor, fcntl.F_GETFL))
+        return fdopen(descriptor, *rest)
+
+    return opened
+
+
 def test_a_worker_writes_its_share_of_a_bundles_file_synchronously(tmp_path, monkeypatch):
     """Or an NFS client would widen the write to whole pages, and so over another worker's rows."""
-    identity = Identity(stage="ppr", format_version=1, settings={}, inputs={})
-    build = worker._Replica.create(tmp_path / "ppr", identity, [], None)
-    writer, array = BundleWriter(tmp_path / "b", build, Memory()), BundleArray.whole(np.arange(9))
-    (path := writer.staged("rows.npy")).parent.mkdir()
-    path.write_bytes(array.header)
-    flags, write = [], direct._write
-
-    def noting(path, file, *rest):
-        flags.append(fcntl.fcntl(file, fcntl.F_GETFL))
-        write(path, file, *rest)
-
-    monkeypatch.setattr(direct, "_write", noting)
-    writer.write({"rows": array}).tasks[0].run()
+    array = BundleArray.whole("int64", (9,), lambda: np.arange(9))
+    array.create(path := tmp_path / "rows.npy")
+    flags = []
+    monkeypatch.setattr(direct, "among_hosts", SimpleNamespace(is_set=lambda: True))
+    monkeypatch.setattr(os, "fdopen", noting(os.fdopen, flags))
+    array.work(path)[0].run()
     assert [bool(each & os.O_DSYNC) for each in flags] == [True]
     assert np.load(path).tolist() == list(range(9))
 

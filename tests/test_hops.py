@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.stages.neighbor2seq.sizing import Sizing
+from pipeline.stages.neighbor2seq.propagation import Propagation
 from tests.support.commands import Hopmill, digests, slabs_of
 from tests.support.graphs import random_graph, read_csv_graph, real_folder, tiny_graph
 from tests.support.oracle import assert_bundle_matches
@@ -40,9 +40,9 @@ def test_real_graphs_match_scipy_under_large_and_small_budgets(name, tmp_path):
 def test_a_tight_budget_narrows_the_slab_and_changes_no_byte(tmp_path, monkeypatch):
     dataset, chunks = "synthetic:demo,nodes=100000,features=200", {"store.chunk_bytes": "1MiB"}
     large, small, widths = Hopmill(tmp_path / "a"), Hopmill(tmp_path / "b"), []
-    choose = Sizing.lanes_per_slab
+    choose = Propagation.lanes_per_slab
     monkeypatch.setattr(
-        Sizing, "lanes_per_slab", lambda *a: widths.append(choose(*a)) or widths[-1]
+        Propagation, "lanes_per_slab", lambda *a: widths.append(choose(*a)) or widths[-1]
     )
     large.run(dataset, "--name", "toy", "--memory", "4GB", settings=chunks)
     assert widths[-1] == 13

@@ -263,7 +263,7 @@ def test_bundles_are_the_only_copy_of_features_read_in_place(hopmill, graph, toy
     hopmill.run("toy", "--variant", "one", settings=ONE_HOP)
     said = hopmill.invoke("pipeline", "verify", "--dataset", "toy").stdout
     assert "no row of" in said
-    assert "all is sound" not in said
+    assert "all is intact" not in said
 
 
 def test_verify_leaves_what_remains_of_an_only_copy(hopmill, raw):
@@ -301,7 +301,7 @@ def test_new_data_outdates_other_bundles_once_a_run_succeeds(hopmill, export, mo
     hopmill.run(export, "--variant", "v", settings=ONE_HOP)
     add_line(export / "edges/part-1.csv", "1,2")
     with monkeypatch.context() as patch:
-        patch.setattr(csr.Csr, "tidy", failing_after(0, None, OSError()))
+        patch.setattr(csr, "_sort", failing_after(0, None, OSError()))
         hopmill.run(export, settings=ONE_HOP, status=1)
     assert "bundles/hops-v" not in hopmill.problems()
     before = bundle_digests(hopmill)

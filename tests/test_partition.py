@@ -144,7 +144,7 @@ def test_a_crash_of_metis_is_an_error_and_not_the_end_of_the_process(hopmill, ra
 
 def test_without_pymetis_only_partition_is_refused(hopmill, small_graph, toy, monkeypatch):
     monkeypatch.setattr("pipeline.metis.find_spec", lambda _: None)
-    monkeypatch.setattr("pipeline.run_log.LIBRARIES", ["numpy", "not-installed"])
+    monkeypatch.setattr("pipeline.jobs.run_log.LIBRARIES", ["numpy", "not-installed"])
     raw = small_graph.write_csv(toy)
     assert "pip install pymetis" in hopmill.run(raw, "--stage", "ppr", status=2)
     assert set(hopmill.states(raw).values()) == {"missing"}

@@ -7,7 +7,7 @@ import pytest
 
 from hopmill import files
 from pipeline import raw_hashes
-from pipeline.commands import plan
+from pipeline.jobs import plan
 from pipeline.sources import archives, named_files
 from tests.support.graphs import set_line
 from tests.test_resume import failing_after

@@ -12,7 +12,8 @@ from hypothesis.extra.numpy import arrays
 from hopmill.bundle import Bundle
 from pipeline import metis
 from pipeline.engine import direct
-from pipeline.engine.bundles import BundleArray
+from pipeline.engine.bundle_files import BundleArray
+from pipeline.engine.shared import Shared
 from pipeline.stages.neighbor2seq import propagation
 from pipeline.stages.neighbor2seq.half import as_half
 from tests.support.commands import BOTH_BUNDLES, Hopmill, bundle_digests, digests, ran
@@ -131,7 +132,9 @@ def test_ordinary_float16_values_need_no_scaling(hopmill, raw):
 def test_no_float32_overflows_as_float16(values, by_column):
     stored, by_row = (
         np.concatenate(list(array.produce(0))).astype(array.dtype)
-        for array in as_half(BundleArray.whole(values), by_column)
+        for array in as_half(
+            BundleArray.whole("f4", values.shape, values.copy), Shared(by_column.copy)
+        )
     )
     assert np.isfinite(stored).all()
     scaled = np.ldexp(values.astype(float), -by_column)

@@ -1,15 +1,10 @@
 """stages.yaml, its overlays, and `plan`."""
 
+import json
+
 import pytest
 
 from pipeline.config import STAGES_FILE, load_config
-from pipeline.stages import STAGES
-
-
-def test_stages_are_registered_after_those_they_need():
-    order = list(STAGES)
-    for name, needs in load_config("toy", None, []).needs.items():
-        assert set(needs) <= set(order[: order.index(name)])
 
 
 @pytest.mark.parametrize(
@@ -33,6 +28,13 @@ def test_set_overlays_config_which_overlays_the_defaults(hopmill, tmp_path, text
 def test_a_misspelt_key_is_an_error_even_under_another_dataset(hopmill, tmp_path):
     (config := tmp_path / "mine.yaml").write_text("datasets: {other: {csr: {directoin: in}}}")
     assert "csr.direction?" in hopmill.run("synthetic:demo", "--config", config, status=2)
+
+
+def test_every_setting_is_listed_with_its_default_and_a_description(hopmill):
+    listed = json.loads(hopmill.invoke("pipeline", "settings", "--json").stdout)["settings"]
+    assert {row["name"]: row["default"] for row in listed} == load_config("toy", None, []).values
+    assert all(row["description"] for row in listed)
+    assert "its own neighbour" in hopmill.invoke("pipeline", "settings").stdout
 
 
 def test_a_copy_of_stages_yaml_is_a_valid_config():

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from hopmill import locks
-from pipeline.commands import run
+from pipeline.jobs import run
 from pipeline.engine import arrays
 from tests.support.commands import SMALL_CHUNKS, Hopmill, assignments, bundle_digests, ran
 from tests.support.oracle import assert_bundle_matches

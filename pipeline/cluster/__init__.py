@@ -1,6 +1,5 @@
 """Runs the units on a `dask.distributed` cluster, over a shared file system.
 
-No task, array or slab is ever sent. A stage plans the same phases from the same receipts, so a
-worker is told only which stage and which unit, and plans its way there itself. It then loads what
-that phase's tasks share, and keeps it for as long as it is given units of the phase.
+The command plans each phase and leaves it with the scheduler. A worker fetches it once, loads what
+its work shares, and is then told only which piece to do. No array or slab is ever sent.
 """

@@ -1,25 +1,28 @@
-"""The side of a cluster run that the command itself is."""
+"""The command's side of a cluster run: it hands out the work, and gathers the receipts."""
 
 import logging
+import pickle
 import queue
 import time
 import uuid
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Self
+
+import cloudpickle
 
 from hopmill.errors import HopmillError, InputError
 from hopmill.progress import say
 from pipeline.cluster import worker
-from pipeline.cluster.orders import PhaseOrder, stamp_of
 from pipeline.engine.budget import Budget
-from pipeline.engine.builds import Build
-from pipeline.engine.execute import Executor, Finished
-from pipeline.engine.stage import Inputs, Phase, Task
-from pipeline.job import Job, Request
+from pipeline.engine.builds import WritableBuild
+from pipeline.engine.execute import Executor, OnDone
+from pipeline.engine.phases import Phase
+from pipeline.jobs.job import Job, Request
 
 CONNECT_TIMEOUT_S = 10
 WORKERLESS_S = 600.0  # A batch system may take a while to start workers, or to replace them.
@@ -32,7 +35,7 @@ class Cluster:
             raise InputError("--scheduler needs the extra hopmill[cluster].")
         if request.scratch is not None:
             raise InputError("Workers must share their scratch, so --scheduler takes no --scratch.")
-        self._request = request
+        self._request, self.run_key = request, f"hopmill-{uuid.uuid4().hex}"
 
     def __enter__(self) -> Self:
         from distributed import Client
@@ -54,18 +57,30 @@ class Cluster:
 
     def __exit__(self, *_exception: object) -> None:
         with suppress(Exception):  # The cluster may be what has failed.
-            self.client.run(worker.forget, on_error="ignore", callback_timeout=POLL_S)
+            self.post(None)
+            self.client.run(worker.unload, on_error="ignore", callback_timeout=POLL_S)
         with suppress(Exception):
             self.client.close(timeout=POLL_S)
 
     def executor(self, job: Job) -> Executor:
-        return _ClusterExecutor(self, job, self._request)
+        raw_files = [file.absolute() for file in job.dataset.raw_files]
+        return _ClusterExecutor(job.budget, self, raw_files, worker.stamp_of(raw_files))
 
-    def running_workers(self) -> list[dict[str, Any]]:
+    def post(self, order: worker.Order | None) -> None:
+        """Put it in the place of the last. No worker starts on an order that is no longer there."""
+        with self.connected():
+            self.client.set_metadata(self.run_key, order and pickle.dumps(order))
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
         try:
-            workers = self.client.sync(self.client.scheduler.identity, n_workers=-1)["workers"]
+            yield
         except Exception as error:  # A lost connection shows in many forms.
             raise self.lost() from error
+
+    def running_workers(self) -> list[dict[str, Any]]:
+        with self.connected():
+            workers = self.client.sync(self.client.scheduler.identity, n_workers=-1)["workers"]
         return [each for each in workers.values() if each["status"] == "running"]
 
     def wait_for_workers(self) -> list[dict[str, Any]]:
@@ -99,40 +114,22 @@ class Cluster:
         return Budget(min(limits), min(threads, request.workers or threads), worker.BASELINE_BYTES)
 
 
+@dataclass
 class _ClusterExecutor(Executor):
-    def __init__(self, cluster: Cluster, job: Job, request: Request) -> None:
-        self._cluster, self._stamp = cluster, stamp_of(job.dataset)
-        self._budget = job.budget
-        self._request = replace(
-            request,
-            dataset=job.dataset.origin,
-            root=request.root.absolute(),
-            name=job.dataset.folder.name,
-            config=None,
-            assignments=[f"{key}={value}" for key, value in job.context.config.values.items()],
-        )
+    cluster: Cluster
+    raw_files: Sequence[Path]
+    stamp: str
 
-    def restart(self) -> None:
-        self._attempt = uuid.uuid4().hex
-
-    def _run(
-        self, phase: Phase, tasks: Sequence[Task], build: Build, inputs: Inputs, finished: Finished
-    ) -> None:
-        self._budget.workers_for(phase.memory)  # Raises if it cannot fit.
-        stage = build.record.identity.stage
-        order = PhaseOrder(
-            self._attempt,
-            self._request,
-            self._cluster.budget,
-            self._stamp,
-            stage,
-            {name: each.path.absolute() for name, each in {**inputs, stage: build}.items()},
-            [unit for task in tasks for unit in task.units if unit not in build.receipts],
+    def _run(self, phase: Phase, build: WritableBuild, on_done: OnDone) -> None:
+        pickled = cloudpickle.dumps((phase, build, self.budget))
+        order = worker.Order(
+            f"{build.name}-{uuid.uuid4().hex}", self.raw_files, self.stamp, pickled
         )
-        streams: dict[object, deque[Task]] = {}
-        for task in tasks:
-            streams.setdefault(task.stream or object(), deque()).append(task)
-        submissions = _Submissions(self._cluster, order)
+        self.cluster.post(order)
+        streams: dict[object, deque[int]] = {}
+        for index, work in enumerate(phase.work):
+            streams.setdefault(work.stream or index, deque()).append(index)
+        submissions = _Submissions(self.cluster, order.key, build.name)
         try:
             for stream in streams.values():
                 submissions.submit(stream, None)
@@ -141,7 +138,7 @@ class _ClusterExecutor(Executor):
                 if isinstance(result, Exception):
                     raise result
                 address, receipts = result
-                finished(receipts)
+                on_done(receipts)
                 if stream:  # That worker has its place in the stream.
                     submissions.submit(stream, address)
         finally:
@@ -149,23 +146,21 @@ class _ClusterExecutor(Executor):
 
 
 class _Submissions:
-    def __init__(self, cluster: Cluster, order: PhaseOrder) -> None:
-        self._cluster, self._order = cluster, order
-        self.running: dict[Any, deque[Task]] = {}
+    def __init__(self, cluster: Cluster, order_key: str, stage: str) -> None:
+        self._cluster, self._order_key, self._stage = cluster, order_key, stage
+        self.running: dict[Any, deque[int]] = {}
         self._ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
-    def submit(self, stream: deque[Task], address: str | None) -> None:
-        unit, client = stream.popleft().units[0], self._cluster.client
+    def submit(self, stream: deque[int], address: str | None) -> None:
+        arguments = self._cluster.run_key, self._order_key, stream.popleft()
         near = {"workers": [address], "allow_other_workers": True} if address else {}
-        key = f"{self._order.stage}-{uuid.uuid4().hex}"
-        try:
-            future = client.submit(worker.run_unit, self._order, unit, key=key, **near)
-        except Exception as error:
-            raise self._cluster.lost() from error
+        key = f"{self._order_key}-{arguments[-1]}"
+        with self._cluster.connected():
+            future = self._cluster.client.submit(worker.run_work, *arguments, key=key, **near)
         self.running[future] = stream
         future.add_done_callback(self._ended.put)
 
-    def next_result(self) -> tuple[deque[Task], Any]:
+    def next_result(self) -> tuple[deque[int], Any]:
         from concurrent.futures import CancelledError
 
         from distributed import KilledWorker
@@ -186,7 +181,7 @@ class _Submissions:
                 raise self._cluster.lost() from error
             except KilledWorker as error:
                 raise HopmillError(
-                    f"Several workers have died in {self._order.stage}, perhaps for want of "
+                    f"Several workers have died in {self._stage}, perhaps for want of "
                     "memory. Finished work is kept. Give a lower --memory, and repeat the command."
                 ) from error
 
@@ -195,4 +190,5 @@ class _Submissions:
         if self.running:
             with suppress(Exception):
                 self._cluster.client.cancel(list(self.running))
-                self._cluster.client.run(worker.abandon, self._order.attempt, on_error="ignore")
+                self._cluster.post(None)
+                self._cluster.client.run(worker.unload, on_error="ignore")

@@ -1,22 +1,24 @@
-"""The side of a cluster run that each worker process is."""
+"""What runs in each of a cluster's worker processes."""
 
 import asyncio
+import pickle
 import threading
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from hopmill.errors import HopmillError, InputError
 from hopmill.sizes import format_bytes
-from pipeline.cluster.orders import PhaseOrder, stamp_of
-from pipeline.engine import budget
-from pipeline.engine.arrays import ArrayLayout, UnreadableChunksError
-from pipeline.engine.builds import Build, BuildRecord, Receipt
-from pipeline.engine.execute import prepare, run_task
-from pipeline.engine.records import read_record
-from pipeline.engine.stage import Phase, Task
-from pipeline.job import Job
+from pipeline.engine import budget, direct
+from pipeline.engine.arrays import UnreadableChunksError
+from pipeline.engine.builds import RECORD_NAME, Receipt, WritableBuild
+from pipeline.engine.execute import prepare
+from pipeline.engine.phases import Phase
+from pipeline.engine.records import fingerprint, read_record
 
 BASELINE_BYTES = budget.BASELINE_BYTES + 60_000_000  # With Dask's own worker.
 
@@ -26,118 +28,91 @@ def usable_bytes(memory_limit: int | None) -> int:
     return int(budget.DEFAULT_SHARE * (memory_limit or 0))
 
 
-class _Replica(Build):
-    """A build that a stage can plan on without changing it. That is left to the driver."""
-
-    is_replica = True
-
-    def declare(self, layouts: dict[str, ArrayLayout]) -> None:
-        self._update(arrays=self.record.arrays | layouts)
-
-    def free(self, names: Iterable[str], keep_bytes: int = 0) -> None:
-        pass
-
-    def _save(self, record: BuildRecord) -> None:
-        pass
+def stamp_of(raw_files: Sequence[Path]) -> str:
+    """The same only where the same Hopmill sees the same raw files."""
+    statuses = (file.stat() for file in raw_files)
+    return fingerprint([version("hopmill"), [(s.st_size, s.st_mtime_ns) for s in statuses]])
 
 
-class _Replay:
-    """One attempt at one stage, planned as far as the phase that this worker was last given."""
+@dataclass(frozen=True)
+class Order:
+    """What the command leaves with the scheduler, for one phase."""
 
-    def __init__(self, order: PhaseOrder) -> None:
-        self.key = order.attempt, order.stage
-        self.order: PhaseOrder | None = None
-        builds = {name: _Replica.open(path) for name, path in order.builds.items()}
-        if None in builds.values():
-            raise HopmillError(
-                f"A worker cannot see {order.builds[order.stage]}. The root must be on a file "
-                "system that all the workers share, at the same path."
-            )
-        inputs = {name: build for name, build in builds.items() if build is not None}
-        job = Job(order.request, order.budget)
-        if stamp_of(job.dataset) != order.stamp:
+    key: str
+    raw_files: Sequence[Path]
+    stamp: str
+    pickled: bytes  # The phase, its build and the budget. It is opened once the stamps agree.
+
+
+class _Loaded:
+    """A phase that this worker is ready to do the work of."""
+
+    def __init__(self, order: Order) -> None:
+        if stamp_of(order.raw_files) != order.stamp:
             raise HopmillError(
                 "A worker has another version of Hopmill, or sees other raw files. They must be "
                 "at the same path for all the workers, and must not change during a run."
             )
-        budget.return_freed_memory()
-        self.build, self._budget = inputs.pop(order.stage), job.budget
-        stage = next(stage for stage in job.stages if stage.name == order.stage)
-        self._phases: Iterator[Phase] = stage.phases(self.build, inputs)
-        self._tasks: dict[str, Task] = {}
+        opened: tuple[Phase, WritableBuild, budget.Budget] = pickle.loads(order.pickled)
+        self.key, (self._phase, self._build, self._budget) = order.key, opened
+        if not (self._build.path / RECORD_NAME).exists():
+            raise HopmillError(
+                f"A worker cannot see {self._build.path}. The root must be on a file system that "
+                "all the workers share, at the same path."
+            )
 
-    def advance(self, order: PhaseOrder, memory_limit: int | None) -> None:
-        # Plan from the receipts that the driver planned from, whatever has been finished since.
-        self.build.refresh()
-        for unit in order.pending:
-            self.build.receipts.pop(unit, None)
-        self._tasks.clear()
-        phase = next(
-            phase
-            for phase in self._phases
-            if any(order.pending[0] in task.units for task in phase.tasks)
-        )
-        limit_bytes = usable_bytes(memory_limit) or self._budget.memory_bytes
-        own = budget.Budget(
-            min(limit_bytes, self._budget.memory_bytes),
-            self._budget.workers,
-            self._budget.baseline_bytes,
-        )
-        if not own.allows(phase.memory, 1):
+    def prepare(self, memory_limit: int | None) -> None:
+        memory_bytes = min(filter(None, [usable_bytes(memory_limit), self._budget.memory_bytes]))
+        allowed = replace(self._budget, memory_bytes=memory_bytes)
+        if not allowed.allows(self._phase.memory, 1):
             raise HopmillError(
                 f"A worker with only {format_bytes(memory_limit or 0)} has joined. Repeat the "
                 "command, and the work will be sized for it."
             )
-        prepare(phase, own)
-        self._tasks = {task.units[0]: task for task in phase.tasks if task.units}
-        self.slots, self.order = threading.Semaphore(own.workers_for(phase.memory)), order
+        direct.among_hosts.set()
+        prepare(self._phase, allowed)
+        self._threads = threading.Semaphore(allowed.workers_for(self._phase.memory))
 
-    def run(self, unit: str) -> Sequence[Receipt]:
-        task = self._tasks[unit]
+    def run(self, index: int) -> Sequence[Receipt]:
+        work = self._phase.work[index]
         # Dask runs a task again when it loses the result with a worker.
-        found = [read_record(self.build.receipt_path(each), Receipt) for each in task.units]
-        if all(found):
-            return list(filter(None, found))
-        for earlier in self._tasks.values() if task.stream else ():
-            if earlier is task:
-                break
-            if earlier.stream == task.stream:
-                self._take_in(earlier.units)
-        with self.slots:
-            receipts = run_task(task)
-        self.build.save_receipts(receipts)
+        if len(receipts := self._saved(work.units)) == len(work.units):
+            return receipts
+        for earlier in self._phase.work[:index] if work.stream else ():
+            if earlier.stream == work.stream:  # It may read what another worker has just written.
+                self._build.note(self._saved([*{*earlier.units} - self._build.receipts.keys()]))
+        with self._threads:
+            receipts = work.run()
+        self._build.save_receipts(receipts)
         return receipts
 
-    def _take_in(self, units: Sequence[str]) -> None:
-        for unit in units:
-            is_new = unit not in self.build.receipts
-            if is_new and (receipt := read_record(self.build.receipt_path(unit), Receipt)):
-                self.build.note(receipt)
+    def _saved(self, units: Sequence[str]) -> list[Receipt]:
+        paths = map(self._build.receipt_path, units)
+        return [receipt for path in paths if (receipt := read_record(path, Receipt))]
 
 
 class _State:
-    """A worker works on one phase at a time, so that it holds one slab."""
+    """A worker has one phase loaded at a time, so that it holds one slab."""
 
     changed = threading.Condition()
-    replay: _Replay | None = None
+    loaded: _Loaded | None = None
     running = 0
-    abandoned: set[str] = set()  # noqa: RUF012
 
 
-def run_unit(order: PhaseOrder, unit: str) -> tuple[str, Sequence[Receipt]] | Exception:
-    """Run the task that starts with this unit. Returns the worker's address and the receipts."""
+def run_work(run_key: str, order_key: str, index: int) -> tuple[str, Sequence[Receipt]] | Exception:
+    """Returns the worker's address and the receipts."""
     from distributed import get_worker
 
     worker: Any = get_worker()
     try:
-        with _at_phase(order, worker.memory_manager.memory_limit) as replay:
-            return worker.address, replay.run(unit)
+        with _having(run_key, order_key, worker.memory_manager.memory_limit) as loaded:
+            return worker.address, loaded.run(index)
     except Exception as error:
         return _plain(error)
 
 
 def _plain(error: Exception) -> Exception:
-    """One that is sure to reach the driver. Dask can hang on one that cannot be unpickled."""
+    """One that is sure to reach the command. Dask can hang on one that cannot be unpickled."""
     if isinstance(error, UnreadableChunksError):
         return UnreadableChunksError(error.chunks)
     if isinstance(error, OSError) and error.errno:
@@ -149,45 +124,39 @@ def _plain(error: Exception) -> Exception:
 
 
 @contextmanager
-def _at_phase(order: PhaseOrder, memory_limit: int | None) -> Iterator[_Replay]:
+def _having(run_key: str, order_key: str, memory_limit: int | None) -> Iterator[_Loaded]:
+    from distributed import get_client
+
+    def is_loaded() -> bool:
+        return _State.loaded is not None and _State.loaded.key == order_key
+
     with _State.changed:
-        _State.changed.wait_for(lambda: not _State.running or _is_at(order))
-        if order.attempt in _State.abandoned:
-            raise HopmillError("The run has ended.")
-        if not _is_at(order):
-            replay, _State.replay = _State.replay, None  # After a failure it starts afresh.
-            if replay is None or replay.key != (order.attempt, order.stage):
-                del replay  # Its slab goes before the next is made.
-                replay = _Replay(order)
-            replay.advance(order, memory_limit)
-            _State.replay = replay
-        assert _State.replay is not None
-        current = _State.replay
+        _State.changed.wait_for(lambda: not _State.running or is_loaded())
+        if not is_loaded():
+            pickled = get_client().get_metadata(run_key, None)
+            if not pickled or (order := pickle.loads(pickled)).key != order_key:
+                raise HopmillError("The run has ended.")
+            # The new phase takes over what it shares with the old, which goes before any loading.
+            loaded, _State.loaded = _Loaded(order), None
+            loaded.prepare(memory_limit)
+            _State.loaded = loaded
+        assert _State.loaded is not None
+        loaded = _State.loaded
         _State.running += 1
     try:
-        yield current
+        yield loaded
     finally:
         with _State.changed:
             _State.running -= 1
             _State.changed.notify_all()
 
 
-def _is_at(order: PhaseOrder) -> bool:
-    return _State.replay is not None and _State.replay.order == order
-
-
-async def abandon(attempt: str) -> None:
-    """Refuse this attempt's tasks from now on, and return when none is running."""
-    _State.abandoned.add(attempt)
-    await forget()
-
-
-async def forget() -> None:
-    """Let go of the slab. These two run on the worker's event loop, which must not be held up."""
+async def unload() -> None:
+    """Return when no work is running. This runs on the event loop, which must not be held up."""
 
     def when_idle() -> None:
         with _State.changed:
             _State.changed.wait_for(lambda: not _State.running)
-            _State.replay = None
+            _State.loaded = None
 
     await asyncio.to_thread(when_idle)

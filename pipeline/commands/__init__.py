@@ -1,1 +1,1 @@
-"""One module for each of `pipeline`'s commands."""
+"""What the commands print, and those of them that act on no store."""

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from hopmill.layout import DatasetFolder
-from hopmill.wording import aligned
 from pipeline.catalog import KNOWN_DATASETS
 from pipeline.dataset import read_dataset_record
 from pipeline.download import is_downloaded
@@ -35,11 +34,3 @@ def datasets(root: Path) -> dict[str, Any]:
                 "state": f"bundles: {', '.join(bundles)}" if bundles else "ingested",
             }
     return {"datasets": found}
-
-
-def render(report: dict[str, Any]) -> str:
-    rows = [["name", "nodes", "edges", "features", "state", "from"]]
-    for name, fields in report["datasets"].items():
-        counts = (f"{fields[key]:,}" for key in rows[0][1:4])
-        rows.append([name, *counts, fields["state"], fields["from"]])
-    return aligned(rows, "<>>><<")

@@ -12,7 +12,7 @@ has. That lets one regular array hold blocks of unequal length, such as those of
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from pydantic import BaseModel
 
 from hopmill.files import replacing
 from pipeline.engine.direct import aligned_empty, read_at, write_at
-from pipeline.engine.workspace import Workspace
+from pipeline.engine.shared import Workspace
 
 PAGE_BYTES = 1 << 16
 ABSENT_PAGE = np.iinfo(np.uint64).max
@@ -82,17 +82,13 @@ class ArrayLayout(BaseModel, frozen=True):
         return np.dtype(self.dtype).itemsize * (self.row_shape or (1,))[0]
 
     @property
-    def size_bytes(self) -> int:
-        return self.rows * self.row_bytes * self.lanes
-
-    @property
     def page_rows(self) -> int:
         return min(self.block_rows, floor_power_of_two(PAGE_BYTES / self.row_bytes))
 
     def bounds(self, block: int) -> tuple[int, int]:
         return block * self.block_rows, min((block + 1) * self.block_rows, self.rows)
 
-    def zarr_metadata(self) -> bytes:
+    def zarr_metadata(self, dimensions: Sequence[str]) -> str:
         """As Zarr 3's specification has it. Importing Zarr for this would double a short run."""
         plain = {"name": "bytes", "configuration": {"endian": "little"}}
         sharding = {
@@ -114,7 +110,9 @@ class ArrayLayout(BaseModel, frozen=True):
             "fill_value": 0,
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         }
-        return json.dumps(metadata, indent=2).encode()
+        if dimensions:  # xarray needs them.
+            metadata["dimension_names"] = dimensions
+        return json.dumps(metadata, indent=2)
 
 
 class ChunkRecord(BaseModel, frozen=True):
@@ -138,8 +136,27 @@ class StoredArray:
     layout: ArrayLayout
     # The build's chunk records, by "<array>/<chunk>". It grows as units finish.
     records: Mapping[str, ChunkRecord] = field(repr=False)
+    _: KW_ONLY
+    is_scratch: bool
     # Where new chunks go, if not to `path`. Those of an earlier run may be in either place.
-    elsewhere: Path | None = field(default=None, kw_only=True)
+    elsewhere: Path | None
+    expected_rows: int
+    dimensions: Sequence[str]
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def expected_bytes(self) -> int:
+        return self.expected_rows * self.layout.row_bytes * self.layout.lanes
+
+    def block_sizes(self) -> list[int]:
+        """The rows in each block as they were written or, in a forecast, as they are expected."""
+        blocks = range(self.layout.blocks)
+        if not self.records:
+            return [ceil_div(self.expected_rows, len(blocks)) for _ in blocks]
+        return [self.offsets(block)[-1] for block in blocks]
 
     def write(
         self, block: int, rows: NDArray[Any], lane: int = 0, offsets: Sequence[int] = ()
@@ -221,7 +238,7 @@ class StoredArray:
         is_elsewhere = self.elsewhere is not None and (self.elsewhere / chunk).exists()
         return self.elsewhere / chunk if self.elsewhere and is_elsewhere else self.path / chunk
 
-    def is_sound(self, chunk: str) -> bool:
+    def is_intact(self, chunk: str) -> bool:
         """Whether every byte of the chunk's file is as it was written."""
         record, file = self._record(self.path / chunk), self.locate(chunk)
         if not (rows := record.offsets[-1]):
@@ -242,7 +259,7 @@ class StoredArray:
         ]
 
     def _write_file(self, path: Path, rows: NDArray[Any]) -> None:
-        # The receipt waits for the flush, and the task's thread does not.
+        # The receipt waits for the flush, and the unit's thread does not.
         with replacing((self.elsewhere or self.path) / path.name, durable=False) as file:
             tail = self._tail(len(rows))
             write_at(Path(file.name), 0, rows.nbytes + len(tail), [rows, tail])

@@ -2,8 +2,6 @@
 
 import ctypes
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from hopmill.errors import InputError
@@ -11,7 +9,7 @@ from hopmill.sizes import format_bytes
 
 # The interpreter, the libraries, and Numba while it compiles.
 BASELINE_BYTES = 300_000_000
-THREAD_BYTES = 10_000_000  # Its buffers for the disk, and its stack.
+THREAD_OVERHEAD_BYTES = 10_000_000  # Its buffers for the disk, and its stack.
 KEPT_BYTES = 32_000_000  # Freed memory that a thread may hold on to, where that is allowed.
 # The share of the available memory that is the default budget. The rest caches files.
 DEFAULT_SHARE = 0.75
@@ -28,17 +26,17 @@ class BudgetError(InputError):
 
 @dataclass(frozen=True)
 class Memory:
-    """What a phase holds at its peak: once for all its tasks, and for each running task."""
+    """What a phase holds at its peak: once for all its work, and for each piece that is running."""
 
     shared_bytes: int = 0
-    task_bytes: int = 0
-    # A few of its tasks may hold more than the others.
-    large_tasks: int = 0
-    large_task_bytes: int = 0
+    work_bytes: int = 0
+    # A few pieces may hold more than the others.
+    large_work_count: int = 0
+    large_work_bytes: int = 0
 
     @property
-    def most_task_bytes(self) -> int:
-        return max(self.task_bytes, self.large_task_bytes)
+    def most_work_bytes(self) -> int:
+        return max(self.work_bytes, self.large_work_bytes)
 
 
 @dataclass(frozen=True)
@@ -48,9 +46,11 @@ class Budget:
     baseline_bytes: int = BASELINE_BYTES
 
     def peak_bytes(self, memory: Memory, workers: int) -> int:
-        own_bytes = workers * (memory.task_bytes + THREAD_BYTES)
-        own_bytes += min(workers, memory.large_tasks) * (memory.most_task_bytes - memory.task_bytes)
-        return self.baseline_bytes + memory.shared_bytes + own_bytes
+        thread_bytes = workers * (memory.work_bytes + THREAD_OVERHEAD_BYTES)
+        thread_bytes += min(workers, memory.large_work_count) * (
+            memory.most_work_bytes - memory.work_bytes
+        )
+        return self.baseline_bytes + memory.shared_bytes + thread_bytes
 
     def allows(self, memory: Memory, workers: int) -> bool:
         return self.peak_bytes(memory, workers) <= self.memory_bytes
@@ -71,31 +71,15 @@ class Budget:
         return max(count for count in counts if self.allows(memory, count))
 
 
-def return_freed_memory() -> None:
-    """Have glibc hand each large block back when it is freed.
+def keep_freed_memory(keep: bool) -> None:
+    """Tell glibc whether to hand each large block back to the system when it is freed.
 
-    By default it raises this threshold as it goes and keeps blocks of up to 32 MB for each thread,
-    so that resident memory outgrows the memory in use.
+    Left alone it keeps blocks of up to 32 MB for each thread, so that resident memory outgrows the
+    memory in use. But parsing makes and frees a few megabytes at a time, and fresh pages would cost
+    it a quarter of its time. So it may keep them, and counts KEPT_BYTES for each thread.
     """
-    _set_thresholds(1 << 20, 1 << 17)
-
-
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """For work that makes and frees a few megabytes at a time, as parsing does.
-
-    Fresh pages would cost it a quarter of its time. Each of its tasks must count KEPT_BYTES.
-    """
-    _set_thresholds(KEPT_BYTES // 2, KEPT_BYTES)
-    try:
-        yield
-    finally:
-        return_freed_memory()
-
-
-def _set_thresholds(own_mapping_bytes: int, kept_bytes: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         glibc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-        glibc.mallopt(mmap_threshold, own_mapping_bytes)
-        glibc.mallopt(trim_threshold, kept_bytes)
+        glibc.mallopt(mmap_threshold, KEPT_BYTES // 2 if keep else 1 << 20)
+        glibc.mallopt(trim_threshold, KEPT_BYTES if keep else 1 << 17)
         glibc.malloc_trim(0)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
-from hopmill.files import TEMPORARY_SUFFIX, allocated_bytes, flush_path, replacing, write_text
+from hopmill.files import TEMPORARY_SUFFIX, allocated_bytes, flush_path, write_text
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
 from pipeline.engine.records import fingerprint, read_record, write_record
 
@@ -19,27 +19,36 @@ GROUP_METADATA = '{"zarr_format": 3, "node_type": "group"}'
 class Identity(BaseModel, frozen=True):
     """All that decides a build's content. The budget and the paths are no part of it."""
 
-    stage: str
+    stage: str  # The build's name.
     format_version: int
     settings: dict[str, Any]
-    inputs: dict[str, str]
+    inputs: dict[str, str]  # The fingerprint of each raw file or output that it reads.
 
     @property
     def fingerprint(self) -> str:
         return fingerprint(self.model_dump(mode="json"))
 
 
-class Outcome(BaseModel, frozen=True):
-    """What a stage hands on: a fingerprint for each thing it made, and facts about them."""
+def input_name(output: str) -> str:
+    """How an identity, and so a message, names another build's output."""
+    return f"the {output}"
 
-    outputs: dict[str, str]
-    facts: dict[str, Any]
+
+class Outcome(BaseModel, frozen=True):
+    """A finished stage's result as it is saved."""
+
+    outputs: dict[str, str]  # The fingerprint of each thing that it made.
+    facts: dict[str, Any]  # The fields of its `Result`.
 
 
 class Receipt(BaseModel, frozen=True):
-    unit: str
+    """What a unit returns: the chunks that it wrote, and any JSON values that it found."""
+
+    unit: str = ""  # The engine fills it in.
     chunks: dict[str, ChunkRecord] = {}
-    result: dict[str, Any] = {}
+    found: dict[str, Any] = Field(
+        default={}, validation_alias=AliasChoices("found", "result"), serialization_alias="result"
+    )
 
 
 class BuildRecord(BaseModel):
@@ -47,43 +56,30 @@ class BuildRecord(BaseModel):
     results: list[str]  # The arrays that are kept. Any other is scratch.
     finished: bool = False
     outcome: Outcome | None = None  # Stays while a finished build is being repaired.
-    units_total: int = 0
-    units: list[str] = []  # As they were when it last finished, to tell a lost receipt by.
+    units_total: int = 0  # A forecast, until it is finished.
+    units: list[str] = []  # As they were when it last finished, so that a lost receipt shows.
     arrays: dict[str, ArrayLayout] = {}
+    dimensions: dict[str, list[str]] = {}  # Each array's names for them. Version 0.1 had none.
     freed: list[str] = []
     has_scratch_elsewhere: bool = False  # On a disk that is allowed to lose it.
 
 
 class Build:
-    is_replica: ClassVar[bool] = False
+    """A build as a stage sees it, which cannot be changed on disk."""
 
     def __init__(self, path: Path, record: BuildRecord, scratch: Path | None = None) -> None:
-        self.path = path
-        self.record = record
-        self.fresh_units: set[str] = set()  # Those that this process has run.
-        self.planned_units = 0  # In the phases that the stage has yielded so far.
+        self.path, self.record = path, record
+        self._scratch = scratch and scratch / f"{self.name}-{self.fingerprint}"
         self._chunks: dict[str, ChunkRecord] = {}
-        self._scratch = scratch and scratch / f"{record.identity.stage}-{self.fingerprint}"
-
-    @classmethod
-    def create(
-        cls, path: Path, identity: Identity, results: Iterable[str], scratch: Path | None
-    ) -> "Build":
-        write_text(path / METADATA_NAME, GROUP_METADATA)
-        build = cls(path, BuildRecord(identity=identity, results=list(results)), scratch)
-        build._save(build.record)
-        return build
 
     @classmethod
     def open(cls, path: Path, scratch: Path | None = None) -> Self | None:
         record = read_record(path / RECORD_NAME, BuildRecord)
         return None if record is None else cls(path, record, scratch)
 
-    def refresh(self) -> None:
-        """Take in what other processes have done to it."""
-        self.record = read_record(self.path / RECORD_NAME, BuildRecord) or self.record
-        self.__dict__.pop("receipts", None)
-        self._chunks.clear()
+    @property
+    def name(self) -> str:
+        return self.record.identity.stage
 
     @property
     def fingerprint(self) -> str:
@@ -94,81 +90,132 @@ class Build:
         assert self.record.outcome is not None, "the stage has never finished"
         return self.record.outcome
 
-    @property
-    def receipts_path(self) -> Path:
-        return self.path / "receipts"
-
-    @cached_property
-    def receipts(self) -> dict[str, Receipt]:
-        """The finished units, by name."""
-        found = (read_record(path, Receipt) for path in self.receipts_path.glob("[!.]*.json"))
-        receipts = {receipt.unit: receipt for receipt in found if receipt is not None}
-        for receipt in receipts.values():
-            self._chunks.update(receipt.chunks)
-        return receipts
-
-    def save_receipts(self, receipts: Sequence[Receipt]) -> None:
-        """Flush the units' chunks, and only then say that they are done."""
-        keys = (key.partition("/") for receipt in receipts for key in receipt.chunks)
-        files = [
-            file for name, _, chunk in keys if (file := self._array(name).locate(chunk)).exists()
-        ]
-        for path in (*files, *{file.parent for file in files}):
-            flush_path(path)
-        for receipt in receipts:
-            write_record(self.receipt_path(receipt.unit), receipt)
-
-    def receipt_path(self, unit: str) -> Path:
-        return self.receipts_path / f"{unit}.json"
-
-    def note(self, receipt: Receipt) -> None:
-        """Take in a receipt that a task has written."""
-        self.receipts[receipt.unit] = receipt
-        self.fresh_units.add(receipt.unit)
-        self._chunks.update(receipt.chunks)
-
-    def total(self, result: str) -> int:
-        """The sum of one result over the units that report it."""
-        return sum(receipt.result.get(result, 0) for receipt in self.receipts.values())
-
-    def declare(self, layouts: dict[str, ArrayLayout]) -> None:
-        """Create the arrays that do not exist yet."""
-        for name, layout in layouts.items():
-            if not (metadata := self.path / name / METADATA_NAME).exists():
-                with replacing(metadata) as file:
-                    file.write(layout.zarr_metadata())
-        self._update(arrays=self.record.arrays | layouts)
+    def is_made_from(self, parent: "Build") -> bool:
+        """Parents are known by their outputs, so one that gives the same can replace another."""
+        inputs, made = self.record.identity.inputs, parent.outcome.outputs
+        read = [output for output in made if input_name(output) in inputs]
+        return bool(read) and all(inputs[input_name(output)] == made[output] for output in read)
 
     def array(self, name: str) -> StoredArray:
-        _ = self.receipts  # Fills in the chunk records.
-        return self._array(name)
+        return self.new_array(name, self.record.arrays[name])
+
+    def new_array(
+        self, name: str, layout: ArrayLayout, expected_rows: float | None = None, row: str = ""
+    ) -> StoredArray:
+        """An array for a phase to write. It exists once a phase has listed it under `writes`.
+
+        `expected_rows` is for a forecast, if the blocks will not be full. `row` says what a row is.
+        """
+        _ = self.receipts  # Fills in the chunks' records.
+        is_scratch = name not in self.record.results
+        return StoredArray(
+            self.path / name,
+            layout,
+            self._chunks,
+            is_scratch=is_scratch,
+            elsewhere=self._scratch / name if self._scratch and is_scratch else None,
+            expected_rows=layout.rows if expected_rows is None else round(expected_rows),
+            dimensions=[row or f"{name}_row", f"{name}_column"][: 1 + len(layout.row_shape)],
+        )
 
     @property
-    def scratch_arrays(self) -> list[str]:
-        return [name for name in self.record.arrays if name not in self.record.results]
+    def scratch_arrays(self) -> list[StoredArray]:
+        return [self.array(name) for name in self.record.arrays if name not in self.record.results]
 
     def disk_bytes(self) -> tuple[int, int]:
         """What it takes in the store, and on the scratch disk."""
         return allocated_bytes(self.path), allocated_bytes(self._scratch) if self._scratch else 0
 
-    def expect_units(self, units_total: int) -> None:
-        self._update(units_total=units_total)
+    def receipt_path(self, unit: str) -> Path:
+        return self.path / "receipts" / f"{unit}.json"
 
-    def finish(self, outcome: Outcome) -> None:
-        units = sorted(self.receipts)
-        self._update(finished=True, outcome=outcome, units_total=len(units), units=units)
+    def receipt_files(self) -> list[Path]:
+        return list(self.path.glob("receipts/[!.]*.json"))
 
-    def reopen(self) -> None:
+    @cached_property
+    def receipts(self) -> dict[str, Receipt]:
+        """The finished units, by name."""
+        read = (read_record(path, Receipt) for path in self.receipt_files())
+        receipts = {receipt.unit: receipt for receipt in read if receipt is not None}
+        for receipt in receipts.values():
+            self._chunks.update(receipt.chunks)
+        return receipts
+
+    def note(self, receipts: Iterable[Receipt]) -> None:
+        """Take in receipts that have just been made."""
+        for receipt in receipts:
+            self.receipts[receipt.unit] = receipt
+            self._chunks.update(receipt.chunks)
+
+    def found(self, unit: str) -> dict[str, Any]:
+        return self.receipts[unit].found
+
+    def all_found(self, key: str) -> list[Any]:
+        """The value from each unit that reported one, in no particular order."""
+        return [each.found[key] for each in self.receipts.values() if key in each.found]
+
+    def total(self, key: str) -> int:
+        return int(sum(self.all_found(key)))
+
+    def largest(self, key: str) -> int:
+        return int(max(self.all_found(key), default=0))
+
+
+class WritableBuild(Build):
+    """A build as the runner, `verify` and `clean` have it."""
+
+    @classmethod
+    def create(
+        cls, path: Path, identity: Identity, kept_arrays: Iterable[str], scratch: Path | None
+    ) -> Self:
+        write_text(path / METADATA_NAME, GROUP_METADATA)
+        record = BuildRecord(identity=identity, results=list(kept_arrays))
+        write_record(path / RECORD_NAME, record)
+        return cls(path, record, scratch)
+
+    def refresh(self) -> None:
+        """Take in what other processes have done to it."""
+        self.record = read_record(self.path / RECORD_NAME, BuildRecord) or self.record
+        self.__dict__.pop("receipts", None)
+        self._chunks.clear()
+
+    def reopen(self, units_total: int) -> None:
         """Prepare for more work, and sweep up what a killed run left half written."""
-        is_elsewhere = self.record.has_scratch_elsewhere or self._scratch is not None
-        self._update(finished=False, units=[], has_scratch_elsewhere=is_elsewhere)
-        self.planned_units = 0
+        elsewhere = self.record.has_scratch_elsewhere or self._scratch is not None
+        self._update(
+            finished=False, units=[], units_total=units_total, has_scratch_elsewhere=elsewhere
+        )
         self.sweep()
 
     def sweep(self) -> None:
         for folder in filter(None, (self.path, self._scratch)):
             for path in folder.rglob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink(missing_ok=True)
+
+    def declare(self, arrays: Sequence[StoredArray]) -> None:
+        """Create the arrays that do not exist yet."""
+        new = [array for array in arrays if self.record.arrays.get(array.name) != array.layout]
+        for array in new:
+            write_text(array.path / METADATA_NAME, array.layout.zarr_metadata(array.dimensions))
+        self._update(
+            arrays=self.record.arrays | {array.name: array.layout for array in new},
+            dimensions=self.record.dimensions | {array.name: [*array.dimensions] for array in new},
+        )
+
+    def save_receipts(self, receipts: Sequence[Receipt]) -> None:
+        """Flush the units' chunks, and only then say that they are done."""
+        keys = (key.partition("/") for receipt in receipts for key in receipt.chunks)
+        files = [
+            file for name, _, chunk in keys if (file := self.array(name).locate(chunk)).exists()
+        ]
+        for path in (*files, *{file.parent for file in files}):
+            flush_path(path)
+        for receipt in receipts:
+            write_record(self.receipt_path(receipt.unit), receipt)
+
+    def finish(self, outcome: Outcome) -> None:
+        units = sorted(self.receipts)
+        self._update(finished=True, outcome=outcome, units_total=len(units), units=units)
 
     def revoke(self, units: Iterable[str]) -> None:
         for unit in list(units):
@@ -188,31 +235,20 @@ class Build:
         )
         self._update(freed=sorted(set(self.record.freed) - unfreed))
 
-    def free(self, names: Iterable[str], keep_bytes: int = 0) -> None:
+    def free(self, arrays: Sequence[StoredArray], keep_bytes: int = 0) -> None:
         """Delete these arrays' chunks, unless they fit in `keep_bytes` together.
 
         Receipts stay, so the units still count as done. A reader that needs the chunks after all
         has them rebuilt.
         """
-        names = list(names)
-        files = [file for name in names for file in self._array(name).chunk_files()]
+        files = [file for array in arrays for file in array.chunk_files()]
         if not files or sum(file.stat().st_size for file in files) > keep_bytes:
             # The files go first, as on a full disk the record could not be written before.
             for file in files:
                 file.unlink(missing_ok=True)
-            self._update(freed=sorted({*self.record.freed, *names}))
-
-    def _array(self, name: str) -> StoredArray:
-        is_scratch = self._scratch is not None and name not in self.record.results
-        elsewhere = self._scratch / name if self._scratch and is_scratch else None
-        return StoredArray(
-            self.path / name, self.record.arrays[name], self._chunks, elsewhere=elsewhere
-        )
+            self._update(freed=sorted({*self.record.freed, *(array.name for array in arrays)}))
 
     def _update(self, **changes: Any) -> None:
         if (updated := self.record.model_copy(update=changes)) != self.record:
-            self._save(updated)
+            write_record(self.path / RECORD_NAME, updated)
             self.record = updated
-
-    def _save(self, record: BuildRecord) -> None:
-        write_record(self.path / RECORD_NAME, record)

@@ -7,22 +7,22 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_own = threading.local()
+_thread = threading.local()
 
 
 @contextmanager
 def computing(cores: threading.Semaphore) -> Iterator[None]:
     with cores:
-        _own.cores = cores
+        _thread.cores = cores
         try:
             yield
         finally:
-            _own.cores = None
+            _thread.cores = None
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    if cores := getattr(_own, "cores", None):
+    if cores := getattr(_thread, "cores", None):
         cores.release()
     try:
         yield

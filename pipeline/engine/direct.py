@@ -27,16 +27,15 @@ HUGE_PAGE_BYTES = 1 << 21  # A buffer on such pages goes to the disk in few piec
 # on some Arm machines, no page is written both directly and through the cache.
 ALIGNMENT = max(mmap.PAGESIZE, 4096)
 BUFFER_BYTES = 1 << 22
-SHARED_BUFFER_BYTES = (
-    1 << 20
-)  # Each synchronous write waits for the disk, so small ones are joined.
+SYNCHRONOUS_BUFFER_BYTES = 1 << 20  # Each such write waits for the disk, so small ones are joined.
 LEAST_BYTES, MOST_BYTES = 1 << 18, 1 << 26
 FAST_BYTES_PER_S = 1e9
 TIMED_WRITES = 4
 
+among_hosts = threading.Event()  # Set in a cluster's workers.
 _is_fast: dict[int, bool] = {}
 _timing = threading.Lock()
-_own = threading.local()
+_thread = threading.local()
 
 Data = NDArray[Any] | bytes
 
@@ -78,32 +77,26 @@ def _read_directly(path: Path, offset: int, wanted: NDArray[np.uint8]) -> bool:
     return True
 
 
-def write_at(path: Path, offset: int, size_bytes: int, pieces: Iterable[Data]) -> None:
-    """Write the pieces end to end in an existing file. They add up to `size_bytes`."""
-    with path.open("r+b") as file:
-        _write(path, file, offset, size_bytes, pieces)
-
-
-def write_shared_at(path: Path, offset: int, size_bytes: int, pieces: Iterable[Data]) -> None:
-    """As `write_at`, in a file whose neighbouring bytes other hosts may be writing.
-
-    Linux's NFS client widens a write to whole pages from its own cache, which can put old bytes
-    back over another host's. It never widens a synchronous write: see `nfs_can_extend_write`.
-    """
-    with os.fdopen(os.open(path, os.O_RDWR | os.O_DSYNC), "r+b", SHARED_BUFFER_BYTES) as file:
-        _write(path, file, offset, size_bytes, pieces)
-
-
-def _write(
-    path: Path, file: BinaryIO, offset: int, size_bytes: int, pieces: Iterable[Data]
+def write_at(
+    path: Path,
+    offset: int,
+    size_bytes: int,
+    pieces: Iterable[Data],
+    has_other_writers: bool = False,
 ) -> None:
-    file.seek(offset)
-    if _bypasses(path, size_bytes):
-        _write_directly(path, file, pieces)
-    else:
-        for piece in pieces:
-            file.write(_bytes_of(piece).data)
-    assert file.tell() == offset + size_bytes
+    """Write the pieces end to end in an existing file. They add up to `size_bytes`."""
+    # Linux's NFS client widens a write to whole pages from its own cache, which can put old bytes
+    # back over another host's. It never widens a synchronous write: see `nfs_can_extend_write`.
+    is_synchronous = has_other_writers and among_hosts.is_set()
+    descriptor = os.open(path, os.O_RDWR | os.O_DSYNC * is_synchronous)
+    with os.fdopen(descriptor, "r+b", SYNCHRONOUS_BUFFER_BYTES if is_synchronous else -1) as file:
+        file.seek(offset)
+        if _bypasses(path, size_bytes):
+            _write_directly(path, file, pieces)
+        else:
+            for piece in pieces:
+                file.write(_bytes_of(piece).data)
+        assert file.tell() == offset + size_bytes
 
 
 def _write_directly(path: Path, file: BinaryIO, pieces: Iterable[Data]) -> None:
@@ -181,9 +174,9 @@ def _time_disk(folder: Path) -> float:
 
 def _buffer(use: str) -> NDArray[np.uint8]:
     """This thread's. What is being written may itself be read as it goes, so there are two."""
-    if not hasattr(_own, use):
-        setattr(_own, use, aligned_empty(BUFFER_BYTES, np.uint8, HUGE_PAGE_BYTES))
-    buffer: NDArray[np.uint8] = getattr(_own, use)
+    if not hasattr(_thread, use):
+        setattr(_thread, use, aligned_empty(BUFFER_BYTES, np.uint8, HUGE_PAGE_BYTES))
+    buffer: NDArray[np.uint8] = getattr(_thread, use)
     return buffer
 
 

@@ -18,7 +18,7 @@ def fingerprint(value: object) -> str:
 
 
 def write_record(path: Path, record: BaseModel) -> None:
-    content = record.model_dump(mode="json")
+    content = record.model_dump(mode="json", by_alias=True)
     write_text(path, json.dumps({"checksum": fingerprint(content), "content": content}))
 
 

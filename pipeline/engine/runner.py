@@ -1,21 +1,27 @@
-"""Brings stages up to date, in order, and repairs what they find unreadable on the way."""
+"""Carries out the stages' plans, in order, and repairs what they find unreadable on the way."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hopmill.errors import HopmillError
 from hopmill.progress import say
 from hopmill.sizes import format_duration
 from pipeline.engine.arrays import UnreadableChunksError
-from pipeline.engine.builds import Build
+from pipeline.engine.builds import Build, Outcome, WritableBuild
+from pipeline.engine.bundle_writer import BundleWriter
 from pipeline.engine.execute import Executor
+from pipeline.engine.forecast import Forecast
 from pipeline.engine.peaks import watching_memory
-from pipeline.engine.stage import Inputs, Stage
+from pipeline.engine.phases import Plan
+from pipeline.engine.spares import Spare, Spares
+from pipeline.engine.stage import Stage
 from pipeline.engine.store import Store
-from pipeline.engine.survey import identify, unfinished_reason
+from pipeline.engine.survey import unfinished_reason
 
 # Scratch can be wanted, freed and wanted again by successive repairs. Damage must not repeat.
 MAX_DAMAGE_COUNT = 2
@@ -25,7 +31,7 @@ MAX_DAMAGE_COUNT = 2
 class StageReport:
     """What one command has done to a stage, over all its attempts."""
 
-    fresh_units: set[str] = field(default_factory=set)
+    units_run: set[str] = field(default_factory=set)
     seconds: float = 0.0
     peak_memory_bytes: int = 0
     is_announced: bool = False
@@ -34,76 +40,79 @@ class StageReport:
         self.peak_memory_bytes = max(self.peak_memory_bytes, peak_bytes)
 
 
+@dataclass
 class Runner:
-    def __init__(
-        self,
-        stages: Sequence[Stage],
-        store: Store,
-        executor: Executor,
-        reports: dict[str, StageReport],
-        on_finished: Callable[[str], None],
-        wait: bool,
-    ) -> None:
-        self._stages, self._store, self._executor = stages, store, executor
-        self._reports, self._on_finished, self._wait = reports, on_finished, wait
-        self._builds: dict[str, Build] = {}
+    spares: Spares  # It has the stages.
+    store: Store
+    executor: Executor
+    reports: dict[str, StageReport]
+    on_ready: Callable[[Build, bool], None]  # Also told whether the stage had to run.
+    wait: bool  # For another run that is writing a stage.
+
+    def __post_init__(self) -> None:
+        self._builds: dict[str, WritableBuild] = {}
         self._damage: Counter[Path] = Counter()
 
-    def run(self) -> dict[str, Build]:
+    def run(self) -> dict[str, WritableBuild]:
         while True:
             try:
-                self._executor.restart()
-                for stage in self._stages:
+                for stage in self.spares.stages:
                     self._ensure(stage)
             except UnreadableChunksError as error:
                 self._revoke_writers(error.chunks)
             else:
                 return self._builds
 
-    def _ensure(self, stage: Stage) -> None:
-        inputs = {name: self._builds[name] for name in stage.needs}
-        identity = identify(stage, inputs)
-        if not _is_done(stage, self._store.find(identity)):
+    def _ensure(self, stage: Stage[Any]) -> None:
+        name, identity = stage.build_name, stage.identity(self._builds)
+        if not _is_done(stage, self.store.find(identity)):
             stage.check_can_run()
-        build = self._builds[stage.name] = self._store.claim(identity, stage.results)
-        report = self._reports.setdefault(stage.name, StageReport())
-        build.fresh_units, has_run = report.fresh_units, False
+        build = self._builds[name] = self.store.claim(identity, stage.kept_arrays)
+        report, has_run = self.reports.setdefault(name, StageReport()), False
 
         if not _is_done(stage, build):
-            with self._store.writing(build, self._wait):
+            with self.store.writing(build, self.wait):
                 if has_run := not _is_done(stage, build):  # Or another run has just done it.
-                    self._write(stage, build, inputs, report)
-        stage.tidy(build, inputs)
+                    started = time.monotonic()
+                    try:
+                        with watching_memory(report.note_memory):
+                            self._write(stage, build, report)
+                    finally:
+                        report.seconds += time.monotonic() - started
+        self._free_large(self.spares.at_end(stage, self._builds))
 
         if has_run or not report.is_announced:
             report.is_announced = True
             how = f"done in {format_duration(report.seconds)}" if has_run else "up to date"
-            if has_run and (reused := build.record.units_total - len(report.fresh_units)) > 0:
+            if has_run and (reused := build.record.units_total - len(report.units_run)) > 0:
                 how += f", with {reused:,} units kept from before"
-            say(f"{stage.name}: {how}. {stage.describe(build.outcome.facts)}")
-        if has_run:
-            self._on_finished(stage.name)
+            say(f"{name}: {how}. {stage.describe(stage.result_type.of(build))}".rstrip())
+        self.on_ready(build, has_run)
 
-    def _write(self, stage: Stage, build: Build, inputs: Inputs, report: StageReport) -> None:
-        started = time.monotonic()
-        build.reopen()
-        phases = stage.phases(build, inputs)
-        try:
-            with watching_memory(report.note_memory):
-                while True:
-                    self._executor.run_phase(next(phases), build, inputs)
-        except StopIteration as stop:
-            build.finish(stop.value)
-        finally:
-            phases.close()
-            report.seconds += time.monotonic() - started
+    def _write(self, stage: Stage[Any], build: WritableBuild, report: StageReport) -> None:
+        build.reopen(Forecast(self.spares, self._builds).of(stage).units)
+        bundle = stage.bundle_path and BundleWriter(stage.bundle_path, build)
+        for phase in (plan := Plan(stage.phases(build, self._builds))):
+            build.declare(phase.writes)
+            with bundle.adding(phase.files) if bundle else nullcontext():
+                self.executor.run_phase(phase, build, report.units_run)
+            build.free(phase.frees)
+            if phase.is_last_to_read_inputs:
+                self._free_large(self.spares.among_inputs(stage, self._builds))
+        if bundle:
+            bundle.publish(stage.manifest_fields(build, self._builds))
+        build.finish(Outcome(outputs=stage.output_fingerprints(plan.value), facts=plan.value.facts))
+
+    def _free_large(self, spares: Iterable[Spare]) -> None:
+        for name, arrays in spares:
+            if arrays and self.store.presence.other() is None:  # Or it may be reading them now.
+                self._builds[name].free(arrays, self.spares.keep_bytes)
 
     def _revoke_writers(self, unreadable: Sequence[Path]) -> None:
-        for stage in self._stages[: len(self._builds)]:
-            build = self._builds[stage.name]
+        for stage, build in zip(self.spares.stages, self._builds.values(), strict=False):
             if chunks := [chunk for chunk in unreadable if chunk.is_relative_to(build.path)]:
                 stage.check_can_run()
-                with self._store.writing(build, wait=True):
+                with self.store.writing(build, wait=True):
                     self._announce_repair(build, chunks)
                     build.revoke_writers(chunks)
 
@@ -114,14 +123,13 @@ class Runner:
             raise HopmillError(f"{worn[0]} is damaged again after it was rebuilt. Check the disk.")
         is_scratch = all(chunk.parent.name not in build.record.results for chunk in damaged)
         if damaged and is_scratch and build.record.has_scratch_elsewhere:
-            say(f"{build.record.identity.stage}: some of its --scratch data is gone. Rebuilding.")
+            say(f"{build.name}: some of its --scratch data is gone. Rebuilding.")
         elif damaged:
             more = f", and so are {len(damaged) - 1:,} more" if len(damaged) > 1 else ""
             say(f"{damaged[0]} is missing or damaged{more}. Rebuilding.")
         else:
-            stage = build.record.identity.stage
-            say(f"{stage}: rebuilding scratch data that was freed and is needed again.")
+            say(f"{build.name}: rebuilding scratch data that was freed and is needed again.")
 
 
-def _is_done(stage: Stage, build: Build | None) -> bool:
+def _is_done(stage: Stage[Any], build: Build | None) -> bool:
     return build is not None and build.record.finished and not unfinished_reason(stage, build)

@@ -1,114 +1,90 @@
-"""What the engine asks of a stage."""
+"""What the engine asks of a stage. pipeline/stages/base.py answers most of it for a graph."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Concatenate, ParamSpec
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from pipeline.engine.arrays import StoredArray
-from pipeline.engine.budget import Memory
-from pipeline.engine.builds import Build, Outcome, Receipt
+from pydantic import BaseModel, Field
 
-Inputs = Mapping[str, Build]
-P = ParamSpec("P")
+from pipeline.engine.builds import Build, Identity, input_name
+from pipeline.engine.phases import Phases
+
+Builds = Mapping[str, Build]  # Those of the earlier stages, by build name.
 
 
-@dataclass(frozen=True)
-class Task:
-    """Computes some units, and returns a receipt for each. It must be safe to run twice."""
+class Result(BaseModel, frozen=True, arbitrary_types_allowed=True):
+    """What a stage hands on. The fields that a subclass adds are saved with the build."""
 
-    units: Sequence[str]
-    run: Callable[[], Sequence[Receipt]]
-    stream: str | None = None  # Tasks of one stream run one at a time, in order.
+    build: Build = Field(exclude=True)
 
     @classmethod
-    def single(
-        cls,
-        unit: str,
-        compute: Callable[Concatenate[str, P], Receipt],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> "Task":
-        """The task of one unit, which calls `compute(unit, ...)`."""
-        return cls([unit], lambda: [compute(unit, *args, **kwargs)])
-
-
-@dataclass(frozen=True)
-class Phase:
-    """Tasks that may run together. Those whose units are all done are skipped."""
-
-    title: str
-    tasks: Sequence[Task]
-    memory: Memory
-    reads: Sequence[StoredArray] = ()  # Checked first, so that one repair restores all it needs.
-    prepare: Sequence[Callable[[], None]] = ()  # Fills the memory that the tasks share.
-
-
-Phases = Generator[Phase, None, Outcome]
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A stage's cost, from the graph's counts alone."""
-
-    units: int
-    files: int  # The most that it has at any time.
-    memory: Sequence[Memory]  # Of each kind of phase.
-    peak_disk_bytes: int  # The most that it adds to the disk at any time.
-    final_disk_bytes: int  # What it has added in the end, less what it has freed.
-    result_bytes: int  # What it adds that is not scratch.
-    scratch_bytes: int  # The most scratch that exists while it runs.
-    core_seconds: float
-    details: Mapping[str, int] = field(default_factory=dict)
-    # Of the phases whose size rests on a guess, should the graph prove the worst for them.
-    worst_memory: Sequence[Memory] = ()
-
-
-class Stage(ABC):
-    name: str
-    format_version: int
-    results: Sequence[str] = ()  # The arrays that later stages read. Any other is scratch.
-    bundle_kind: ClassVar[str | None] = None
+    def of(cls, build: Build) -> Self:
+        return cls(build=build, **build.outcome.facts)
 
     @property
-    @abstractmethod
-    def needs(self) -> Sequence[str]:
-        """The stages whose builds it reads."""
+    def facts(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+ResultT = TypeVar("ResultT", bound=Result)
+
+
+class Stage(ABC, Generic[ResultT]):
+    result_type: type[ResultT]
+    format_version: int = 1  # Raise it when the same settings and inputs give another result.
+    kept_arrays: ClassVar[Sequence[str]] = ()  # Any other array is scratch.
+    outputs: Sequence[str]  # The things that it makes, each of which has a fingerprint.
+    build_name: str  # In the store and in messages.
+    needs: Sequence[str]  # The names of the builds that it reads.
+    bundle_path: Path | None = None
 
     @abstractmethod
     def identity_settings(self) -> dict[str, Any]:
         """The settings that change its result, by their full names."""
 
     @abstractmethod
-    def input_fingerprints(self, inputs: Inputs) -> dict[str, str]:
-        """A fingerprint for each thing that it reads."""
+    def would_read(self, build_name: str, output: str) -> bool: ...
 
     @abstractmethod
-    def estimate(self, done: Inputs) -> Estimate:
-        """`done` has the builds of the earlier stages that are finished."""
+    def phases(self, build: Build, builds: Builds) -> Phases[ResultT]:
+        """The plan. It changes nothing, and reads nothing but results and receipts.
 
-    @abstractmethod
-    def phases(self, build: Build, inputs: Inputs) -> Phases:
-        """Yield each phase. The generator resumes only when that phase is complete.
-
-        After a crash or a repair it starts again from the top, and must plan the same units.
+        After a crash or a repair it is made again from the top, and must name the same units.
         """
 
-    @abstractmethod
-    def describe(self, facts: Mapping[str, Any]) -> str:
+    def forecast_phases(self, build: Build, builds: Builds) -> Phases[ResultT]:
+        """Differs only for a stage that cannot be planned without reading its data."""
+        return self.phases(build, builds)
+
+    def outputs_read(self, builds: Builds) -> Iterator[tuple[Build, str]]:
+        for build in (builds[name] for name in self.needs):
+            made = build.outcome.outputs
+            yield from ((build, output) for output in made if self.would_read(build.name, output))
+
+    def input_fingerprints(self, builds: Builds) -> dict[str, str]:
+        read = self.outputs_read(builds)
+        return {input_name(output): build.outcome.outputs[output] for build, output in read}
+
+    def output_fingerprints(self, result: ResultT) -> dict[str, str]:
+        """A later stage stays valid for as long as those that it reads stay the same."""
+        return dict.fromkeys(self.outputs, result.build.fingerprint)
+
+    def identity(self, builds: Builds) -> Identity:
+        return Identity(
+            stage=self.build_name,
+            format_version=self.format_version,
+            settings=self.identity_settings(),
+            inputs=self.input_fingerprints(builds),
+        )
+
+    def describe(self, result: ResultT) -> str:
         """One line about a finished build."""
+        return ", ".join(f"{name} {value}" for name, value in result.facts.items())
 
-    def tidy(self, build: Build, inputs: Inputs) -> None:  # noqa: B027
-        """Free what the finished build has no more use for. Called on every run."""
+    def check_can_run(self) -> None:
+        """Raise if it needs something outside the store, and that has gone."""
 
-    def is_guessing(self, finished: str) -> bool:
-        """Whether its estimate rested on a guess, which that stage's end has now settled."""
-        return False
-
-    def check_can_run(self) -> None:  # noqa: B027
-        """Raise if something outside the store that it needs has gone."""
-
-    @property
-    @abstractmethod
-    def bundle_path(self) -> Path | None: ...
+    def manifest_fields(self, build: Build, builds: Builds) -> dict[str, Any]:
+        """For a stage that writes a bundle: all but the fingerprint and the files."""
+        raise NotImplementedError

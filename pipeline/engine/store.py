@@ -15,9 +15,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from hopmill.files import TEMPORARY_SUFFIX, if_writable, rename
-from pipeline.engine.builds import RECORD_NAME, Build, Identity
+from pipeline.engine.builds import RECORD_NAME, Build, Identity, WritableBuild
+from pipeline.engine.presence import Presence
 from pipeline.engine.records import read_record, write_record
-from pipeline.engine.runs import Runs
 
 CLAIMS_NAME = "variants.json"
 DEFAULT_VARIANT = ""
@@ -27,9 +27,11 @@ UNKNOWN_VARIANT = "."  # No variant can have this name.
 class Claim(BaseModel):
     """The builds of one stage that one variant holds on to."""
 
-    current: str | None = None
-    started: list[str] = []
-    is_pending: bool = False  # The variant's last run was after the last of those.
+    current: str | None = None  # The fingerprint of the build that it last finished a run with.
+    started: list[str] = []  # Those of the builds that it has started since.
+    # Whether the variant's latest run wanted `started[-1]` and not `current`. If so, `clean` keeps
+    # that build, for a run to resume.
+    is_pending: bool = False
 
 
 class Claims(BaseModel):
@@ -40,37 +42,37 @@ class Store:
     def __init__(
         self,
         path: Path,
-        stages: Collection[str],
+        build_names: Collection[str],
         variant: str | None,
-        runs: Runs,
+        presence: Presence,
         scratch: Path | None = None,
     ) -> None:
-        self.path, self.runs = path, runs
-        self._stages, self._variant, self._scratch = stages, variant or DEFAULT_VARIANT, scratch
-        self.builds: dict[str, Build] = {}
+        self.path, self.presence, self._scratch = path, presence, scratch
+        self._build_names, self._variant = build_names, variant or DEFAULT_VARIANT
+        self.builds: dict[str, WritableBuild] = {}
         self._read()
 
     def has_any(self, stage: str) -> bool:
-        return any(build.record.identity.stage == stage for build in self.builds.values())
+        return any(build.name == stage for build in self.builds.values())
 
     def find(self, identity: Identity) -> Build | None:
         return self.builds.get(identity.fingerprint)
 
     def previous(self, stage: str) -> Build | None:
         """The build that this variant last finished with or, failing that, last started."""
-        claim = self.mine.get(stage, Claim())
+        claim = self.variant_claims.get(stage, Claim())
         candidates = [claim.current, *reversed(claim.started)]
         return next((self.builds[key] for key in candidates if key in self.builds), None)
 
-    def claim(self, identity: Identity, results: Collection[str]) -> Build:
-        """The build with this identity, new if need be. `results` are its arrays that are kept."""
+    def claim(self, identity: Identity, kept_arrays: Collection[str]) -> WritableBuild:
+        """The build with this identity, new if need be."""
         key = identity.fingerprint
         if key in self.builds and self._holds(identity):
             return self.builds[key]
-        with self.runs.records_locked():
+        with self.presence.records_locked():
             self._read()
             if not self._holds(identity):
-                claim = self.mine.setdefault(identity.stage, Claim())
+                claim = self.variant_claims.setdefault(identity.stage, Claim())
                 claim.is_pending = key != claim.current
                 claim.started = [*filter(key.__ne__, claim.started), *[key] * claim.is_pending]
                 self.save_claims()
@@ -80,17 +82,17 @@ class Store:
                     path = self._long_path(identity)
                 if path.exists():
                     _delete_build(path)
-                self.builds[key] = Build.create(path, identity, results, self._scratch)
+                self.builds[key] = WritableBuild.create(path, identity, kept_arrays, self._scratch)
         return self.builds[key]
 
     @contextmanager
-    def writing(self, build: Build, wait: bool) -> Iterator[None]:
+    def writing(self, build: WritableBuild, wait: bool) -> Iterator[None]:
         """One run at a time writes a variant's stage. Another variant's waits, to share it."""
-        stage = build.record.identity.stage
+        stage = build.name
         what = f"The stage {stage} of {self.path.parent.name}"
         with (
-            self.runs.lock(f"{stage}@{self._variant}", what, wait),
-            self.runs.lock(f"{stage}-{build.fingerprint}", what.replace("The", "the", 1), True),
+            self.presence.lock(f"{stage}@{self._variant}", what, wait),
+            self.presence.lock(f"{stage}-{build.fingerprint}", what.replace("The", "the", 1), True),
         ):
             build.refresh()
             yield
@@ -100,11 +102,11 @@ class Store:
         self._read()
         before = self.claims.model_copy(deep=True)
         for stage, build in builds.items():
-            claim = self.mine.setdefault(stage, Claim())
+            claim = self.variant_claims.setdefault(stage, Claim())
             if claim.current != build.fingerprint:
                 # Another run of this variant may have started one that it still needs.
                 others = [key for key in claim.started if key != build.fingerprint and not is_last]
-                self.mine[stage] = Claim(current=build.fingerprint, started=others)
+                self.variant_claims[stage] = Claim(current=build.fingerprint, started=others)
         for stage, claim in self.claims.by_variant.get(UNKNOWN_VARIANT, {}).items():
             if stage in builds and builds[stage].fingerprint in claim.started:
                 claim.started.remove(builds[stage].fingerprint)
@@ -113,8 +115,12 @@ class Store:
 
     def is_shared(self, build: Build) -> bool:
         """Whether another variant has finished with this build."""
-        stage = build.record.identity.stage
-        others = (claims for claims in self.claims.by_variant.values() if claims is not self.mine)
+        stage = build.name
+        others = (
+            claims
+            for claims in self.claims.by_variant.values()
+            if claims is not self.variant_claims
+        )
         return any(claims.get(stage, Claim()).current == build.fingerprint for claims in others)
 
     def tidy(self, kept: Collection[str]) -> None:
@@ -145,7 +151,7 @@ class Store:
         write_record(self.path / CLAIMS_NAME, self.claims)
 
     def folders(self) -> list[Path]:
-        pattern = re.compile(rf"({'|'.join(self._stages)})(-[0-9a-f]{{16}})?")
+        pattern = re.compile(rf"({'|'.join(self._build_names)})(-[0-9a-f]{{16}})?")
         return sorted(path for path in self.path.glob("*") if pattern.fullmatch(path.name))
 
     def _tidy_scratch(self, scratch: Path, kept: Collection[str]) -> None:
@@ -155,27 +161,27 @@ class Store:
             if build is None or (build.record.finished and build.fingerprint not in kept):
                 if build is not None:
                     with if_writable():
-                        build.free(array.name for array in folder.iterdir())
+                        build.free([build.array(array.name) for array in folder.iterdir()])
                 shutil.rmtree(folder)
         if not any(scratch.iterdir()):
             scratch.rmdir()
 
     def _read(self) -> None:
-        found = (Build.open(folder, self._scratch) for folder in self.folders())
+        found = (WritableBuild.open(folder, self._scratch) for folder in self.folders())
         builds = {build.fingerprint: build for build in found if build is not None}
         self.builds = {key: self.builds.get(key, build) for key, build in builds.items()}
         self.claims = read_record(self.path / CLAIMS_NAME, Claims) or self._claims_of_all()
-        self.mine = self.claims.by_variant.setdefault(self._variant, {})
+        self.variant_claims = self.claims.by_variant.setdefault(self._variant, {})
 
     def _claims_of_all(self) -> Claims:
         """When the record is lost, no build may be deleted for want of a claim."""
         claims: dict[str, Claim] = {}
         for key, build in self.builds.items():
-            claims.setdefault(build.record.identity.stage, Claim()).started.append(key)
+            claims.setdefault(build.name, Claim()).started.append(key)
         return Claims(by_variant={UNKNOWN_VARIANT: claims} if claims else {})
 
     def _holds(self, identity: Identity) -> bool:
-        claim = self.mine.get(identity.stage, Claim())
+        claim = self.variant_claims.get(identity.stage, Claim())
         return identity.fingerprint == (claim.started[-1] if claim.is_pending else claim.current)
 
     def _give_plain_name(self, build: Build, plain: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from hopmill.wording import as_typed
 from pipeline.engine.builds import Build, Identity
 from pipeline.engine.published import bundle_problem
-from pipeline.engine.stage import Inputs, Stage
+from pipeline.engine.stage import Builds, Stage
 from pipeline.engine.store import Store
 
 
@@ -21,45 +21,36 @@ class StageStatus:
     is_waiting: bool = False  # It stays as it is, if the stages before it give the same result.
 
 
-def identify(stage: Stage, inputs: Inputs) -> Identity:
-    return Identity(
-        stage=stage.name,
-        format_version=stage.format_version,
-        settings=stage.identity_settings(),
-        inputs=stage.input_fingerprints(inputs),
-    )
-
-
-def unfinished_reason(stage: Stage, build: Build) -> str | None:
+def unfinished_reason(stage: Stage[Any], build: Build) -> str | None:
     """Why a finished build still has work to do, if it has."""
     return bundle_problem(stage.bundle_path, build.fingerprint) if stage.bundle_path else None
 
 
-def survey(stages: Sequence[Stage], store: Store) -> dict[str, StageStatus]:
+def survey(stages: Sequence[Stage[Any]], store: Store) -> dict[str, StageStatus]:
     statuses: dict[str, StageStatus] = {}
-    inputs: dict[str, Build] = {}
+    builds: dict[str, Build] = {}
     for stage in stages:
-        status = statuses[stage.name] = _status(stage, store, inputs, statuses)
+        status = statuses[stage.build_name] = _status(stage, store, builds, statuses)
         if status.build is not None and status.build.record.outcome is not None:
-            inputs[stage.name] = status.build
+            builds[stage.build_name] = status.build
     return statuses
 
 
 def _status(
-    stage: Stage, store: Store, inputs: Inputs, earlier: Mapping[str, StageStatus]
+    stage: Stage[Any], store: Store, builds: Builds, earlier: Mapping[str, StageStatus]
 ) -> StageStatus:
     # Without any build to compare with, there is no need to hash what the stage would read.
-    if not store.has_any(stage.name):
+    if not store.has_any(stage.build_name):
         return StageStatus("missing")
-    previous = store.previous(stage.name)
-    if waiting := [name for name in stage.needs if name not in inputs]:
+    previous = store.previous(stage.build_name)
+    if waiting := [name for name in stage.needs if name not in builds]:
         if previous is None:
             return StageStatus("missing")
         reasons = _setting_changes(previous.record.identity.settings, stage.identity_settings())
         states = [f"{name} is {earlier[name].state}" for name in waiting]
         return StageStatus("stale", [*reasons, *states], is_waiting=not reasons)
 
-    identity = identify(stage, inputs)
+    identity = stage.identity(builds)
     reasons = [] if previous is None else _changes(previous.record.identity, identity)
     build = store.find(identity)
     if build is None:

@@ -26,7 +26,7 @@ class Geometry:
 
     @cached_property
     def chunk_bytes(self) -> int:
-        """A task holds a few times this. It grows with the graph to keep the files few."""
+        """A thread holds a few times this. It grows with the graph to keep the files few."""
         return ceil_power_of_two(
             max(self.min_chunk_bytes, self.shape.nodes, self.shape.edges // 64)
         )
@@ -85,9 +85,10 @@ class Geometry:
         usual = ceil_div(self.csr_block_entries * nodes, max(2 * edges, 1))
         return min(self.chunk_bytes // (4 * LINE_COLUMNS), 5 * usual // 4, MAX_BLOCK_ROWS, nodes)
 
-    def expected_csr_blocks(self, entries: int) -> int:
-        by_rows = ceil_div(self.shape.nodes, self.csr_block_rows)
-        return max(ceil_div(entries, self.csr_block_entries), by_rows)
+    @property
+    def usual_max_degree(self) -> int:
+        """What a forecast takes it for, until csr has counted."""
+        return min(self.shape.nodes, self.csr_block_entries // 16)
 
     @staticmethod
     def _table(dtype: str, rows: int, columns: int | None, most_block_rows: int) -> ArrayLayout:

@@ -1,32 +1,54 @@
-"""How later stages read what csr has built."""
+"""How later stages read what csr has built, and the setting that decides it."""
 
-from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
+from hopmill.settings import Settings
+from pipeline.config import Config
 from pipeline.engine.arrays import StoredArray, ceil_div
-from pipeline.engine.builds import Build
-from pipeline.engine.workspace import Workspace
+from pipeline.engine.shared import Workspace
+from pipeline.engine.stage import Result
 from pipeline.kernels.csr import Indices
+from pipeline.stages.ingest.settings import IngestSettings
 
 MAX_BLOCK_GROUPS = 16
+Direction = Literal["undirected", "in", "out"]
 
 
-@dataclass(frozen=True)
-class StoredCsr:
-    """A finished build. Block b holds rows `row_starts[b]` to `row_starts[b + 1]`."""
+class CsrSettings(Settings):
+    direction: Direction = Field(
+        description="A node's neighbours: both ends of its edges (undirected), the sources of its "
+        "incoming edges (in), or the targets of its outgoing ones (out)."
+    )
 
-    indptr: StoredArray  # Each block's own, from 0.
-    indices: StoredArray
+
+def configured_direction(config: Config) -> Direction:
+    """When each stored edge stands for both directions, all three directions are one."""
+    is_undirected = config.section("ingest", IngestSettings).undirected_edges
+    return "undirected" if is_undirected else config.section("csr", CsrSettings).direction
+
+
+class StoredCsr(Result, frozen=True):
+    """Block b holds rows `row_starts[b]` to `row_starts[b + 1]`, and has an indptr of its own."""
+
+    direction: Direction
+    entries: int
+    self_loops: int  # Edges that were left out, as were the next.
+    repeated_edges: int
+    max_degree: int
     row_starts: list[int]
     entry_starts: list[int]
 
-    @classmethod
-    def of(cls, build: Build) -> "StoredCsr":
-        facts = build.outcome.facts
-        arrays = build.array("indptr"), build.array("indices")
-        return cls(*arrays, facts["row_starts"], facts["entry_starts"])
+    @property
+    def indptr(self) -> StoredArray:
+        return self.build.array("indptr")
+
+    @property
+    def indices(self) -> StoredArray:
+        return self.build.array("indices")
 
     @property
     def blocks(self) -> range:
@@ -39,7 +61,7 @@ class StoredCsr:
         return self.indptr.read(block), self.indices.read(block, space=space)
 
     def block_groups(self) -> list[range]:
-        """The blocks in a few runs, for passes whose units write much, whatever they read."""
+        """The blocks in a few groups, for a pass whose units write much, whatever they read."""
         size = ceil_div(len(self.blocks), MAX_BLOCK_GROUPS)
         return [self.blocks[first:][:size] for first in self.blocks[::size]]
 

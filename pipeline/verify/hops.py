@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from hopmill.bundle import NO_FOLD, Bundle, Split
 from pipeline.engine.arrays import StoredArray, join_lanes
 from pipeline.sources.base import Table
+from pipeline.stages.graph import Graph
 from pipeline.stages.stored_csr import StoredCsr
 
 PIECE_ENTRIES = 1 << 20
@@ -28,15 +29,11 @@ Vectors = NDArray[np.float64]  # (3, nodes)
 
 
 def wrong_hops(
-    bundle: Bundle,
-    rows: NDArray[np.int64],
-    nodes: NDArray[np.int64],
-    csr: StoredCsr,
-    features: StoredArray,
+    bundle: Bundle, graph: Graph, rows: NDArray[np.int64], nodes: NDArray[np.int64]
 ) -> Iterator[tuple[str, int]]:
     """The file and the row of each mismatch. `nodes` are the rows' nodes in this graph."""
-    settings, weights = bundle.manifest.settings, _mixture(features)
-    hops = _exact_hops(_first_vectors(features, weights), csr, nodes, settings, "hops")
+    settings, weights = bundle.manifest.settings, _mixture(graph.features)
+    hops = _exact_hops(_first_vectors(graph.features, weights), graph.csr, nodes, settings, "hops")
     for hop, exact in enumerate(hops):
         yield from _mismatches(bundle, f"hop_{hop}", hop, rows, weights, exact)
         mass_error = abs(bundle.array("hop_mass")[rows, hop] - exact[MASS])
@@ -45,11 +42,7 @@ def wrong_hops(
 
 
 def wrong_label_hops(
-    bundle: Bundle,
-    rows: NDArray[np.int64],
-    nodes: NDArray[np.int64],
-    csr: StoredCsr,
-    is_training_graph: bool,
+    bundle: Bundle, graph: Graph, rows: NDArray[np.int64], nodes: NDArray[np.int64]
 ) -> Iterator[tuple[str, int]]:
     """As `wrong_hops`, for the rows of two folds at most: each takes its own passes."""
     settings, folds = bundle.manifest.settings, bundle.array("label_fold")
@@ -57,28 +50,19 @@ def wrong_label_hops(
     count, labels = settings["neighbor2seq.label_folds"], bundle.array("labels")
     training = bundle.labelled_rows(Split.TRAIN)
     for fold in {folds[rows].min(), folds[rows].max()} if len(rows) else ():
-        known, own = training[folds[training] != fold], folds[rows] == fold
+        known, in_fold = training[folds[training] != fold], folds[rows] == fold
         if labels.ndim == 1:
             mixed = weights[labels[known]]
         else:
             mixed = sum(weight * labels[known, c] for c, weight in enumerate(weights[:-1]))
-        sources = known if is_training_graph else bundle.array("node_index")[known]
+        sources = known if graph.view.training else bundle.array("node_index")[known]
         scale = 1 if fold == NO_FOLD else count / (count - 1)
-        hops = _exact_hops(
-            _sparse_vectors(csr, sources, scale * (mixed + weights[-1])),
-            csr,
-            nodes[own],
-            settings,
-            "label_hops",
-        )
+        vectors = np.zeros((SIZE + 1, graph.nodes))
+        vectors[:, sources] = scale * (mixed + weights[-1])
+        hops = _exact_hops(vectors, graph.csr, nodes[in_fold], settings, "label_hops")
+        del vectors
         for hop, exact in islice(enumerate(hops), 1, None):
-            yield from _mismatches(bundle, f"label_hop_{hop}", hop, rows[own], weights, exact)
-
-
-def _sparse_vectors(csr: StoredCsr, nodes: NDArray[np.int64], values: NDArray[Any]) -> Vectors:
-    vectors = np.zeros((SIZE + 1, csr.row_starts[-1]))
-    vectors[:, nodes] = values
-    return vectors
+            yield from _mismatches(bundle, f"label_hop_{hop}", hop, rows[in_fold], weights, exact)
 
 
 def _exact_hops(
@@ -113,21 +97,21 @@ def _mismatches(
     return ((f"{name}.npy", int(row)) for row in rows[~(excess <= TINY)])
 
 
-def absent_edges(edges: Table, count: int, csr: StoredCsr, direction: str) -> Iterator[str]:
+def absent_edges(edges: Table, count: int, csr: StoredCsr) -> Iterator[str]:
     """The places of sampled raw edges that the CSR lacks."""
     runs = 1 if edges.stream(0) else SAMPLED_EDGE_RUNS  # A stream is not read through for this.
     wanted: dict[int, list[tuple[int, int, int]]] = {}
     for start in np.linspace(0, max(count - EDGES_PER_RUN, 0), runs).astype(int).tolist():
         for row, pair in enumerate(edges.read(start, start + EDGES_PER_RUN).tolist(), start):
-            ends = {"out": [pair], "in": [pair[::-1]]}.get(direction, [pair, pair[::-1]])
-            for own, other in ends if min(pair) >= 0 and max(pair) < csr.row_starts[-1] else []:
-                block = int(np.searchsorted(csr.row_starts, own, side="right")) - 1
-                wanted.setdefault(block, []).append((row, int(own), int(other)))
+            ends = {"out": [pair], "in": [pair[::-1]]}.get(csr.direction, [pair, pair[::-1]])
+            for node, other in ends if min(pair) >= 0 and max(pair) < csr.row_starts[-1] else []:
+                block = int(np.searchsorted(csr.row_starts, node, side="right")) - 1
+                wanted.setdefault(block, []).append((row, int(node), int(other)))
     for block, entries in wanted.items():
         indptr, indices = csr.read(block)
-        for row, own, other in entries:
-            start, stop = indptr[own - csr.row_starts[block] :][:2]
-            if own != other and other not in indices[start:stop]:
+        for row, node, other in entries:
+            start, stop = indptr[node - csr.row_starts[block] :][:2]
+            if node != other and other not in indices[start:stop]:
                 yield edges.place(row)
 
 
@@ -136,11 +120,11 @@ def _entries(
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     """The wanted rows' entries in pieces, as rows and columns."""
     for block in csr.blocks:
-        if (own := is_wanted[csr.rows(block)]).any():
+        if (wanted := is_wanted[csr.rows(block)]).any():
             indptr, indices = csr.read(block)
             degrees = np.diff(indptr)
-            nodes = (np.flatnonzero(own) + csr.row_starts[block]).astype(indices.dtype)
-            rows, columns = nodes.repeat(degrees[own]), indices[own.repeat(degrees)]
+            nodes = (np.flatnonzero(wanted) + csr.row_starts[block]).astype(indices.dtype)
+            rows, columns = nodes.repeat(degrees[wanted]), indices[wanted.repeat(degrees)]
             for start in range(0, len(rows), PIECE_ENTRIES):
                 yield rows[start:][:PIECE_ENTRIES], columns[start:][:PIECE_ENTRIES]
 
@@ -170,9 +154,9 @@ def _mixture(features: StoredArray) -> NDArray[np.float64]:
 def _first_vectors(features: StoredArray, weights: NDArray[np.float64]) -> Vectors:
     vectors = np.ones((3, features.layout.rows))
     for block in range(features.layout.blocks):
-        values, own = _block_of(features, block), slice(*features.layout.bounds(block))
-        vectors[MIXTURE, own] = np.einsum("ij,j->i", values, weights)
-        vectors[SIZE, own] = np.einsum("ij,j->i", abs(values), abs(weights))
+        values, nodes = _block_of(features, block), slice(*features.layout.bounds(block))
+        vectors[MIXTURE, nodes] = np.einsum("ij,j->i", values, weights)
+        vectors[SIZE, nodes] = np.einsum("ij,j->i", abs(values), abs(weights))
     return vectors
 
 

@@ -8,9 +8,9 @@ from typing import Literal
 
 from hopmill.bundle import MANIFEST_NAME, NewerBundleError, read_manifest
 from hopmill.errors import InputError
-from hopmill.files import if_writable, replacing
+from hopmill.files import if_writable, write_text
 from hopmill.progress import progress
-from pipeline.engine.builds import GROUP_METADATA, METADATA_NAME, Build
+from pipeline.engine.builds import GROUP_METADATA, METADATA_NAME, WritableBuild
 from pipeline.engine.published import recheck
 
 
@@ -25,39 +25,37 @@ class Problem:
         return cls(path, "damaged" if path.exists() else "missing", detail)
 
 
-def check_build(build: Build, workers: int, can_rebuild: bool) -> Iterator[Problem]:
+def check_build(build: WritableBuild, workers: int, can_rebuild: bool) -> Iterator[Problem]:
     """Metadata is written again at once. A unit with a bad chunk loses its receipt."""
-    expected = {build.path / METADATA_NAME: GROUP_METADATA.encode()}
+    expected = {build.path / METADATA_NAME: GROUP_METADATA}
     for name, layout in build.record.arrays.items():
-        expected[build.path / name / METADATA_NAME] = layout.zarr_metadata()
+        dimensions = build.record.dimensions.get(name, [])
+        expected[build.path / name / METADATA_NAME] = layout.zarr_metadata(dimensions)
     for path, content in expected.items():
-        if not path.exists() or path.read_bytes() != content:
+        if not path.exists() or path.read_bytes() != content.encode():
             problem = Problem.of(path)
             with if_writable():
-                with replacing(path) as file:
-                    file.write(content)
+                write_text(path, content)
                 problem = replace(problem, detail="It has been written again.")
             yield problem
 
     lost = [unit for unit in build.record.units if unit not in build.receipts]
-    lost += [
-        path.stem for path in build.receipts_path.glob("[!.]*") if path.stem not in build.receipts
-    ]
+    lost += [path.stem for path in build.receipt_files() if path.stem not in build.receipts]
     yield from (Problem.of(build.receipt_path(unit)) for unit in dict.fromkeys(lost))
 
-    def is_sound(key: str) -> bool:
+    def is_intact(key: str) -> bool:
         name, _, chunk = key.partition("/")
         array = build.array(name)
         may_be_lost = build.record.has_scratch_elsewhere and name not in build.record.results
-        return (may_be_lost and not array.locate(chunk).exists()) or array.is_sound(chunk)
+        return (may_be_lost and not array.locate(chunk).exists()) or array.is_intact(chunk)
 
     keys = [key for receipt in build.receipts.values() for key in receipt.chunks]
     keys = [key for key in keys if key.partition("/")[0] not in build.record.freed]
     bad = []
     title = f"checking {build.path.name}"
     with progress(title, len(keys), "chunks") as advance, ThreadPoolExecutor(workers) as pool:
-        for key, is_good in zip(keys, pool.map(is_sound, keys), strict=True):
-            if not is_good:
+        for key, is_whole in zip(keys, pool.map(is_intact, keys), strict=True):
+            if not is_whole:
                 bad.append(build.path / key)
             advance(1)
     yield from map(Problem.of, bad)

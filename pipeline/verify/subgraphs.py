@@ -37,8 +37,8 @@ class _Graph:
                 *np.flatnonzero(self._part == node - nodes).tolist(),
                 *(nodes + joined).tolist(),
             ]
-        own = [nodes + int(self._part[node])] if len(self._coarse_degrees) else []
-        return [*self._indices[self._indptr[node] : self._indptr[node + 1]].tolist(), *own]
+        coarse = [nodes + int(self._part[node])] if len(self._coarse_degrees) else []
+        return [*self._indices[self._indptr[node] : self._indptr[node + 1]].tolist(), *coarse]
 
 
 def wrong_lists(bundle: Bundle, rows: NDArray[Any]) -> Iterator[int]:
@@ -46,7 +46,7 @@ def wrong_lists(bundle: Bundle, rows: NDArray[Any]) -> Iterator[int]:
     graph, settings = _Graph(bundle), bundle.manifest.settings
     for row in rows.tolist():
         target = int(bundle.array("node_index")[row])
-        least, own_epsilon = _push(graph, target, settings["ppr.alpha"], settings["ppr.epsilon"])
+        least, left_epsilon = _push(graph, target, settings["ppr.alpha"], settings["ppr.epsilon"])
         listed = zip(
             *(bundle.array(n)[row].tolist() for n in ("ppr_nodes", "ppr_scores")), strict=True
         )
@@ -54,7 +54,7 @@ def wrong_lists(bundle: Bundle, rows: NDArray[Any]) -> Iterator[int]:
         last = float(bundle.array("ppr_scores")[row, -1])
         for node in least.keys() | scores.keys():
             degree = graph.degree(node)
-            too_high = scores.get(node, 0) - least[node] - own_epsilon * degree
+            too_high = scores.get(node, 0) - least[node] - left_epsilon * degree
             too_low = least[node] - scores.get(node, last) - settings["ppr.epsilon"] * degree
             if max(too_high, too_low) > ROUNDING:
                 yield row

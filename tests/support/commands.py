@@ -13,7 +13,7 @@ from unittest import mock
 from click.testing import CliRunner
 
 from pipeline.cli import main as pipeline
-from pipeline.stages.neighbor2seq.sizing import Sizing
+from pipeline.stages.neighbor2seq.propagation import Propagation
 from trainer.cli import main as trainer
 
 BOTH_BUNDLES = ("--stage", "neighbor2seq", "--stage", "ppr")
@@ -127,5 +127,5 @@ def bundle_digests(hopmill, name="toy"):
 @contextmanager
 def slabs_of(lanes):
     """What a tight budget does to a large graph. A toy's whole slab is smaller than any margin."""
-    with mock.patch.object(Sizing, "lanes_per_slab", return_value=lanes):
+    with mock.patch.object(Propagation, "lanes_per_slab", return_value=lanes):
         yield

@@ -9,25 +9,22 @@ from numpy.typing import NDArray
 from hopmill.errors import InputError
 from pipeline.engine.arrays import ArrayLayout
 from pipeline.engine.builds import Receipt
-from pipeline.engine.stage import Task
+from pipeline.engine.phases import Work, units
 from pipeline.sources.base import RawGraph, Table
 
 PIECE_VALUES = 1 << 17
 
 
-def block_tasks(
+def block_units(
     name: str,
     stream_of: Callable[[int], str | None] | None,
     layout: ArrayLayout,
-    run: Callable[[str, int], Receipt],
-) -> list[Task]:
+    compute: Callable[[int], Receipt],
+) -> list[Work]:
     """A table of no rows gets a unit too, which checks that it has none."""
-    tasks = []
-    for block in range(max(layout.blocks, 1)):
-        stream = stream_of and stream_of(layout.bounds(block)[0])
-        task = Task.single(f"{name}-{block}", run, block)
-        tasks.append(replace(task, stream=f"{name} {stream}") if stream else task)
-    return tasks
+    work = units(name, range(max(layout.blocks, 1)), compute)
+    streams = (stream_of and stream_of(layout.bounds(block)[0]) for block in range(len(work)))
+    return [replace(w, stream=s and f"{name} {s}") for w, s in zip(work, streams, strict=True)]
 
 
 def in_pieces(

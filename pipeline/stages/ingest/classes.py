@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.stage import Phase, Task
+from pipeline.engine.phases import Phase, Phases, unit
 from pipeline.sources.base import Classes, RawGraph, Table
 from pipeline.sources.tables.description import Description
 from pipeline.stages.ingest.hashed import IdHashes
@@ -98,7 +98,7 @@ class ClassFinder:
     settings: IngestSettings
     description: Description | None  # Of a user's own tables.
 
-    def phases(self, graph: RawGraph) -> Generator[Phase, None, RawGraph]:
+    def phases(self, graph: RawGraph) -> Phases[RawGraph]:
         """The graph with one-hot labels as classes and, of two classes, the positive one second."""
         stated = self.description or Description()
         if graph.labels and graph.labels.columns > 1:
@@ -114,17 +114,13 @@ class ClassFinder:
             positive = yield from self._ask("rarer", graph, self._rarer_in_training)
         return graph if positive else _with_classes(graph, graph.classes[::-1], [1, 0])
 
-    def _ask(
-        self, unit: str, graph: RawGraph, question: Callable[[RawGraph], int]
-    ) -> Generator[Phase, None, int]:
+    def _ask(self, name: str, graph: RawGraph, question: Callable[[RawGraph], int]) -> Phases[int]:
         assert graph.labels is not None
         rows = min(_block_rows(graph.labels), graph.shape.nodes)
-        task = Task.single(
-            unit, lambda unit: Receipt(unit=unit, result={"answer": question(graph)})
-        )
-        own_bytes = max(graph.labels.read_bytes(rows), split_bytes(graph, graph.shape.nodes))
-        yield Phase("looking at the labels", [task], Memory(graph.held_bytes, own_bytes))
-        return int(self.build.receipts[unit].result["answer"])
+        work = unit(name, lambda: Receipt(found={"answer": question(graph)}))
+        work_bytes = max(graph.labels.read_bytes(rows), split_bytes(graph, graph.shape.nodes))
+        yield Phase("looking at the labels", [work], Memory(graph.held_bytes, work_bytes))
+        return int(self.build.found(name)["answer"])
 
     def _is_one_hot(self, graph: RawGraph) -> bool:
         assert graph.labels is not None

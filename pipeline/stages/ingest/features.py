@@ -1,6 +1,7 @@
 """The stored features: the given columns, filled and encoded, or random ones; and edge counts."""
 
-from collections.abc import Generator
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
 from typing import Any
@@ -13,11 +14,12 @@ from pipeline.engine.arrays import ChunkRecord, StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.direct import aligned_empty
-from pipeline.engine.stage import Phase, Task
+from pipeline.engine.phases import Phases, Work
+from pipeline.engine.shared import Shared
 from pipeline.kernels.csr import count_ends
 from pipeline.sources.base import RawGraph
 from pipeline.stages.ingest import values as raw_values
-from pipeline.stages.ingest.blocks import block_tasks, in_pieces, read_block
+from pipeline.stages.ingest.blocks import block_units, in_pieces, read_block
 from pipeline.stages.ingest.encoding import Encoder
 from pipeline.stages.ingest.fitting import ColumnFitter, Fitting
 from pipeline.stages.ingest.given import GivenColumns, TableColumns, check_distinct
@@ -30,11 +32,17 @@ CHANGES = ("filled", "clipped")
 
 class FeatureWriter:
     def __init__(
-        self, build: Build, graph: RawGraph, id_hashes: IdHashes, fitting: Fitting
+        self,
+        build: Build,
+        arrays: Mapping[str, StoredArray],
+        graph: RawGraph,
+        id_hashes: IdHashes,
+        fitting: Fitting,
     ) -> None:
+        self._array, layout, split = arrays["features"], arrays["features"].layout, arrays["split"]
         self._build, self._graph, self._settings = build, graph, fitting.settings
         self._given = GivenColumns(graph, fitting.like)
-        self.fitter = ColumnFitter(fitting, build, graph, self._given, id_hashes)
+        self.fitter = ColumnFitter(fitting, build, layout, split, graph, self._given, id_hashes)
         self.tables, names, settings = self._given.tables, self._given.names, fitting.settings
         if not self.tables:
             nodes, columns = graph.shape.nodes, settings.random_features
@@ -44,26 +52,25 @@ class FeatureWriter:
         check_distinct(self.names)
         self._columns: list[Column] = []
         self._encoders: list[Encoder] = []
-        self._counts = np.empty((0, 2), np.int64)
+        self._counts = Shared(_count_edges, arrays["edges"], graph.shape.nodes)
+        self._reads = [arrays["edges"]] if settings.edge_counts else []
 
-    def fit(self, memory: Memory) -> Generator[Phase, None, None]:
+    def fit(self, memory: Memory) -> Phases[None]:
         self._columns = yield from self.fitter.phases(memory)
         if any(each.fill is not None or each.limits for each in self._columns):
             self._encoders = [
                 Encoder([self._columns[place] for place in each.places]) for each in self.tables
             ]
 
-    def tasks(self, array: StoredArray) -> list[Task]:
+    def work(self) -> list[Work]:
         stream = None if self.fitter.kept else self.tables[0].table.stream
-        return block_tasks("features", stream, array.layout, partial(self._write, array))
+        work = block_units(
+            "features", stream, self._array.layout, partial(self._write, self._array)
+        )
+        return [replace(each, reads=[*self._reads, *self.fitter.kept]) for each in work]
 
-    def count_edges(self) -> None:
-        self._counts = np.zeros((self._graph.shape.nodes, 2), np.int64)
-        for edges in self._build.array("edges").read_blocks():
-            count_ends(edges, self._counts)
-
-    def facts(self) -> dict[str, Any]:
-        facts = {
+    def result_fields(self) -> dict[str, Any]:
+        fields = {
             "given_features": self._graph.shape.features,
             "feature_names": self.names,
             "binary_features": not self._build.total("real_valued"),
@@ -72,14 +79,15 @@ class FeatureWriter:
             "left_out_features": self._given.left_out,
         }
         for change in CHANGES:
-            results = (receipt.result for receipt in self._build.receipts.values())
-            mask = reduce(or_, (int(each.get(f"{change}_mask", "0"), 16) for each in results))
+            mask = reduce(
+                or_, (int(each, 16) for each in self._build.all_found(f"{change}_mask")), 0
+            )
             names = [name for place, name in enumerate(self.names) if mask >> place & 1]
-            facts |= {f"{change}_values": self._build.total(change), f"{change}_features": names}
-        return facts
+            fields |= {f"{change}_values": self._build.total(change), f"{change}_features": names}
+        return fields
 
-    def _write(self, array: StoredArray, unit: str, block: int) -> Receipt:
-        features, result = self._features(array, block)
+    def _write(self, array: StoredArray, block: int) -> Receipt:
+        features, found = self._features(array, block)
         (width,) = array.layout.row_shape
         chunks: dict[str, ChunkRecord] = {}
         chunk = aligned_empty(len(features) * width, np.float32).reshape(-1, width)
@@ -87,7 +95,7 @@ class FeatureWriter:
             columns = features[:, lane * width : (lane + 1) * width]
             chunk[:, : columns.shape[1]], chunk[:, columns.shape[1] :] = columns, 0
             chunks |= array.write(block, chunk, lane)
-        return Receipt(unit=unit, chunks=chunks, result=result)
+        return Receipt(chunks=chunks, found=found)
 
     def _features(self, array: StoredArray, block: int) -> tuple[NDArray[Any], dict[str, Any]]:
         """A block's features, checked, and what its receipt says of them."""
@@ -114,12 +122,19 @@ class FeatureWriter:
                 if is_copied:
                     features[first : first + len(piece), each.places] = checked
         if self._settings.edge_counts:
-            features[:, -len(COUNT_NAMES) :] = self._counts[start:stop]
+            features[:, -len(COUNT_NAMES) :] = self._counts.get()[start:stop]
 
-        result: dict[str, Any] = {"real_valued": int(not is_binary)}
+        found: dict[str, Any] = {"real_valued": int(not is_binary)}
         for change, counts in zip(CHANGES, changes, strict=True):
             # A bit for each column, as a list of thousands would swell every receipt.
             bits = np.packbits(counts > 0, bitorder="little").tobytes()
             mask = int.from_bytes(bits, "little")
-            result |= {change: int(counts.sum()), f"{change}_mask": f"{mask:x}"}
-        return (features if is_copied else values), result
+            found |= {change: int(counts.sum()), f"{change}_mask": f"{mask:x}"}
+        return (features if is_copied else values), found
+
+
+def _count_edges(edges: StoredArray, nodes: int) -> NDArray[np.int64]:
+    counts = np.zeros((nodes, len(COUNT_NAMES)), np.int64)
+    for block in edges.read_blocks():
+        count_ends(block, counts)
+    return counts

@@ -5,8 +5,7 @@ of its id decides whether a node is in the sample, so the order of the rows has 
 read, and no node outside training, unless there is no training node at all.
 """
 
-from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -18,9 +17,9 @@ from hopmill.errors import InputError
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.stage import Estimate, Phase, Task
+from pipeline.engine.phases import Phase, Phases, units
 from pipeline.sources.base import RawGraph
-from pipeline.stages.ingest.blocks import block_tasks, in_pieces, read_block
+from pipeline.stages.ingest.blocks import block_units, in_pieces, read_block
 from pipeline.stages.ingest.curves import choose_encoding
 from pipeline.stages.ingest.given import GivenColumns
 from pipeline.stages.ingest.hashed import IdHashes, sampled_nodes
@@ -74,36 +73,9 @@ class Fitting:
         points = self.settings.encode * _curve_points(columns)
         return columns * (RECORD_BYTES_PER_COLUMN + points * RECORD_BYTES_PER_POINT)
 
-    def added_to(self, writing: Estimate, features: ArrayLayout, columns: int) -> Estimate:
-        """Ingest's estimate, with the fitting of so many given columns."""
-        if not columns:
-            return writing
-        held_bytes = self.record_bytes(columns)
-        memory = [replace(m, shared_bytes=m.shared_bytes + held_bytes) for m in writing.memory]
-        if not self.takes_a_pass:
-            return replace(writing, memory=memory)
-        units = features.blocks + len(self.groups(features, columns))
-        rows = self.summary_values(features, columns)
-        scratch_bytes = 8 * columns * (rows + features.rows * self.keeps_values)
-        seconds = columns * (features.rows * CORE_SECONDS_PER_VALUE + CORE_SECONDS_PER_COLUMN)
-        return replace(
-            writing,
-            units=writing.units + units,
-            files=writing.files + units + 2 * features.blocks,
-            memory=[*memory, _fitting_memory(memory[0].shared_bytes, rows, columns)],
-            peak_disk_bytes=writing.peak_disk_bytes + scratch_bytes,
-            scratch_bytes=writing.scratch_bytes + scratch_bytes,
-            core_seconds=writing.core_seconds + seconds,
-        )
-
 
 def _curve_points(columns: int) -> int:
     return min(max(CURVE_POINTS // max(columns, 1), LEAST_CURVE_POINTS), MOST_CURVE_POINTS)
-
-
-def _fitting_memory(shared_bytes: int, rows: int, columns: int) -> Memory:
-    """A group's summaries, in pieces and joined, and a few copies of one column's."""
-    return Memory(shared_bytes, 16 * min(GROUP_VALUES, rows * columns) + 64 * rows)
 
 
 class ColumnFitter:
@@ -111,44 +83,48 @@ class ColumnFitter:
         self,
         fitting: Fitting,
         build: Build,
+        layout: ArrayLayout,  # Of the features.
+        split: StoredArray,
         graph: RawGraph,
         given: GivenColumns,
         id_hashes: IdHashes,
     ) -> None:
         self._fitting, self._build, self._graph = fitting, build, graph
         self._given, self._id_hashes = given, id_hashes
-        self._layout = build.array("features").layout
+        self._layout, self._split = layout, split
         self._count = len(given.names)
         self._takes_a_pass = bool(given.names) and fitting.takes_a_pass
         self._groups = fitting.groups(self._layout, self._count) if self._takes_a_pass else []
-        self.units = self._takes_a_pass * self._layout.blocks + len(self._groups)
+        self.scratch: list[StoredArray] = []
         self.kept: list[StoredArray] = []  # Each table's values, if the pass keeps them.
 
-    def phases(self, memory: Memory) -> Generator[Phase, None, list[Column]]:
+    def phases(self, memory: Memory) -> Phases[list[Column]]:
         like = self._fitting.like
         columns = like.columns if like else [Column(name=name) for name in self._given.names]
         if self._takes_a_pass:
-            summaries = self._declare()
+            summaries, first_table = self._new_scratch(), self._given.tables[0].table
             summarise = partial(self._summarise, summaries)
-            tasks = block_tasks(
-                SUMMARIES, self._given.tables[0].table.stream, self._layout, summarise
+            work = block_units(SUMMARIES, first_table.stream, self._layout, summarise)
+            seconds = self._count * self._layout.rows * CORE_SECONDS_PER_VALUE
+            yield Phase(
+                "sampling the columns", work, memory, [], self.scratch, core_seconds=seconds
             )
-            yield Phase("sampling the columns", tasks, memory)
 
-            tasks = [
-                Task.single(f"fit-{index}", self._fit, summaries, index, columns)
-                for index in range(len(self._groups))
-            ]
+            work = units("fit", range(len(self._groups)), partial(self._fit, summaries, columns))
+            # A group's summaries, in pieces and joined, and a few copies of one column's.
             rows = self._fitting.summary_values(self._layout, self._count)
-            own_memory = _fitting_memory(memory.shared_bytes, rows, self._count)
-            yield Phase("fitting the columns", tasks, own_memory, [summaries])
-            results = (self._build.receipts[task.units[0]].result for task in tasks)
-            columns = [Column(**fields) for result in results for fields in result["columns"]]
+            work_bytes = 16 * min(GROUP_VALUES, rows * self._count) + 64 * rows
+            yield Phase(
+                "fitting the columns",
+                work,
+                Memory(memory.shared_bytes, work_bytes),
+                reads=[summaries],
+                guess={"columns": []},
+                core_seconds=self._count * CORE_SECONDS_PER_COLUMN,
+            )
+            fitted = (self._build.found(each.units[0])["columns"] for each in work)
+            columns = [Column(**fields) for group in fitted for fields in group]
         return list(map(self._as_set, columns))
-
-    def free(self) -> None:
-        if self._takes_a_pass:
-            self._build.free([SUMMARIES, *(array.path.name for array in self.kept)])
 
     def _as_set(self, column: Column) -> Column:
         """The settings go over what --like brings."""
@@ -159,36 +135,33 @@ class ColumnFitter:
         plain = {} if settings.encode else {"limits": None, "curve": None}
         return column.model_copy(update={"fill": fill, **plain})
 
-    def _declare(self) -> StoredArray:
-        layout = self._layout
-        kept = {
-            f"given-{index}": ArrayLayout(
-                dtype="float64",
-                rows=layout.rows,
-                block_rows=layout.block_rows,
-                columns=each.table.columns,
-            )
-            for index, each in enumerate(self._given.tables)
-            if self._fitting.keeps_values
-        }
+    def _new_scratch(self) -> StoredArray:
+        """Returns the summaries."""
+        build, layout = self._build, self._layout
+        for index, each in enumerate(self._given.tables if self._fitting.keeps_values else ()):
+            changes = {"dtype": "float64", "columns": each.table.columns, "lane_columns": None}
+            self.kept.append(build.new_array(f"given-{index}", layout.model_copy(update=changes)))
         most_values = self._count * (SAMPLE + layout.block_rows)
-        summaries = ArrayLayout.ragged("float64", layout.blocks, most_values)
-        self._build.declare({SUMMARIES: summaries, **kept})
-        self.kept = list(map(self._build.array, kept))
-        return self._build.array(SUMMARIES)
+        summaries = build.new_array(
+            SUMMARIES,
+            ArrayLayout.ragged("float64", layout.blocks, most_values),
+            self._count * self._fitting.summary_values(layout, self._count),
+        )
+        self.scratch = [summaries, *self.kept]
+        return summaries
 
     def _rows(self, block: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Which of a block's rows are fitted to, and which of those are sampled."""
         start, stop = self._layout.bounds(block)
-        training = self._build.receipts["split"].result["train"]
+        training = self._build.found("split")["train"]
         # A graph that is only to be predicted may have no training node.
-        is_fitted = (self._build.array("split").read(0)[start:stop] == Split.TRAIN) | (not training)
+        is_fitted = (self._split.read(0)[start:stop] == Split.TRAIN) | (not training)
         share = self._fitting.sample_rows(self._count) / (training or self._layout.rows)
         if 0 < share < 1:
             return is_fitted, is_fitted & sampled_nodes(self._id_hashes, start, stop, share)
         return is_fitted, is_fitted & bool(share)
 
-    def _summarise(self, summaries: StoredArray, unit: str, block: int) -> Receipt:
+    def _summarise(self, summaries: StoredArray, block: int) -> Receipt:
         is_fitted, is_sampled = self._rows(block)
         summary = np.zeros((self._count, SAMPLE + np.count_nonzero(is_sampled)))
         summary[:, LOW], summary[:, HIGH] = np.inf, -np.inf
@@ -207,7 +180,7 @@ class ColumnFitter:
                 sampled += len(sample)
         offsets = [0, *(group.stop * summary.shape[1] for group in self._groups)]
         chunks |= summaries.write(block, summary.ravel(), offsets=offsets)
-        return Receipt(unit=unit, chunks=chunks)
+        return Receipt(chunks=chunks)
 
     def _known(self, given: NDArray[np.generic]) -> NDArray[np.float64]:
         """NaN where there is no value. A number that fills a cell is a value like any other."""
@@ -215,7 +188,7 @@ class ColumnFitter:
         values[~np.isfinite(values)] = missing if isinstance(missing, float) else np.nan
         return values
 
-    def _fit(self, unit: str, summaries: StoredArray, index: int, known: list[Column]) -> Receipt:
+    def _fit(self, summaries: StoredArray, known: list[Column], index: int) -> Receipt:
         group = self._groups[index]
         blocks = [
             summaries.read(block, segment=index).reshape(len(group), -1)
@@ -225,11 +198,11 @@ class ColumnFitter:
         samples = np.hstack([block[:, SAMPLE:] for block in blocks])
         samples.sort(axis=1)
         columns = (
-            self._fit_column(known[place], own_totals, sample[~np.isnan(sample)])
-            for place, own_totals, sample in zip(group, totals, samples, strict=True)
+            self._fit_column(known[place], its_totals, sample[~np.isnan(sample)])
+            for place, its_totals, sample in zip(group, totals, samples, strict=True)
         )
         fields = [column.model_dump(mode="json", exclude_defaults=True) for column in columns]
-        return Receipt(unit=unit, result={"columns": fields})
+        return Receipt(found={"columns": fields})
 
     def _fit_column(
         self, column: Column, totals: NDArray[np.float64], sample: NDArray[np.float64]

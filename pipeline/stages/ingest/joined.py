@@ -12,10 +12,10 @@ from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.engine.arrays import ArrayLayout, ceil_div, ceil_power_of_two, floor_power_of_two
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.stage import Task
+from pipeline.engine.phases import Work
 from pipeline.kernels.ids import ABSENT
 from pipeline.sources.base import Table
-from pipeline.stages.ingest.blocks import block_tasks
+from pipeline.stages.ingest.blocks import block_units
 from pipeline.stages.ingest.nodes import Nodes
 from pipeline.stages.ingest.signs import unknown_id_advice
 from pipeline.stages.ingest.stored_text import StoredText
@@ -44,17 +44,20 @@ class Joined(Table):
             dtype="float64", rows=rows, block_rows=block_rows, columns=table.columns
         )
         pairs = self._layout.model_copy(update={"dtype": "int64", "columns": 2})
-        build.declare({f"{name}-values": self._layout, f"{name}-nodes": pairs})
-        # The second holds each row's node, and its number in the table.
-        self.arrays = build.array(f"{name}-values"), build.array(f"{name}-nodes")
+        self.arrays = (
+            build.new_array(f"{name}-values", self._layout),
+            build.new_array(
+                f"{name}-nodes", pairs
+            ),  # Each row's node, and its number in the table.
+        )
 
     @property
-    def task_bytes(self) -> int:
+    def work_bytes(self) -> int:
         rows = self._layout.block_rows
         return self._table.read_bytes(rows) + rows * (16 * self.columns + 100)
 
-    def tasks(self, may_drop: bool) -> list[Task]:
-        def sort(unit: str, block: int) -> Receipt:
+    def work(self, may_drop: bool) -> list[Work]:
+        def sort(block: int) -> Receipt:
             start, stop = self._layout.bounds(block)
             found = [self._find(*piece, may_drop) for piece in self._ids.read_rows(start, stop)]
             nodes = np.concatenate([np.empty(0, np.int64), *found])
@@ -65,9 +68,9 @@ class Joined(Table):
             pairs = np.stack([nodes[order], start + order], axis=1)
             chunks = self.arrays[0].write(block, values, offsets=offsets)
             chunks |= self.arrays[1].write(block, pairs, offsets=offsets)
-            return Receipt(unit=unit, chunks=chunks, result={"unmatched": len(nodes) - len(order)})
+            return Receipt(chunks=chunks, found={"unmatched": len(nodes) - len(order)})
 
-        return block_tasks(self._key, self._table.stream, self._layout, sort)
+        return block_units(self._key, self._table.stream, self._layout, sort)
 
     def read_bytes(self, rows: int) -> int:
         return (rows + 2 * self._layout.block_rows) * (8 * self.columns + 40)
@@ -76,19 +79,19 @@ class Joined(Table):
         return self._gather(start, min(stop, self._nodes.count))[0]
 
     def place(self, row: int) -> str:
-        if (own := int(self._gather(row, row + 1)[1][0])) != ABSENT:
-            return self._table.place(own)
+        if (table_row := int(self._gather(row, row + 1)[1][0])) != ABSENT:
+            return self._table.place(table_row)
         return f"{self.name} has no row for the node {show(self._nodes.id_of(row))}"
 
     def _gather(self, start: int, stop: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         out = np.full((max(stop - start, 0), self.columns), np.nan)
-        own_rows = np.full(len(out), ABSENT)
+        table_rows = np.full(len(out), ABSENT)
         for block in range(self._layout.blocks):
             for segment in range(start // self._segment_rows, ceil_div(stop, self._segment_rows)):
                 nodes, rows = self.arrays[1].read(block, segment=segment).T
                 wanted = slice(*np.searchsorted(nodes, [start, stop]))
                 places, rows = nodes[wanted] - start, rows[wanted]
-                is_repeat = (own_rows[places] != ABSENT) | (np.diff(places, prepend=-1) == 0)
+                is_repeat = (table_rows[places] != ABSENT) | (np.diff(places, prepend=-1) == 0)
                 if is_repeat.any():
                     row = int(rows[is_repeat.argmax()])
                     raise InputError(
@@ -97,8 +100,8 @@ class Joined(Table):
                     )
                 if len(places):
                     out[places] = self.arrays[0].read(block, segment=segment)[wanted]
-                    own_rows[places] = rows
-        return out, own_rows
+                    table_rows[places] = rows
+        return out, table_rows
 
     def _find(self, first: int, ids: pa.Array, may_drop: bool) -> NDArray[np.int64]:
         nodes = self._nodes.find(ids)

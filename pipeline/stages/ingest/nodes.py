@@ -1,8 +1,9 @@
 """The nodes of a user's own tables: the rows of the node table, or the ids in the edges."""
 
-import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,8 @@ from hopmill.wording import show
 from pipeline.engine.arrays import ceil_div
 from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.stage import Phase, Task
+from pipeline.engine.phases import Phase, Phases, units
+from pipeline.engine.shared import Shared
 from pipeline.kernels.ids import Hashes
 from pipeline.sources.tables.cells import are_missing, id_cells, is_integer_id, may_hold
 from pipeline.sources.tables.records import matches
@@ -48,8 +50,8 @@ class Nodes:
         """Without `ids`, node i has the id i. Without a `listing`, the edges give the nodes."""
         self.count, self.ids, self.listing, self._as_whole = count, ids, listing, as_whole
         self.is_numbered = listing is not None and listing.id is None
-        self._index: IdIndex | None = None
-        self._lock = threading.Lock()
+        # Of a copy, which does not refer back to this and so lets the index be freed with it.
+        self.index = Shared(copy(self)._build_index)
 
     @property
     def origin(self) -> str:
@@ -60,7 +62,7 @@ class Nodes:
         return f"{self.listing.path}, whose rows are the nodes {first} to {last}"
 
     def find(self, ids: pa.Array) -> NDArray[np.int64]:
-        return self.index().find(ids)
+        return self.index.get().find(ids)
 
     def hashes(self, start: int, stop: int) -> Hashes:
         pieces = (hashes_of(ids, self._as_whole) for _, ids in self.pieces(start, stop))
@@ -77,15 +79,12 @@ class Nodes:
         starts = range(start, stop, NUMBERED_BLOCK_ROWS)
         return ((at, numbered_ids(at, min(at + NUMBERED_BLOCK_ROWS, stop))) for at in starts)
 
-    def index(self) -> IdIndex:
-        with self._lock:
-            if self._index is None:
-                index = IdIndex(self.count, self._as_whole)
-                for first, ids in self.pieces():
-                    if not (is_new := index.add(ids)).all():
-                        raise self._duplicate(index, first + int(is_new.argmin()))
-                self._index = index
-            return self._index
+    def _build_index(self) -> IdIndex:
+        index = IdIndex(self.count, self._as_whole)
+        for first, ids in self.pieces():
+            if not (is_new := index.add(ids)).all():
+                raise self._duplicate(index, first + int(is_new.argmin()))
+        return index
 
     def _duplicate(self, index: IdIndex, node: int) -> InputError:
         assert self.listing is not None
@@ -106,22 +105,20 @@ class EdgeIds:
     def __init__(self, edges: Columns, build: Build, block_rows: int, budget: Budget) -> None:
         self._edges, self._build, self._block_rows, self._budget = edges, build, block_rows, budget
         blocks, self._as_whole = ceil_div(edges.table.rows, block_rows), bool(edges.spec.whole_ids)
-        self._ids = StoredText.declare(build, IDS, blocks, 2 * block_rows)
+        self._ids = StoredText.new(build, IDS, blocks, 2 * block_rows)
         self._growing, self._next_block = IdIndex(0, self._as_whole), 0
 
-    def phases(self, task_bytes: int) -> Generator[Phase, None, Nodes]:
-        tasks = [
-            replace(Task.single(f"{IDS}-{block}", self._collect, block, task_bytes), stream=IDS)
-            for block in self._ids.blocks
-        ]
-        yield Phase("finding the nodes", tasks, Memory(task_bytes=task_bytes))
+    def phases(self, work_bytes: int) -> Phases[Nodes]:
+        collecting = units(IDS, self._ids.blocks, partial(self._collect, work_bytes))
+        work = [replace(each, stream=IDS) for each in collecting]
+        yield Phase("finding the nodes", work, Memory(0, work_bytes), writes=self._ids.arrays)
         return Nodes(self._build.total("new_nodes"), self._ids, None, self._as_whole)
 
-    def _collect(self, unit: str, block: int, task_bytes: int) -> Receipt:
+    def _collect(self, work_bytes: int, block: int) -> Receipt:
         if block < self._next_block:  # A unit may be run again.
             self._growing, self._next_block = IdIndex(0, self._as_whole), 0
         for earlier in range(self._next_block, block):  # Those that were finished elsewhere.
-            self._add(self._ids.read(earlier), task_bytes)
+            self._add(self._ids.read(earlier), work_bytes)
         start, found, with_point = block * self._block_rows, [], 0
         text_ids = bool(self._edges.spec.separator or self._edges.spec.bipartite)
         ends = self._edges.ends
@@ -133,18 +130,18 @@ class EdgeIds:
             present = ids.filter(pc.invert(pc.is_in(ids, pa.array(NO_IDS))))
             if self._as_whole and may_hold(present, b"NnA?"):  # Among numbers, NULL is no id.
                 present = present.filter(~are_missing(present))
-            found.append(present.filter(self._add(present, task_bytes)))
+            found.append(present.filter(self._add(present, work_bytes)))
             if self._as_whole and may_hold(present, b"."):
                 with_point += int(matches(present, r"-?\d+\.0+$").sum())
         self._next_block, new = block + 1, pa.concat_arrays(found)
         chunks = self._ids.write(block, new, self._edges.show(self._edges.ends))
-        result = {"new_nodes": len(new), "with_point": with_point, "text_ids": text_ids}
-        return Receipt(unit=unit, chunks=chunks, result=result)
+        counts = {"new_nodes": len(new), "with_point": with_point, "text_ids": text_ids}
+        return Receipt(chunks=chunks, found=counts)
 
-    def _add(self, ids: pa.Array, task_bytes: int) -> NDArray[np.bool_]:
+    def _add(self, ids: pa.Array, work_bytes: int) -> NDArray[np.bool_]:
         index = self._growing
         if (needed := index.count + len(ids)) > index.capacity:
             both_bytes = index_bytes(index.capacity) + index_bytes(capacity := 3 * needed // 2)
-            self._budget.workers_for(Memory(both_bytes, task_bytes))  # Raises if it cannot fit.
+            self._budget.workers_for(Memory(both_bytes, work_bytes))  # Raises if it cannot fit.
             index.enlarge(capacity)
         return index.add(ids)

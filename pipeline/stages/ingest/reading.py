@@ -26,13 +26,10 @@ def describe_reading(
         ids = f"row i of {nodes.path} is node i{f' + {n}' if (n := edges.spec.first_id) else ''}"
     else:
         ids = nodes.show([nodes.id])
-    results = [receipt.result for receipt in build.receipts.values()]
-    if odd := sorted(show(id_) for result in results for id_ in result.get("null_like", ())):
+    if odd := sorted(show(id_) for each in build.all_found("null_like") for id_ in each):
         ids += f". These are nodes too, though they look like no value: {some(odd)}"
     label = taken("label") + _describe_classes(graph) if graph.labels else "none"
-    if words := [
-        word for result in results for word in result.get("scheme", {}).get("unlabelled", ())
-    ]:
+    if words := [word for scheme in build.all_found("scheme") for word in scheme["unlabelled"]]:
         label += f"; {some(list(map(show, words)))} taken as no label"
     has_commas = any(c.spec.decimal == "," or c.spec.decimal_commas for c in schema.node_tables)
     left_out = [columns.show(columns.unused) for columns in schema.tables if columns.unused]

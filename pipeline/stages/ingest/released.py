@@ -13,9 +13,9 @@ from hopmill.columns import ENCODE
 from hopmill.errors import InputError
 from pipeline.dataset import Dataset
 from pipeline.engine.builds import Build, BuildRecord
+from pipeline.stages.ingested import Ingested
 
 RELEASED_VERSION = 1
-INHERITED = "keeps_released_settings"  # A fact of a build that has taken the place of one.
 
 
 def has_released_settings(dataset: Dataset) -> bool:
@@ -25,20 +25,20 @@ def has_released_settings(dataset: Dataset) -> bool:
 
 def released_classes(dataset: Dataset) -> dict[str, str]:
     """The keys of a description that keep the classes as they were, and so its bundles valid."""
-    for outcome in filter(None, (record.outcome for record in _ancestors(dataset))):
-        if outcome.facts["shape"]["label_columns"] > 1:
+    for ingested in (Ingested.of(build) for build in _ancestors(dataset) if build.record.outcome):
+        if ingested.shape.label_columns > 1:
             return {"task": "multilabel"}
-        if len(classes := outcome.facts["classes"]) == 2:
-            return {"positive": str(classes[1])}
+        if len(ingested.classes) == 2:
+            return {"positive": str(ingested.classes[1])}
     return {}
 
 
-def _ancestors(dataset: Dataset) -> Iterator[BuildRecord]:
-    for record in _ingest_records(dataset):
-        is_heir = record.outcome and record.outcome.facts.get(INHERITED)
-        is_released = record.identity.format_version == RELEASED_VERSION
-        if (is_released or is_heir) and _is_of_raw_files(record, dataset):
-            yield record
+def _ancestors(dataset: Dataset) -> Iterator[Build]:
+    for build in _ingests(dataset):
+        is_heir = build.record.outcome and Ingested.of(build).keeps_released_settings
+        is_released = build.record.identity.format_version == RELEASED_VERSION
+        if (is_released or is_heir) and _is_of_raw_files(build.record, dataset):
+            yield build
 
 
 def finished_release(dataset: Dataset, settings: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -46,7 +46,7 @@ def finished_release(dataset: Dataset, settings: Mapping[str, Any]) -> dict[str,
     as_released = {key: value for key, value in settings.items() if key != ENCODE}
     is_there = not settings[ENCODE] and any(
         _is_of_raw_files(record, dataset)
-        for record in _ingest_records(dataset)
+        for record in (build.record for build in _ingests(dataset))
         if record.finished
         and record.identity.format_version == RELEASED_VERSION
         and record.identity.settings == as_released
@@ -54,10 +54,10 @@ def finished_release(dataset: Dataset, settings: Mapping[str, Any]) -> dict[str,
     return as_released if is_there else None
 
 
-def _ingest_records(dataset: Dataset) -> Iterator[BuildRecord]:
+def _ingests(dataset: Dataset) -> Iterator[Build]:
     """Read anew each time, as a repair makes a finished build an unfinished one during a run."""
     builds = filter(None, map(Build.open, dataset.folder.store.glob("ingest*/")))
-    return (build.record for build in builds if build.record.identity.stage == "ingest")
+    return (build for build in builds if build.name == "ingest")
 
 
 def _is_of_raw_files(record: BuildRecord, dataset: Dataset) -> bool:

@@ -9,15 +9,24 @@ from pipeline.sources.base import GraphShape
 
 
 class IngestSettings(Settings):
-    unknown_endpoints: Literal["error", "drop"]
-    undirected_edges: bool
-    encode: bool
-    missing_features: Literal["error", "mean"] | float
-    edge_counts: bool
-    random_features: int = Field(ge=1, le=4096)
-    valid_share: float = Field(gt=0, lt=1)
-    test_share: float = Field(ge=0, lt=1)
-    seed: int = Field(ge=0, lt=2**62)
+    unknown_endpoints: Literal["error", "drop"] = Field(
+        description="For an edge whose end is not a node: stop, or leave it out and count it."
+    )
+    undirected_edges: bool = Field(
+        description="Each stored edge stands for both directions, whatever csr.direction is."
+    )
+    encode: bool = Field(description="Rank or rescale the feature columns that need it.")
+    missing_features: Literal["error", "mean"] | float = Field(
+        description="For a missing value: error, the column's mean over the training nodes, or a "
+        "number to put there."
+    )
+    edge_counts: bool = Field(
+        description="Add each node's counts of incoming and outgoing rows, before repeats merge."
+    )
+    random_features: int = Field(ge=1, le=4096, description="How many, if the data has none.")
+    valid_share: float = Field(gt=0, lt=1, description="Of the nodes, if the data has no split.")
+    test_share: float = Field(ge=0, lt=1, description="Of the nodes, if the data has no split.")
+    seed: int = Field(ge=0, lt=2**62, description="Of those random features, and of that split.")
 
     @field_validator("missing_features", mode="before")
     @classmethod

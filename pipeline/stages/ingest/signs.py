@@ -94,9 +94,9 @@ def _loosely(ids: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(pc.utf8_lower(plain), r"(^|\D)0+(\d)", r"\1\2")
 
 
-def check_nodes(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receipt:
+def check_nodes(nodes: Nodes, edges: Columns, build: Build) -> Receipt:
     """Before any edge is stored. It also builds the index, which finds duplicates."""
-    nodes.index()
+    nodes.index.get()
     null_like: list[str] = []
     has_merged_ids = build.total("with_point")
     for _, ids in nodes.pieces() if nodes.listing is None else ():
@@ -120,7 +120,7 @@ def check_nodes(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receip
             f"{nodes.listing.table.place(nodes.count - 1)}: the last row looks like a "
             "spreadsheet's totals. Remove it or, if it is a node, move it up."
         )
-    return Receipt(unit=unit, result={"null_like": null_like})
+    return Receipt(found={"null_like": null_like})
 
 
 def _refuse_a_header(ids: pa.Array, edges: Columns) -> None:
@@ -145,7 +145,7 @@ def _refuse_gaps(listing: Columns) -> None:
             )
 
 
-def check_edges(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receipt:
+def check_edges(nodes: Nodes, edges: Columns, build: Build) -> Receipt:
     """When they are stored."""
     may_be_shifted = nodes.is_numbered and edges.spec.first_id is None and build.total("dropped")
     if may_be_shifted and unknown_endpoint_advice(edges, nodes) == ONE_BASED:
@@ -159,7 +159,7 @@ def check_edges(unit: str, nodes: Nodes, edges: Columns, build: Build) -> Receip
             f"The ids in {edges.show(edges.ends)} overlap. {TWO_KINDS} If they are of one kind, "
             "say `bipartite: false`."
         )
-    return Receipt(unit=unit)
+    return Receipt()
 
 
 @dataclass

@@ -18,19 +18,19 @@ BLOCK_ROWS = 1 << 18
 Codes = NDArray[np.int8]
 
 
-def split_bytes(graph: RawGraph | None, nodes: int) -> int:
-    given = graph.split if graph else None
+def split_bytes(graph: RawGraph, nodes: int) -> int:
+    given = graph.split
     tables = given.values() if isinstance(given, Mapping) else filter(None, [given])
     rows = min(BLOCK_ROWS, nodes + 1)
     return 2 * nodes + max((table.read_bytes(rows) for table in tables), default=0) + 100 * rows
 
 
 def write_split(
-    unit: str, graph: RawGraph, id_hashes: IdHashes, settings: IngestSettings, array: StoredArray
+    graph: RawGraph, id_hashes: IdHashes, settings: IngestSettings, array: StoredArray
 ) -> Receipt:
     codes, made = read_split(graph, id_hashes, settings)
     sizes = {split.name.lower(): int(np.count_nonzero(codes == split)) for split in list(Split)[1:]}
-    return Receipt(unit=unit, chunks=array.write(0, codes), result=sizes | {"made": made})
+    return Receipt(chunks=array.write(0, codes), found=sizes | {"made": made})
 
 
 def read_split(

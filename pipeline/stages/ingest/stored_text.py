@@ -12,6 +12,7 @@ from pipeline.engine.builds import Build
 from pipeline.sources.tables.cells import text_buffers
 
 MAX_MEAN_BYTES = 1024
+USUAL_BYTES = 20  # Of a cell, for a forecast.
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,14 @@ class StoredText:
     text: StoredArray
 
     @classmethod
-    def declare(cls, build: Build, name: str, blocks: int, most_rows: int) -> "StoredText":
+    def new(cls, build: Build, name: str, blocks: int, most_rows: int) -> "StoredText":
         most_bytes = min(max(most_rows, 1 << 10) * MAX_MEAN_BYTES, 1 << 30)
-        build.declare(
-            {
-                f"{name}-lengths": ArrayLayout.ragged("int32", blocks, most_rows),
-                f"{name}-text": ArrayLayout.ragged("uint8", blocks, most_bytes),
-            }
+        lengths = ArrayLayout.ragged("int32", blocks, most_rows)
+        text = ArrayLayout.ragged("uint8", blocks, most_bytes)
+        return cls(
+            build.new_array(f"{name}-lengths", lengths),
+            build.new_array(f"{name}-text", text, lengths.rows * USUAL_BYTES),
         )
-        return cls.of(build, name)
 
     @classmethod
     def of(cls, build: Build, name: str) -> "StoredText":

@@ -5,7 +5,7 @@ and the classes listed. Then tables that name their nodes by id are put into the
 """
 
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from hopmill.wording import show
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, ceil_div, floor_power_of_two
 from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.stage import Phase, Task
+from pipeline.engine.phases import Phase, Phases, Work, unit, units
 from pipeline.sources.base import Classes, GraphShape, RawGraph, Table
 from pipeline.sources.tables.cells import id_cells, is_integer_id, label_cells
 from pipeline.sources.tables.infer.header import Head
@@ -29,7 +29,7 @@ from pipeline.sources.tables.source import TableSource
 from pipeline.sources.tables.splits import split_codes
 from pipeline.sources.tables.text import TextFile
 from pipeline.stages.ingest import signs
-from pipeline.stages.ingest.blocks import block_tasks
+from pipeline.stages.ingest.blocks import block_units
 from pipeline.stages.ingest.columns import decoded, endpoint_nodes, numbers, split_from_masks
 from pipeline.stages.ingest.id_index import index_bytes
 from pipeline.stages.ingest.joined import Joined
@@ -43,19 +43,17 @@ CHUNK_BYTES_PER_TEXT_ROW = 128
 MAX_DISTINCT_LABEL_CELLS = 1_000_000
 LABEL_CELL_BYTES = 400  # Of each distinct one, in the dictionaries that find the classes.
 
-Step = Generator[Phase, None, None]
 
-
-def text_task_bytes(schema: Schema, chunk_bytes: int) -> int:
+def text_work_bytes(schema: Schema, chunk_bytes: int) -> int:
     """A file's reader, and a block of cells in pieces, joined, and as hashes."""
 
-    def task_bytes(columns: Columns) -> int:
+    def work_bytes(columns: Columns) -> int:
         indices = columns.ends or list(_text_columns(columns).values())
         sampled = map(columns.sample.cells, indices)
         row_bytes = sum(64 + 4 * cells.nbytes // max(len(cells), 1) for cells in sampled)
         return columns.table.reader_bytes(indices) + row_bytes * text_rows(chunk_bytes)
 
-    return max(map(task_bytes, schema.tables))
+    return max(map(work_bytes, schema.tables))
 
 
 def text_rows(chunk_bytes: int) -> int:
@@ -79,16 +77,16 @@ class TableIngest:
     ) -> None:
         self._schema, self._description, self._build = source.schema, source.description, build
         self._chunk_bytes, self._budget, self._may_drop = chunk_bytes, budget, may_drop
-        self._task_bytes = text_task_bytes(source.schema, chunk_bytes)
+        self._work_bytes = text_work_bytes(source.schema, chunk_bytes)
         self._text: dict[tuple[str, str], StoredText] = {}
         self._joined: list[Joined] = []
         self._skipped: dict[str, Counter[str]] = {}
 
-    def phases(self) -> Generator[Phase, None, RawGraph]:
+    def phases(self) -> Phases[RawGraph]:
         schema = self._schema
         yield from self._count_rows(schema.node_tables, "counting the nodes")
         # One thread counts a file of edges, so the others store the ids meanwhile.
-        yield from self._count_rows([schema.edges], "counting the edges", self._text_tasks())
+        yield from self._count_rows([schema.edges], "counting the edges", self._text_work())
         yield from self._find_nodes()
         labels, classes = yield from self._labels()
         given = [(c, numbers(c, "features")) for c in schema.node_tables if c.find("features")]
@@ -96,9 +94,10 @@ class TableIngest:
         split = self._split()
 
         held_bytes = index_bytes(self.nodes.count)
-        tasks = [task for joined in self._joined for task in joined.tasks(self._may_drop)]
-        task_bytes = self._task_bytes + max((each.task_bytes for each in self._joined), default=0)
-        yield Phase("matching rows to nodes", tasks, Memory(held_bytes, task_bytes))
+        work = [each for joined in self._joined for each in joined.work(self._may_drop)]
+        writes = [array for joined in self._joined for array in joined.arrays]
+        work_bytes = self._work_bytes + max((each.work_bytes for each in self._joined), default=0)
+        yield Phase("matching rows to nodes", work, Memory(held_bytes, work_bytes), writes=writes)
 
         names = [name for _, table in given for name in table.names]
         if len(set(names)) < len(names):  # Such as two arrays, whose columns are both x0 onwards.
@@ -116,40 +115,42 @@ class TableIngest:
             held_bytes=held_bytes,
         )
 
-    def finish(self, graph: RawGraph) -> Generator[Phase, None, dict[str, Any]]:
-        """Look the stored graph over, free what is used up, and return the facts to add."""
+    def finish(self, graph: RawGraph) -> Phases[dict[str, Any]]:
+        """Look the stored graph over, free what is used up, and return the fields to add."""
         build, nodes = self._build, self.nodes
-        task = Task.single("signs-edges", signs.check_edges, nodes, self._schema.edges, build)
+        check = unit("signs-edges", partial(signs.check_edges, nodes, self._schema.edges, build))
         marking_bytes = 3 * nodes.count + self._chunk_bytes  # Of the nodes at each end.
-        memory = Memory(graph.held_bytes, max(self._task_bytes, marking_bytes))
-        yield Phase("checking the edges", [task], memory, [build.array("edges")])
+        memory = Memory(graph.held_bytes, max(self._work_bytes, marking_bytes))
         scratch = [array for text in self._text.values() for array in text.arrays]
         scratch += [array for joined in self._joined for array in joined.arrays]
-        build.free(a.path.name for a in scratch if not a.path.name.startswith(f"{IDS}-"))
+        frees = [array for array in scratch if array.is_scratch]
+        yield Phase("checking the edges", [check], memory, [build.array("edges")], frees=frees)
         # Only the files' own types can say that ids are integers. In text, 007 is not 7.
         id_type = "string" if build.total("text_ids") else "int64"
         reading = describe_reading(self._schema, graph, build, self._skipped)
         return {"id_type": id_type if nodes.ids else None, "reading": reading}
 
-    def _count_rows(self, tables: list[Columns], title: str, beside: Sequence[Task] = ()) -> Step:
-        tasks: dict[Columns, list[Task]] = {}
+    def _count_rows(
+        self, tables: list[Columns], title: str, beside: Sequence[Work] = ()
+    ) -> Phases[None]:
+        scans: dict[Columns, list[Work]] = {}
         for columns in tables:
             files = range(len(columns.table.parts))
             size = ceil_div(len(files), MAX_SCAN_UNITS)
-            tasks[columns] = [
-                Task.single(f"scan-{columns.key}-{first}", _scan, columns, files[first:][:size])
-                for first in files[::size]
-            ]
-        every = [*beside, *(task for group in tasks.values() for task in group)]
-        yield Phase(title, every, Memory(task_bytes=self._task_bytes))
-        for columns, group in tasks.items():
-            results = [self._build.receipts[task.units[0]].result for task in group]
-            by_file = (runs for result in results for runs in result["runs"])
+            scans[columns] = units(
+                f"scan-{columns.key}", files[::size], partial(_scan, columns, size)
+            )
+        work = [*beside, *(scan for each in scans.values() for scan in each)]
+        writes = [array for text in self._text.values() for array in text.arrays]
+        yield Phase(title, work, Memory(work_bytes=self._work_bytes), writes=writes)
+        for columns, each in scans.items():
+            counts = [self._build.found(scan.units[0]) for scan in each]
+            by_file = (runs for found in counts for runs in found["runs"])
             columns.table.set_runs([[Run(*run) for run in runs] for runs in by_file])
-            self._skipped[columns.key] = sum((Counter(r["skipped"]) for r in results), Counter())
+            self._skipped[columns.key] = sum((Counter(c["skipped"]) for c in counts), Counter())
 
-    def _text_tasks(self) -> list[Task]:
-        tasks = []
+    def _text_work(self) -> list[Work]:
+        work = []
         for columns in self._schema.node_tables:
             rows, block_rows = columns.table.rows, text_rows(self._chunk_bytes)
             # Opening a file costs as much as many rows do, so many files make for more blocks.
@@ -160,18 +161,18 @@ class TableIngest:
             roles = {*_text_columns(columns), *["id"] * (is_listing and self._first_id > 0)}
             for role in sorted(roles):
                 name = IDS if is_listing and role == "id" else f"{columns.key}-{role}"
-                text = StoredText.declare(self._build, name, layout.blocks, block_rows)
+                text = StoredText.new(self._build, name, layout.blocks, block_rows)
                 self._text[columns.key, role] = text
             if rows and roles:
                 store = partial(self._store_block, columns, layout)
-                tasks += block_tasks(f"text-{columns.key}", columns.table.stream, layout, store)
-        return tasks
+                work += block_units(f"text-{columns.key}", columns.table.stream, layout, store)
+        return work
 
     @property
     def _first_id(self) -> int:
         return self._schema.edges.spec.first_id or 0
 
-    def _store_block(self, columns: Columns, layout: ArrayLayout, unit: str, block: int) -> Receipt:
+    def _store_block(self, columns: Columns, layout: ArrayLayout, block: int) -> Receipt:
         wanted, bounds, text_ids = _text_columns(columns), layout.bounds(block), False
         pieces: dict[str, list[pa.Array]] = {role: [] for role in wanted}
         for rows in columns.table.read(*bounds, indices := list(wanted.values())):
@@ -184,27 +185,27 @@ class TableIngest:
         if (columns.key, "id") in self._text and "id" not in wanted:
             pieces["id"] = [numbered_ids(*(self._first_id + row for row in bounds))]
         chunks: dict[str, ChunkRecord] = {}
-        for role, own in pieces.items():
+        for role, cells in pieces.items():
             what = columns.show(columns.find(role))
-            chunks |= self._text[columns.key, role].write(block, pa.concat_arrays(own), what)
-        return Receipt(unit=unit, chunks=chunks, result={"text_ids": text_ids})
+            chunks |= self._text[columns.key, role].write(block, pa.concat_arrays(cells), what)
+        return Receipt(chunks=chunks, found={"text_ids": text_ids})
 
-    def _find_nodes(self) -> Step:
+    def _find_nodes(self) -> Phases[None]:
         listing, edges, build = self._schema.nodes, self._schema.edges, self._build
         if not (listing or edges).table.rows:
             raise InputError(f"{(listing or edges).table.name} has no rows, so there are no nodes.")
         if listing is None:
             rows = text_rows(self._chunk_bytes)
             self.nodes = yield from EdgeIds(edges, build, rows, self._budget).phases(
-                self._task_bytes
+                self._work_bytes
             )
         else:
             self.nodes = Nodes(listing.table.rows, self._text.get((listing.key, "id")), listing)
-        task = Task.single("signs-nodes", signs.check_nodes, self.nodes, edges, build)
-        memory = Memory(index_bytes(self.nodes.count), self._task_bytes)
-        yield Phase("checking the ids", [task], memory)
+        check = unit("signs-nodes", partial(signs.check_nodes, self.nodes, edges, build))
+        memory = Memory(index_bytes(self.nodes.count), self._work_bytes)
+        yield Phase("checking the ids", [check], memory)
 
-    def _labels(self) -> Generator[Phase, None, tuple[Table | None, Classes]]:
+    def _labels(self) -> Phases[tuple[Table | None, Classes]]:
         if (columns := self._schema.giving("label")) is None:
             return None, []
         if (text := self._text.get((columns.key, "label"))) is None:
@@ -212,14 +213,14 @@ class TableIngest:
             classes = list(table.names) if columns.table.has_header else list(range(table.columns))
             return self._by_node("labels", columns, table), classes
 
-        task = Task.single("classes", self._find_classes, columns, text)
-        memory = Memory(index_bytes(self.nodes.count), self._task_bytes)
-        yield Phase("listing the classes", [task], memory, text.arrays)
-        scheme = LabelScheme(**self._build.receipts["classes"].result["scheme"])
+        listing = unit("classes", partial(self._find_classes, columns, text))
+        memory = Memory(index_bytes(self.nodes.count), self._work_bytes)
+        yield Phase("listing the classes", [listing], memory, text.arrays)
+        scheme = LabelScheme(**self._build.found("classes")["scheme"])
         table = decoded(columns.table, text, scheme.columns, lambda cells, _: scheme.encode(cells))
         return self._by_node("labels", columns, table), scheme.classes
 
-    def _find_classes(self, unit: str, columns: Columns, text: StoredText) -> Receipt:
+    def _find_classes(self, columns: Columns, text: StoredText) -> Receipt:
         def place(cell: str) -> str:
             pieces = text.read_rows(0, columns.table.rows)
             rows = ((first, pc.index(cells, cell).as_py()) for first, cells in pieces)
@@ -235,7 +236,7 @@ class TableIngest:
                     f"There are over a million different labels in {where}, the limit."
                 )
             held_bytes = index_bytes(self.nodes.count) + len(counts) * LABEL_CELL_BYTES
-            self._budget.workers_for(Memory(held_bytes, self._task_bytes))  # Raises if too many.
+            self._budget.workers_for(Memory(held_bytes, self._work_bytes))  # Raises if too many.
         scheme = find_scheme(counts, self._description, place)
         if len(scheme.classes) > MAX_CLASSES:
             raise InputError(f"There are over {MAX_CLASSES:,} classes in {where}, the limit.")
@@ -247,7 +248,7 @@ class TableIngest:
                 "the other class too. An export that is only to be scored can say `label: none` "
                 "in dataset.yaml."
             )
-        return Receipt(unit=unit, result={"scheme": scheme.model_dump()})
+        return Receipt(found={"scheme": scheme.model_dump()})
 
     def _split(self) -> Table | None:
         if (columns := self._schema.giving("split")) is None:
@@ -277,10 +278,10 @@ class TableIngest:
         return table
 
 
-def _scan(unit: str, columns: Columns, files: Sequence[int]) -> Receipt:
-    """Count the rows of each file, and check that it has the table's columns."""
+def _scan(columns: Columns, count: int, first: int) -> Receipt:
+    """Count the rows of each of so many files, and check that it has the table's columns."""
     table, scans = columns.table, []
-    for index in files:
+    for index in range(len(table.parts))[first:][:count]:
         file = table.file(index)
         if index and isinstance(file, TextFile) and isinstance(table.first, TextFile):
             Head.check_later(file, table.first, columns.key, columns.spec)
@@ -288,4 +289,4 @@ def _scan(unit: str, columns: Columns, files: Sequence[int]) -> Receipt:
         table.parts[index].file.check()
         scans.append(file.scan())
     skipped = sum((scan.skipped for scan in scans), Counter[str]())
-    return Receipt(unit=unit, result={"runs": [scan.runs for scan in scans], "skipped": skipped})
+    return Receipt(found={"runs": [scan.runs for scan in scans], "skipped": skipped})

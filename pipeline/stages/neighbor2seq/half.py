@@ -4,6 +4,7 @@ The row's keeps its largest value in range, so that nothing can overflow. The co
 feature from vanishing beside a large one. Both are 2^0 wherever that will do.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.engine.arrays import StoredArray
-from pipeline.engine.bundles import BundleArray
+from pipeline.engine.bundle_files import BundleArray
+from pipeline.engine.shared import Shared
 
 # A size from 2^-4 to below 2^15 is left as it is.
 LEAST_EXPONENT, MOST_EXPONENT = -3, 15
@@ -22,7 +24,21 @@ TYPICAL_ROWS = 1 << 14
 Exponents = NDArray[np.int16]
 
 
-def column_exponents(features: StoredArray) -> Exponents:
+def in_half_precision(
+    arrays: dict[str, BundleArray], features: StoredArray
+) -> dict[str, BundleArray]:
+    """The files, with each hop among them as float16. Label hops have no columns' exponents."""
+    halves, by_column = dict(arrays), Shared(_column_exponents, features)
+    for name, array in arrays.items():
+        if re.fullmatch(r"(label_)?hop_\d+\.npy", name):
+            exponents = by_column if name.startswith("hop") else Shared(np.zeros, 1, np.int16)
+            halves[name], halves[name.replace(".", "_exponent.")] = as_half(array, exponents)
+    if hop := arrays.get("hop_0.npy"):
+        halves["column_exponent.npy"] = BundleArray.whole("int16", hop.shape[1:], by_column.get)
+    return halves
+
+
+def _column_exponents(features: StoredArray) -> Exponents:
     """Of each column's median size in the first block, which an outlier does not move."""
     sizes: list[float] = []
     for lane in range(features.layout.lanes):
@@ -31,13 +47,13 @@ def column_exponents(features: StoredArray) -> Exponents:
     return _exponents(np.array(sizes[: features.layout.columns]))
 
 
-def as_half(hop: BundleArray, by_column: Exponents) -> tuple[BundleArray, BundleArray]:
+def as_half(hop: BundleArray, by_column: Shared[Exponents]) -> tuple[BundleArray, BundleArray]:
     """The values, and each row's exponent."""
 
     def pieces(block: int) -> Iterator[tuple[NDArray[np.float64], Exponents]]:
         for rows in hop.produce(block):
             for piece in np.array_split(rows, min(rows.size // PIECE_VALUES + 1, len(rows))):
-                scaled = piece * 2.0 ** -by_column.astype(np.float64)
+                scaled = piece * 2.0 ** -by_column.get().astype(np.float64)
                 yield scaled, _exponents(np.abs(scaled).max(axis=1))
 
     def values(block: int) -> Iterator[NDArray[Any]]:
@@ -48,7 +64,7 @@ def as_half(hop: BundleArray, by_column: Exponents) -> tuple[BundleArray, Bundle
 
     return (
         replace(hop, dtype="float16", produce=values),
-        replace(hop, dtype="int16", row_shape=(), produce=exponents),
+        replace(hop, dtype="int16", shape=hop.shape[:1], produce=exponents),
     )
 
 

@@ -8,147 +8,164 @@ leaves behind still tells the label.
 Hop 0 has a column for each class and a last one of ones, on the nodes whose labels are known.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmill.bundle import NO_FOLD, NO_LABEL
-from pipeline.engine.arrays import StoredArray, join_lanes
+from hopmill.bundle import NO_FOLD, NO_LABEL, Split
 from pipeline.engine.budget import Budget
 from pipeline.engine.builds import Build
-from pipeline.engine.bundles import BundleArray
-from pipeline.engine.stage import Phase
+from pipeline.engine.bundle_files import BundleArray
+from pipeline.engine.phases import Phases
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.hashing import fill_folds
-from pipeline.kernels.hops import fill_slab
-from pipeline.stages.neighbor2seq.propagation import Lane, Loads, Propagation, Slab, column_lanes
-from pipeline.stages.neighbor2seq.reach import Depths, find_depths
-from pipeline.stages.neighbor2seq.view import View
+from pipeline.stages.bundling import RowSet
+from pipeline.stages.neighbor2seq.columns import Columns
+from pipeline.stages.neighbor2seq.propagation import SEGMENTS_PER_BLOCK, Propagation
+from pipeline.stages.neighbor2seq.reach import Reach
+from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
+from pipeline.stages.neighbor2seq.slab import Operator, Slab
 from pipeline.stages.targets import Targets
 
-ARRAY_MARK = "labels-"  # In the name of each of its arrays.
 NO_ROW = -2  # The group of a node that is no target.
+GROUP_BYTES_PER_NODE = 5  # To say which labels it gives, and which it gets.
+LOAD_CHUNKS = 5  # A block of labels, and the lists of its training nodes.
 
 
-class LabelHops:
-    """The label hops of one view's targets."""
+class Folds:
+    """Which fold each training node is in, and so which group each of a row set's nodes."""
 
-    def __init__(self, build: Build, view: View) -> None:
-        self._build, self._view, self.ingest = build, view, view.in_whole_graph.ingest
-        self.sizing = view.sizing.of_labels(len(self.ingest.outcome.facts["classes"]))
-        self.training = Targets.training(self.ingest)
-        self.folds = np.empty(self.training.total, np.int8)
-        fill_folds(self.sizing.settings.label_folds, self.folds)
-        self.is_training_graph = view.targets.ingest is not self.ingest
-        self.group_of = self.folds
-        if not self.is_training_graph:
-            self.group_of = np.where(view.targets.mask, np.int8(NO_FOLD), np.int8(NO_ROW))
-            if view.targets.mask[self.training.mask].any():
-                self.group_of[self.training.mask] = self.folds
-        every = range(NO_FOLD, self.sizing.settings.label_folds)
-        self.groups = [group for group in every if (self.group_of == group).any()]
+    def __init__(self, rows: RowSet, count: int) -> None:
+        self.count, self.training = count, Targets.of(rows.whole, [Split.TRAIN])
+        self.by_rank = Shared(_draw_folds, self.training.total, count)
+        self.training_blocks = self.training.cut_as(rows.whole.labels.layout)
+        self.group_of = Shared(_groups, rows, self.training, self.by_rank)
+        in_folds = self.training.total * (Split.TRAIN in rows.splits)
+        sizes = {NO_FOLD: rows.targets.total - in_folds} | dict.fromkeys(
+            range(count), in_folds / count
+        )
+        self.expected_sizes = {group: size for group, size in sizes.items() if size}
 
-    def phases(self, budget: Budget) -> Generator[Phase, None, None]:
-        for group in self.groups:
-            targets = Targets(self._view.targets.ingest, self.group_of == group)
-            view = replace(self._view_of(group), targets=targets)
-            depths = yield from find_depths(self._build, view)
-            yield from _GroupPropagation(self._build, view, depths, self, group).phases(budget)
-
-    def arrays(self) -> dict[str, BundleArray]:
-        csr, columns = self._view.csr, self.sizing.geometry.shape.features
-        block_rows = self._view.targets.count(csr.row_starts)
-
-        def groups_in(block: int) -> NDArray[np.int8]:
-            return np.asarray((own := self.group_of[csr.rows(block)])[own != NO_ROW])
-
-        def rows(stored: dict[int, list[StoredArray]], block: int) -> Iterator[NDArray[Any]]:
-            every, step = groups_in(block), self.sizing.segment_rows
-            for segment, groups in enumerate(np.split(every, range(step, len(every), step))):
-                out = np.empty((len(groups), columns), np.float32)
-                for group, arrays in stored.items():
-                    own = np.empty((np.count_nonzero(groups == group), columns), np.float32)
-                    lanes = (array.read(block, segment=segment) for array in arrays)
-                    out[groups == group] = join_lanes(lanes, own)
-                yield out
-
-        files = {"label_fold": BundleArray("int8", (), block_rows, lambda b: [groups_in(b)])}
-        lanes = {group: column_lanes(self._view_of(group)) for group in self.groups}
-        for hop in range(1, self.sizing.settings.hops + 1):
-            stored = {
-                group: [self._build.array(lane.targets(hop)) for lane in lanes[group]]
-                for group in self.groups
-            }
-            reads = [array for arrays in stored.values() for array in arrays]
-            files[f"label_hop_{hop}"] = BundleArray(
-                "float32", (columns,), block_rows, partial(rows, stored), reads
-            )
-        return files
-
-    def _view_of(self, group: int) -> View:
-        name = "all" if group == NO_FOLD else f"fold{group}"
-        prefix = f"{self._view.prefix}{ARRAY_MARK}{name}-"
-        return replace(self._view, prefix=prefix, sizing=self.sizing)
+    def targets(self, group: int) -> Targets:
+        group_of = self.group_of
+        return Targets(int(self.expected_sizes[group]), Shared(lambda: group_of.get() == group))
 
 
-class _GroupPropagation(Propagation):
-    has_mass = False
-    setting = "neighbor2seq.label_hops"
+def _draw_folds(nodes: int, count: int) -> NDArray[np.int8]:
+    fill_folds(count, folds := np.empty(nodes, np.int8))
+    return folds
 
-    def __init__(
-        self, build: Build, view: View, depths: Depths, whole: LabelHops, group: int
-    ) -> None:
-        super().__init__(build, view, depths)
-        self._whole, self._group = whole, group
-        self._labels = whole.ingest.array("labels")
-        self.subject = "label columns" if group == NO_FOLD else f"fold {group}'s label columns"
 
-    def _first_loads(self, lanes: Sequence[Lane], slab: Slab) -> Loads:
-        counts = self._whole.training.count_by_block(self._labels.layout)
-        first_ranks = list(accumulate(counts, initial=0))[:-1]
-        loads = [
-            partial(self._load_labels, block, first, lanes, slab)
-            for block, first in enumerate(first_ranks)
-        ]
-        return loads, [self._labels]
+def _groups(rows: RowSet, training: Targets, by_rank: Shared[NDArray[np.int8]]) -> NDArray[np.int8]:
+    if rows.graph.view.training:  # Its node i is the training node of rank i.
+        return by_rank.get()
+    groups = np.where(rows.targets.mask.get(), np.int8(NO_FOLD), np.int8(NO_ROW))
+    if Split.TRAIN in rows.splits:
+        groups[training.mask.get()] = by_rank.get()
+    return groups
 
-    def _load_labels(self, block: int, first_rank: int, lanes: Sequence[Lane], slab: Slab) -> None:
-        whole, (start, stop) = self._whole, self._labels.layout.bounds(block)
-        rows = np.flatnonzero(whole.training.mask[start:stop])
-        end_rank = first_rank + len(rows)
-        if whole.is_training_graph:  # Its node i is the training node of rank i.
-            slab[first_rank:end_rank], nodes = 0, np.arange(first_rank, end_rank)
+
+class LabelColumns(Columns):
+    """The labels that one group's rows may see."""
+
+    hops_setting = "neighbor2seq.label_hops"
+
+    def __init__(self, rows: RowSet, folds: Folds, group: int) -> None:
+        self._rows, self._folds, self._group, geometry = rows, folds, group, rows.graph.geometry
+        shape = replace(geometry.shape, features=len(rows.whole.classes) + 1)
+        self.layout, self._labels = replace(geometry, shape=shape).features, rows.whole.labels
+        self.blocks, self.reads = self._labels.layout.blocks, [self._labels]
+        self.title = "label columns" if group == NO_FOLD else f"fold {group}'s label columns"
+        self.shared_bytes = GROUP_BYTES_PER_NODE * rows.whole.shape.nodes
+
+    @property
+    def load_bytes(self) -> int:
+        return LOAD_CHUNKS * self._rows.graph.geometry.chunk_bytes
+
+    def load(self, slab: Slab, space: Workspace, block: int) -> None:
+        folds, (start, stop) = self._folds, self._labels.layout.bounds(block)
+        training = np.flatnonzero(folds.training.mask.get()[start:stop])
+        first_rank = sum(folds.training_blocks.sizes.get()[:block])
+        ranks = slice(first_rank, first_rank + len(training))
+        if self._rows.graph.view.training:
+            slab.values[ranks], nodes = 0, np.arange(ranks.start, ranks.stop)
         else:
-            slab[start:stop], nodes = 0, rows + start
-        labels = self._labels.read(block)[rows]
+            slab.values[start:stop], nodes = 0, training + start
+        labels = self._labels.read(block)[training]
         is_known = (labels if labels.ndim == 1 else labels[:, 0]) != NO_LABEL
-        is_known &= whole.folds[first_rank:end_rank] != self._group
+        is_known &= folds.by_rank.get()[ranks] != self._group
         nodes, labels = nodes[is_known], labels[is_known]
 
-        # A fold misses its own share of the labels. Scaled up, the rest sum to as much on average.
-        folds, step = self._settings.label_folds, self._sizing.segment_rows
-        weight = 1.0 if self._group == NO_FOLD else folds / (folds - 1)
-        for first in range(0, len(nodes), step):
-            piece = slice(first, first + step)
-            columns = self._as_columns(labels[piece], weight)
-            for position, lane in enumerate(lanes):
-                assert lane.index is not None
-                values = columns[:, lane.index * lane.columns :][:, : lane.columns].copy()
-                fill_slab(values, nodes[piece], self._node_scale, position * lane.columns, slab)
+        step, width = max(self.layout.block_rows // SEGMENTS_PER_BLOCK, 1), slab.lane_columns
+        for piece in (slice(first, first + step) for first in range(0, len(nodes), step)):
+            columns = self._as_columns(labels[piece])
+            for lane in slab.lanes:
+                slab.put(lane, nodes[piece], columns[:, lane * width :][:, :width].copy())
 
-    def _as_columns(self, labels: NDArray[Any], weight: float) -> NDArray[np.float32]:
+    def _as_columns(self, labels: NDArray[Any]) -> NDArray[np.float32]:
         if labels.ndim == 1:
-            labels = labels[:, None] == self._whole.ingest.outcome.facts["label_values"]
+            labels = labels[:, None] == self._rows.whole.label_values
+        # A fold misses its own share of the labels. Scaled up, the rest sum to as much on average.
+        weight = 1.0 if self._group == NO_FOLD else self._folds.count / (self._folds.count - 1)
         columns = np.full((len(labels), labels.shape[1] + 1), weight, np.float32)
         columns[:, :-1] *= labels
         return columns
 
-    def _segment_offsets(self, block: int, rows: NDArray[np.int64]) -> list[int]:
-        """Every group's are cut at the same nodes, so that the bundle can take one at a time."""
-        every_target = np.flatnonzero(self._whole.group_of[self._csr.rows(block)] != NO_ROW)
-        cuts = every_target[:: self._sizing.segment_rows][1:]
-        return [0, *np.searchsorted(rows, cuts).tolist(), len(rows)]
+
+class LabelHops:
+    """Of one row set."""
+
+    def __init__(
+        self, build: Build, rows: RowSet, prefix: str, settings: Neighbor2SeqSettings
+    ) -> None:
+        self._rows, self._hops = rows, settings.label_hops
+        self._folds = Folds(rows, settings.label_folds)
+        self._propagations = {
+            group: Propagation(
+                build,
+                rows.graph,
+                f"{prefix}labels-{'all' if group == NO_FOLD else f'fold{group}'}-",
+                LabelColumns(rows, self._folds, group),
+                Operator(settings.operator, settings.self_loops),
+                settings.label_hops,
+                rows.targets,
+            )
+            for group in self._folds.expected_sizes
+        }
+
+    def phases(self, budget: Budget) -> Phases[None]:
+        for group, each in self._propagations.items():
+            targets = self._folds.targets(group)
+            reach = Reach(each.build, each.graph, each.prefix, targets, each.hops)
+            yield from reach.phases(each.columns.shared_bytes)
+            yield from each.phases(reach, budget)
+
+    def arrays(self) -> dict[str, BundleArray]:
+        blocks = self._rows.targets.cut_at(self._rows.graph.csr.row_starts)
+        row_shape = (len(self._rows.whole.classes) + 1,)
+        arrays = {"label_fold.npy": BundleArray.of("int8", (), blocks, lambda b: [self._groups(b)])}
+        for hop in range(1, self._hops + 1):
+            by_group = [each.target_rows(hop) for each in self._propagations.values()]
+            reads = [stored for array in by_group for stored in array.reads]
+            arrays[f"label_hop_{hop}.npy"] = BundleArray.of(
+                "float32", row_shape, blocks, partial(self._merge, by_group), reads
+            )
+        return arrays
+
+    def _groups(self, block: int) -> NDArray[np.int8]:
+        """Of the block's targets."""
+        groups = self._folds.group_of.get()[self._rows.graph.csr.rows(block)]
+        return np.asarray(groups[groups != NO_ROW])
+
+    def _merge(self, by_group: Sequence[BundleArray], block: int) -> Iterator[NDArray[Any]]:
+        groups, first = self._groups(block), 0
+        for pieces in zip(*(array.produce(block) for array in by_group), strict=True):
+            out = np.empty((sum(map(len, pieces)), pieces[0].shape[1]), np.float32)
+            for group, piece in zip(self._propagations, pieces, strict=True):
+                out[groups[first : first + len(out)] == group] = piece
+            first += len(out)
+            yield out

@@ -1,241 +1,227 @@
-"""Takes one slab of columns at a time through all the hops.
+"""Takes a source of columns through the hops, one slab at a time.
 
-Columns are independent. A slab holds some lanes of the previous hop, for every node, and the CSR
-streams past it. A unit is one hop of one lane of one row block. It writes the target rows, which go
-into the bundle, apart from the other rows, which only the next hop reads and which are then freed.
-
-P is never formed: P Z = diag(row scale) (A + I) diag(node scale) Z.
+Columns are independent, and so each slab's phases are a chain of their own. The CSR streams past
+the slab. A unit is one hop of one lane of one row block. It writes the target rows, which go into
+the bundle, apart from the other rows, which only the next hop reads and which are then freed.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray, ceil_div
+from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray, ceil_div, join_lanes
 from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.bundle_files import BundleArray
 from pipeline.engine.direct import ALIGNMENT
-from pipeline.engine.stage import Phase, Task
-from pipeline.engine.workspace import Workspace
+from pipeline.engine.phases import Phase, Phases, Work
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.csr import Indices, copy_rows
-from pipeline.kernels.hops import LINE_BYTES, aligned_zeros, fill_slab, padded_width, propagate
-from pipeline.stages.neighbor2seq.reach import Depths
-from pipeline.stages.neighbor2seq.view import View
+from pipeline.kernels.hops import LINE_BYTES, aligned_zeros, padded_width, propagate
+from pipeline.stages.graph import Graph
+from pipeline.stages.neighbor2seq.columns import Columns, Ones
+from pipeline.stages.neighbor2seq.reach import Reach
+from pipeline.stages.neighbor2seq.slab import Operator, Slab
+from pipeline.stages.targets import Targets
 
 ALIGNED_ROWS = ALIGNMENT // LINE_BYTES
-
-Slab = NDArray[np.float32]
-Loads = tuple[Sequence[Callable[[], None]], list[StoredArray]]  # What fills a slab, and from what.
+SEGMENTS_PER_BLOCK = 16
+BOOKKEEPING_BYTES_PER_ROW = 80  # A unit's lists of rows and nodes, degrees, offsets and scales.
+CORE_SECONDS_PER_ENTRY = 4e-9
+CORE_SECONDS_PER_ENTRY_COLUMN = 0.25e-9
+CACHED_NODES = 30_000_000  # Past this, finding a row's page takes longer than reading the row.
+KINDS_OF_ROWS = ("targets", "others")
 
 
 @dataclass(frozen=True)
-class Lane:
-    """A lane of the features or, without an index, the column of ones whose hops are the mass."""
-
-    index: int | None
-    columns: int
-    prefix: str  # Tells the training graph's arrays from the whole graph's.
-
-    def name(self, hop: int) -> str:
-        return f"{self.prefix}hop{hop}-{'mass' if self.index is None else f'lane{self.index}'}"
-
-    def targets(self, hop: int) -> str:
-        return f"{self.name(hop)}-targets"
-
-    def others(self, hop: int) -> str:
-        return f"{self.name(hop)}-others"
-
-
-def mass_lane(view: View) -> Lane:
-    return Lane(None, 1, view.prefix)
-
-
-def column_lanes(view: View) -> list[Lane]:
-    layout = view.sizing.geometry.features
-    return [Lane(index, layout.row_shape[0], view.prefix) for index in range(layout.lanes)]
-
-
 class Propagation:
-    has_mass = True
-    subject = "columns"
-    setting = "neighbor2seq.hops"
+    build: Build
+    graph: Graph
+    prefix: str  # Of its arrays' and its units' names.
+    columns: Columns
+    operator: Operator
+    hops: int
+    bundle_rows: Targets  # Its own targets are these, or some of them.
 
-    def __init__(self, build: Build, view: View, depths: Depths) -> None:
-        self._build, self._view, self._csr, self._features = build, view, view.csr, view.features
-        self._depths, self._sizing, self._settings = depths, view.sizing, view.sizing.settings
-        self._hops = range(1, self._settings.hops + 1)
-        self._node_scale = np.empty(0, np.float32)
+    @property
+    def lane_columns(self) -> int:
+        return self.columns.layout.row_shape[0]
 
-    def phases(self, budget: Budget) -> Generator[Phase, None, None]:
-        lanes, mass = column_lanes(self._view), [mass_lane(self._view)] * self.has_mass
-        self._declare([*mass, *lanes])
-        if self._settings.operator == "symmetric":
-            self._node_scale = np.empty(len(self._depths), np.float32)
-            for block in self._csr.blocks:
-                self._node_scale[self._csr.rows(block)] = self._scale(self._csr.degrees(block))
+    @property
+    def segment_rows(self) -> int:
+        """The bundle is put together so many of its rows at a time: few enough to stay in cache."""
+        return max(self.columns.layout.block_rows // SEGMENTS_PER_BLOCK, 1)
 
-        per_slab = self._sizing.lanes_per_slab(budget)
-        memory = self._sizing.hop_memory(per_slab)
-        buffer = aligned_zeros(len(self._depths) * padded_width(per_slab * lanes[0].columns))
-        # The mass is quick, and under `walk` the likeliest to overflow.
-        slabs = {"the mass": mass}
-        for first in range(0, len(lanes), per_slab):
-            last = min((first + per_slab) * lanes[0].columns, self._sizing.geometry.shape.features)
-            title = f"{self.subject} {first * lanes[0].columns}-{last - 1}"
-            slabs[title] = lanes[first:][:per_slab]
-        for title, slab_lanes in slabs.items():
-            for hop in self._hops:
-                # A run under another budget may have left these lanes at different hops.
-                if behind := [lane for lane in slab_lanes if not self._is_done(lane, hop)]:
-                    yield self._phase(f"hop {hop} of {title}", hop, behind, buffer, memory)
-                if hop > 1:
-                    self._build.free(lane.others(hop - 1) for lane in slab_lanes)
+    def phases(self, reach: Reach, budget: Budget) -> Phases[None]:
+        lanes, nodes = range(self.columns.layout.lanes), self.graph.nodes
+        per_slab, width = self.lanes_per_slab(budget), self.columns.layout.columns or 1
+        buffer = Shared(aligned_zeros, nodes * padded_width(per_slab * self.lane_columns))
+        node_scale = Shared(self.operator.node_scale, self.graph.csr)
+        is_features = self.columns.title == Columns.title
+        notes = {"slab_columns": min(per_slab * self.lane_columns, width)} if is_features else {}
+        for first in lanes[::per_slab]:
+            slab = Slab(buffer, node_scale, nodes, [*lanes[first:][:per_slab]], self.lane_columns)
+            last = min((first + per_slab) * self.lane_columns, width) - 1
+            for hop in range(1, self.hops + 1):
+                title = f"hop {hop} of {self.columns.title} {first * self.lane_columns}-{last}"
+                phase = self._phase(title, hop, slab, reach, self._memory(per_slab))
+                yield replace(phase, notes=notes)
 
-    def _declare(self, lanes: Sequence[Lane]) -> None:
-        layouts: dict[str, ArrayLayout] = {}
-        blocks, most_rows = len(self._csr.blocks), self._sizing.block_rows
-        for lane in lanes:
-            layout = ArrayLayout.ragged("float32", blocks, most_rows, lane.columns)
-            layouts |= {lane.targets(hop): layout for hop in self._hops}
-            layouts |= {lane.others(hop): layout for hop in self._hops[:-1]}
-        self._build.declare(layouts)
+    def lanes_per_slab(self, budget: Budget) -> int:
+        """As few slabs as leave room for every worker that fits, and those of even width."""
+        if not budget.allows(self._memory(1), workers=1):
+            return 1  # The run is refused, with the budget that this needs.
+        lanes, workers = self.columns.layout.lanes, budget.workers_for(self._memory(1))
+        most = max(n for n in range(1, lanes + 1) if budget.allows(self._memory(n), workers))
+        return ceil_div(lanes, ceil_div(lanes, most))
 
-    def _is_done(self, lane: Lane, hop: int) -> bool:
-        return all(_unit(lane, hop, block) in self._build.receipts for block in self._csr.blocks)
+    def target_rows(self, hop: int) -> BundleArray:
+        """Each piece that it produces is one segment."""
+        lanes, width = range(self.columns.layout.lanes), self.columns.layout.columns or 1
+        arrays = [self.arrays(lane, hop, [0])[0] for lane in lanes]
 
-    def _phase(
-        self, title: str, hop: int, lanes: Sequence[Lane], buffer: Slab, memory: Memory
-    ) -> Phase:
-        nodes, width = len(self._depths), padded_width(len(lanes) * lanes[0].columns)
-        slab = buffer[: nodes * width].reshape(nodes, width)
-        tasks, space = [], Workspace()
-        for block in self._csr.blocks:
-            units = {lane: _unit(lane, hop, block) for lane in lanes}
-            units = {lane: unit for lane, unit in units.items() if unit not in self._build.receipts}
-            run = partial(self._run_block, hop, block, lanes, units, slab, space)
-            tasks.append(Task(list(units.values()), run))
+        def produce(block: int) -> Iterator[NDArray[Any]]:
+            sizes = np.diff(arrays[0].offsets(block))
+            buffer = np.empty((sizes.max(), width), np.float32)
+            for segment, size in enumerate(sizes):
+                yield join_lanes((a.read(block, segment=segment) for a in arrays), buffer[:size])
 
-        loads, reads = (
-            self._first_loads(lanes, slab) if hop == 1 else self._loads(hop - 1, lanes, slab)
+        blocks = self.bundle_rows.cut_at(self.graph.csr.row_starts)
+        return BundleArray.of("float32", (width,), blocks, produce, arrays)
+
+    def name(self, lane: int, hop: int) -> str:
+        return f"{self.prefix}hop{hop}-{self.columns.lane_name(lane)}"
+
+    def arrays(self, lane: int, hop: int, expected_rows: Sequence[float]) -> list[StoredArray]:
+        """One for each kind of rows that is expected."""
+        blocks = len(self.graph.csr.blocks)
+        layout = ArrayLayout.ragged("float32", blocks, self.graph.block_rows, self.lane_columns)
+        return [
+            self.build.new_array(f"{self.name(lane, hop)}-{kind}", layout, rows)
+            for kind, rows in zip(KINDS_OF_ROWS, expected_rows, strict=False)
+        ]
+
+    def _phase(self, title: str, hop: int, slab: Slab, reach: Reach, memory: Memory) -> Phase:
+        csr, expected = self.graph.csr, reach.expected_rows(hop)
+        written = {lane: self.arrays(lane, hop, expected) for lane in slab.lanes}
+        before = {lane: self.arrays(lane, hop - 1, [0, 0]) for lane in slab.lanes if hop > 1}
+        # A run under another budget may have left these lanes at different hops.
+        pending = [
+            {
+                n: u
+                for n in slab.lanes
+                if (u := f"{self.name(n, hop)}-{b}") not in self.build.receipts
+            }
+            for b in csr.blocks
+        ]
+        slab = replace(slab, lanes=sorted({lane for units in pending for lane in units}))
+        step = _Hop(self, hop, slab, reach, before, written)
+        if hop == 1:
+            load, blocks = partial(self.columns.load, slab, step.space), self.columns.blocks
+            reads = self.columns.reads
+        else:
+            load, blocks = partial(step.load_hop_before), len(csr.blocks)
+            reads = [array for lane in slab.lanes for array in before[lane]]
+        entry_s = CORE_SECONDS_PER_ENTRY * (1 + 3 * (self.graph.nodes > CACHED_NODES))
+        entry_s += len(slab.lanes) * self.lane_columns * CORE_SECONDS_PER_ENTRY_COLUMN
+        return Phase(
+            title,
+            [Work([*u.values()], partial(step.compute, b, [*u])) for b, u in enumerate(pending)],
+            memory,
+            reads=[*reads, *reach.marks],
+            writes=[array for arrays in written.values() for array in arrays],
+            frees=[others for _, others in before.values()],
+            loads=[partial(load, block) for block in range(blocks)],
+            core_seconds=sum(expected) / self.graph.nodes * csr.entries * entry_s,
         )
-        return Phase(title, tasks, memory, reads, loads)
 
-    def _first_loads(self, lanes: Sequence[Lane], slab: Slab) -> Loads:
-        blocks, space = range(self._features.layout.blocks), Workspace()
-        loads = [partial(self._load_features, block, lanes, slab, space) for block in blocks]
-        return loads, [self._features]
+    def _memory(self, lanes: int) -> Memory:
+        graph, columns = self.graph, lanes * self.lane_columns
+        node_bytes = 4 * padded_width(columns) + 1 + 4 * self.operator.scales_nodes
+        compute_bytes = 2 * graph.block_entries * graph.geometry.index_bytes
+        compute_bytes += graph.block_rows * (BOOKKEEPING_BYTES_PER_ROW + 4 * columns)
+        return Memory(
+            shared_bytes=graph.nodes * node_bytes + self.columns.shared_bytes,
+            work_bytes=max(self.columns.load_bytes, compute_bytes),
+        )
 
-    def _loads(self, hop: int, lanes: Sequence[Lane], slab: Slab) -> Loads:
-        blocks, space = self._csr.blocks, Workspace()
-        loads = [partial(self._load_hop, hop, block, lanes, slab, space) for block in blocks]
-        return loads, [self._build.array(n) for lane in lanes for n in self._arrays(lane, hop)]
 
-    def _arrays(self, lane: Lane, hop: int) -> list[str]:
-        return [lane.targets(hop), lane.others(hop)][: 1 if hop == self._settings.hops else 2]
+@dataclass(frozen=True)
+class _Hop:
+    """What the threads do for one hop of one slab."""
 
-    def _row_sets(self, hop: int, block: int) -> Iterator[NDArray[np.int64]]:
-        """The block's rows in each of the hop's arrays."""
-        depths = self._depths[self._csr.rows(block)]
-        yield np.flatnonzero(depths == 0)
-        if hop < self._settings.hops:
-            yield np.flatnonzero((depths > 0) & (depths <= self._settings.hops - hop))
+    of: Propagation
+    hop: int
+    slab: Slab
+    reach: Reach
+    before: dict[int, list[StoredArray]]  # Each lane's arrays, of the hop before and of this one.
+    written: dict[int, list[StoredArray]]
+    space: Workspace = field(default_factory=Workspace)
 
-    def _load_features(
-        self, block: int, lanes: Sequence[Lane], slab: Slab, space: Workspace
-    ) -> None:
-        nodes = np.arange(*self._features.layout.bounds(block))
-        for position, lane in enumerate(lanes):
-            if lane.index is None:
-                values = np.ones((len(nodes), 1), np.float32)
-            else:
-                values = self._features.read(block, lane.index, space=space)
-            fill_slab(values, nodes, self._node_scale, position * lane.columns, slab)
+    def load_hop_before(self, block: int) -> None:
+        for kind, rows in enumerate(self.reach.rows(self.hop - 1, block)):
+            nodes = rows + self.of.graph.csr.row_starts[block]
+            for lane in self.slab.lanes:
+                self.slab.put(lane, nodes, self.before[lane][kind].read(block, space=self.space))
 
-    def _load_hop(
-        self, hop: int, block: int, lanes: Sequence[Lane], slab: Slab, space: Workspace
-    ) -> None:
-        for which, rows in enumerate(self._row_sets(hop, block)):
-            nodes = rows + self._csr.row_starts[block]
-            for position, lane in enumerate(lanes):
-                values = self._build.array(self._arrays(lane, hop)[which]).read(block, space=space)
-                fill_slab(values, nodes, self._node_scale, position * lane.columns, slab)
-
-    def _run_block(
-        self,
-        hop: int,
-        block: int,
-        lanes: Sequence[Lane],
-        units: dict[Lane, str],
-        slab: Slab,
-        space: Workspace,
-    ) -> list[Receipt]:
-        row_sets = list(self._row_sets(hop, block))
-        is_needed = any(len(rows) for rows in row_sets)
+    def compute(self, block: int, pending_lanes: Sequence[int]) -> list[Receipt]:
+        csr, operator, slab = self.of.graph.csr, self.of.operator, self.slab
+        row_sets = self.reach.rows(self.hop, block)
         # Unless nodes are scaled, the first hop of ones is a row's count, which needs no entries.
-        is_count = hop == 1 and lanes[0].index is None and not len(self._node_scale)
-        graph = self._csr.read(block, space) if is_needed and not is_count else None
-        chunks: dict[Lane, dict[str, ChunkRecord]] = {lane: {} for lane in units}
-        for which, rows in enumerate(row_sets):
+        is_count = self.hop == 1 and isinstance(self.of.columns, Ones) and not operator.scales_nodes
+        entries = csr.read(block, self.space) if any(map(len, row_sets)) and not is_count else None
+        chunks: dict[int, dict[str, ChunkRecord]] = {lane: {} for lane in pending_lanes}
+        for kind, rows in enumerate(row_sets):
             # Each lane starts where it can go to the disk without a copy.
-            shape = len(lanes), ceil_div(len(rows), ALIGNED_ROWS) * ALIGNED_ROWS, lanes[0].columns
-            out = space.empty("out", shape, np.float32, self._sizing.block_rows * slab.shape[1])
-            if graph is not None:
-                self._multiply(hop, block, *graph, rows, slab, out, space)
+            aligned_rows = ceil_div(len(rows), ALIGNED_ROWS) * ALIGNED_ROWS
+            shape = len(slab.lanes), aligned_rows, slab.lane_columns
+            most = self.of.graph.block_rows * slab.values.shape[1]
+            out = self.space.empty("out", shape, np.float32, most)
+            if entries is not None:
+                self._multiply(block, *entries, rows, out)
             elif is_count:
-                degrees = self._csr.degrees(block)[rows]
-                out[0, : len(rows), 0] = (degrees + self._settings.self_loops) * self._scale(
+                degrees = csr.degrees(block)[rows]
+                out[0, : len(rows), 0] = (degrees + operator.self_loops) * operator.row_scale(
                     degrees
                 )
-            offsets = self._segment_offsets(block, rows)
-            for lane, values in zip(lanes, out, strict=True):
-                if lane in units:
-                    array = self._build.array(self._arrays(lane, hop)[which])
-                    chunks[lane] |= array.write(block, values[: len(rows)], offsets=offsets)
-        return [Receipt(unit=unit, chunks=chunks[lane]) for lane, unit in units.items()]
+            offsets = () if kind else self._segment_offsets(block, rows)
+            for lane in pending_lanes:
+                values = out[slab.lanes.index(lane), : len(rows)]
+                chunks[lane] |= self.written[lane][kind].write(block, values, offsets=offsets)
+        return [Receipt(chunks=each) for each in chunks.values()]
 
     def _segment_offsets(self, block: int, rows: NDArray[np.int64]) -> list[int]:
-        return [*range(0, len(rows), self._sizing.segment_rows), len(rows)]
+        """Propagations for the same bundle rows cut at the same nodes, so they can be merged."""
+        every = np.flatnonzero(self.of.bundle_rows.mask.get()[self.of.graph.csr.rows(block)])
+        return [0, *np.searchsorted(rows, every[:: self.of.segment_rows][1:]).tolist(), len(rows)]
 
     def _multiply(
         self,
-        hop: int,
         block: int,
         indptr: NDArray[np.int64],
         indices: Indices,
         rows: NDArray[np.int64],
-        slab: Slab,
         out: NDArray[np.float32],
-        space: Workspace,
     ) -> None:
-        degrees = np.diff(indptr)[rows]
+        graph, operator, degrees = self.of.graph, self.of.operator, np.diff(indptr)[rows]
         if len(rows) < len(indptr) - 1:
             # The kernel prefetches along `indices`, which must then hold only what it will read.
-            selected = space.empty(
-                "selected", (degrees.sum(),), indices.dtype, self._sizing.block_entries
-            )
-            copy_rows(indptr, indices, rows, selected)
-            indptr, indices = np.concatenate([[0], degrees.cumsum()]), selected
-        nodes, self_loops = rows + self._csr.row_starts[block], self._settings.self_loops
-        if not propagate(indptr, indices, nodes, self_loops, self._scale(degrees), slab, out):
+            kept = self.space.empty("kept", (degrees.sum(),), indices.dtype, graph.block_entries)
+            copy_rows(indptr, indices, rows, kept)
+            indptr, indices = np.concatenate([[0], degrees.cumsum()]), kept
+        nodes, scale = rows + graph.csr.row_starts[block], operator.row_scale(degrees)
+        if not propagate(indptr, indices, nodes, operator.self_loops, scale, self.slab.values, out):
             node = nodes[np.isfinite(out[:, : len(rows)]).all(axis=(0, 2)).argmin()]
+            fewer = f"{self.of.columns.hops_setting}={self.hop - 1}"
             advice = (
-                f"Counts of walks grow with every hop: use --set {self.setting}={hop - 1}, or "
+                f"Counts of walks grow with every hop: use --set {fewer}, or "
                 "--set neighbor2seq.operator=symmetric or mean, which stay in range."
-                if self._settings.operator == "walk"
+                if operator.name == "walk"
                 else "Scale the features down."
             )
-            raise InputError(f"Hop {hop} of node {node} is too large for float32. {advice}")
-
-    def _scale(self, degrees: NDArray[np.int64]) -> NDArray[np.float64]:
-        """D to the operator's power, with 0 where a row is empty."""
-        power = {"walk": 0.0, "symmetric": -0.5, "mean": -1.0}[self._settings.operator]
-        sums = (degrees + self._settings.self_loops).astype(np.float64)
-        return np.power(sums, power, out=sums, where=sums > 0)
-
-
-def _unit(lane: Lane, hop: int, block: int) -> str:
-    return f"{lane.name(hop)}-{block}"
+            raise InputError(f"Hop {self.hop} of node {node} is too large for float32. {advice}")

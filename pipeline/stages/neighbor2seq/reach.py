@@ -1,62 +1,86 @@
 """Which rows each hop needs: hop l of L, only the nodes within L - l steps of a target."""
 
-from collections.abc import Generator
+import math
+import threading
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
+from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.stage import Phase, Task
-from pipeline.engine.workspace import Workspace
+from pipeline.engine.phases import Phase, Phases, units
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.csr import mark_neighbours
-from pipeline.stages.neighbor2seq.view import View
-from pipeline.stages.stored_csr import StoredCsr
+from pipeline.stages.graph import Graph
+from pipeline.stages.targets import Targets
 
 UNREACHED = np.iinfo(np.uint8).max
 
-Depths = NDArray[np.uint8]
+
+class _Depths:
+    """Each node's distance from a target, as far as the search has got."""
+
+    def __init__(self, targets: Targets) -> None:
+        self._values = np.where(targets.mask.get(), np.uint8(0), np.uint8(UNREACHED))
+        self._steps, self._lock = 0, threading.Lock()
+
+    def after(self, marks: Sequence[StoredArray]) -> NDArray[np.uint8]:
+        with self._lock:
+            for step, array in enumerate(marks[self._steps :], self._steps + 1):
+                reached = np.unpackbits(array.read_union(), None, len(self._values), "little")
+                np.minimum(self._values, step, out=self._values, where=reached.view(bool))
+                self._steps = step
+        return self._values
 
 
-def reach_steps(hops: int, targets: int, nodes: int) -> range:
-    """Hop 1 reads the features of every node, so the farthest step is not needed."""
-    return range(1, hops if targets < nodes else 0)
+class Reach:
+    """A breadth-first search from the targets. Each step stores a bit for each node it reaches."""
 
-
-def find_depths(build: Build, view: View) -> Generator[Phase, None, Depths]:
-    """Each node's distance from a target, by breadth-first search."""
-    csr, groups = view.csr, view.csr.block_groups()
-    depths = np.where(view.targets.mask, np.uint8(0), np.uint8(UNREACHED))
-    steps = reach_steps(view.sizing.settings.hops, view.targets.total, len(depths))
-    layout = ArrayLayout.ragged("uint8", len(groups), ceil_div(len(depths), 8))
-    build.declare({f"{view.prefix}reach{step}": layout for step in steps})
-    for step in steps:
-        marks = build.array(name := f"{view.prefix}reach{step}")
-        tasks = [
-            Task.single(f"{name}-{index}", _mark, csr, blocks, depths, step, marks, index)
-            for index, blocks in enumerate(groups)
+    def __init__(
+        self, build: Build, graph: Graph, prefix: str, targets: Targets, hops: int
+    ) -> None:
+        self._graph, self._targets, self._hops = graph, targets, hops
+        self._depths, self._groups = Shared(_Depths, targets), graph.csr.block_groups()
+        layout = ArrayLayout.ragged("uint8", len(self._groups), size := ceil_div(graph.nodes, 8))
+        # Hop 1 reads every node's features, so the farthest step is not needed.
+        steps = range(1, hops if targets.total < graph.nodes else 0)
+        self.marks = [
+            build.new_array(f"{prefix}reach{step}", layout, len(self._groups) * size)
+            for step in steps
         ]
-        yield Phase(f"finding the rows {step} from a target", tasks, view.sizing.reach_memory)
-        _deepen(depths, step, marks)
-    return depths
 
+    def phases(self, shared_bytes: int) -> Phases[None]:
+        nodes = self._graph.nodes
+        memory = Memory(3 * nodes + shared_bytes, nodes // 8 + self._graph.block_bytes)
+        for step, array in enumerate(self.marks, 1):
+            work = units(array.name, range(len(self._groups)), partial(self._mark, step))
+            title, earlier = f"finding the rows {step} from a target", self.marks[: step - 1]
+            yield Phase(title, work, memory, reads=earlier, writes=[array])
 
-def _mark(
-    unit: str,
-    csr: StoredCsr,
-    blocks: range,
-    depths: Depths,
-    step: int,
-    out: StoredArray,
-    index: int,
-) -> Receipt:
-    marks, space = np.zeros(ceil_div(len(depths), 8), np.uint8), Workspace()
-    for block in blocks:
-        if len(frontier := np.flatnonzero(depths[csr.rows(block)] == step - 1)):
-            mark_neighbours(*csr.read(block, space), frontier, marks)
-    return Receipt(unit=unit, chunks=out.write(index, marks))
+    def rows(self, hop: int, block: int) -> list[NDArray[np.int64]]:
+        """The block's targets and, if another hop follows, the other rows that it will read."""
+        depths = self._depths.get().after(self.marks)[self._graph.csr.rows(block)]
+        if hop == self._hops:
+            return [np.flatnonzero(depths == 0)]
+        is_needed = (depths > 0) & (depths <= self._hops - hop)
+        return [np.flatnonzero(depths == 0), np.flatnonzero(is_needed)]
 
+    def expected_rows(self, hop: int) -> list[float]:
+        """How many of each in all, were the edges drawn at random."""
+        nodes, targets = self._graph.nodes, self._targets.total
+        reached = float(targets)
+        for _ in range(self._hops - hop):
+            missed = math.exp(-reached / nodes * self._graph.csr.entries / nodes)
+            reached = nodes - (nodes - targets) * missed
+        return [targets, reached - targets][: 1 + (hop < self._hops)]
 
-def _deepen(depths: Depths, step: int, marks: StoredArray) -> None:
-    reached = np.unpackbits(marks.read_union(), count=len(depths), bitorder="little").view(bool)
-    np.minimum(depths, step, out=depths, where=reached)
+    def _mark(self, step: int, group: int) -> Receipt:
+        csr, depths = self._graph.csr, self._depths.get().after(self.marks[: step - 1])
+        marks, space = np.zeros(ceil_div(len(depths), 8), np.uint8), Workspace()
+        for block in self._groups[group]:
+            if len(frontier := np.flatnonzero(depths[csr.rows(block)] == step - 1)):
+                mark_neighbours(*csr.read(block, space), frontier, marks)
+        return Receipt(chunks=self.marks[step - 1].write(group, marks))

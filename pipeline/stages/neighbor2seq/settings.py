@@ -3,16 +3,26 @@ from typing import Literal
 from pydantic import Field
 
 from hopmill.settings import Settings
+from pipeline.stages.bundling import WhichRows
 
 MAX_HOPS = 100
 MAX_FOLDS = 100
 
 
 class Neighbor2SeqSettings(Settings):
-    hops: int = Field(ge=0, le=MAX_HOPS)
-    operator: Literal["walk", "symmetric", "mean"]
-    self_loops: bool
-    rows: Literal["split", "all"]
-    label_hops: int = Field(ge=0, le=MAX_HOPS)
-    label_folds: int = Field(ge=2, le=MAX_FOLDS)
-    dtype: Literal["float32", "float16"]
+    hops: int = Field(ge=0, le=MAX_HOPS, description="How many times the operator is applied.")
+    operator: Literal["walk", "symmetric", "mean"] = Field(
+        description="How a hop combines neighbours: their sum (walk), their mean, or their sum "
+        "with each divided by the square roots of both degrees (symmetric)."
+    )
+    self_loops: bool = Field(description="Whether a node counts as its own neighbour.")
+    rows: WhichRows
+    label_hops: int = Field(
+        ge=0, le=MAX_HOPS, description="Also take the training labels through so many hops."
+    )
+    label_folds: int = Field(
+        ge=2, le=MAX_FOLDS, description="A training node gets the labels of the other folds alone."
+    )
+    dtype: Literal["float32", "float16"] = Field(
+        description="How the bundle stores the hops. They are computed in float32 either way."
+    )

@@ -1,6 +1,6 @@
 """A label for every node, changed by passes over the CSR, each of which is kept when it ends."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -8,26 +8,19 @@ import numpy as np
 from pipeline.engine.arrays import ArrayLayout, StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.stage import Phase, Task
-from pipeline.engine.workspace import Workspace
+from pipeline.engine.phases import Phase, Phases, unit, units
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels import partition as kernels
 from pipeline.kernels.csr import Indices
-from pipeline.stages.stored_csr import StoredCsr
-from pipeline.stages.undirected import GraphSize
+from pipeline.stages.graph import Graph
 
-Result = dict[str, int]
-Step = Generator[Phase, None, Result]
-# Gets the labels, their sizes and, after a pass, what it wrote. Changes the labels in place.
-Update = Callable[..., Result]
+CORE_SECONDS_PER_ENTRY_SCANNED = 10e-9
+
+Counts = dict[str, int]
+# Gets the labels, their sizes and, after a scan, what that wrote. Changes the labels in place.
+Update = Callable[..., Counts]
 # Gets a block's indptr, indices and first node, and the labels and sizes. Returns rows and counts.
-Scan = Callable[[Indices, Indices, int, Indices, Indices], tuple[Indices, Result]]
-
-
-def pass_memory(size: GraphSize) -> Memory:
-    """Labels and sizes; then a block with its table of counts, or a merge's four arrays more."""
-    node_bytes = size.nodes * size.geometry.index_bytes
-    block_bytes = size.block_bytes + 64 * size.max_degree
-    return Memory(shared_bytes=6 * node_bytes, task_bytes=block_bytes)
+Scan = Callable[[Indices, Indices, int, Indices, Indices], tuple[Indices, Counts]]
 
 
 def count_labels(labels: Indices, most: int) -> Indices:
@@ -39,86 +32,88 @@ def count_labels(labels: Indices, most: int) -> Indices:
 class Labelling:
     """Starts with each node's own number as its label.
 
-    Only the labels of the last finished step stay on disk, and they are read only when a later
-    step has work to do. So resuming goes straight to the first unfinished pass.
+    Only the labels of the last finished pass stay on disk, and they are read only when a later
+    pass has work to do. So resuming goes straight to the first unfinished one.
     """
 
-    def __init__(self, build: Build, csr: StoredCsr, size: GraphSize) -> None:
-        self._build, self._csr, self._size = build, csr, size
-        self._dtype = size.geometry.index_dtype
-        self._steps = 0
-        self._stored: str | None = None
-        self._label_count = size.nodes
-        self._loaded: tuple[Indices, Indices] | None = None
-
-    def scan(self, title: str, scan: Scan, columns: int, most_rows: int) -> Step:
-        """A pass that changes no label. Returns the sums of its blocks' counts."""
-        self._steps += 1
-        name, blocks = self._scan_name, self._csr.blocks
-        self._build.declare(
-            {name: ArrayLayout.ragged(self._dtype, len(blocks), most_rows, columns)}
-        )
-        space = Workspace()
-        tasks = [Task.single(f"{name}-{b}", self._scan_block, scan, name, b, space) for b in blocks]
-        yield self._phase(title, tasks, pass_memory(self._size))
-        results = [self._build.receipts[f"{name}-{block}"].result for block in blocks]
-        return {key: sum(result[key] for result in results) for key in results[0]}
-
-    def update(self, title: str, update: Update, memory: Memory | None = None) -> Step:
-        """Change the labels by what the last pass wrote. Its result may give a new label_count."""
-        name = f"labels{self._steps}"
-        scanned = [self._build.array(self._scan_name)] if self._steps else []
-        self._build.declare({name: ArrayLayout.whole(self._dtype, self._size.nodes)})
-        task = Task.single(name, self._update, update, scanned)
-        yield self._phase(title, [task], memory or pass_memory(self._size), scanned)
-        self._build.free(filter(None, [self._stored, *(array.path.name for array in scanned)]))
-        result = self._build.receipts[name].result
-        self._stored, self._label_count = name, result.get("label_count", self._label_count)
-        return result
-
-    def cut(self) -> Generator[Phase, None, int]:
-        """The number of edges whose ends differ in label."""
-        counts = yield from self.scan("measuring the cut", partial(scan_cut, 1.0, 0, 0), 2, 0)
-        return counts["cut"]
-
-    def read(self) -> Indices:
-        if self._stored is None:
-            return np.arange(self._size.nodes, dtype=self._dtype)
-        return self._build.array(self._stored).read(0)
-
-    def free(self) -> None:
-        self._loaded = None
-        self._build.free(filter(None, [self._stored]))
+    def __init__(self, build: Build, graph: Graph) -> None:
+        self._build, self._graph, self._dtype = build, graph, graph.geometry.index_dtype
+        self._passes, self._label_count = 0, graph.nodes
+        self._scanned: list[StoredArray] = []  # What the last scan wrote, if there has been one.
+        self.stored: list[StoredArray] = []  # The labels, once they have been changed.
+        # Labels and sizes, and a merge's four arrays more; a block, with its table of counts.
+        node_bytes = graph.nodes * graph.geometry.index_bytes
+        self.memory = Memory(6 * node_bytes, graph.block_bytes + 64 * graph.csr.max_degree)
 
     @property
-    def _scan_name(self) -> str:
-        return f"pass{self._steps}"
+    def load(self) -> Callable[[], tuple[Indices, Indices]]:
+        """Reads the labels as they are now, and counts the nodes that have each."""
+        return partial(_load, self.stored, self._graph.nodes, self._dtype, self._label_count)
 
-    def _phase(
-        self, title: str, tasks: list[Task], memory: Memory, reads: Sequence[StoredArray] = ()
-    ) -> Phase:
-        return Phase(f"pass {self._steps}, {title}", tasks, memory, reads, [self._load])
+    def scan(
+        self, title: str, scan: Scan, columns: int, most_rows: int, expected_rows: int
+    ) -> Phases[int]:
+        """A pass that changes no label. Returns the number of cut edges that it found."""
+        self._passes += 1
+        csr, loaded, space = self._graph.csr, Shared(self.load), Workspace()
+        layout = ArrayLayout.ragged(self._dtype, len(csr.blocks), most_rows, columns)
+        out = self._build.new_array(f"pass{self._passes}", layout, expected_rows)
+        self._scanned = [out]
 
-    def _load(self) -> None:
-        # Read back for each phase: that is cheap beside a pass, and is all that resuming needs.
-        self._loaded = None
-        labels = self.read()
-        self._loaded = labels, count_labels(labels, self._label_count)
+        def scan_block(block: int) -> Receipt:
+            rows, counts = scan(*csr.read(block, space), csr.row_starts[block], *loaded.get())
+            return Receipt(chunks=out.write(block, rows), found=counts)
 
-    def _scan_block(
-        self, unit: str, scan: Scan, name: str, block: int, space: Workspace
-    ) -> Receipt:
-        assert self._loaded is not None
-        rows, result = scan(
-            *self._csr.read(block, space), self._csr.row_starts[block], *self._loaded
+        work = units(out.name, csr.blocks, scan_block)
+        seconds = csr.entries * CORE_SECONDS_PER_ENTRY_SCANNED
+        yield Phase(self._title(title), work, self.memory, writes=[out], core_seconds=seconds)
+        return sum(self._build.found(each.units[0]).get("cut", 0) for each in work)
+
+    def update(
+        self,
+        title: str,
+        update: Update,
+        guess: Mapping[str, int],
+        memory: Memory | None = None,
+        core_seconds: float = 0,
+    ) -> Phases[Counts]:
+        """Change the labels by what the last scan wrote. `update` may find a new label_count."""
+        load, scanned = self.load, self._scanned
+        layout = ArrayLayout.whole(self._dtype, self._graph.nodes)
+        out = self._build.new_array(f"labels{self._passes}", layout)
+
+        def update_labels() -> Receipt:
+            labels, sizes = load()
+            counts = update(labels, sizes, *scanned)
+            return Receipt(chunks=out.write(0, labels), found=counts)
+
+        yield Phase(
+            self._title(title),
+            [unit(out.name, update_labels)],
+            memory or self.memory,
+            reads=scanned,
+            writes=[out],
+            frees=[*self.stored, *scanned],
+            guess=guess,
+            core_seconds=core_seconds,
         )
-        return Receipt(unit=unit, chunks=self._build.array(name).write(block, rows), result=result)
+        counts = self._build.found(out.name)
+        self.stored, self._label_count = [out], counts.get("label_count", self._label_count)
+        return counts
 
-    def _update(self, unit: str, update: Update, scanned: list[StoredArray]) -> Receipt:
-        assert self._loaded is not None
-        labels, sizes = self._loaded
-        result = update(labels, sizes, *scanned)
-        return Receipt(unit=unit, chunks=self._build.array(unit).write(0, labels), result=result)
+    def cut(self) -> Phases[int]:
+        """The number of edges whose ends differ in label."""
+        return self.scan("measuring the cut", partial(scan_cut, 1.0, 0, 0), 2, 0, 0)
+
+    def _title(self, title: str) -> str:
+        return f"pass {self._passes}, {title}"
+
+
+def _load(
+    stored: list[StoredArray], nodes: int, dtype: str, label_count: int
+) -> tuple[Indices, Indices]:
+    labels = stored[0].read(0) if stored else np.arange(nodes, dtype=dtype)
+    return labels, count_labels(labels, label_count)
 
 
 def scan_cut(
@@ -130,7 +125,7 @@ def scan_cut(
     first_node: int,
     labels: Indices,
     _sizes: Indices,
-) -> tuple[Indices, Result]:
+) -> tuple[Indices, Counts]:
     pairs = np.empty((min(most_pairs, len(indices)), 2), labels.dtype)
     found = kernels.cut_edges(indptr, indices, first_node, labels, share, seed, pairs)
     return pairs[:found], {"cut": found}

@@ -5,7 +5,6 @@ whose edges are a sample of bounded size. Label propagation then refines the par
 """
 
 import math
-from collections.abc import Generator
 from functools import partial
 from itertools import count
 
@@ -14,11 +13,11 @@ import numpy as np
 from pipeline import metis
 from pipeline.engine.arrays import StoredArray, ceil_div
 from pipeline.engine.budget import Memory
-from pipeline.engine.stage import Phase
+from pipeline.engine.phases import Phases
 from pipeline.kernels import partition as kernels
 from pipeline.kernels.csr import Indices
-from pipeline.stages.partition.labelling import Labelling, Result, Step, scan_cut
-from pipeline.stages.undirected import GraphSize
+from pipeline.stages.graph import Graph
+from pipeline.stages.partition.labelling import Counts, Labelling, scan_cut
 
 CLUSTERS_PER_PART = 8  # At the least. METIS needs pieces well below a part's size to balance.
 SAMPLED_EDGES = 1_000_000
@@ -29,30 +28,27 @@ MAX_CLUSTERING_TURNS = 12
 MAX_REFINING_TURNS = 16
 SETTLED_CLUSTERING = 0.1  # The share of the nodes that moved in the last two turns.
 SETTLED_REFINING = 0.001
-EXPECTED_PASSES = 24
+USUAL_TURNS = 10  # Of each kind, for a forecast.
 
 
-def cluster_graph_memory(size: GraphSize, parts: int) -> Memory:
-    clusters = min(size.nodes, _max_clusters(parts))
-    entries = min(size.entries, 2 * SAMPLED_EDGES)
-    node_bytes = 4 * size.nodes * size.geometry.index_bytes
-    return Memory(shared_bytes=node_bytes + metis.peak_bytes(clusters, entries))
+def multilevel(labelling: Labelling, graph: Graph, parts: int, seed: int) -> Phases[None]:
+    nodes, turns = graph.nodes, count()
 
-
-def multilevel(
-    labelling: Labelling, size: GraphSize, parts: int, seed: int
-) -> Generator[Phase, None, None]:
-    nodes, turns = size.nodes, count()
-
-    def turn(title: str, cap: int, floor: int = 0, merging: bool = False) -> Step:
+    def turn(
+        title: str, cap: int, floor: int = 0, merging: bool = False, expects_moves: bool = False
+    ) -> Phases[Counts]:
         propose = partial(_propose, cap, merging, seed, next(turns))
-        yield from labelling.scan(title, propose, 3, size.geometry.csr_block_rows)
+        yield from labelling.scan(title, propose, 3, graph.geometry.csr_block_rows, nodes)
         update = partial(_merge, cap) if merging else partial(_move, floor, cap)
-        return (yield from labelling.update(title, update))
+        return (
+            yield from labelling.update(
+                title, update, {"moved": nodes * expects_moves, "in_use": 1}
+            )
+        )
 
-    def settle(title: str, cap: int, most_turns: int, settled: float, floor: int = 0) -> Step:
-        for _ in range(most_turns // 2):
-            first = yield from turn(title, cap, floor)
+    def settle(title: str, cap: int, most: int, settled: float, floor: int = 0) -> Phases[Counts]:
+        for done in range(2, most + 1, 2):
+            first = yield from turn(title, cap, floor, expects_moves=done < USUAL_TURNS)
             second = yield from turn(title, cap, floor)
             if first["moved"] + second["moved"] <= settled * nodes:
                 break
@@ -71,9 +67,12 @@ def multilevel(
 
     share = min(SAMPLED_EDGES / max((yield from labelling.cut()), 1), 1.0)
     most_pairs = 2 * SAMPLED_EDGES
-    yield from labelling.scan("sampling", partial(scan_cut, share, seed, most_pairs), 2, most_pairs)
+    sample, entries = partial(scan_cut, share, seed, most_pairs), min(graph.csr.entries, most_pairs)
+    yield from labelling.scan("sampling", sample, 2, most_pairs, entries // 2)
+    metis_bytes = metis.peak_bytes(min(nodes, _max_clusters(parts)), entries)
+    memory = Memory(4 * nodes * graph.geometry.index_bytes + metis_bytes)
     split = partial(_split_clusters, parts, seed)
-    yield from labelling.update("METIS", split, cluster_graph_memory(size, parts))
+    yield from labelling.update("METIS", split, {}, memory, entries * metis.CORE_SECONDS_PER_ENTRY)
 
     cap = max(int(LARGEST_PART * nodes / parts), ceil_div(nodes, parts))
     floor = math.ceil(SMALLEST_PART * nodes / parts)
@@ -94,7 +93,7 @@ def _propose(
     first_node: int,
     labels: Indices,
     sizes: Indices,
-) -> tuple[Indices, Result]:
+) -> tuple[Indices, Counts]:
     moves = np.empty((len(indptr) - 1, 3), labels.dtype)
     proposed = kernels.propose_moves(
         indptr, indices, first_node, labels, sizes, cap, merging, seed, turn, moves
@@ -102,7 +101,7 @@ def _propose(
     return moves[:proposed], {}
 
 
-def _move(floor: int, cap: int, labels: Indices, sizes: Indices, moves: StoredArray) -> Result:
+def _move(floor: int, cap: int, labels: Indices, sizes: Indices, moves: StoredArray) -> Counts:
     """First the moves that gain. Then, while a part is too large, those that lose the least."""
     moved, least_gain = 0, 1
     while least_gain == 1 or sizes.max() > cap:
@@ -114,7 +113,7 @@ def _move(floor: int, cap: int, labels: Indices, sizes: Indices, moves: StoredAr
     return {"moved": moved, "in_use": int(np.count_nonzero(sizes))}
 
 
-def _merge(cap: int, labels: Indices, sizes: Indices, moves: StoredArray) -> Result:
+def _merge(cap: int, labels: Indices, sizes: Indices, moves: StoredArray) -> Counts:
     partners, gains = np.full_like(sizes, kernels.EMPTY), np.zeros_like(sizes)
     for block in moves.read_blocks():
         kernels.choose_merges(block, labels, partners, gains)
@@ -125,7 +124,7 @@ def _merge(cap: int, labels: Indices, sizes: Indices, moves: StoredArray) -> Res
 
 def _split_clusters(
     parts: int, seed: int, labels: Indices, sizes: Indices, sample: StoredArray
-) -> Result:
+) -> Counts:
     in_use = np.flatnonzero(sizes)
     pairs = np.searchsorted(in_use, np.concatenate(list(sample.read_blocks())))
     clusters = len(in_use)

@@ -2,29 +2,26 @@
 
 from collections.abc import Collection, Iterator
 
-from pipeline.dataset import Dataset
-from pipeline.engine.builds import Build
+from pipeline.engine.builds import Build, input_name
 from pipeline.engine.store import Store
-from pipeline.stages import STAGES
-
-FEATURES = "the features"
+from pipeline.jobs.job import Job
 
 
-def only_copies(dataset: Dataset, store: Store) -> set[str]:
+def only_copies(job: Job, store: Store) -> set[str]:
     """Their fingerprints. Neither they nor their scratch may be deleted.
 
     They are the ingests that the raw files no longer give, and whatever was made from an array that
     such a build does not hold: edges that were freed, or features that were read in place.
     """
-    stages = list(STAGES)
-    builds = sorted(store.builds.values(), key=lambda b: stages.index(b.record.identity.stage))
+    order = list(job.registry.builds)
+    builds = sorted(store.builds.values(), key=lambda build: order.index(build.name))
     found: set[str] = set()
     lost: set[str] = set()  # Outputs, by their fingerprints.
     held: set[str] = set()
     for build in builds:
         identity, outcome = build.record.identity, build.record.outcome
-        if identity.stage == "ingest":
-            is_only_copy = outcome is not None and dataset.is_only_copy(identity.inputs)
+        if build.name == "ingest":
+            is_only_copy = outcome is not None and job.dataset.is_only_copy(identity.inputs)
         else:
             is_only_copy = not (lost - held).isdisjoint(_reads(build, builds))
         if is_only_copy:
@@ -40,9 +37,9 @@ def only_copies(dataset: Dataset, store: Store) -> set[str]:
 def _reads(build: Build, builds: Collection[Build]) -> Iterator[str]:
     inputs = build.record.identity.inputs
     yield from inputs.values()
-    if build.record.identity.stage == "ppr":  # It copies the features that its coarse nodes had.
+    if build.name == "ppr":  # It copies the features that its coarse nodes had.
         coarsen = (each for each in builds if each.fingerprint in inputs.values())
-        yield from (each.record.identity.inputs[FEATURES] for each in coarsen)
+        yield from (each.record.identity.inputs[input_name("features")] for each in coarsen)
 
 
 def _holds(build: Build, output: str) -> bool:

@@ -2,8 +2,8 @@
 
 import errno
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +12,25 @@ from hopmill.errors import HopmillError, InputError
 from hopmill.files import is_in_memory
 from hopmill.layout import mark_outdated, outdated_marker
 from hopmill.progress import say
-from pipeline.commands.plan import (
-    check_disk,
-    check_files,
-    check_memory,
-    describe_cost,
-    estimate_stages,
-    plan_job,
-    store_settings,
-)
 from pipeline.download import download
-from pipeline.engine.budget import Budget, BudgetError, return_freed_memory
+from pipeline.engine.budget import BudgetError, keep_freed_memory
 from pipeline.engine.builds import Build
-from pipeline.engine.bundles import sweep
+from pipeline.engine.bundle_writer import sweep
 from pipeline.engine.execute import Executor, Threads
 from pipeline.engine.published import bundle_problem, recheck
 from pipeline.engine.runner import Runner, StageReport
+from pipeline.engine.stage import Builds
 from pipeline.engine.store import Store
-from pipeline.engine.survey import StageStatus
-from pipeline.job import Job, Request, choose_budget
-from pipeline.only_copies import only_copies
-from pipeline.run_log import log_event, versions
+from pipeline.jobs.job import Job, Request, Statuses, choose_budget
+from pipeline.jobs.only_copies import only_copies
+from pipeline.jobs.plan import budget_refusal, check_disk, describe_cost, plan_job
+from pipeline.jobs.run_log import log_event, logged
+from pipeline.retries import retrying
+from pipeline.stages.bundling import BundleStage
+from pipeline.stages.ingested import Ingested
 
 # As a network file system gives them while a server is away.
-PASSING_ERRORS = {
+TRANSIENT_ERRORS = {
     *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.EINTR),
     *(errno.ECONNRESET, errno.ENOTCONN, errno.EHOSTDOWN, errno.ESHUTDOWN, errno.ENOLCK),
 }
@@ -43,105 +38,71 @@ PAUSES_S = (1, 5, 20)  # Between failures with no finished unit between them.
 
 
 def run(request: Request) -> dict[str, Any]:
-    started = time.monotonic()
-    return_freed_memory()
-    marked: set[Path] = set()
+    started, reports, marked = time.monotonic(), dict[str, StageReport](), set[Path]()
+    keep_freed_memory(False)
     try:
-        return _with_retries(request, marked) | {"seconds": round(time.monotonic() - started, 3)}
+        # To try again from the top is to resume, which needs no state that may be spoilt.
+        report = retrying(
+            lambda: _attempt(request, reports, marked),
+            lambda error: isinstance(error, OSError) and error.errno in TRANSIENT_ERRORS,
+            PAUSES_S,
+            work_done=lambda: sum(len(each.units_run) for each in reports.values()),
+        )
     except HopmillError:
         # A run that is refused will not go on as it is, so the bundles that it marked still stand.
         for bundle in marked:
             outdated_marker(bundle).unlink(missing_ok=True)
         raise
-
-
-def _with_retries(request: Request, marked: set[Path]) -> dict[str, Any]:
-    reports: dict[str, StageReport] = {}
-    failures = units_before = 0
-    while True:
-        try:
-            return _attempt(request, reports, marked)
-        except OSError as error:
-            # Going on from the top is what resuming does, and needs no state that may be spoilt.
-            units = sum(len(report.fresh_units) for report in reports.values())
-            failures, units_before = failures * (units == units_before), units
-            if error.errno not in PASSING_ERRORS or failures == len(PAUSES_S):
-                raise
-            say(f"{error}. Trying again in {PAUSES_S[failures]} s.")
-            time.sleep(PAUSES_S[failures])
-            failures += 1
+    return report | {"seconds": round(time.monotonic() - started, 3)}
 
 
 def _attempt(
     request: Request, reports: dict[str, StageReport], marked: set[Path]
 ) -> dict[str, Any]:
-    with _workers(request) as (budget, executor_for):
+    """Adds to `marked` each bundle that it marks as out of date."""
+    with ExitStack() as stack:
+        cluster = None
+        if request.scheduler is not None:
+            from pipeline.cluster.driver import Cluster
+
+            cluster = stack.enter_context(Cluster(request))
+            request = replace(request, root=request.root.absolute())  # For the workers to find.
+        budget = cluster.budget if cluster else choose_budget(request, is_run=True)
         job = Job(request, budget)
         if name := job.dataset.download_name:
             # A budget or a disk that is too small is refused before the long wait.
-            planned = plan_job(job, job.survey()[1])
-            check_disk(job, planned)
-            stages_bytes = planned["stages_disk_bytes"] if store_settings(job).check_disk else 0
-            download(name, request.root, stages_bytes)
+            check_disk(job, planned := plan_job(job, job.survey()))
+            download(name, request.root, planned["stages_disk_bytes"] * job.config.store.check_disk)
             job = Job(request, budget)
         if job.dataset.source is None:
             _ = job.dataset.contents  # Refuses one that was never here, before making its folder.
-        with job.runs.joined(), _logged(job, request):
-            builds = _bring_up_to_date(job, executor_for(job), reports, request.wait, marked)
+        with job.presence.joined(), logged(job, request):
+            store = _prepare(job, marked)
+            executor = cluster.executor(job) if cluster else Threads(job.budget)
+            builds = _run_stages(job, store, executor, reports, request.wait)
+            _commit(job, store, builds)
 
     stages = {name: _stage_fields(build, reports[name]) for name, build in builds.items()}
-    bundles = {s.bundle_kind: str(s.bundle_path) for s in job.stages if s.bundle_kind}
+    bundles = {s.bundle_kind: str(s.bundle_path) for s in job.stages if isinstance(s, BundleStage)}
     return job.report(stages) | {"bundles": bundles}
 
 
-@contextmanager
-def _workers(request: Request) -> Iterator[tuple[Budget, Callable[[Job], Executor]]]:
-    if request.scheduler is None:
-        yield choose_budget(request, is_run=True), lambda job: Threads(job.budget)
-        return
-    from pipeline.cluster.driver import Cluster
-
-    with Cluster(request) as cluster:
-        yield cluster.budget, cluster.executor
+def _bundles(job: Job) -> dict[str, Path]:
+    return {stage.build_name: stage.bundle_path for stage in job.stages if stage.bundle_path}
 
 
-@contextmanager
-def _logged(job: Job, request: Request) -> Iterator[None]:
-    log, started = job.dataset.folder.log, time.monotonic()
-    log_event(
-        log,
-        "started",
-        **job.report([stage.name for stage in job.stages]),
-        memory_budget_bytes=job.budget.memory_bytes,
-        workers=job.budget.workers,
-        scheduler=request.scheduler,
-        versions=versions(),
-    )
-    try:
-        yield
-    except BaseException as error:
-        event = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
-        log_event(log, event, seconds=round(time.monotonic() - started, 1), cause=str(error))
-        raise
-    log_event(log, "finished", seconds=round(time.monotonic() - started, 1))
-
-
-def _bring_up_to_date(
-    job: Job, executor: Executor, reports: dict[str, StageReport], wait: bool, marked: set[Path]
-) -> dict[str, Build]:
-    """Adds to `marked` each bundle that it marks as out of date."""
-    dataset, folder = job.dataset, job.dataset.folder
-    bundles = {stage.name: stage.bundle_path for stage in job.stages if stage.bundle_path}
-    for path in bundles.values():
+def _prepare(job: Job, marked: set[Path]) -> Store:
+    """Refuse what cannot work, and say what will be done."""
+    for path in _bundles(job).values():
         with suppress(InputError):  # The survey sees what is wrong with that one.
             recheck(path, Bundle(path).manifest)
-    check_files(job)
-    store, statuses = job.survey()
+    job.check_files()
+    statuses = job.survey(store := job.open_store())
     if any(status.state != "done" for status in statuses.values()):
         _check_can_run(job, store, statuses)
         _announce(job, statuses)
-    _ = dataset.contents
-    dataset.save_hashes()
+    _ = job.dataset.contents
+    job.dataset.save_hashes()
     if job.scratch:  # Other people may be able to read a node's disk.
         job.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
         if is_in_memory(job.scratch):
@@ -149,29 +110,45 @@ def _bring_up_to_date(
                 f"Warning: {job.scratch.parent} is in memory, so the scratch data will count "
                 "against this job's memory, beside --memory. Give --scratch a folder on a disk."
             )
-    for name, path in bundles.items():
+    for name, path in _bundles(job).items():
         if statuses[name].state != "done" and path.exists() and not outdated_marker(path).exists():
             marked.add(path)
             mark_outdated(path)
+    return store
 
-    def after_stage(name: str) -> None:
-        log_event(folder.log, "stage finished", stage=name, **_cost(reports[name]))
-        # What this stage has found, such as a hub, may change what the later ones need.
-        planned = plan_job(job, job.survey()[1])
-        if any(stage.is_guessing(name) for stage in job.stages):
-            check_disk(job, planned)
+
+def _run_stages(
+    job: Job, store: Store, executor: Executor, reports: dict[str, StageReport], wait: bool
+) -> Builds:
+    def on_ready(build: Build, has_run: bool) -> None:
+        if build.name == "ingest":
+            ingested = Ingested.of(build)
+            raw_shape = replace(ingested.shape, features=ingested.given_features)
+            job.dataset.remember(raw_shape, build.outcome.outputs)
+        if has_run:
+            cost = _cost(reports[build.name])
+            log_event(job.dataset.folder.log, "stage finished", stage=build.name, **cost)
+            # What this stage has found, such as a hub, may change what the later ones need.
+            check_disk(job, plan_job(job, job.survey()))
 
     try:
-        builds = Runner(job.stages, store, executor, reports, after_stage, wait).run()
+        return Runner(job.spares, store, executor, reports, on_ready, wait).run()
     except BudgetError as error:  # It names what one phase needs, and the later ones may need more.
-        check_memory(job, estimate_stages(job, job.survey()[1]).values(), error.needed_bytes)
-        raise
+        raise budget_refusal(job, job.survey(), error.needed_bytes) from error
 
-    with job.runs.leaving() as is_last:
+
+def _commit(job: Job, store: Store, builds: Builds) -> None:
+    """Only now that the whole run has succeeded is anything replaced for good."""
+    folder, bundles = job.dataset.folder, _bundles(job)
+    with job.presence.leaving() as is_last:
         store.commit(builds, is_last)
-        dataset.commit(bundles.values())
+        with job.dataset.committing() as is_new_data:
+            for bundle in (
+                {*folder.bundles.glob("[!.]*")} - {*bundles.values()} if is_new_data else ()
+            ):
+                mark_outdated(bundle)
         if is_last:
-            store.tidy(only_copies(dataset, store))
+            store.tidy(only_copies(job, store))
             sweep(folder.bundles, store.builds)
         for name, path in bundles.items():
             if problem := bundle_problem(path, builds[name].fingerprint):
@@ -181,14 +158,13 @@ def _bring_up_to_date(
                 )
             outdated_marker(path).unlink(missing_ok=True)
             folder.mark_finished()
-    return builds
 
 
-def _check_can_run(job: Job, store: Store, statuses: Mapping[str, StageStatus]) -> None:
+def _check_can_run(job: Job, store: Store, statuses: Statuses) -> None:
     """Refuse, before any work, what would fail later or would take the place of an only copy."""
-    kept = only_copies(job.dataset, store) if job.dataset.source is None else set()
+    kept = only_copies(job, store) if job.dataset.source is None else set()
     for stage in job.stages:
-        status, old = statuses[stage.name], store.previous(stage.name)
+        status, old = statuses[stage.build_name], store.previous(stage.build_name)
         if status.state != "done" and not status.is_waiting:
             stage.check_can_run()
         # An earlier build can stay beside its replacement. An earlier bundle cannot.
@@ -200,7 +176,7 @@ def _check_can_run(job: Job, store: Store, statuses: Mapping[str, StageStatus]) 
             )
 
 
-def _announce(job: Job, statuses: Mapping[str, StageStatus]) -> None:
+def _announce(job: Job, statuses: Statuses) -> None:
     planned = plan_job(job, statuses)
     check_disk(job, planned)
     say(f"{job.dataset.folder.name}: needs {describe_cost(planned)}.")
@@ -214,7 +190,7 @@ def _announce(job: Job, statuses: Mapping[str, StageStatus]) -> None:
 
 def _cost(report: StageReport) -> dict[str, Any]:
     return {
-        "units_run": len(report.fresh_units),
+        "units_run": len(report.units_run),
         "seconds": round(report.seconds, 3),
         "peak_memory_bytes": report.peak_memory_bytes,
     }
@@ -222,7 +198,7 @@ def _cost(report: StageReport) -> dict[str, Any]:
 
 def _stage_fields(build: Build, report: StageReport) -> dict[str, Any]:
     return _cost(report) | {
-        "units_reused": max(build.record.units_total - len(report.fresh_units), 0),
+        "units_reused": max(build.record.units_total - len(report.units_run), 0),
         "fingerprint": build.fingerprint,
         # The lists, such as block boundaries, are long and are for later stages.
         **{key: value for key, value in build.outcome.facts.items() if not isinstance(value, list)},

@@ -1,4 +1,4 @@
-"""The commands at work on one store. Each holds a lock of its own, which the others can see."""
+"""Which commands are at work on a store. Each holds a lock of its own, which others can see."""
 
 import shutil
 import uuid
@@ -9,10 +9,10 @@ from pathlib import Path
 from hopmill import locks
 
 
-class Runs:
+class Presence:
     def __init__(self, store: Path) -> None:
         self._store, self._locks = store, store / ".locks"
-        self._own = self._locks / f"run-{uuid.uuid4().hex}.lock"
+        self._run_lock = self._locks / f"run-{uuid.uuid4().hex}.lock"
 
     def records_locked(self) -> AbstractContextManager[None]:
         """Held for a moment around a change to the shared records, or to who is at work."""
@@ -24,16 +24,16 @@ class Runs:
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        with ExitStack() as self._presence:
+        with ExitStack() as self._held:
             with self.records_locked():
-                self._presence.enter_context(locks.holding(self._own, "this run", wait=True))
+                self._held.enter_context(locks.holding(self._run_lock, "this run", wait=True))
             yield
 
     @contextmanager
     def leaving(self) -> Iterator[bool]:
         """Yields whether this is the last one. No other can join until the block ends."""
         with self.records_locked():
-            self._presence.close()
+            self._held.close()
             if is_last := self.other() is None:
                 shutil.rmtree(self._locks, ignore_errors=True)
             yield is_last
@@ -50,5 +50,5 @@ class Runs:
         """Another process at work on the store, if there is one."""
         # Some systems leave only the note of a holder on another host.
         names = {path.name.removesuffix(locks.NOTE_SUFFIX) for path in self._locks.glob("run-*")}
-        holders = (locks.holder_of(self._locks / name) for name in names - {self._own.name})
+        holders = (locks.holder_of(self._locks / name) for name in names - {self._run_lock.name})
         return next(filter(None, holders), None)

@@ -1,6 +1,6 @@
-"""One dataset, one set of settings and one budget: what `run`, `plan` and `status` act on."""
+"""One dataset, one set of settings and one budget: what a command acts on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,26 +9,28 @@ from hopmill import limits
 from hopmill.columns import ENCODE, Preparation
 from hopmill.layout import BUNDLE_STAGES, DatasetFolder, check_name
 from hopmill.progress import say
-from hopmill.settings import check_known
 from hopmill.sizes import format_bytes
 from pipeline.config import load_config
 from pipeline.dataset import OWN_DATA, Dataset
 from pipeline.engine.budget import BASELINE_BYTES, DEFAULT_SHARE, Budget
+from pipeline.engine.presence import Presence
 from pipeline.engine.records import fingerprint
-from pipeline.engine.runs import Runs
+from pipeline.engine.spares import Spares
 from pipeline.engine.store import Store
 from pipeline.engine.survey import StageStatus, survey
-from pipeline.stages import STAGES
 from pipeline.stages.base import LIKE, Context
 from pipeline.stages.ingest.released import has_released_settings
 from pipeline.stages.ingest.settings import IngestSettings
+from pipeline.stages.registry import Registry
+from pipeline.vanished import refusal
 
 LIKE_COLUMN_BYTES = 2500  # What --like brings is held for the whole command.
+Statuses = Mapping[str, StageStatus]
 
 
 @dataclass(frozen=True)
 class Request:
-    """The options that the three commands share."""
+    """A command's options."""
 
     dataset: str
     root: Path
@@ -42,7 +44,7 @@ class Request:
     scratch: Path | None = None
     scheduler: str | None = None
     wait: bool = False
-    like: Preparation | None = None  # Read once, so that a cluster's workers need not find the run.
+    like: Preparation | None = None
 
 
 class Job:
@@ -54,7 +56,7 @@ class Job:
         self.budget = replace(budget, baseline_bytes=budget.baseline_bytes + held_bytes)
         if like and dataset.source:
             dataset.source.known_features = {column.name for column in like.columns}
-        config = load_config(
+        self.config = config = load_config(
             dataset.settings_name,
             request.config,
             request.assignments,
@@ -62,42 +64,32 @@ class Job:
             store_defaults={ENCODE: False} if is_own and has_released_settings(dataset) else {},
             like=like.settings if like else {},
         )
+        self.registry = Registry(config)
         wanted = request.stages or ([BUNDLE_STAGES[like.kind]] if like else list(config.needs))
-        for name in wanted:
-            check_known(name, STAGES, "stage")
-        self.runs, self.scratch = Runs(dataset.folder.store), _own_scratch(request, dataset.folder)
-        context = Context(dataset, config, self.budget, self.variant, self.runs, wanted, like)
-        self.context = context
-        # Every stage is made, so that a bad setting is refused whichever stages are wanted.
-        stages = {name: stage(context) for name, stage in STAGES.items()}
-        needed = set(wanted)
-        for name in reversed(STAGES):
-            if name in needed:
-                needed.update(stages[name].needs)
-        self.stages = [stage for name, stage in stages.items() if name in needed]
-
-    def survey(self) -> tuple[Store, dict[str, StageStatus]]:
-        store = self.open_store()
-        return store, survey(self.stages, store)
+        context = Context(dataset, config, self.budget, self.variant, like)
+        self.stages = self.registry.stages(context, wanted)
+        self.spares = Spares(self.stages, config.store.keep_bytes, dataset.source is not None)
+        self.presence = Presence(dataset.folder.store)
+        self.scratch = _own_scratch(request, dataset.folder)
 
     def open_store(self) -> Store:
-        return Store(self.dataset.folder.store, STAGES, self.variant, self.runs, self.scratch)
+        path, names = self.dataset.folder.store, self.registry.builds
+        return Store(path, names, self.variant, self.presence, self.scratch)
+
+    def survey(self, store: Store | None = None) -> Statuses:
+        return survey(self.stages, store or self.open_store())
+
+    def check_files(self) -> None:
+        if self.config.store.check_files and (vanished := self.dataset.vanished):
+            raise refusal(vanished, self.dataset.require_source().name)
 
     def report(self, stages: object) -> dict[str, Any]:
-        settings = {
-            key: value
-            for stage in self.stages
-            for key, value in stage.identity_settings().items()
-            if key != LIKE
-        }
+        settings = {k: v for stage in self.stages for k, v in stage.identity_settings().items()}
+        settings.pop(LIKE, None)
         # An ingest of format version 1 does not list it.
-        settings[ENCODE] = self.context.config.section("ingest", IngestSettings).encode
-        return {
-            "dataset": self.dataset.folder.name,
-            "variant": self.variant,
-            "settings": settings,
-            "stages": stages,
-        }
+        settings[ENCODE] = self.config.section("ingest", IngestSettings).encode
+        name = self.dataset.folder.name
+        return {"dataset": name, "variant": self.variant, "settings": settings, "stages": stages}
 
 
 def _own_scratch(request: Request, folder: DatasetFolder) -> Path | None:

@@ -8,13 +8,11 @@ from hopmill.errors import InputError
 from hopmill.files import FULL_DISK_ERRORS, allocated_bytes, if_writable
 from hopmill.layout import outdated_marker
 from hopmill.progress import say
-from hopmill.sizes import format_bytes
-from pipeline.engine.bundles import remove_bundle, sweep
+from pipeline.engine.bundle_writer import remove_bundle, sweep
 from pipeline.engine.published import checked_path
 from pipeline.engine.store import UNKNOWN_VARIANT, Claim, Store
-from pipeline.job import Job, Request, choose_budget
-from pipeline.only_copies import only_copies
-from pipeline.stages.base import TRAINING_SUFFIX
+from pipeline.jobs.job import Job, Request, choose_budget
+from pipeline.jobs.only_copies import only_copies
 
 
 def clean(request: Request, unfinished_too: bool) -> dict[str, Any]:
@@ -23,12 +21,13 @@ def clean(request: Request, unfinished_too: bool) -> dict[str, Any]:
     if not folder.store.is_dir():
         raise InputError(f"{folder.path} holds no store, so there is nothing to clean.")
     places = [folder.store, folder.bundles, *filter(None, [job.scratch])]
-    with job.runs.alone():
+    with job.presence.alone():
         before_bytes, store = sum(map(allocated_bytes, places)), job.open_store()
-        kept = only_copies(job.dataset, store)
-        _check_named(job, store, request, kept)
+        kept = only_copies(job, store)
+        named = [name for stage in request.stages for name in job.registry.build_names(stage)]
+        _check_named(job, store, named, kept)
         _drop_stale(store, unfinished_too)
-        removed = _drop_named(job, store, request)
+        removed = _drop_named(job, store, named)
         store.tidy(kept)
         sweep(folder.bundles, store.builds)
         _free_scratch(store, kept)
@@ -44,23 +43,9 @@ def clean(request: Request, unfinished_too: bool) -> dict[str, Any]:
     }
 
 
-def render(report: dict[str, Any]) -> str:
-    removed = f", and removed {', '.join(report['removed'])}" if report["removed"] else ""
-    if removed and report["variant"]:
-        removed += f" of the variant {report['variant']}"
-    kept = [
-        f"Kept {name}, of {format_bytes(size_bytes)}, which a run can resume. To remove it, add "
-        "--unfinished."
-        for name, size_bytes in report["unfinished"].items()
-    ]
-    if names := ", ".join(report["only_copies"]):
-        kept.append(f"Kept all of {names}, which the raw files as they are now could not rebuild.")
-    return "\n".join([f"Freed {format_bytes(report['freed_bytes'])}{removed}.", *kept])
-
-
-def _check_named(job: Job, store: Store, request: Request, kept: Collection[str]) -> None:
-    for stage, claim in store.mine.items():
-        if stage.removesuffix(TRAINING_SUFFIX) not in request.stages:
+def _check_named(job: Job, store: Store, named: Collection[str], kept: Collection[str]) -> None:
+    for stage, claim in store.variant_claims.items():
+        if stage not in named:
             continue
         for key in kept:
             if key in (claim.current, *claim.started) and not store.is_shared(store.builds[key]):
@@ -106,15 +91,10 @@ def _drop_stale(store: Store, unfinished_too: bool) -> None:
                 claim.is_pending &= bool(claim.started)
 
 
-def _drop_named(job: Job, store: Store, request: Request) -> list[str]:
-    removed = []
+def _drop_named(job: Job, store: Store, named: Collection[str]) -> list[str]:
     for stage in job.stages:
-        if stage.name.removesuffix(TRAINING_SUFFIX) in request.stages:
-            for name in (stage.name, stage.name + TRAINING_SUFFIX):
-                if store.mine.pop(name, Claim()) != Claim():
-                    removed.append(name)
-            if path := stage.bundle_path:
-                remove_bundle(path)
-                outdated_marker(path).unlink(missing_ok=True)
-                checked_path(path).unlink(missing_ok=True)
-    return removed
+        if stage.build_name in named and (path := stage.bundle_path):
+            remove_bundle(path)
+            outdated_marker(path).unlink(missing_ok=True)
+            checked_path(path).unlink(missing_ok=True)
+    return [name for name in named if store.variant_claims.pop(name, Claim()) != Claim()]

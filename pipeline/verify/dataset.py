@@ -1,6 +1,6 @@
 """`pipeline verify`: names each damaged, missing or stale piece of a dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +14,28 @@ from hopmill.progress import say
 from pipeline.dataset import HASHES_NAME, RECORD_NAME, DatasetRecord
 from pipeline.engine import builds
 from pipeline.engine.arrays import UnreadableChunksError
-from pipeline.engine.budget import Memory, return_freed_memory
+from pipeline.engine.budget import Memory, keep_freed_memory
 from pipeline.engine.builds import Build
 from pipeline.engine.records import read_record
 from pipeline.engine.store import CLAIMS_NAME, UNKNOWN_VARIANT, Claims, Store
-from pipeline.job import Job, Request, choose_budget
-from pipeline.only_copies import only_copies
+from pipeline.jobs.job import Job, Request, choose_budget
+from pipeline.jobs.only_copies import only_copies
 from pipeline.raw_hashes import KnownHashes
 from pipeline.sources.base import ArraySource
-from pipeline.stages.base import TRAINING_SUFFIX
-from pipeline.stages.geometry import Geometry
-from pipeline.stages.ingest.in_place import ingested_features
-from pipeline.stages.ingest.writing import ingested_shape
-from pipeline.stages.stored_csr import StoredCsr
+from pipeline.stages.graph import Graph
+from pipeline.stages.views import TRAINING, WHOLE
 from pipeline.verify import hops, subgraphs
 from pipeline.verify.stored import Problem, check_build, check_bundle
 
 
 def verify(request: Request, sample: int) -> dict[str, Any]:
-    return_freed_memory()
+    keep_freed_memory(False)
     job = Job(request, choose_budget(request, is_run=True))
     if not job.dataset.folder.store.is_dir():
         raise InputError(
             f"{job.dataset.folder.path} holds no store, so there is nothing to verify."
         )
-    with job.runs.alone():
+    with job.presence.alone():
         verifier = _Verifier(job, job.open_store(), sample)
         problems = list(dict.fromkeys(verifier.problems()))
     return {
@@ -49,22 +46,6 @@ def verify(request: Request, sample: int) -> dict[str, Any]:
         "not_recomputed": list(map(str, verifier.not_recomputed)),
         "problems": [vars(problem) | {"path": str(problem.path)} for problem in problems],
     }
-
-
-def render(report: dict[str, Any]) -> str:
-    problems = report["problems"]
-    lines = [f"{each['kind']}: {each['path']}. {each['detail']}".rstrip() for each in problems]
-    checked = (
-        f"Checked {report['builds']} builds and {report['bundles']} bundles, and recomputed "
-        f"{report['rows_recomputed']} rows"
-    )
-    if not problems and (skipped := ", ".join(report["not_recomputed"])):
-        return f"{checked}. The checksums hold, but no row of {skipped} could be recomputed."
-    if not problems:
-        return f"{checked}: all is sound."
-    return "\n".join(
-        [*lines, f"{checked}. Repeat each `pipeline run`, with its own settings, to repair them."]
-    )
 
 
 class _InputsGoneError(Exception):
@@ -81,7 +62,7 @@ class _Verifier:
     def problems(self) -> Iterator[Problem]:
         yield from self._records()
         yield from self._raw_files()
-        kept = only_copies(self._dataset, self.store)
+        kept = only_copies(self._job, self.store)
         for key, build in self.store.builds.items():
             yield from check_build(build, self._workers(build), can_rebuild=key not in kept)
         damaged = set()
@@ -125,7 +106,7 @@ class _Verifier:
             say("The raw files are not all there, so the store was not compared with them.")
 
     def _variant(
-        self, variant: str | None, current: dict[str, Build | None], damaged: set[Path]
+        self, variant: str | None, current: Mapping[str, Build | None], damaged: set[Path]
     ) -> Iterator[Problem]:
         """Compare with what the settings of its last runs would build now."""
         folder = self._dataset.folder
@@ -171,7 +152,7 @@ class _Verifier:
             if rows_found:
                 detail = (
                     f"Row {min(rows_found)} is not what another method gives. To compute it anew, "
-                    f"first run `pipeline clean --stage {build.record.identity.stage}` for each "
+                    f"first run `pipeline clean --stage {build.name}` for each "
                     "variant that has the same rows."
                 )
                 yield Problem(bundle.path / name, "wrong", detail)
@@ -184,53 +165,41 @@ class _Verifier:
     def _recompute_hops(
         self, bundle: Bundle, build: Build, wrong: dict[str, list[int]]
     ) -> Iterator[Problem]:
-        ingest = self._maker("ingest", build.record.identity.inputs)
-        csr = self._maker("csr", {"the graph": build.record.identity.inputs["the graph"]})
-        shape, source = ingested_shape(ingest), self._dataset.source
-        chunk_bytes = Geometry(shape, bundle.manifest.settings["store.chunk_bytes"]).chunk_bytes
-        self._job.budget.workers_for(Memory(hops.BYTES_PER_NODE * shape.nodes, 5 * chunk_bytes))
+        ingest = self._find("ingest", build.is_made_from)
+        csr = self._find("csr", build.is_made_from)
+        chunk_bytes, source = bundle.manifest.settings["store.chunk_bytes"], self._dataset.source
+        whole = Graph(WHOLE, {"ingest": ingest, "csr": csr}, self._dataset, chunk_bytes)
+        memory = Memory(hops.BYTES_PER_NODE * whole.nodes, 5 * whole.geometry.chunk_bytes)
+        self._job.budget.workers_for(memory)
         has_raw = source is not None and ingest.record.identity.inputs == self._dataset.contents
         if has_raw and isinstance(source, ArraySource):
-            direction = csr.outcome.facts["direction"]
-            absent = hops.absent_edges(
-                source.graph.edges, shape.edges, StoredCsr.of(csr), direction
-            )
+            absent = hops.absent_edges(source.graph.edges, whole.ingested.shape.edges, whole.csr)
             yield from (Problem(csr.path, "wrong", f"It lacks the edge at {at}.") for at in absent)
-        elif ingest.outcome.facts["in_place"]:
+        elif whole.ingested.in_place:
             raise _InputsGoneError
 
         is_apart = bundle.manifest.settings["inductive"] & (bundle.array("split") == Split.TRAIN)
         rows = self._choose(np.flatnonzero(~is_apart))
-        graphs = [(ingest, csr, rows, bundle.array("node_index")[rows])]
-        if is_apart.any():  # Those rows come first, in the order of their own graph's nodes.
-            own = self._made_from(f"ingest{TRAINING_SUFFIX}", ingest)
-            own_csr = self._made_from(f"csr{TRAINING_SUFFIX}", own, csr.record.identity.settings)
-            rows = self._choose(np.flatnonzero(is_apart))
-            graphs.append((own, own_csr, rows, rows))
-        for stored, graph, rows, nodes in graphs:
-            features = ingested_features(self._dataset, stored)
-            edges = StoredCsr.of(graph)
-            found = [*hops.wrong_hops(bundle, rows, nodes, edges, features)]
+        samples = [(whole, rows, bundle.array("node_index")[rows])]
+        if is_apart.any():  # Those rows come first, in the order of the training graph's nodes.
+            nodes = self._find(TRAINING.build_name("ingest"), lambda b: b.is_made_from(ingest))
+            settings = csr.record.identity.settings
+            edges = self._find(
+                TRAINING.build_name("csr"),
+                lambda b: b.is_made_from(nodes) and b.record.identity.settings == settings,
+            )
+            training = Graph(TRAINING, {"ingest": nodes, "csr": edges}, self._dataset, chunk_bytes)
+            samples.append((training, rows := self._choose(np.flatnonzero(is_apart)), rows))
+        for sample in samples:
+            found = [*hops.wrong_hops(bundle, *sample)]
             if bundle.manifest.label_hops:
-                found += hops.wrong_label_hops(bundle, rows, nodes, edges, stored is not ingest)
+                found += hops.wrong_label_hops(bundle, *sample)
             for name, row in found:
                 wrong.setdefault(name, []).append(row)
 
-    def _finished(self, stage: str) -> Iterator[Build]:
-        every = self.store.builds.values()
-        return (b for b in every if b.record.identity.stage == stage and b.record.finished)
-
-    def _maker(self, stage: str, inputs: dict[str, str]) -> Build:
-        """The finished build of this stage whose outputs are among these inputs."""
-        for build in self._finished(stage):
-            if _feeds(build, inputs):
-                return build
-        raise _InputsGoneError
-
-    def _made_from(self, stage: str, maker: Build, settings: dict[str, Any] | None = None) -> Build:
-        for build in self._finished(stage):
-            identity = build.record.identity
-            if _feeds(maker, identity.inputs) and settings in (None, identity.settings):
+    def _find(self, name: str, is_wanted: Callable[[Build], bool]) -> Build:
+        for build in self.store.builds.values():
+            if build.name == name and build.record.finished and is_wanted(build):
                 return build
         raise _InputsGoneError
 
@@ -245,10 +214,4 @@ class _Verifier:
             for receipt in build.receipts.values()
             for key, record in receipt.chunks.items()
         )
-        return self._job.budget.workers_for(Memory(task_bytes=max(chunks, default=0)))
-
-
-def _feeds(maker: Build, inputs: dict[str, str]) -> bool:
-    return all(
-        inputs.get(f"the {name}", made) == made for name, made in maker.outcome.outputs.items()
-    )
+        return self._job.budget.workers_for(Memory(work_bytes=max(chunks, default=0)))

@@ -1,0 +1,92 @@
+"""The commands' reports as text. With --json they are printed as they are."""
+
+from typing import Any
+
+from hopmill.sizes import format_bytes, format_duration
+from hopmill.text_tables import table
+from pipeline.jobs.plan import describe_cost
+
+
+def plan(report: dict[str, Any]) -> str:
+    lines = [f"{key} = {str(value).lower()}" for key, value in report["settings"].items()]
+    rows = [["stage", "units", "workers", "memory", "disk", "time", "state"]]
+    for name, stage in report["stages"].items():
+        costs = ["-"] * 5
+        if stage["state"] != "done":
+            costs = [f"{stage['units_total']:,}", str(stage["workers"])]
+            costs += [format_bytes(stage[f"peak_{kind}_bytes"]) for kind in ("memory", "disk")]
+            costs += [_rough_duration(stage["seconds"])]
+        rows.append([name, *costs, _state(stage)])
+    lines += ["", table(rows, "<>>>>><"), ""]
+    if (graph := report["graph"]) is None:
+        return "\n".join([*lines, "There is nothing to do."])
+    lines.append(
+        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']:,} features."
+    )
+    if columns := report["stages"].get("neighbor2seq", {}).get("slab_columns"):
+        lines.append(f"The hops are computed {columns:,} columns at a time.")
+    return "\n".join(
+        [
+            *lines,
+            f"A run needs {describe_cost(report)},",
+            f"writes about {report['files']:,} files, and takes roughly "
+            f"{_rough_duration(report['seconds'])}.",
+        ]
+    )
+
+
+def _rough_duration(seconds: float) -> str:
+    """The estimate counts only the work, and starting even a tiny stage takes about a second."""
+    return format_duration(max(seconds, 1))
+
+
+def status(report: dict[str, Any]) -> str:
+    return table([[name, _state(stage)] for name, stage in report["stages"].items()], "<<")
+
+
+def _state(stage: dict[str, Any]) -> str:
+    text: str = stage["state"]
+    if text == "partial":
+        text += f", {stage['units_done']:,} of {stage['units_total']:,} units"
+    return f"{text}: {'; '.join(stage['reasons'])}" if stage["reasons"] else text
+
+
+def verify(report: dict[str, Any]) -> str:
+    problems = report["problems"]
+    lines = [f"{each['kind']}: {each['path']}. {each['detail']}".rstrip() for each in problems]
+    checked = (
+        f"Checked {report['builds']} builds and {report['bundles']} bundles, and recomputed "
+        f"{report['rows_recomputed']} rows"
+    )
+    if not problems and (skipped := ", ".join(report["not_recomputed"])):
+        return f"{checked}. The checksums hold, but no row of {skipped} could be recomputed."
+    if not problems:
+        return f"{checked}: all is intact."
+    return "\n".join(
+        [*lines, f"{checked}. Repeat each `pipeline run`, with its own settings, to repair them."]
+    )
+
+
+def clean(report: dict[str, Any]) -> str:
+    removed = f", and removed {', '.join(report['removed'])}" if report["removed"] else ""
+    if removed and report["variant"]:
+        removed += f" of the variant {report['variant']}"
+    kept = [
+        f"Kept {name}, of {format_bytes(size_bytes)}, which a run can resume. To remove it, add "
+        "--unfinished."
+        for name, size_bytes in report["unfinished"].items()
+    ]
+    if names := ", ".join(report["only_copies"]):
+        kept.append(f"Kept all of {names}, which the raw files as they are now could not rebuild.")
+    return "\n".join([f"Freed {format_bytes(report['freed_bytes'])}{removed}.", *kept])
+
+
+def datasets(report: dict[str, Any]) -> str:
+    rows = [["name", "nodes", "edges", "features", "state", "from"]]
+    for name, fields in report["datasets"].items():
+        counts = (f"{fields[key]:,}" for key in rows[0][1:4])
+        rows.append([name, *counts, fields["state"], fields["from"]])
+    return table(rows, "<>>><<")
+
+
+AS_TEXT = {render.__name__: render for render in (plan, status, verify, clean, datasets)}

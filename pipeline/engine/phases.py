@@ -1,0 +1,78 @@
+"""What a stage's plan is made of. These are plain values: making one does nothing."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from pipeline.engine.arrays import StoredArray
+from pipeline.engine.budget import Memory
+from pipeline.engine.builds import Receipt
+
+if TYPE_CHECKING:
+    from pipeline.engine.bundle_files import BundleFile
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one thread does at a time: a unit, or several that are cheaper together.
+
+    It must be safe to run twice.
+    """
+
+    units: Sequence[str]
+    compute: Callable[[], Sequence[Receipt]]  # A receipt for each unit.
+    reads: Sequence[StoredArray] = ()  # As the phase's, but checked only if this has to run.
+    stream: str | None = None  # The work of one stream runs one piece at a time, in order.
+
+    def run(self) -> list[Receipt]:
+        named = zip(self.units, self.compute(), strict=True)
+        return [receipt.model_copy(update={"unit": name}) for name, receipt in named]
+
+
+def unit(name: str, compute: Callable[[], Receipt]) -> Work:
+    return Work([name], lambda: [compute()])
+
+
+def units(name: str, numbers: Iterable[int], compute: Callable[[int], Receipt]) -> list[Work]:
+    """The units `<name>-<number>`, each of which calls `compute(number)`."""
+    return [unit(f"{name}-{number}", partial(compute, number)) for number in numbers]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Work that may run side by side. Any whose units all have receipts is skipped."""
+
+    title: str
+    work: Sequence[Work]
+    memory: Memory
+    # Checked before any work, so that one repair brings back all that is missing.
+    reads: Sequence[StoredArray] = ()
+    writes: Sequence[StoredArray] = ()  # The arrays that it is the first to write to.
+    frees: Sequence[StoredArray] = ()  # Scratch of its own build that no later phase reads.
+    is_last_to_read_inputs: bool = False  # Their scratch need not wait for the stage to end.
+    files: Mapping[str, "BundleFile"] = field(default_factory=dict)  # Those it adds to a bundle.
+    loads: Sequence[Callable[[], object]] = ()  # Run before the work, in each process that has any.
+    keeps_freed_memory: bool = False  # See `budget.keep_freed_memory`.
+
+    # The rest is only for a forecast, which runs nothing.
+    guess: Mapping[str, Any] = field(default_factory=dict)  # What each unit is taken to find.
+    worst_guess: Mapping[str, Any] = field(default_factory=dict)  # What would take most memory.
+    core_seconds: float = 0.0  # Of computing. The time to write is added to it.
+    notes: Mapping[str, int] = field(default_factory=dict)  # Figures for `pipeline plan` to show.
+
+
+# Yields a phase, goes on when that phase is complete, and in the end returns a T.
+Phases = Generator[Phase, None, T]
+
+
+class Plan(Generic[T]):
+    """Phases to loop over, which then has the value that they returned."""
+
+    def __init__(self, phases: Phases[T]) -> None:
+        self._phases = phases
+
+    def __iter__(self) -> Iterator[Phase]:
+        self.value: T = yield from self._phases

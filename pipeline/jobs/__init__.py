@@ -1,0 +1,1 @@
+"""What `run`, `plan`, `status` and `clean` do. Each returns the report that --json prints."""

@@ -1,0 +1,59 @@
+"""One view of the graph, as the earlier stages have left it. This is what a stage plans from."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from pipeline.dataset import Dataset
+from pipeline.engine.builds import Build
+from pipeline.engine.stage import ResultT
+from pipeline.stages.geometry import Geometry
+from pipeline.stages.ingested import Ingested
+from pipeline.stages.stored_csr import StoredCsr
+from pipeline.stages.views import View
+
+if TYPE_CHECKING:
+    from pipeline.stages.base import GraphStage
+
+NUMBERS_PER_ROW_BYTES = 48
+
+
+class Graph:
+    training: "Graph | None" = None  # In inductive mode, for a stage that reads both views.
+
+    def __init__(
+        self, view: View, builds: Mapping[str, Build], dataset: Dataset, min_chunk_bytes: int
+    ) -> None:
+        """`builds` are those of a stage's needs, by the stages' names."""
+        self.view, self._builds = view, builds
+        if "ingest" in builds:
+            self.ingested = Ingested.of(builds["ingest"])
+            self.features = self.ingested.features(dataset)
+            self.nodes = self.ingested.shape.nodes
+            self.geometry = Geometry(self.ingested.shape, int(min_chunk_bytes))
+        if "csr" in builds:
+            self.csr = StoredCsr.of(builds["csr"])
+
+    def result(self, stage: "type[GraphStage[ResultT]]") -> ResultT:
+        return stage.result_type.of(self._builds[stage.name])
+
+    # These two are never less than a forecast takes them for, or a run could choose a wider slab
+    # than `pipeline plan` had said.
+    @cached_property
+    def block_rows(self) -> int:
+        """The most in any of the CSR's blocks."""
+        found = (stop - start for start, stop in pairwise(self.csr.row_starts))
+        return max(self.geometry.csr_block_rows, *found)
+
+    @cached_property
+    def block_entries(self) -> int:
+        found = (stop - start for start, stop in pairwise(self.csr.entry_starts))
+        hub = max(self.csr.max_degree, self.geometry.usual_max_degree)
+        return max(min(self.geometry.csr_block_entries + hub, self.csr.entries), *found)
+
+    @property
+    def block_bytes(self) -> int:
+        """The memory of any one of the CSR's blocks, and of a few numbers for each of its rows."""
+        entry_bytes = self.block_entries * self.geometry.index_bytes
+        return entry_bytes + self.block_rows * NUMBERS_PER_ROW_BYTES

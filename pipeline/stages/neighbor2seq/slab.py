@@ -1,0 +1,56 @@
+"""The operator, and the slab that it is applied to: some lanes of one hop, for every node."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.engine.shared import Shared
+from pipeline.kernels.hops import fill_slab, padded_width
+from pipeline.stages.stored_csr import StoredCsr
+
+DEGREE_POWERS = {"walk": 0.0, "symmetric": -0.5, "mean": -1.0}
+
+
+@dataclass(frozen=True)
+class Operator:
+    """P Z = diag(row scale) (A + I) diag(node scale) Z. P itself is never formed."""
+
+    name: str
+    self_loops: bool
+
+    @property
+    def scales_nodes(self) -> bool:
+        return self.name == "symmetric"
+
+    def row_scale(self, degrees: NDArray[np.int64]) -> NDArray[np.float64]:
+        """0 where a row is empty."""
+        sums = (degrees + self.self_loops).astype(np.float64)
+        return np.power(sums, DEGREE_POWERS[self.name], out=sums, where=sums > 0)
+
+    def node_scale(self, csr: StoredCsr) -> NDArray[np.float32]:
+        """Empty if it is all ones."""
+        scale = np.empty(csr.row_starts[-1] * self.scales_nodes, np.float32)
+        for block in csr.blocks if self.scales_nodes else ():
+            scale[csr.rows(block)] = self.row_scale(csr.degrees(block))
+        return scale
+
+
+@dataclass(frozen=True)
+class Slab:
+    """Successive slabs use one buffer, as fresh memory is slow."""
+
+    buffer: Shared[NDArray[np.float32]]
+    node_scale: Shared[NDArray[np.float32]]
+    nodes: int
+    lanes: list[int]
+    lane_columns: int
+
+    @property
+    def values(self) -> NDArray[np.float32]:
+        width = padded_width(len(self.lanes) * self.lane_columns)
+        return self.buffer.get()[: self.nodes * width].reshape(self.nodes, width)
+
+    def put(self, lane: int, nodes: NDArray[np.int64], values: NDArray[np.float32]) -> None:
+        first_column = self.lanes.index(lane) * self.lane_columns
+        fill_slab(values, nodes, self.node_scale.get(), first_column, self.values)
