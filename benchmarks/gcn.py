@@ -20,14 +20,15 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import remove_self_loops, sort_edge_index, to_undirected
 
 from hopmill.files import write_json
-from trainer.batches.graph import Adjacency
-from trainer.config import Range
-from trainer.history import History
-from trainer.losses import POWERS, mean_loss
-from trainer.metrics import METRICS, Scorer
+from trainer.data.loaders.graph import Adjacency
+from trainer.experiments.proposals import next_settings
 from trainer.models.dropout import Dropout
 from trainer.models.seignn import spread
-from trainer.search import next_settings
+from trainer.settings import Range
+from trainer.tasks import task_of
+from trainer.tasks.classification import WEIGHT_POWERS
+from trainer.training.history import History
+from trainer.training.learner import on_cpu
 
 EPOCHS, PATIENCE = 500, 60  # The most that Hopmill's models get, though theirs have several steps.
 # The first trial is Kipf and Welling's model, made wider.
@@ -83,8 +84,8 @@ class Graph:
         self.x, self.labels = x, torch.tensor(np.nan_to_num(labels, nan=-1)).long().squeeze(1)
         count = labels.shape[1] if labels.shape[1] > 1 else int(self.labels.max()) + 1
         task = "multilabel" if labels.shape[1] > 1 else "binary" if count == 2 else "multiclass"
-        self.task = SimpleNamespace(task=task, classes=range(count))
-        self.metric = METRICS[task][0]
+        self.task = task_of(SimpleNamespace(task=task, classes=range(count)))
+        self.metric = self.task.metrics[0]
         self.edges = to_undirected(remove_self_loops(torch.tensor(read("raw/edge.*").T))[0])
         (rows, columns), values = sort_edge_index(*gcn_norm(self.edges, num_nodes=len(x)))
         matrix = Adjacency(torch.searchsorted(rows, torch.arange(len(x) + 1)), columns, values)
@@ -112,15 +113,15 @@ class Graph:
         labels = self.labels[self.rows["train"]]
         counts = labels.sum(0) if labels.ndim == 2 else labels.bincount()
         others = len(labels) - counts if labels.ndim == 2 else len(labels) / len(counts)
-        return (others / counts.clamp(min=1)) ** POWERS[kind]
+        return (others / counts.clamp(min=1)) ** WEIGHT_POWERS[kind]
 
     @torch.no_grad()
     def score(self, model: GCN, split: str, threshold: float | None) -> dict[str, float]:
-        scorer, rows = Scorer(self.task, self.metric, threshold), self.rows[split]
+        scorer, rows = self.task.scorer(self.metric, threshold), self.rows[split]
         scorer.add(model.eval()(self.x, self.adjacency)[rows], self.labels[rows])
         scores = scorer.scores()
-        found = {split: scores[self.metric], f"{split}_loss": scores["loss"]}
-        return found | {"threshold": scorer.threshold}
+        found = {split: scores.by_metric[self.metric], f"{split}_loss": scores.by_metric["loss"]}
+        return found | {"threshold": scores.threshold}
 
 
 def train(graph: Graph, settings: dict[str, Any], seed: int) -> tuple[GCN, dict[str, float]]:
@@ -132,10 +133,11 @@ def train(graph: Graph, settings: dict[str, Any], seed: int) -> tuple[GCN, dict[
     while history.epochs_left(EPOCHS, PATIENCE):
         optimizer.zero_grad()
         logits = model.train()(graph.dropped(settings.get("input_dropout", 0)), graph.adjacency)
-        mean_loss(logits[rows], graph.labels[rows], weights).backward()
+        graph.task.loss(logits[rows], graph.labels[rows], weights).backward()
         optimizer.step()
-        history.add(graph.score(model, "valid", None), model.state_dict())
-    model.load_state_dict(history.best_weights)
+        if history.add(graph.score(model, "valid", None)):
+            best_weights = on_cpu(model.state_dict())
+    model.load_state_dict(best_weights)
     return model, history.best | {"best_epoch": history.best_epoch + 1}
 
 
@@ -166,7 +168,7 @@ def main() -> None:
     if graph.is_binary:
         space["input_dropout"] = Range(0.0, 0.9)
     if graph.metric != "accuracy":
-        space["class_weights"] = ("none", *POWERS)
+        space["class_weights"] = ("none", *WEIGHT_POWERS)
     while len(trials) < options.trials:
         finished = [(trial["settings"], trial["valid"]) for trial in trials]
         settings = first | (next_settings(space, finished, seed=0) if trials else {})

@@ -21,8 +21,8 @@ from benchmarks.harness import conclude, papers_bundle, scratch
 from hopmill.bundle import Bundle, Split
 from hopmill.limits import core_limit
 from trainer.api import HopDataset
-from trainer.batches.hop_files import HopFiles
-from trainer.batches.hops import hop_batches
+from trainer.data.loaders.hop_files import HopFiles
+from trainer.data.loaders.hops import hop_loader
 
 BATCH_SIZE, HOPS, ROUNDS = 12_288, range(5), 3
 SCARCE_BYTES, SCARCE_SECONDS = 2 * 10**9, 30
@@ -47,7 +47,7 @@ class Stock(Dataset):
 
 
 def ours(bundle: Bundle, **options: str):
-    return hop_batches(HopFiles(bundle, HOPS, 0, CPU), lambda *stored: stored, CPU, **options)
+    return hop_loader(HopFiles(bundle, HOPS, 0, CPU), lambda *stored: stored, **options)
 
 
 def rows_per_second(batches: Iterable, most_seconds: float = float("inf")) -> float:
@@ -79,7 +79,7 @@ def main() -> None:
         alone, scaled = ours(bundle, loading="foreground"), HopDataset(path)
         batch = next(threaded(rows, BATCH_SIZE, rng))
         expected = [stock[index][0] for index in rows.searchsorted(batch.rows)]
-        np.testing.assert_array_equal(batch.inputs[0], expected)
+        np.testing.assert_array_equal(batch.tensors[0], expected)
 
         epochs = {
             "Hopmill": lambda: threaded(rows, BATCH_SIZE, rng),

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from zlib_ng import zlib_ng
 
+from hopmill import half
 from hopmill.columns import (
     COUNT_NAMES,
     ENCODE,
@@ -27,7 +28,6 @@ from hopmill.columns import (
 from hopmill.errors import InputError
 from hopmill.progress import progress
 from hopmill.sizes import MEGABYTE
-from hopmill.wording import show, some
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -36,7 +36,6 @@ TRAINING_PREFIX = "train_"  # Of an inductive subgraphs bundle's second set of f
 NO_LABEL = -1
 NO_FOLD = -1  # Of a row whose label hops hold every training label.
 FEATURE_BATCH_VALUES = 1 << 20
-FLOAT32_MAX = np.finfo(np.float32).max
 
 TaskKind = Literal["binary", "multiclass", "multilabel"]
 
@@ -87,10 +86,11 @@ class Manifest(BaseModel):
 
     @property
     def lacks_its_fills(self) -> bool:
+        """Whether missing values were filled with means that it does not record."""
         return self.columns is None and self.settings.get(MISSING_FEATURES) == "mean"
 
     def preparation(self) -> Preparation:
-        """If it `lacks_its_fills`, so does this. The bundle's own `preparation` has them."""
+        """It has no fills if the manifest `lacks_its_fills`. `Bundle.preparation` finds them."""
         columns, settings = self.columns, {ENCODE: False} | self.settings
         if columns is None:
             counts = len(COUNT_NAMES) * settings.get("ingest.edge_counts", False)
@@ -164,7 +164,7 @@ class Bundle:
 
     def __init__(self, path: Path) -> None:
         self.path, self._prefix = path, ""
-        self._replaced: dict[str, NDArray[Any]] = {}
+        self._labels: NDArray[Any] | None = None  # In place of the stored ones.
         self._files = _OpenFiles()
         self.manifest = read_manifest(path / MANIFEST_NAME)
         for name, record in self.manifest.files.items():
@@ -175,6 +175,10 @@ class Bundle:
                 raise BundleError(
                     path / name, f"has {size_bytes:,} bytes and should have {record.size_bytes:,}"
                 )
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.array("split"))
 
     def verify(self) -> None:
         """Read every file once and compare its checksum with the manifest's."""
@@ -190,7 +194,9 @@ class Bundle:
 
     def array(self, name: str) -> NDArray[Any]:
         """Map `<name>.npy`, read-only."""
-        return self._replaced[name] if name in self._replaced else self.mapped(name).values
+        if name == "labels" and self._labels is not None:
+            return self._labels
+        return self.mapped(name).values
 
     def mapped(self, name: str) -> Mapped:
         record = self.manifest.files[file := f"{self._prefix}{name}.npy"]
@@ -205,15 +211,8 @@ class Bundle:
         if values.dtype == np.float32:
             return lambda rows: values[rows]
         by_row = self.array(f"{name}_exponent")
-        by_column = self.array("column_exponent") if name.startswith("hop") else 0
-
-        def read(rows: NDArray[np.int64]) -> NDArray[np.float32]:
-            # Rounding up can take a value that was at float32's very limit past it.
-            with np.errstate(over="ignore"):
-                exact = np.ldexp(values[rows].astype(np.float32), by_row[rows, None] + by_column)
-            return np.asarray(exact.clip(-FLOAT32_MAX, FLOAT32_MAX, out=exact))
-
-        return read
+        by_column = self.array("column_exponent") if name.startswith("hop") else None
+        return lambda rows: half.decode(values[rows], by_row[rows], by_column)
 
     def preparation(self) -> Preparation:
         preparation = self.manifest.preparation()
@@ -229,7 +228,7 @@ class Bundle:
         return preparation.model_copy(update={"columns": columns})
 
     def feature_batches(self, rows: NDArray[np.int64]) -> Iterator[NDArray[np.float32]]:
-        """These rows' own features, a few at a time."""
+        """These rows' features before any hop, a few rows at a time."""
         read = self.hop_reader(self.manifest.features_file.removesuffix(".npy"))
         if self.manifest.kind == "subgraphs":
             rows = self.array("node_index")[rows]
@@ -253,30 +252,10 @@ class Bundle:
         view._prefix = TRAINING_PREFIX
         return view
 
-    def with_classes_of(self, other: Manifest, drop_unknown: bool = False) -> "Bundle":
-        """Its labels as a model that was trained on `other` numbers them, matched by name."""
-        own, labels = self.manifest, self.array("labels")
-        if (own.classes, own.task) == (other.classes, other.task):
-            return self
-        places = {str(name): place for place, name in enumerate(other.classes)}
-        unknown = [show(str(name)) for name in own.classes if str(name) not in places]
-        if unknown and not drop_unknown:
-            raise InputError(f"{self.path} has classes that the model has not: {some(unknown)}.")
-        known = [places.get(str(name), NO_LABEL) for name in own.classes]
-        renumbered = np.array([*known, NO_LABEL], np.int32)
-        if other.task == "multilabel":
-            columns = labels if labels.ndim == 2 else labels[:, None] == np.arange(len(own.classes))
-            is_unlabelled = labels.reshape(len(labels), -1)[:, 0] == NO_LABEL
-            labels = np.zeros((len(labels), len(places)), np.int8)
-            kept = np.flatnonzero(renumbered != NO_LABEL)
-            labels[:, renumbered[kept]], labels[is_unlabelled] = columns[:, kept], NO_LABEL
-        elif own.task == "multilabel":
-            raise InputError(f"{self.path} has several labels a node, and the model predicts one.")
-        else:
-            labels = renumbered[labels]
+    def with_labels(self, labels: NDArray[Any], **manifest_changes: Any) -> "Bundle":
+        """A view of the same files with other labels."""
         view = copy.copy(self)
-        view.manifest = own.model_copy(update={"classes": other.classes, "task": other.task})
-        view._replaced = {"labels": labels}
+        view.manifest, view._labels = self.manifest.model_copy(update=manifest_changes), labels
         return view
 
     def labelled_rows(self, split: Split) -> NDArray[np.int64]:
@@ -305,15 +284,15 @@ def read_manifest(path: Path) -> Manifest:
     try:
         content = json.loads(path.read_bytes())
         checksum = content.pop("crc32", None)
-        is_sound = checksum == _content_crc32(content)
-        # If it would be sound with the version that we know, that digit is what is damaged.
+        is_intact = checksum == _content_crc32(content)
+        # If it would be intact with the version that we know, that digit is what is damaged.
         is_ours = checksum == _content_crc32(content | {"format_version": FORMAT_VERSION})
         if content["format_version"] > FORMAT_VERSION and not is_ours:
             raise NewerBundleError(
                 f"{path} has format version {content['format_version']}, and this Hopmill reads "
                 f"up to version {FORMAT_VERSION}. Upgrade Hopmill."
             )
-        if not is_sound:
+        if not is_intact:
             raise BundleError(path, "is damaged: its checksum has changed")
         return Manifest.model_validate(content)
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -11,9 +11,9 @@ from hopmill.bundle import Bundle
 from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph, tiny_graph
 from tests.support.oracle import adjacency, transition, with_coarse_nodes
-from trainer.batches import graph as graph_module
-from trainer.batches.graph import Graph
-from trainer.batches.subgraphs import SubgraphBatches
+from trainer.data.loaders import graph as graph_module
+from trainer.data.loaders.graph import Graph
+from trainer.data.loaders.subgraphs import SubgraphLoader
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["coarse", "plain"])
@@ -27,14 +27,14 @@ def built(request, tmp_path_factory):
 
 
 def subgraph_batches(bundle, sampler, fanouts, loading="auto"):
-    return SubgraphBatches(bundle, lambda *x: x, torch.device("cpu"), sampler, fanouts, loading)
+    return SubgraphLoader(bundle, lambda *x: x, torch.device("cpu"), sampler, fanouts, loading)
 
 
 def nodes_of(batch, bundle):
     """Features are random, so they tell the nodes apart."""
     known = np.vstack([bundle.array("features"), bundle.array("coarse_features")])
     index = {row.tobytes(): node for node, row in enumerate(known)}
-    return np.array([index[row.tobytes()] for row in batch.inputs[0].numpy()])
+    return np.array([index[row.tobytes()] for row in batch.tensors[0].numpy()])
 
 
 @pytest.mark.parametrize(("seed", "loading"), [(None, "auto"), (0, "foreground"), (0, "device")])
@@ -47,7 +47,7 @@ def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monke
     rows, part, covered = np.arange(5, 90), bundle.array("part"), []
     rng = None if seed is None else np.random.default_rng(seed)
     for batch in subgraph_batches(bundle, sampler, (3,), loading)(rows, 20, rng):
-        _, is_coarse, places, indptr, indices, weights = (x.numpy() for x in batch.inputs)
+        _, is_coarse, places, indptr, indices, weights = (x.numpy() for x in batch.tensors)
         nodes, targets = nodes_of(batch, bundle), bundle.array("node_index")[batch.rows]
         np.testing.assert_array_equal(nodes[places], targets)
         np.testing.assert_array_equal(batch.labels, graph.labels[targets, 0])
@@ -77,7 +77,7 @@ def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monke
 @pytest.mark.parametrize("sampler", ["ppr", "cluster", "neighbor"])
 def test_batches_are_fixed_without_a_generator_and_vary_with_one(built, sampler):
     def first(rng):
-        return next(subgraph_batches(built[0], sampler, (2, 2))(np.arange(90), 20, rng)).inputs[0]
+        return next(subgraph_batches(built[0], sampler, (2, 2))(np.arange(90), 20, rng)).tensors[0]
 
     assert torch.equal(first(None), first(None))
     assert not torch.equal(*(first(np.random.default_rng(seed)) for seed in (0, 1)))

@@ -21,7 +21,7 @@ from tests.support.graphs import random_graph
 from tests.support.layouts import write_zarr
 from tests.support.tables import Tables, manifest_of
 from trainer.api import HopDataset
-from trainer.models.scaling import NodeScaling
+from trainer.data.scaling import NodeScaling
 
 NODES = 1200
 ONE_BLOCK = {"store.chunk_bytes": "16MiB"}

@@ -19,12 +19,13 @@ from hopmill.errors import InputError
 from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments
 from tests.support.graphs import random_graph
 from tests.test_resume import failing_after
-from trainer import devices, training
-from trainer.batches.hop_files import HopFiles
-from trainer.batches.hops import hop_batches
-from trainer.batches.subgraphs import SubgraphBatches
-from trainer.models import MODELS
-from trainer.runs import Run
+from trainer import devices
+from trainer.data.loaders.hop_files import HopFiles
+from trainer.data.loaders.hops import hop_loader
+from trainer.data.loaders.subgraphs import SubgraphLoader
+from trainer.runs.folder import Run
+from trainer.training.catalog import MODELS
+from trainer.training.loop import Loop
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 TASKS = ["binary", "multiclass", "multilabel"]
@@ -115,9 +116,7 @@ def test_mixed_precision_trains_to_nearly_the_same_float32_model(built, model, d
     assert built.trainer("evaluate")["seeds"] == mixed["seeds"]
 
 
-@pytest.mark.parametrize(
-    ("generation", "dtype"), [(6, torch.float32), (7, torch.float16), (9, torch.bfloat16)]
-)
+@pytest.mark.parametrize(("generation", "dtype"), [(6, "float32"), (7, "float16"), (9, "bfloat16")])
 def test_precision_and_room_follow_the_cuda_device(monkeypatch, generation, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (8 * 10**9, 24 * 10**9))
@@ -139,12 +138,12 @@ def test_running_out_of_device_memory_says_what_to_lower(
     command = [*fit_options(model, **chosen), "--out", tmp_path / "run"]
     error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     with monkeypatch.context() as patch:
-        patch.setattr(training, "mean_loss", failing_after(0, None, error))
+        patch.setattr(Loop, "_step", failing_after(0, None, error))
         said = built.trainer(*command, status=1)
     assert "Lower the setting batch_size from 32, or hidden from 16" in said
     assert advice in said
     assert built.trainer(*command, settings={"batch_size": 16})["test"]  # In the same folder.
-    monkeypatch.setattr("trainer.predict.infer", failing_after(0, None, error))
+    monkeypatch.setattr("trainer.results.predict.finite_outputs", failing_after(0, None, error))
     assert "--device, such as cpu" in built.predict(tmp_path / "out.csv", status=1)
 
 
@@ -210,12 +209,12 @@ def test_cuda_batches_are_the_cpus(built, kind, loading):
     def batches(device):
         if kind == "hops":
             files = HopFiles(bundle, range(4), 2, device)
-            source = hop_batches(files, lambda *x: x, device, rows, loading)
+            source = hop_loader(files, lambda *x: x, rows, loading)
         else:
-            source = SubgraphBatches(bundle, lambda *x: x, device, "ppr", (), loading)
+            source = SubgraphLoader(bundle, lambda *x: x, device, "ppr", (), loading)
         copies = []
         for batch in source(rows, 7, np.random.default_rng(0)):
-            tensors = *batch.inputs, batch.labels
+            tensors = *batch.tensors, batch.labels
             assert all(tensor.device == device for tensor in tensors)
             if device == CUDA:  # The batch is then freed, and its memory wanted, before it is read.
                 torch.cuda._sleep(10**7)
@@ -244,7 +243,7 @@ def test_cuda_trains_as_the_cpu_does_and_its_checkpoint_scores_the_same_there(
 def test_a_fit_that_began_on_cuda_ends_on_a_cpu(built, tmp_path, monkeypatch):
     command = [*fit_options("sign", precision="float32"), "--out", tmp_path / "run"]
     with monkeypatch.context() as patch:
-        patch.setattr(training, "infer", failing_after(1, training.infer, KeyboardInterrupt()))
+        patch.setattr(Loop, "_validate", failing_after(1, Loop._validate, KeyboardInterrupt()))
         built.trainer(*command, status=1)
     expected = built.trainer(*fit_options("sign"), "--device", "cpu")
     assert_curves_agree(built.trainer(*command, "--device", "cpu"), expected, rel=0.02)

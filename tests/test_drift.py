@@ -13,7 +13,7 @@ from tests.support.commands import BOTH_BUNDLES, Hopmill
 from tests.support.tables import Tables
 from tests.test_fixtures import ARCHIVE, AS_MADE
 from trainer.api import HopDataset
-from trainer.training_data.drift import Profile
+from trainer.runs.training_data import drift
 
 ONE_BLOCK = {"store.chunk_bytes": "1MB"}
 DRAWS = {
@@ -27,11 +27,11 @@ DRAWS = {
 
 
 class InMemory:
-    """What a `Profile` reads of a bundle, so that hundreds of exports take a second."""
+    """What `drift` reads of a bundle, so that hundreds of exports take a second."""
 
     def __init__(self, features, degrees, split=None, num_nodes=None):
         features = np.asarray(features, np.float32)
-        self.hop_reader = lambda _: features.__getitem__
+        self.feature_batches = lambda rows: [features[rows]]
         split = np.ones(len(features)) if split is None else split
         self.array = {"degree": degrees, "split": split}.get
         self.manifest = SimpleNamespace(
@@ -55,7 +55,8 @@ def drawn(rng, nodes, copies=1, edges_a_node=4.0):
 
 
 def moved(first, second):
-    return [move.column for move in Profile.of(InMemory(*first)).moves_in(InMemory(*second))]
+    moves = drift.moves_in(InMemory(*second), *drift.summarise(InMemory(*first)))
+    return [move.column for move in moves]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,8 @@ def test_a_bundle_of_the_splits_nodes_is_compared_with_the_same_nodes_of_a_whole
     chosen = (features[:, 0] > 0) & (degrees > 5)
     whole = InMemory(features, degrees, split=chosen.astype(int))
     part = InMemory(features[chosen], degrees[chosen], num_nodes=3000)
-    assert Profile.of(whole).moves_in(part) == Profile.of(part).moves_in(whole) == []
+    assert drift.moves_in(part, *drift.summarise(whole)) == []
+    assert drift.moves_in(whole, *drift.summarise(part)) == []
 
 
 def shop(seed, nodes=800):

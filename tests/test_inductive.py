@@ -100,7 +100,7 @@ def test_other_nodes_change_no_training_row_batch_or_weight(graph, tmp_path, ind
         for sampler in ("ppr", "cluster", "neighbor", "full"):
             source = subgraph_batches(bundle, sampler, (3, 3))
             batches = source(bundle.labelled_rows(Split.TRAIN), 32, np.random.default_rng(0))
-            found[sampler] = [tensor.tolist() for batch in batches for tensor in batch.inputs]
+            found[sampler] = [tensor.tolist() for batch in batches for tensor in batch.tensors]
         for model in ("conv", "seignn"):
             run = tmp_path / name / model
             hopmill.trainer("fit", "--model", model, "--out", run, settings={"epochs": 1})

@@ -12,9 +12,9 @@ from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph
 from tests.test_trainer import QUICK, weights_of
 from trainer import devices
-from trainer.batches import Batch, blocks, hops
-from trainer.batches.hop_files import HopFiles
-from trainer.batches.loading import Buffers, load
+from trainer.data.loaders import Batch, blocks, hops
+from trainer.data.loaders.hop_files import HopFiles
+from trainer.data.loaders.prefetch import Buffers, prefetch
 
 CPU = torch.device("cpu")
 
@@ -31,9 +31,7 @@ def built(tmp_path_factory):
 
 
 def source(bundle, reused=None, **options):
-    return hops.hop_batches(
-        HopFiles(bundle, range(1, 3), 2, CPU), lambda *x: x, CPU, reused, **options
-    )
+    return hops.hop_loader(HopFiles(bundle, range(1, 3), 2, CPU), lambda *x: x, reused, **options)
 
 
 @pytest.fixture
@@ -134,7 +132,7 @@ def test_the_next_batch_is_made_while_this_one_is_in_use():
             second_started.set()
         return Batch(plan, (), torch.zeros(1))
 
-    batches = load(iter([1, 2]), build, CPU, threads=1)
+    batches = prefetch(iter([1, 2]), build, CPU, threads=1)
     assert next(batches).rows == 1
     assert second_started.wait(30)
 
@@ -146,9 +144,9 @@ def test_batches_come_in_order_and_a_failure_or_an_early_end_leaves_no_thread():
 
     before, found = threading.active_count(), []
     with pytest.raises(ZeroDivisionError):
-        found.extend(batch.rows for batch in load(iter(range(30)), build, CPU, threads=4))
+        found.extend(batch.rows for batch in prefetch(iter(range(30)), build, CPU, threads=4))
     assert found == [1 / (20 - plan) for plan in range(20)]
-    next(load(iter(range(30)), build, CPU, threads=4))
+    next(prefetch(iter(range(30)), build, CPU, threads=4))
     assert threading.active_count() == before
 
 

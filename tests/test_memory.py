@@ -89,16 +89,16 @@ PRINT_PRIVATE_MEMORY = """
 import re, sys
 from pathlib import Path
 from trainer.cli import main
-from trainer.training import Training
+from trainer.training.loop import Loop
 
-run_epoch = Training.run_epoch
+run_epoch = Loop.run_epoch
 
 def measured(*arguments, **keywords):
     run_epoch(*arguments, **keywords)
     print(re.search(r"RssAnon:\\s*(\\d+)", Path("/proc/self/status").read_text())[1], file=log)
 
 with open(sys.argv.pop(), "w") as log:
-    Training.run_epoch = measured
+    Loop.run_epoch = measured
     main(standalone_mode=False)
 """
 

@@ -13,16 +13,15 @@ from sklearn.utils.class_weight import compute_class_weight
 from hopmill.bundle import Bundle, Split
 from tests.support.graphs import random_graph
 from tests.test_trainer import predictions
-from trainer.losses import class_weights
-from trainer.metrics import METRICS, Scorer
+from trainer.tasks import task_of
 
 
 def scored(task, logits, labels, threshold=0.0, metric=None):
-    manifest = SimpleNamespace(task=task, classes=range(logits.shape[1]))
-    scorer = Scorer(manifest, metric or METRICS[task][0], threshold)
+    task = task_of(SimpleNamespace(task=task, classes=range(logits.shape[1])))
+    scorer = task.scorer(metric or task.metrics[0], threshold)
     for batch in zip(*(torch.tensor(x).split(33) for x in (logits, labels)), strict=True):
         scorer.add(*batch)
-    return scorer
+    return scorer.scores()
 
 
 @st.composite
@@ -42,7 +41,7 @@ def test_scores_match(output, threshold):
     binary = scored("binary", logits[:, :2], labels[:, 0], threshold)
     margins = logits[:, 1] - logits[:, 0]
     ranked, decided = (labels[:, 0], margins), (labels[:, 0], margins > threshold)
-    assert binary.scores() == pytest.approx(
+    assert binary.by_metric == pytest.approx(
         {
             "roc_auc": metrics.roc_auc_score(*ranked),
             "average_precision": metrics.average_precision_score(*ranked),
@@ -54,20 +53,20 @@ def test_scores_match(output, threshold):
         },
         rel=1e-5,
     )
-    several = scored("multilabel", logits, labels, threshold).scores()
+    several = scored("multilabel", logits, labels, threshold).by_metric
     for average in ("micro", "macro"):
         expected = metrics.f1_score(labels, logits > threshold, average=average)
         assert several[f"{average}_f1"] == pytest.approx(expected)
 
     classes = labels[:, 0] + labels[:, 1].astype(int)
     multiclass, chosen = scored("multiclass", logits, classes), (classes, logits.argmax(axis=1))
-    assert multiclass.scores()["accuracy"] == pytest.approx(metrics.accuracy_score(*chosen))
-    assert multiclass.scores()["macro_f1"] == pytest.approx(
+    assert multiclass.by_metric["accuracy"] == pytest.approx(metrics.accuracy_score(*chosen))
+    assert multiclass.by_metric["macro_f1"] == pytest.approx(
         metrics.f1_score(*chosen, average="macro")
     )
-    for scorer, pair in ((multiclass, chosen), (binary, decided)):
+    for scores, pair in ((multiclass, chosen), (binary, decided)):
         matrix = metrics.confusion_matrix(*pair, labels=range(4))
-        assert scorer.confusion() == [(*cell, matrix[*cell]) for cell in np.argwhere(matrix)]
+        assert scores.confusion == [(*cell, matrix[*cell]) for cell in np.argwhere(matrix)]
 
 
 @settings(max_examples=15)
@@ -81,10 +80,10 @@ def test_no_threshold_scores_better_than_the_one_chosen(output):
     ]:
         inputs = (logits[:, :2], labels[:, 0]) if task == "binary" else (logits, labels)
         margins = logits[:, 1] - logits[:, 0] if task == "binary" else logits
-        scorer = scored(task, *inputs, threshold=None, metric=metric)
+        scores = scored(task, *inputs, threshold=None, metric=metric)
         best = max(oracle(inputs[1], margins > t) for t in (-15, *np.unique(margins)))
-        assert scorer.scores()[own] == pytest.approx(best)
-        assert oracle(inputs[1], margins > scorer.threshold) == pytest.approx(best)
+        assert scores.by_metric[own] == pytest.approx(best)
+        assert oracle(inputs[1], margins > scores.threshold) == pytest.approx(best)
 
 
 @pytest.fixture
@@ -122,6 +121,7 @@ def test_the_threshold_that_is_reported_is_the_one_that_predict_uses(hopmill, ra
 def test_balanced_weights_come_from_the_training_labels(hopmill, rare):
     bundle, labels = Bundle(hopmill.bundle()), rare.labels[rare.splits["train"], 0]
     expected = compute_class_weight("balanced", classes=np.arange(2), y=labels)
+    task = task_of(bundle.manifest)
     for kind, power in (("balanced", 1), ("sqrt", 0.5)):
-        found = class_weights(kind, bundle, bundle.labelled_rows(Split.TRAIN))
+        found = task.class_weights(kind, bundle.array("labels"), bundle.labelled_rows(Split.TRAIN))
         np.testing.assert_allclose(found, expected**power, rtol=1e-6)

@@ -6,10 +6,10 @@ import torch
 from scipy.special import softmax
 
 from hopmill.bundle import FileRecord, Manifest
-from trainer.models import MODELS
+from trainer.data.scaling import HopScaling, Moments, means_and_log_mass
 from trainer.models.dropout import Dropout
-from trainer.models.hop_model import NetworkSettings
-from trainer.models.scaling import HopScaling, Moments, means_and_log_mass
+from trainer.models.encoder import EncoderSettings
+from trainer.training.catalog import MODELS
 
 MANIFEST = Manifest(
     kind="hops",
@@ -31,14 +31,16 @@ class Random:
     """A model with random weights, some inputs, and its shared layers done by hand."""
 
     def __init__(self, name, label_hops=0, **settings):
-        torch.manual_seed(0)
         given = {"inputs": "raw", "label_hops": label_hops} | settings
         given |= {"hidden": 6} if name != "sgc" else {}
-        model = MODELS[name](MODELS[name].settings_type(**given).adapted(9), MANIFEST).eval()
+        learner = MODELS[name].new_learner(
+            MODELS[name].settings_type(**given).adapted(9), MANIFEST, 0
+        )
+        model, length = learner.network.eval(), learner.inputs.shape.length
         self.weights = {
             key: p.data.normal_().double().numpy() for key, p in model.named_parameters()
         }
-        inputs = [torch.randn(9, model.length, 5), torch.randn(9, 2, 4)][: 1 + bool(label_hops)]
+        inputs = [torch.randn(9, length, 5), torch.randn(9, 2, 4)][: 1 + bool(label_hops)]
         self.hops, *self.labels = (x.numpy() for x in inputs)
         self.logits, self.attention = model(*inputs).detach(), model.attention(*inputs)
 
@@ -170,9 +172,9 @@ def test_scaling_gives_standardised_means_and_log_mass(binary):
 
 
 def test_batch_size_patience_and_dropout_adapt_unless_they_are_set():
-    small, large = NetworkSettings().adapted(140), NetworkSettings().adapted(1_200_000)
+    small, large = EncoderSettings().adapted(140), EncoderSettings().adapted(1_200_000)
     assert small.batch_size < 140 < 2048 <= large.batch_size
     assert small.patience > 4 * large.patience
     assert (small.dropout, large.dropout) == (0.85, 0.26)
-    given = NetworkSettings(batch_size=7, patience=9, dropout=0).adapted(1000)
+    given = EncoderSettings(batch_size=7, patience=9, dropout=0).adapted(1000)
     assert (given.batch_size, given.patience, given.dropout) == (7, 9, 0)

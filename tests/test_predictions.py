@@ -21,11 +21,12 @@ from tests.support.graphs import flip_byte, random_graph
 from tests.support.tables import Tables
 from tests.test_fixtures import ARCHIVE, AS_MADE
 from tests.test_trainer import predictions
-from trainer import inference, predict
 from trainer.api import HopDataset, fit
-from trainer.batches.hop_files import HopFiles
-from trainer.batches.subgraphs import SubgraphBatches
+from trainer.data import inputs
+from trainer.data.loaders.hop_files import HopFiles
+from trainer.data.loaders.subgraphs import SubgraphLoader
 from trainer.models.conv import Conv
+from trainer.results import prediction_files
 
 ONE_BLOCK = {"store.chunk_bytes": "1MB"}
 QUICK = {"epochs": 2, "hidden": 8, "batch_size": 25}
@@ -214,7 +215,7 @@ def test_no_test_label_changes_a_prediction_of_seignn(trained, tmp_path):
 @pytest.mark.parametrize("sampler", ["ppr", "neighbor"])
 def test_the_batches_that_are_scored_do_not_follow_the_file(trained, sampler):
     bundle = Bundle(trained.own / "subgraphs")
-    batches = SubgraphBatches(bundle, lambda *x: x, torch.device("cpu"), sampler, (2,))
+    batches = SubgraphLoader(bundle, lambda *x: x, torch.device("cpu"), sampler, (2,))
     labelled = np.flatnonzero(bundle.array("labels") >= 0)
     assert np.count_nonzero(np.diff(bundle.array("labels")[labelled])) == 1  # It is sorted.
     assert all(0 < batch.labels.float().mean() < 1 for batch in batches(labelled, 40))
@@ -255,8 +256,8 @@ def test_batches_and_writes_are_sized_by_bytes(hopmill, tmp_path, monkeypatch):
     expected, gathered = predictions(hopmill, tmp_path / "out.parquet"), []
     gather = HopFiles.gather
     monkeypatch.setattr(HopFiles, "gather", lambda *a: gathered.append(len(a[1])) or gather(*a))
-    monkeypatch.setattr(inference, "BATCH_BYTES", 20_000)
-    monkeypatch.setattr(predict, "WRITE_BYTES", 50_000)
+    monkeypatch.setattr(inputs, "SCORED_BYTES", 20_000)
+    monkeypatch.setattr(prediction_files, "WRITE_BYTES", 50_000)
     found = predictions(hopmill, tmp_path / "out.parquet", "--embeddings")
     hopmill.trainer("evaluate")
     np.testing.assert_allclose(found.probability, expected.probability, atol=1e-6)

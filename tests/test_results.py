@@ -21,9 +21,9 @@ from tests.support.graphs import random_graph
 from tests.support.tables import CLASSES, Tables, ids_of
 from tests.test_resume import failing_after
 from tests.test_trainer import QUICK, predictions
-from trainer import training
-from trainer.report.classes import confusion_matrix
-from trainer.report.curves import round_ticks
+from trainer.results.report.classes import confusion_matrix
+from trainer.results.report.curves import round_ticks
+from trainer.training.loop import Loop
 
 ODD_NAMES = ["<script>document.title='ran'</script>", '"><img src=x> & {{ 7*7 }}', "$x^2$ 猫"]
 CHROMIUM_FLAGS = (
@@ -154,7 +154,7 @@ def test_runs_are_compared_by_validation_wherever_they_are(ready, raw, tmp_path,
         ready.trainer("fit", "--model", "mlp", settings=QUICK),
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(training, "infer", failing_after(0, None, OSError()))
+        patch.setattr(Loop, "_validate", failing_after(0, None, OSError()))
         ready.trainer("fit", "--model", "attn", status=1)
     ready.run(raw, "--name", "another")
     ready.trainer("fit", settings=QUICK)
@@ -175,7 +175,7 @@ def test_runs_are_compared_by_validation_wherever_they_are(ready, raw, tmp_path,
 
     shutil.rmtree(tmp_path / "elsewhere" / "seed-0")  # Its scores must not pass to the next run.
     ready.run(raw, settings={"neighbor2seq.label_hops": 1})
-    monkeypatch.setattr(training, "infer", failing_after(0, None, OSError()))
+    monkeypatch.setattr(Loop, "_validate", failing_after(0, None, OSError()))
     ready.trainer("fit", "--model", "sign", "--out", tmp_path / "elsewhere", status=1)
     (row,) = ready.trainer("runs", "elsewhere")["runs"]
     assert (row["model"], row["test"], row["settings"]) == ("sign", None, {"label_hops": 1})

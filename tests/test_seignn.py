@@ -9,10 +9,10 @@ from hopmill.bundle import Bundle, Split
 from tests.support.graphs import paths_graph, random_graph
 from tests.support.oracle import adjacency, transition
 from tests.test_trainer import predictions, weights_of
-from trainer.batches.graph import Adjacency
-from trainer.job import scorable_rows
+from trainer.data.loaders.graph import Adjacency
 from trainer.models import solvers
 from trainer.models.seignn import ImplicitLayer, SeignnSettings
+from trainer.training.training_set import scored_rows
 
 QUICK = {"epochs": 2, "hidden": 8, "batch_size": 7}
 
@@ -178,7 +178,7 @@ def test_a_sample_of_the_nodes_can_be_scored(subgraphs, graph, raw, tmp_path):
     subgraphs.run(graph.write_csv(raw), settings={"ppr.top_k": 4})
     result = subgraphs.trainer("fit", settings=QUICK | {"scored_nodes": 4})
     bundle = Bundle(subgraphs.bundle())
-    sample = bundle.array("node_index")[scorable_rows(bundle, Split.TEST, 4)]
+    sample = bundle.array("node_index")[scored_rows(bundle, Split.TEST, 4)]
     table = predictions(subgraphs, tmp_path / "out.parquet").loc[sample].filter(like="probability")
     loss = metrics.log_loss(graph.labels[sample].ravel(), table.to_numpy().ravel())
     assert result["test_loss"] == pytest.approx(loss, rel=1e-5)

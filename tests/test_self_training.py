@@ -1,6 +1,7 @@
 """Learning from unlabelled nodes."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,10 +11,13 @@ from torch import nn
 
 from hopmill.bundle import Bundle
 from tests.test_resume import failing_after
-from trainer import self_training, training
 from trainer.api import fit
-from trainer.runs import Run
-from trainer.self_training import agreement_loss, unlabelled_rows
+from trainer.runs.folder import Run
+from trainer.tasks import task_of
+from trainer.training import self_training
+from trainer.training.loop import Loop
+from trainer.training.self_training import unlabelled_rows
+from trainer.training.training_set import TrainingSet
 
 ALL_ROWS = {"neighbor2seq.rows": "all"}
 # The teacher is then sure of some nodes within a few steps.
@@ -34,9 +38,10 @@ def test_only_sure_guesses_are_learned():
         [expit(guessed) > 0.8, expit(guessed) < 0.2],
         [-np.log(expit(logits)), -np.log(1 - expit(logits))],
     )
-    for is_multilabel, expected in ((False, by_class), (True, by_label)):
+    for name, expected in (("multiclass", by_class), ("multilabel", by_label)):
         assert 0.1 < np.mean(expected > 0) < 0.9
-        found = agreement_loss(torch.tensor(logits), torch.tensor(guessed), is_multilabel)
+        task = task_of(SimpleNamespace(task=name, classes=range(4)))
+        found = task.pseudo_label_loss(torch.tensor(logits), torch.tensor(guessed))
         assert found.item() == pytest.approx(expected.mean())
 
 
@@ -46,10 +51,11 @@ def test_it_takes_no_validation_or_test_node(hopmill, graph, tmp_path, monkeypat
     graph.labels[[*hidden, graph.splits["valid"][0], graph.splits["test"][0]]] = np.nan
     hopmill.run(graph.write_csv(tmp_path / "toy"), settings=ALL_ROWS | {"inductive": inductive})
     bundle = Bundle(hopmill.bundle())
+    data = TrainingSet.of(bundle, None)
     expected = {*hidden, *([] if inductive else np.flatnonzero(graph.split_codes == 0))}
-    assert set(bundle.array("node_index")[unlabelled_rows(bundle, 8)]) == expected
+    assert set(bundle.array("node_index")[unlabelled_rows(data)]) == expected
     monkeypatch.setattr(self_training, "POOL_PER_LABEL", 1)
-    assert len(unlabelled_rows(bundle, 8)) == min(8, len(expected))
+    assert len(unlabelled_rows(data)) == min(8, len(expected))
 
 
 def test_it_changes_the_model_without_reading_those_nodes_labels(hopmill, graph, raw):
@@ -66,8 +72,8 @@ def test_it_resumes_within_an_epoch_under_another_loading(hopmill, raw, tmp_path
     hopmill.run(raw, settings=ALL_ROWS)
     out, chosen = ["--out", tmp_path / "run"], {"input_dropout": 0.3}
     with monkeypatch.context() as patch:
-        stop = failing_after(10, training.Training._step, KeyboardInterrupt())
-        patch.setattr(training.Training, "_step", stop)
+        stop = failing_after(10, Loop._step, KeyboardInterrupt())
+        patch.setattr(Loop, "_step", stop)
         hopmill.trainer("fit", "--model", "sgc", *out, settings=EAGER | chosen, status=1)
     resumed = curve(hopmill, *out, **chosen, loading="background")
     assert resumed == curve(hopmill, **chosen)

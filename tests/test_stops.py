@@ -20,8 +20,8 @@ from pipeline.engine import arrays
 from tests.support.commands import SMALL_CHUNKS, Hopmill, assignments, bundle_digests, ran
 from tests.support.oracle import assert_bundle_matches
 from tests.test_resume import failing_after
-from trainer import training
-from trainer.runs import Run
+from trainer.runs.folder import Run
+from trainer.training.loop import Loop
 
 # The hops of this process stop at a file, until that is removed.
 GATED = """
@@ -208,7 +208,7 @@ def weights_of(run_folder):
 
 @pytest.mark.parametrize("model", ["conv", "seignn"])
 @pytest.mark.parametrize(
-    ("name", "calls"), [("mean_loss", 1), ("mean_loss", 4), ("mean_loss", 5), ("infer", 1)]
+    ("name", "calls"), [("_step", 1), ("_step", 4), ("_step", 5), ("_validate", 1)]
 )
 def test_sigterm_saves_the_very_step_that_training_was_at(
     hopmill, raw, tmp_path, monkeypatch, model, name, calls
@@ -218,20 +218,20 @@ def test_sigterm_saves_the_very_step_that_training_was_at(
     hopmill.run(raw, "--stage", "ppr" if model == "seignn" else "neighbor2seq")
     chosen, steps = {"epochs": 3, "batch_size": 4}, []
     hopmill.trainer("fit", "--out", tmp_path / "calm", settings=chosen)
-    function, mean_loss, counter = getattr(training, name), training.mean_loss, itertools.count()
+    function, step, counter = getattr(Loop, name), Loop._step, itertools.count()
 
-    def signalling(*arguments):
+    def signalling(*arguments, **keywords):
         if next(counter) == calls:
             signal.raise_signal(signal.SIGTERM)
-        return function(*arguments)
+        return function(*arguments, **keywords)
 
     with monkeypatch.context() as patch:
-        patch.setattr(training, name, signalling)
+        patch.setattr(Loop, name, signalling)
         said = hopmill.trainer("fit", "--out", tmp_path / "run", settings=chosen, status=1)
     assert f"saved a checkpoint. To go on from it, give --out {tmp_path / 'run'}" in said
-    monkeypatch.setattr(training, "mean_loss", lambda *a: steps.append(1) or mean_loss(*a))
+    monkeypatch.setattr(Loop, "_step", lambda *a, **k: steps.append(1) or step(*a, **k))
     hopmill.trainer("fit", "--out", tmp_path / "run", settings=chosen)
-    assert len(steps) == 9 - (calls + 1 if name == "mean_loss" else 6)
+    assert len(steps) == 9 - (calls + 1 if name == "_step" else 6)
     torch.testing.assert_close(
         weights_of(tmp_path / "run"), weights_of(tmp_path / "calm"), rtol=0, atol=0
     )

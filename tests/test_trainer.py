@@ -14,7 +14,8 @@ from sklearn import metrics
 from tests.support.commands import Hopmill
 from tests.support.graphs import flip_byte, random_graph, real_folder
 from tests.test_resume import failing_after
-from trainer import resuming, training
+from trainer.training import torch_learner
+from trainer.training.loop import Loop
 
 QUICK = {"epochs": 4, "hidden": 16}
 
@@ -133,13 +134,13 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(ready, tmp_path, monkeyp
     expected = ready.trainer("fit", "--seeds", 2, settings=QUICK)
     command = ["fit", "--seeds", 2, "--out", tmp_path / "run"]
     with monkeypatch.context() as patch:
-        patch.setattr(resuming, "SAVE_INTERVAL_S", 0)
-        patch.setattr(training, "infer", failing_after(6, training.infer, OSError()))
+        patch.setattr(torch_learner, "SAVE_INTERVAL_S", 0)
+        patch.setattr(Loop, "_validate", failing_after(6, Loop._validate, OSError()))
         ready.trainer(*command, settings=QUICK, status=1)
     for name in ([], [tmp_path / "run"]):  # An earlier run does not stand in for the latest.
         assert "has not finished" in ready.trainer("evaluate", *name, status=2)
     with monkeypatch.context() as patch:  # Only the last two epochs are left to run.
-        patch.setattr(training, "infer", failing_after(2, training.infer, OSError()))
+        patch.setattr(Loop, "_validate", failing_after(2, Loop._validate, OSError()))
         assert ready.trainer(*command, settings=QUICK)["seeds"] == expected["seeds"]
     assert "epochs was 4, and is now 5" in ready.trainer(
         *command, settings=QUICK | {"epochs": 5}, status=2

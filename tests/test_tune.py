@@ -13,10 +13,11 @@ from pipeline.catalog import KNOWN_DATASETS
 from pipeline.config import load_config
 from tests.test_resume import failing_after
 from tests.test_trainer import QUICK
-from trainer import recipes, training
-from trainer.config import Range
-from trainer.models import MODELS
-from trainer.search import next_settings
+from trainer.experiments import recipes
+from trainer.experiments.proposals import next_settings
+from trainer.settings import Range
+from trainer.training.catalog import MODELS
+from trainer.training.loop import Loop
 
 
 def trials_of(result):
@@ -54,10 +55,10 @@ def test_a_stopped_search_goes_on_as_if_it_had_not_been(ready, tmp_path, monkeyp
     expected = ready.trainer("tune", "--trials", 8, "--out", tmp_path / "whole", settings=QUICK)
     ready.trainer("tune", "--trials", 2, settings=QUICK)
     with monkeypatch.context() as patch:  # In the third epoch of the seventh trial.
-        patch.setattr(training, "infer", failing_after(18, training.infer, KeyboardInterrupt()))
+        patch.setattr(Loop, "_validate", failing_after(18, Loop._validate, KeyboardInterrupt()))
         ready.trainer("tune", "--trials", 8, settings=QUICK, status=1)
     with monkeypatch.context() as patch:
-        patch.setattr(training, "infer", failing_after(6, training.infer, OSError()))
+        patch.setattr(Loop, "_validate", failing_after(6, Loop._validate, OSError()))
         result = ready.trainer("tune", "--trials", 8, settings=QUICK)
     assert trials_of(result) == trials_of(expected)
     assert not list(Path(result["config"]).parent.glob("*.pt"))
@@ -68,15 +69,15 @@ def test_a_stopped_search_goes_on_as_if_it_had_not_been(ready, tmp_path, monkeyp
 def test_a_new_search_does_not_take_up_anothers_saved_trial(ready, tmp_path, monkeypatch):
     command = ["tune", "--trials", 1, "--out", tmp_path / "search"]
     with monkeypatch.context() as patch:
-        patch.setattr(training, "infer", failing_after(3, training.infer, KeyboardInterrupt()))
+        patch.setattr(Loop, "_validate", failing_after(3, Loop._validate, KeyboardInterrupt()))
         ready.trainer(*command, settings=QUICK, status=1)
     (tmp_path / "search" / "trials.json").unlink()
     assert trials_of(ready.trainer(*command, settings=QUICK | {"epochs": 2}))[0]["epochs"] == 2
 
 
 def test_minutes_end_it_within_a_step(ready, monkeypatch):
-    steps, mean_loss = [], training.mean_loss
-    monkeypatch.setattr(training, "mean_loss", lambda *a: steps.append(1) or mean_loss(*a))
+    steps, step = [], Loop._step
+    monkeypatch.setattr(Loop, "_step", lambda *a, **k: steps.append(1) or step(*a, **k))
     monkeypatch.setattr(time, "monotonic", lambda: 60.0 * len(steps))  # A minute a step.
     assert "No trial has ended" in ready.trainer("tune", "--minutes", 3, settings=QUICK, status=1)
     assert len(steps) == 3
@@ -86,7 +87,7 @@ def test_minutes_end_it_within_a_step(ready, monkeypatch):
 
 def test_a_trial_that_diverges_does_not_end_the_search(ready, monkeypatch):
     tried = iter([{"learning_rate": 1e30}, {"learning_rate": 0.01}])
-    monkeypatch.setattr("trainer.tune.next_settings", lambda *_: next(tried))
+    monkeypatch.setattr("trainer.experiments.tune.next_settings", lambda *_: next(tried))
     trials = trials_of(ready.trainer("tune", "--trials", 3, settings=QUICK))
     assert ["no longer finite" in (trial["failure"] or "") for trial in trials] == [0, 1, 0]
 

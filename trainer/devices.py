@@ -5,13 +5,14 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from hopmill.errors import HopmillError, InputError
 from hopmill.progress import say
-from trainer.config import Loading
+
+Loading = Literal["auto", "device", "background", "foreground"]
 
 DEVICE_SHARE = 0.5  # Of its free memory, for data. The rest is for the steps.
 # On a CPU the mapped files are nearly as fast as a copy, and the system can take their pages back.
@@ -49,7 +50,7 @@ def _default_device() -> str:
 
 
 def _cure(error: str) -> str | None:
-    """For the failures that torch has only words for."""
+    """Advice for the failures that only torch's message tells apart."""
     version = str(torch.__version__).partition("+")[0]
     reinstall = f"pip install --force-reinstall torch=={version} --index-url {OLDER_CUDA_WHEELS}"
     if "driver on your system is too old" in error or "driver version is insufficient" in error:
@@ -77,12 +78,12 @@ def as_current(device: torch.device) -> torch.cuda.device:
     return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
-def choose_precision(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is mixed on a CUDA device that has hardware for it."""
-    if name == "auto":
-        generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-        name = "bfloat16" if generation >= 8 else "float16" if generation == 7 else "float32"
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+def choose_precision(name: str, device: torch.device) -> str:
+    """The name of a dtype. `auto` is mixed on a CUDA device that has hardware for it."""
+    if name != "auto":
+        return name
+    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    return "bfloat16" if generation >= 8 else "float16" if generation == 7 else "float32"
 
 
 def should_keep(size_bytes: int, device: torch.device, loading: Loading) -> bool:
@@ -97,10 +98,11 @@ def should_keep(size_bytes: int, device: torch.device, loading: Loading) -> bool
 
 @contextmanager
 def explaining_memory(device: torch.device, advice: str) -> Iterator[None]:
+    """Turns running out of memory into an error that gives this advice."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # Torch has a class for this on CUDA, but only words for the CPU and for CUDA's libraries.
+        # Torch has an exception for this on CUDA, but only messages for the CPU and libraries.
         # cuBLAS says ALLOC_FAILED, and cuDNN 9 DEVICE_ALLOCATION_FAILED or HOST_ALLOCATION_FAILED.
         is_on_device = re.search(
             "out of memory|ALLOC_FAILED|(?<!HOST_)ALLOCATION_FAILED", str(error)
@@ -130,8 +132,8 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
 
 def random_states(device: torch.device) -> list[torch.Tensor]:
     """The CPU's, and the device's if it is CUDA."""
-    own = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [torch.get_rng_state(), *own]
+    on_device = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [torch.get_rng_state(), *on_device]
 
 
 def set_random_states(device: torch.device, states: list[torch.Tensor]) -> None:

@@ -4,27 +4,26 @@ Liu and Ji, "Neighbor2Seq: Deep Learning on Massive Graphs by Transforming Neigh
 """
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from hopmill.bundle import Manifest
-from trainer.models.hop_model import NetworkSettings
-from trainer.models.layers import HopEncoder, Network
+from trainer.data.inputs import InputShape
+from trainer.models.encoder import EncoderNetwork, EncoderSettings, HopEncoder
 
 
-class AttnSettings(NetworkSettings):
-    positional: bool = True
+class AttnSettings(EncoderSettings):
+    positional: bool = Field(True, description="Tell the attention each hop's number.")
 
 
-class Attn(Network):
-    """k_l = h_l + position_l; logits = classifier(sum over l of softmax(k_l . q) k_l)."""
+class Attn(EncoderNetwork):
+    """k_l = h_l + position_l; outputs = classifier(sum over l of softmax(k_l . q) k_l)."""
 
-    settings_type = AttnSettings
     positions: Tensor
 
-    def __init__(self, settings: AttnSettings, manifest: Manifest) -> None:
-        super().__init__(settings, manifest)
-        self.encoder = HopEncoder(self.length, self.width, settings)
-        positions = sinusoidal_encoding(self.length, settings.hidden)
+    def __init__(self, settings: AttnSettings, shape: InputShape, num_outputs: int) -> None:
+        super().__init__(settings, shape, num_outputs)
+        self.encoder = HopEncoder(shape.length, shape.width, settings)
+        positions = sinusoidal_encoding(shape.length, settings.hidden)
         self.register_buffer("positions", positions * settings.positional)
         self.query = nn.Parameter(torch.zeros(settings.hidden))  # All hops start equal.
 
@@ -32,8 +31,8 @@ class Attn(Network):
         keys = self._keys(hops)
         return (self._weights(keys).unsqueeze(-1) * keys).sum(dim=1)
 
-    def attention(self, *inputs: Tensor) -> Tensor:
-        return self._weights(self._keys(inputs[0]))
+    def attention(self, *tensors: Tensor) -> Tensor:
+        return self._weights(self._keys(tensors[0]))
 
     def _keys(self, hops: Tensor) -> Tensor:
         keys: Tensor = self.encoder(self.input_dropout(hops)) + self.positions

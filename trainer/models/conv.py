@@ -7,13 +7,13 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from hopmill.bundle import Manifest
-from trainer.config import SearchSpace
-from trainer.models.hop_model import NetworkSettings
-from trainer.models.layers import HopEncoder, Network
+from trainer.data.inputs import InputShape
+from trainer.models.encoder import EncoderNetwork, EncoderSettings, HopEncoder
+from trainer.settings import SearchSpace
 
 
-class ConvSettings(NetworkSettings):
-    kernel_size: int = Field(default=5, ge=1)
+class ConvSettings(EncoderSettings):
+    kernel_size: int = Field(5, ge=1, description="How many hops a convolution spans. It is odd.")
 
     @field_validator("kernel_size")
     @classmethod
@@ -44,15 +44,13 @@ class NearIdentityConv(nn.Conv1d):
         return input.add(super().forward(input), alpha=self.GAIN)
 
 
-class Conv(Network):
-    """logits = classifier(mean over l of conv(relu(conv(h)))_l), convolving along the hops."""
+class Conv(EncoderNetwork):
+    """outputs = classifier(mean over l of conv(relu(conv(h)))_l), convolving along the hops."""
 
-    settings_type = ConvSettings
-
-    def __init__(self, settings: ConvSettings, manifest: Manifest) -> None:
-        super().__init__(settings, manifest)
+    def __init__(self, settings: ConvSettings, shape: InputShape, num_outputs: int) -> None:
+        super().__init__(settings, shape, num_outputs)
         hidden, kernel_size = settings.hidden, settings.kernel_size
-        self.encoder = HopEncoder(self.length, self.width, settings)
+        self.encoder = HopEncoder(shape.length, shape.width, settings)
         self.convolutions = nn.Sequential(
             NearIdentityConv(hidden, kernel_size), nn.ReLU(), NearIdentityConv(hidden, kernel_size)
         )

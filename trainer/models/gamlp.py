@@ -3,31 +3,29 @@
 import torch
 from torch import Tensor, nn
 
-from hopmill.bundle import Manifest
-from trainer.models.layers import HopEncoder, LayeredSettings, Network
+from trainer.data.inputs import InputShape
+from trainer.models.encoder import EncoderNetwork, HopEncoder, LayeredSettings
 
 ATTENTION_WIDTH = 16
 
 
-class Gamlp(Network):
-    """logits = classifier(residual layers(encode(sum over l of w_l z_l))).
+class Gamlp(EncoderNetwork):
+    """outputs = classifier(residual layers(encode(sum over l of w_l z_l))).
 
     Each node has its own w = softmax(u . tanh(z_l A + r B) + c_l), where r is the mean of its hops.
     The hops are mixed before the first layer, so that its size does not grow with their number.
     """
 
-    settings_type = LayeredSettings
-
-    def __init__(self, settings: LayeredSettings, manifest: Manifest) -> None:
-        super().__init__(settings, manifest)
-        self.key_and_reference = nn.Linear(self.width, 2 * ATTENTION_WIDTH)
+    def __init__(self, settings: LayeredSettings, shape: InputShape, num_outputs: int) -> None:
+        super().__init__(settings, shape, num_outputs)
+        self.key_and_reference = nn.Linear(shape.width, 2 * ATTENTION_WIDTH)
         self.query = nn.Parameter(torch.zeros(ATTENTION_WIDTH))  # All hops start equal.
-        self.hop_bias = nn.Parameter(torch.zeros(self.length))
-        self.encoder = HopEncoder(1, self.width, settings)
+        self.hop_bias = nn.Parameter(torch.zeros(shape.length))
+        self.encoder = HopEncoder(1, shape.width, settings)
 
-    def attention(self, *inputs: Tensor) -> Tensor:
-        own, reference = self.key_and_reference(inputs[0]).chunk(2, dim=-1)
-        keys: Tensor = own + reference.mean(dim=1, keepdim=True)
+    def attention(self, *tensors: Tensor) -> Tensor:
+        by_hop, reference = self.key_and_reference(tensors[0]).chunk(2, dim=-1)
+        keys: Tensor = by_hop + reference.mean(dim=1, keepdim=True)
         return (keys.tanh() @ self.query + self.hop_bias).softmax(dim=1)
 
     def pool(self, hops: Tensor) -> Tensor:

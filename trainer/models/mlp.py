@@ -3,13 +3,16 @@
 from pydantic import Field, field_validator
 from torch import Tensor
 
-from hopmill.bundle import Manifest
-from trainer.models.layers import HopEncoder, LayeredSettings, Network
+from trainer.data.hop_inputs import LabelHops
+from trainer.data.inputs import InputShape
+from trainer.models.encoder import EncoderNetwork, HopEncoder, LayeredSettings
 
 
 class MlpSettings(LayeredSettings):
-    hops: int | None = 0
-    label_hops: int | None = Field(default=0, ge=0)
+    MEMORY_SETTINGS = ("batch_size", "hidden")
+
+    hops: int | None = Field(0, description="Always 0: this model does not see the graph.")
+    label_hops: LabelHops = 0
 
     @field_validator("hops")
     @classmethod
@@ -19,15 +22,12 @@ class MlpSettings(LayeredSettings):
         return 0
 
 
-class Mlp(Network):
-    """logits = classifier(residual layers(encode(z_0)))."""
+class Mlp(EncoderNetwork):
+    """outputs = classifier(residual layers(encode(z_0)))."""
 
-    settings_type = MlpSettings
-    memory_settings = ("batch_size", "hidden")
-
-    def __init__(self, settings: MlpSettings, manifest: Manifest) -> None:
-        super().__init__(settings, manifest)
-        self.encoder = HopEncoder(1, self.width, settings)
+    def __init__(self, settings: MlpSettings, shape: InputShape, num_outputs: int) -> None:
+        super().__init__(settings, shape, num_outputs)
+        self.encoder = HopEncoder(1, shape.width, settings)
 
     def pool(self, hops: Tensor) -> Tensor:
         encoded: Tensor = self.encoder(self.input_dropout(hops))

@@ -1,42 +1,61 @@
 """SEIGNN. Liu et al., "Scalable and Effective Implicit Graph Neural Networks on Large Graphs"."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, ValidationInfo, field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hopmill.bundle import Bundle, Manifest
-from trainer.batches import Inputs, Rows
-from trainer.batches.graph import Adjacency
-from trainer.batches.subgraphs import SubgraphBatches
-from trainer.config import MAX_HIDDEN, Range, SearchSpace, TrainSettings, around, dropout_for
+from hopmill.bundle import Manifest
+from trainer.data.inputs import InputShape
+from trainer.data.loaders.graph import Adjacency
+from trainer.data.subgraph_inputs import SubgraphSettings
 from trainer.models import solvers
-from trainer.models.base import INITIAL_SCALE, Model
-from trainer.models.scaling import NodeScaling
+from trainer.models.base import (
+    INITIAL_SCALE,
+    DropoutShare,
+    Hidden,
+    Network,
+    dropout_for,
+    widths_around,
+)
+from trainer.settings import (
+    Averaging,
+    BatchSize,
+    LearningRate,
+    LoopSettings,
+    Patience,
+    Range,
+    SearchSpace,
+)
 
 
-class SeignnSettings(TrainSettings):
-    learning_rate: float = Field(default=2e-3, gt=0)
-    averaging: float = Field(default=0.9, ge=0, lt=1)
-    batch_size: int | None = Field(default=1024, ge=1)
-    patience: int | None = Field(default=20, ge=1)
-    sampler: Literal["ppr", "cluster", "neighbor", "full"] = "ppr"
-    fanout: int = Field(default=5, ge=1)
-    sampled_hops: int = Field(default=2, ge=1)
-    layers: int = Field(default=2, ge=1)
-    hidden: int = Field(default=128, ge=1, le=MAX_HIDDEN)
-    dropout: float | None = Field(default=None, ge=0, lt=1)
-    gamma: float = Field(default=0.8, gt=0, le=0.99)
-    norm: Literal["spectral", "frobenius"] = "spectral"
-    solver: Literal["stochastic", "neumann", "iterative"] = "stochastic"
-    terms: int = Field(default=3, ge=0)
-    continuation: float | None = Field(default=None, gt=0, lt=1)
-    tolerance: float = Field(default=1e-3, gt=0, lt=1)
-    phantom_steps: int = Field(default=5, ge=1)
-    damping: float = Field(default=0.5, gt=0, le=1)
+class SeignnSettings(SubgraphSettings, LoopSettings):
+    MEMORY_SETTINGS = ("batch_size", "hidden", "layers", "phantom_steps")
+
+    learning_rate: LearningRate = 2e-3
+    averaging: Averaging = 0.9
+    batch_size: BatchSize = 1024
+    patience: Patience = 20
+    layers: int = Field(2, ge=1, description="The number of implicit layers.")
+    hidden: Hidden = 128
+    dropout: DropoutShare = None
+    gamma: float = Field(0.8, gt=0, le=0.99, description="How much of a signal survives each hop.")
+    norm: Literal["spectral", "frobenius"] = Field(
+        "spectral", description="What bounds a layer's weight: spectral, or the paper's frobenius."
+    )
+    solver: Literal["stochastic", "neumann", "iterative"] = Field(
+        "stochastic", description="How a fixed point is found: stochastic, neumann or iterative."
+    )
+    terms: int = Field(3, ge=0, description="Terms after the first that the series always has.")
+    continuation: float | None = Field(
+        None, gt=0, lt=1, description="The chance of each further term. Unset, it suits the norm."
+    )
+    tolerance: float = Field(1e-3, gt=0, lt=1, description="The relative change that ends a solve.")
+    phantom_steps: int = Field(5, ge=1, description="Damped iterations that carry the gradient.")
+    damping: float = Field(0.5, gt=0, le=1, description="How far each of those iterations moves.")
 
     @field_validator("continuation")
     @classmethod
@@ -46,17 +65,17 @@ class SeignnSettings(TrainSettings):
             raise ValueError(f"the solver's variance is finite only above gamma^2 = {least:.3g}")
         return continuation
 
-    def adapted(self, num_train: int) -> Self:
-        # Less than for the hop models, as it applies after every layer.
-        dropout = round(dropout_for(num_train) - 0.1, 2) if self.dropout is None else self.dropout
-        # Under the spectral norm, gamma itself is safely above gamma^2.
-        continuation = self.continuation or (self.gamma if self.norm == "spectral" else 0.5)
-        update = {"dropout": dropout, "continuation": continuation}
-        return super().adapted(num_train).model_copy(update=update)
+    def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
+        return super().adaptive_defaults(num_train) | {
+            # Less than for the hop models, as it applies after every layer.
+            "dropout": round(dropout_for(num_train) - 0.1, 2),
+            # Under the spectral norm, gamma itself is safely above gamma^2.
+            "continuation": self.gamma if self.norm == "spectral" else 0.5,
+        }
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
         return super().search_space(manifest) | {
-            "hidden": around(self.hidden),
+            "hidden": widths_around(self.hidden),
             "dropout": Range(0.0, 0.8),
             "layers": Range(1, 3),
         }
@@ -117,60 +136,45 @@ class ImplicitLayer(nn.Module):
         settings = self.settings
         weight = settings.gamma * self.bounded_weight()
 
-        def step(z: Tensor) -> Tensor:
+        def operator(z: Tensor) -> Tensor:
             return spread(adjacency, z) @ weight
 
-        most_steps = solvers.steps_to_shrink(settings.gamma, solvers.NEGLIGIBLE)
+        most_terms = solvers.terms_to_shrink(settings.gamma, solvers.NEGLIGIBLE)
         with torch.no_grad():
             if settings.solver == "neumann":
-                z = solvers.neumann(step, f, settings.terms)
+                z = solvers.neumann(operator, f, settings.terms)
             elif settings.solver == "stochastic" and self.training:
                 assert settings.continuation is not None, "settings must be adapted first"
-                z = solvers.stochastic(step, f, settings.terms, settings.continuation, most_steps)
+                z = solvers.stochastic(
+                    operator, f, settings.terms, settings.continuation, most_terms
+                )
             else:
-                z = solvers.iterative(step, f, settings.tolerance, most_steps)
-        # At the fixed point these steps change nothing. A truncated series was trained with them.
+                z = solvers.iterative(operator, f, settings.tolerance, most_terms)
+        # At the fixed point damping changes nothing. A truncated series was trained with it.
         if self.training or settings.solver == "neumann":
-            return solvers.damped(step, f, z, settings.phantom_steps, settings.damping)
+            return solvers.damped(operator, f, z, settings.phantom_steps, settings.damping)
         return z
 
 
-class Seignn(Model):
+class Seignn(Network):
     """h <- dropout(h + relu(LayerNorm(implicit(h)))) for each layer, then a linear classifier.
 
     Around the first layer, which changes the width, the residual is a linear map of the features.
     """
 
-    bundle_kind = "subgraphs"
-    settings_type = SeignnSettings
-    input_settings = ("coarsen.enabled", "ppr.top_k", "ppr.alpha", "ppr.epsilon")
-    memory_settings = ("batch_size", "hidden", "layers", "phantom_steps")
-    rows_interact = True
-
-    def __init__(self, settings: SeignnSettings, manifest: Manifest) -> None:
-        super().__init__(settings, manifest)
+    def __init__(self, settings: SeignnSettings, shape: InputShape, num_outputs: int) -> None:
+        super().__init__()
         assert settings.dropout is not None, "settings must be adapted first"
         assert settings.batch_size is not None
-        self.settings, self.inference_batch_size = settings, settings.batch_size
-        features, hidden = len(manifest.feature_names), settings.hidden
+        self.scoring_batch_size = settings.batch_size  # So subgraphs are as large as in training.
+        features, hidden = shape.width, settings.hidden
         widths = [features] + [hidden] * (settings.layers - 1)
-        self.scaling = NodeScaling(features, manifest.binary_features)
         self.shortcut = nn.Linear(features, hidden)
         self.layers = nn.ModuleList(ImplicitLayer(settings, width) for width in widths)
         self.norms = nn.ModuleList(nn.LayerNorm(hidden) for _ in widths)
         self.dropout = nn.Dropout(settings.dropout)
-        self.classifier = nn.Linear(hidden, len(manifest.classes))
+        self.classifier = nn.Linear(hidden, num_outputs)
         self._start_simple()
-
-    @classmethod
-    def memory_advice(cls, settings: TrainSettings, device: torch.device) -> str:
-        assert isinstance(settings, SeignnSettings)
-        by_sampler = {
-            "cluster": " A batch holds at least one whole part: raise partition.parts.",
-            "neighbor": " A batch also grows with fanout and sampled_hops.",
-            "full": " With sampler=full a batch is the whole graph: use another.",
-        }
-        return super().memory_advice(settings, device) + by_sampler.get(settings.sampler, "")
 
     @torch.no_grad()
     def _start_simple(self) -> None:
@@ -183,22 +187,8 @@ class Seignn(Model):
             nn.init.zeros_(layer.get_parameter("linear.bias"))
             nn.init.constant_(norm.get_parameter("weight"), INITIAL_SCALE)
 
-    def batches(self, bundle: Bundle, reused: Rows | None = None) -> SubgraphBatches:
-        settings = self.settings
-        fanouts = (settings.fanout,) * settings.sampled_hops
-        return SubgraphBatches(
-            bundle, self.prepare, self.device, settings.sampler, fanouts, settings.loading
-        )
-
-    def fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
-        self.scaling.measure(bundle.array("features"))
-
-    def prepare(self, *stored: Tensor) -> Inputs:
-        features, is_coarse, *targets_and_adjacency = stored
-        return self.scaling(self.in_own_order(features), is_coarse), *targets_and_adjacency
-
-    def embed(self, *inputs: Tensor) -> Tensor:
-        x, targets, *csr = inputs
+    def embed(self, *tensors: Tensor) -> Tensor:
+        x, targets, *csr = tensors
         adjacency = Adjacency(*csr)
         h: Tensor = self.shortcut(x)
         for layer, norm in zip(self.layers, self.norms, strict=True):

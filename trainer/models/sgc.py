@@ -1,34 +1,31 @@
 """SGC. Wu et al. 2019, "Simplifying Graph Convolutional Networks"."""
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
-from hopmill.bundle import Manifest
-from trainer.models.hop_model import HopModel, HopSettings
+from trainer.data.hop_inputs import LabelHops
+from trainer.data.inputs import InputShape
+from trainer.models.hop_network import HopNetwork, HopNetworkSettings
+from trainer.settings import LearningRate
 
 
-class SgcSettings(HopSettings):
-    label_hops: int | None = Field(default=0, ge=0)
-    learning_rate: float = Field(default=1e-2, gt=0)
+class SgcSettings(HopNetworkSettings):
+    MEMORY_SETTINGS = ("batch_size",)
+
+    label_hops: LabelHops = 0
+    learning_rate: LearningRate = 1e-2
 
 
-class Sgc(HopModel):
-    """logits = z_L W + b: one linear layer on the last hop, and on any label hops."""
+class Sgc(HopNetwork):
+    """outputs = z_L W + b: one linear layer on the last hop, and on any label hops."""
 
-    settings_type = SgcSettings
-    memory_settings = ("batch_size",)
-
-    def __init__(self, settings: SgcSettings, manifest: Manifest) -> None:
-        super().__init__(settings, manifest)
-        width = self.width + self.label_hops * self.label_width
-        self.classifier = nn.Linear(width, len(manifest.classes))
+    def __init__(self, settings: SgcSettings, shape: InputShape, num_outputs: int) -> None:
+        super().__init__(settings, shape)
+        width = shape.width + shape.label_hops * shape.label_width
+        self.classifier = nn.Linear(width, num_outputs)
         for parameter in self.classifier.parameters():  # The loss is convex: no tie needs breaking.
             nn.init.zeros_(parameter)
 
-    def hops_read(self, last: int) -> range:
-        return range(last, last + 1)
-
-    def embed(self, *inputs: Tensor) -> Tensor:
-        hop, *label_hops = (x.flatten(1) for x in inputs)
+    def embed(self, *tensors: Tensor) -> Tensor:
+        hop, *label_hops = (x.flatten(1) for x in tensors)
         return torch.cat([self.input_dropout(hop), *label_hops], dim=1)

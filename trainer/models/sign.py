@@ -2,19 +2,17 @@
 
 from torch import Tensor
 
-from hopmill.bundle import Manifest
-from trainer.models.layers import HopEncoder, LayeredSettings, Network
+from trainer.data.inputs import InputShape
+from trainer.models.encoder import EncoderNetwork, HopEncoder, LayeredSettings
 
 
-class Sign(Network):
-    """logits = classifier(residual layers(encode([h_0, ..., h_L]))), where h_l = encode_l(z_l)."""
+class Sign(EncoderNetwork):
+    """outputs = classifier(residual layers(encode([h_0, ..., h_L]))), where h_l = encode_l(z_l)."""
 
-    settings_type = LayeredSettings
-
-    def __init__(self, settings: LayeredSettings, manifest: Manifest) -> None:
-        super().__init__(settings, manifest)
-        self.encoder = HopEncoder(self.length, self.width, settings)
-        self.joint = HopEncoder(1, self.length * settings.hidden, settings)
+    def __init__(self, settings: LayeredSettings, shape: InputShape, num_outputs: int) -> None:
+        super().__init__(settings, shape, num_outputs)
+        self.encoder = HopEncoder(shape.length, shape.width, settings)
+        self.joint = HopEncoder(1, shape.length * settings.hidden, settings)
 
     def pool(self, hops: Tensor) -> Tensor:
         side_by_side = self.encoder(self.input_dropout(hops)).flatten(1)

@@ -1,0 +1,98 @@
+"""The commands' results as text, for when --json is not given."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hopmill.sizes import format_duration
+from hopmill.text_tables import table
+from hopmill.wording import assigned
+
+if TYPE_CHECKING:
+    from trainer.experiments.recipes import Recipe
+
+RUN_COLUMNS = ("run", "model", "bundle", "valid", "test", "seeds", "weights", "time", "settings")
+
+
+def of_scores(result: dict[str, Any]) -> str:
+    lines = []
+    for split in ("valid", "test"):
+        line = f"{split} {result['metric']}: "
+        if result[split] is None:
+            line += "none, as the scored nodes have no labels or only one class"
+        else:
+            line += f"{result[split]:.4f}"
+            if len(result["seeds"]) > 1:
+                line += f" +/- {result[f'{split}_deviation']:.4f} over {len(result['seeds'])} seeds"
+            line += f" on {result[f'{split}_nodes']:,} labelled nodes"
+            if "positive_class" in result:
+                names = ("average_precision", "precision", "recall")
+                beside = (name for name in names if name != result["metric"])
+                scores = ", ".join(f"{name} {result[f'{split}_{name}']:.4f}" for name in beside)
+                line += f" ({scores.replace('_', ' ')})"
+        if left_out := result[f"{split}_nodes_left_out"]:
+            line += f"; {left_out:,} more are left out, as the run has seen their labels"
+        lines.append(line)
+    for group in result.get("by_degree", ()):
+        score = "none, as it has one class" if group["test"] is None else f"{group['test']:.4f}"
+        lines.append(
+            f"  degree {group['min_degree']:,} to {group['max_degree']:,}, "
+            f"{group['nodes']:,} nodes: {score}"
+        )
+    if "positive_class" in result:
+        lines.append(f"positive class: {result['positive_class']}")
+    if "threshold" in result:
+        whose = ", for the seed that validated best" if len(result["seeds"]) > 1 else ""
+        lines.append(f"threshold: a probability above {result['threshold']:.3g}{whose}")
+    return "\n".join([*lines, f"run: {result['run']}"])
+
+
+def of_search(result: dict[str, Any]) -> str:
+    first = result["default_valid"]
+    return (
+        f"valid {result['metric']}: {result['valid']:.4f} on {result['valid_nodes']:,} labelled "
+        f"nodes, in trial {result['best_trial']} of {result['trials']}"
+        + (f"; {first:.4f} in the first" if first is not None and result["best_trial"] > 1 else "")
+        + "\n"
+        f"settings: {result['config']}\n"
+        f"To train with them and score the test split:\n  {result['command']}"
+    )
+
+
+def of_recipe(recipe: "Recipe") -> str:
+    rows = [
+        ["", "default for", ", ".join(recipe.datasets)],
+        ["", "expects", " ".join(assigned(recipe.expects))],
+    ]
+    rows += [["", model, " ".join(assigned(recipe.settings_of(model)))] for model in recipe.models]
+    return f"{recipe.name}\n{table(rows, '<<<')}"
+
+
+def of_runs(rows: Sequence[dict[str, Any]], root: Path) -> str:
+    groups = groupby(rows, lambda row: f"{row['dataset']}, by {row['metric']}")
+    tables = [
+        f"{title}\n{table([RUN_COLUMNS, *map(_run_cells, group)], '<<<<<>>><')}"
+        for title, group in groups
+    ]
+    return "\n\n".join(tables) or f"No run is under {root}. Start with `trainer fit`."
+
+
+def _run_cells(row: dict[str, Any]) -> list[str]:
+    def score(split: str) -> str:
+        if row[split] is None:
+            return "none" if row["finished"] else "unfinished"
+        deviation = f" ± {row[f'{split}_deviation']:.4f}" if row["seeds"] > 1 else ""
+        return f"{row[split]:.4f}{deviation} on {row[f'{split}_nodes']:,} nodes"
+
+    return [
+        Path(row["run"]).name,
+        row["model"],
+        row["bundle"],
+        score("valid"),
+        score("test"),
+        str(row["seeds"]),
+        f"{row['parameters']:,}" if row["finished"] else "",
+        format_duration(row["training_seconds"]) if row["finished"] else "",
+        " ".join(assigned(({"recipe": row["recipe"]} if row["recipe"] else {}) | row["settings"])),
+    ]

@@ -1,0 +1,1 @@
+"""From a bundle's files to scaled batches. Nothing here knows a network or a task."""

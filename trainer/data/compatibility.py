@@ -1,0 +1,66 @@
+"""Whether a bundle has the columns that a model was trained on, prepared in the same way."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from hopmill.bundle import Manifest
+from hopmill.columns import MISSING_FEATURES, Column
+from hopmill.errors import InputError
+from hopmill.wording import show, some
+from trainer.data.names import missing_from
+
+
+class UnsuitableBundleError(InputError):
+    def __init__(self, path: Path, differences: Sequence[str]) -> None:
+        self.problem = f"{path} does not suit this model: {'; '.join(differences)}."
+        super().__init__(
+            f"{self.problem} Build it with `pipeline run --like` and the model's own bundle, or "
+            "train on it."
+        )
+
+
+def column_differences(trained_on: Manifest, offered: Manifest) -> list[str]:
+    """Features that only one has, or where one number in the export gives them different values.
+
+    A column's limits are no part of that: they move only values far from any that the model knows.
+    """
+    differences = []
+    if names := missing_from(offered.feature_names, trained_on.feature_names):
+        differences.append(f"it lacks the features {some([*map(repr, names)])}")
+    if names := missing_from(trained_on.feature_names, offered.feature_names):
+        differences.append(f"the model does not know the features {some([*map(repr, names)])}")
+
+    known = {column.name: column for column in trained_on.preparation().columns}
+    pairs = [(known[new.name], new) for new in offered.preparation().columns if new.name in known]
+    if names := [show(new.name) for old, new in pairs if old.curve != new.curve]:
+        differences.append(f"it has other scales for {some(names)}")
+
+    # A fill matters only where a value was missing, and only if the model knows a fill at all.
+    filled = set(
+        offered.feature_names if offered.filled_features is None else offered.filled_features
+    )
+    both_fill = all(
+        m.settings.get(MISSING_FEATURES, "error") != "error" for m in (trained_on, offered)
+    )
+    file = trained_on.features_file
+    is_same_data = offered.files.get(file) == trained_on.files.get(file)
+    if both_fill and not is_same_data:
+        names = [
+            show(new.name)
+            for old, new in pairs
+            if new.name in filled and not _is_same_fill(old, new, trained_on)
+        ]
+        if names:
+            differences.append(f"it fills missing values with other numbers in {some(names)}")
+    return differences
+
+
+def _is_same_fill(old: Column, new: Column, trained_on: Manifest) -> bool:
+    if trained_on.lacks_its_fills:
+        return new.mean_of_bundle == trained_on.fingerprint and new.fill == new.mean
+    if old.fill is None or new.fill is None:
+        return False
+    # The same rows in another order can give a mean that differs in its last digits.
+    return bool(np.isclose(old.fill, new.fill, rtol=1e-13, atol=0))

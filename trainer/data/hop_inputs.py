@@ -1,0 +1,178 @@
+"""The inputs of every model that reads a hops bundle."""
+
+from collections.abc import Callable
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from hopmill.bundle import Bundle, Manifest
+from hopmill.errors import InputError
+from hopmill.wording import show, some
+from trainer.data.inputs import Inputs, InputShape
+from trainer.data.loaders import Batch, Loader, Tensors
+from trainer.data.loaders.hop_files import HopFiles
+from trainer.data.loaders.hops import Shuffle, hop_loader
+from trainer.data.names import missing_from, places_of
+from trainer.data.rows import Rows, fixed_sample
+from trainer.data.scaling import (
+    EXACT_ERROR,
+    NODE_SAMPLE_SIZE,
+    ROUNDING_ERRORS,
+    HopScaling,
+    Moments,
+    means_and_log_mass,
+    sparse_sizes,
+)
+from trainer.settings import ModelSettings, Range, SearchSpace
+
+FIT_BATCH_BYTES = 1 << 22
+
+LabelHops = Annotated[
+    int | None, Field(ge=0, description="Read label hops 1 to this one. Unset: all in the bundle.")
+]
+
+
+class HopSettings(ModelSettings):
+    hops: int | None = Field(
+        None, ge=0, description="Read hops 0 to this one. Unset: all in the bundle."
+    )
+    label_hops: LabelHops = None
+    inputs: Literal["scaled", "raw"] = Field(
+        "scaled", description="scaled: standardised means and the log of their mass. Or raw."
+    )
+    shuffle: Shuffle = Field(
+        "auto", description="rows; or blocks of rows, for a bundle larger than memory; or auto."
+    )
+
+    def hop_ranges(self, manifest: Manifest) -> SearchSpace:
+        """The counts of hops that `trainer tune` may try."""
+        return {
+            key: Range(least, most)
+            for key, least in (("hops", 1), ("label_hops", 0))
+            if getattr(self, key) != 0 and (most := getattr(manifest, key)) > least
+        }
+
+
+class HopInputs(Inputs):
+    """A batch's tensors are the hops and, if it reads any, the label hops."""
+
+    bundle_kind = "hops"
+    pipeline_settings = ("csr.direction", "neighbor2seq.operator", "neighbor2seq.self_loops")
+    # The largest input that is not scaled. LayerNorm squares it, which must not overflow.
+    raw_limit: ClassVar[float] = 1e17
+
+    def __init__(self, settings: HopSettings, manifest: Manifest) -> None:
+        super().__init__(settings, manifest)
+        self._settings = settings
+        self._hops = self._hops_up_to(_count(settings.hops, "hops", manifest))
+        label_hops = _count(settings.label_hops, "label_hops", manifest)
+        length, width, classes = len(self._hops), len(manifest.feature_names), len(manifest.classes)
+        self.scaling = self.label_scaling = None
+        if settings.inputs == "scaled":
+            self.scaling = HopScaling(length, width, manifest.binary_features)
+            width += 1
+        if label_hops:
+            self.label_scaling = HopScaling(label_hops, classes, are_shares=True)
+        self.shape = InputShape(width, length, label_hops, classes + 1)
+        self.hop_names = [
+            *(f"hop {hop}" for hop in self._hops),
+            *(f"label hop {hop + 1}" for hop in range(label_hops)),
+        ]
+        self._class_order: list[int] | None = None  # In a bundle that has other classes.
+
+    @property
+    def needs_fitting(self) -> bool:
+        return self.scaling is not None or self.label_scaling is not None
+
+    def fit(self, bundle: Bundle, train_rows: Rows) -> None:
+        if not self.needs_fitting:
+            return
+        files, moments = self._files(bundle), (Moments(), Moments())
+        loader = hop_loader(files, self._unscaled, loading=self._settings.loading)
+        for batch in loader(train_rows, max(FIT_BATCH_BYTES // files.row_bytes, 1)):
+            for running, values in zip(moments, batch.tensors, strict=False):
+                running.add(values)
+        if self.scaling is not None:
+            error = ROUNDING_ERRORS[bundle.array("hop_0").dtype.name]
+            errors = torch.tensor(
+                [[error if hop else EXACT_ERROR] * self.shape.width for hop in self._hops]
+            )
+            errors[:, -1] = ROUNDING_ERRORS["float32"]  # The mass is always stored as float32.
+            sample = bundle.feature_batches(fixed_sample(train_rows, NODE_SAMPLE_SIZE))
+            self.scaling.fit(moments[0], errors, sparse_sizes(sample))
+        if self.label_scaling is not None:
+            self.label_scaling.fit(moments[1])
+
+    def loader(self, bundle: Bundle, reused: Rows | None = None) -> Loader:
+        loading, shuffle = self._settings.loading, self._settings.shuffle
+        return hop_loader(self._files(bundle), self._scaled, reused, loading, shuffle)
+
+    def gatherer(self, bundle: Bundle) -> Callable[[Rows], Batch]:
+        """A function from any rows, in any order, to their batch. Only for inputs on the CPU."""
+        files = self._files(bundle)
+
+        def gather(rows: Rows) -> Batch:
+            batch = files.gather(rows)
+            return batch._replace(tensors=self._scaled(*files.decode(batch.tensors)))
+
+        return gather
+
+    def match(self, bundle: Bundle) -> None:
+        super().match(bundle)
+        classes, offered = self.trained_on.classes, bundle.manifest.classes
+        self._class_order = None if classes == offered else places_of(classes, offered)
+
+    def _hops_up_to(self, last: int) -> range:
+        return range(last + 1)
+
+    def _differences(self, offered: Manifest) -> list[str]:
+        if differences := super()._differences(offered):
+            return differences
+        for key, count in (("hops", self._hops[-1]), ("label_hops", self.shape.label_hops)):
+            if (stored := getattr(offered, key)) < count:
+                differences.append(f"neighbor2seq.{key} is {stored}, and the model reads {count}")
+        new = [*map(show, missing_from(self.trained_on.classes, offered.classes))]
+        if new and self.shape.label_hops:
+            differences.append(f"its label hops have classes that the model has not: {some(new)}")
+        return differences
+
+    def _files(self, bundle: Bundle) -> HopFiles:
+        return HopFiles(bundle, self._hops, self.shape.label_hops, self.device)
+
+    def _scaled(self, *stored: Tensor) -> Tensors:
+        pairs = zip((self.scaling, self.label_scaling), self._unscaled(*stored), strict=False)
+        return tuple(x if scaling is None else scaling.standardise_(x) for scaling, x in pairs)
+
+    def _unscaled(self, hops: Tensor, mass: Tensor, *label_hops: Tensor) -> Tensors:
+        hops = self._in_training_order(hops)
+        if self.scaling is None:
+            features = hops.clamp(-self.raw_limit, self.raw_limit).contiguous()
+        else:
+            features = means_and_log_mass(hops, mass)
+        return features, *map(self._label_shares, label_hops)
+
+    def _label_shares(self, label_hops: Tensor) -> Tensor:
+        by_class, total = label_hops[..., :-1], label_hops[..., -1]
+        if self._class_order is not None:  # A class that this bundle lacks takes the added zeros.
+            by_class = functional.pad(by_class, (0, 1))[..., self._class_order]
+        return means_and_log_mass(by_class, total)
+
+
+class LastHopInputs(HopInputs):
+    """Reads only the last hop, and any label hops."""
+
+    def _hops_up_to(self, last: int) -> range:
+        return range(last, last + 1)
+
+
+def _count(asked: int | None, key: str, manifest: Manifest) -> int:
+    stored: int = getattr(manifest, key)
+    if asked is not None and asked > stored:
+        raise InputError(
+            f"{key} is {asked}, and the bundle holds only {stored}. Lower it, choose another "
+            f"--variant, or make one by `pipeline run` with --set neighbor2seq.{key}={asked}."
+        )
+    return stored if asked is None else asked

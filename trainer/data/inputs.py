@@ -1,0 +1,89 @@
+"""What a model reads of a bundle, apart from what it then computes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hopmill.bundle import Bundle, Manifest
+from trainer.data.compatibility import UnsuitableBundleError, column_differences
+from trainer.data.loaders import Loader
+from trainer.data.names import places_of
+from trainer.data.rows import Rows
+
+MAX_SCORED_ROWS = 2048  # In one batch.
+# Of one batch's inputs and widest layer. Loading ahead and scaling hold several times as much.
+SCORED_BYTES = 1 << 25
+
+
+class InputShape(NamedTuple):
+    """A row is (length, width), and its label hops are (label_hops, label_width)."""
+
+    width: int
+    length: int = 1
+    label_hops: int = 0
+    label_width: int = 0
+
+    def scoring_batch_size(self, hidden: int = 0) -> int:
+        """It does not depend on the machine, so a checkpoint scores the same on any."""
+        # One more row of label_width is for the outputs.
+        values = self.length * (self.width + hidden) + (self.label_hops + 1) * self.label_width
+        return min(max(SCORED_BYTES // (4 * values), 1), MAX_SCORED_ROWS)
+
+
+class Inputs(nn.Module, ABC):
+    """Loads and scales a bundle's rows, and those of any later bundle that matches it.
+
+    It has no weights and draws no random numbers, so its batches can be kept and used again. It is
+    a module because its statistics are buffers, which follow the device and go into checkpoints.
+    """
+
+    bundle_kind: ClassVar[str]
+    pipeline_settings: ClassVar[tuple[str, ...]]  # Those that give its tensors their meaning.
+    shape: InputShape
+    hop_names: Sequence[str] = ()  # Of the slices along axis 1 of its tensors, if they are hops.
+
+    def __init__(self, settings: Any, manifest: Manifest) -> None:
+        super().__init__()
+        self.trained_on = manifest
+        self._feature_order: list[int] | None = None  # In a bundle that has another order.
+        self.register_buffer("_placed", torch.empty(0), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_placed").device
+
+    @abstractmethod
+    def fit(self, bundle: Bundle, train_rows: Rows) -> None:
+        """Measure the statistics that it scales by."""
+
+    @abstractmethod
+    def loader(self, bundle: Bundle, reused: Rows | None = None) -> Loader:
+        """Give `reused` if only those rows will be asked for, and often: they may then be kept."""
+
+    def batched_together(self, bundle: Bundle) -> dict[str, Rows]:
+        """By split, the rows that must be scored together. Empty if a batch's rows are apart."""
+        return {}
+
+    def match(self, bundle: Bundle) -> None:
+        """Find its columns in another bundle by name, or say why that bundle cannot be read."""
+        if differences := self._differences(bundle.manifest):
+            raise UnsuitableBundleError(bundle.path, differences)
+        names, offered = self.trained_on.feature_names, bundle.manifest.feature_names
+        self._feature_order = None if names == offered else places_of(names, offered)
+
+    def _in_training_order(self, features: Tensor) -> Tensor:
+        return features if self._feature_order is None else features[..., self._feature_order]
+
+    def _differences(self, offered: Manifest) -> list[str]:
+        trained_on = self.trained_on
+        if offered.kind != trained_on.kind:
+            return [f"it is a {offered.kind} bundle, not a {trained_on.kind} one"]
+        settings = [
+            f"{key} is {offered.settings[key]}, not {trained_on.settings[key]}"
+            for key in self.pipeline_settings
+            if offered.settings[key] != trained_on.settings[key]
+        ]
+        return settings + column_differences(trained_on, offered)

@@ -1,0 +1,184 @@
+"""`trainer tune`: searches a model's settings. It reads no test row."""
+
+import math
+import shlex
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from hopmill import locks
+from hopmill.errors import HopmillError, InputError
+from hopmill.files import write_text
+from hopmill.progress import say
+from hopmill.wording import assigned
+from trainer.devices import DeviceMemoryError
+from trainer.experiments.choice import Choice
+from trainer.experiments.proposals import next_settings
+from trainer.runs.folder import changes_between, check_unused
+from trainer.training.control import Control, OutOfTimeError
+from trainer.training.learner import DivergedError
+from trainer.training.train import train
+
+RECORD_NAME = "trials.json"
+
+
+class Trial(BaseModel):
+    settings: dict[str, Any]  # Those that are searched.
+    valid: float | None = None
+    valid_loss: float | None = None
+    epochs: int = 0
+    seconds: float = 0.0
+    failure: str | None = None
+
+
+class SearchRecord(BaseModel):
+    identity: dict[str, Any]  # What must agree for a second `tune` to be the same search.
+    trials: list[Trial] = []
+    under_way: dict[str, Any] | None = None  # The settings that a saved training belongs to.
+
+    @property
+    def best(self) -> Trial | None:
+        scored = [trial for trial in self.trials if trial.valid is not None]
+        return max(scored, key=lambda t: (t.valid, -(t.valid_loss or 0)), default=None)
+
+
+def _read_record(path: Path) -> SearchRecord:
+    try:
+        return SearchRecord.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        raise InputError(f"{path} is not the record of a search.") from error
+
+
+class Search:
+    def __init__(self, choice: Choice, seed: int, out: Path | None) -> None:
+        self._choice, self._seed, self._first = choice, seed, choice.setup
+        settings, manifest = self._first.settings, choice.bundle.manifest
+        space = settings.search_space(manifest)
+        self._space = {key: values for key, values in space.items() if key not in choice.given}
+        if not self._space:
+            raise InputError(
+                f"Nothing is left to search: {', '.join(space)} are all given. "
+                "To go on with a search, repeat the command that began it."
+            )
+        identity = {"model": choice.model, "bundle": manifest.fingerprint, "seed": seed}
+        self._record = SearchRecord(
+            identity=identity | settings.recorded() | {"searched": [*self._space]}
+        )
+        self._path = out or self._default_folder()
+        self._record_path, self._config_path = self._path / RECORD_NAME, self._path / "best.yaml"
+
+    def run(self, trials: int | None, deadline: float = math.inf) -> dict[str, Any]:
+        most = trials or math.inf
+        with locks.writing(self._path):
+            self._begin()
+            try:
+                while len(self._record.trials) < most and time.monotonic() < deadline:
+                    self._try_next(trials, deadline)
+            except OutOfTimeError:
+                say("The time is up. Repeat the command to go on.")
+            self._save()
+        return self._result()
+
+    def _default_folder(self) -> Path:
+        """That of an earlier search with this identity, or else a new one."""
+        searches, model = self._choice.folder.searches, self._choice.model
+        for path in sorted(searches.glob(f"{model}-*/{RECORD_NAME}")):
+            with suppress(InputError):
+                if _read_record(path).identity == self._record.identity:
+                    return path.parent
+        digest = xxhash.xxh32_hexdigest(self._record.model_dump_json().encode())
+        return searches / f"{model}-{digest}"
+
+    def _begin(self) -> None:
+        if self._record_path.exists():
+            earlier = _read_record(self._record_path)
+            if changes := changes_between(earlier.identity, self._record.identity):
+                raise InputError(
+                    f"{self._path} holds another search: {'; '.join(changes)}. Give another --out."
+                )
+            self._record = earlier
+        else:
+            check_unused(self._path)
+        done = len(self._record.trials)
+        say(
+            f"Searching {', '.join(self._space)} for {self._choice.model}, by the validation "
+            f"{self._first.metric}, in {self._path}."
+            + (f" {done} trials are done." if done else "")
+        )
+
+    def _try_next(self, trials: int | None, deadline: float) -> None:
+        record, started = self._record, time.monotonic()
+        number = len(record.trials) + 1
+        resume_path = self._path / f".trial-{number}.pt"
+        if record.under_way is None:
+            resume_path.unlink(missing_ok=True)  # It could only be another search's.
+            record.under_way = self._propose()
+            self._save()
+        trial = Trial(settings=record.under_way)
+        title = f"trial {number}" + (f" of {trials}" if trials else "")
+        try:
+            setup = self._choice.setup_with(trial.settings)
+            _, history = train(setup, self._seed, Control(title, resume_path, deadline))
+            trial.valid, trial.valid_loss = history.best["valid"], history.best["valid_loss"]
+            trial.epochs = len(history.epochs)
+        except (DivergedError, DeviceMemoryError) as error:
+            trial.failure = str(error)
+        trial.seconds = round(time.monotonic() - started, 3)
+        record.trials, record.under_way = [*record.trials, trial], None
+        self._save()
+        resume_path.unlink(missing_ok=True)
+        outcome = trial.failure or f"{trial.valid:.4f}"
+        if trial is record.best:
+            outcome += ", the best so far"
+        say(f"{title}: {outcome} ({' '.join(assigned(trial.settings))})")
+
+    def _propose(self) -> dict[str, Any]:
+        """The defaults come first, so that the best is never worse than they are."""
+        if finished := [(trial.settings, trial.valid or 0) for trial in self._record.trials]:
+            return next_settings(self._space, finished, self._seed)
+        defaults = self._first.settings.recorded()
+        # Where a count is left open, the model reads all that the bundle holds.
+        return {
+            key: self._space[key][1] if defaults[key] is None else defaults[key]
+            for key in self._space
+        }
+
+    def _save(self) -> None:
+        write_text(self._record_path, self._record.model_dump_json(indent=2) + "\n")
+        if best := self._record.best:
+            settings = self._choice.setup_with(best.settings).settings.recorded()
+            write_text(
+                self._config_path,
+                f"# The best of {len(self._record.trials)} trials, with a validation "
+                f"{self._first.metric} of {best.valid:.4f}.\n"
+                f"# Made for the bundle {str(self._choice.bundle.path)!r}.\n"
+                + yaml.safe_dump({"model": self._choice.model} | settings, sort_keys=False),
+            )
+
+    def _result(self) -> dict[str, Any]:
+        trials, best = self._record.trials, self._record.best
+        if best is None:
+            raise HopmillError(
+                f"Every trial has failed. The last: {trials[-1].failure}"
+                if trials
+                else "No trial has ended in that time. Repeat the command to go on with the first, "
+                "or shorten each with --set epochs=N."
+            )
+        fit = ["trainer", "fit", "--bundle", self._choice.bundle.path, "--root", self._choice.root]
+        return {
+            "model": self._choice.model,
+            "metric": self._first.metric,
+            "valid": best.valid,
+            "valid_nodes": len(self._first.data.valid_rows),
+            "default_valid": trials[0].valid,
+            "trials": len(trials),
+            "best_trial": trials.index(best) + 1,
+            "settings": best.settings,
+            "config": str(self._config_path),
+            "command": shlex.join(map(str, [*fit, "--config", self._config_path])),
+        }

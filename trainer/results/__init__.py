@@ -1,0 +1,1 @@
+"""What a trained run gives: scores, predictions, a comparison with others, and a report."""

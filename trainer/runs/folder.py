@@ -1,0 +1,183 @@
+"""A run's folder: its settings, one checkpoint a seed, and its metrics."""
+
+import json
+import os
+from contextlib import suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from pydantic import ValidationError
+
+from hopmill.bundle import Bundle
+from hopmill.columns import Preparation
+from hopmill.errors import InputError
+from hopmill.files import write_text
+from hopmill.layout import DatasetFolder
+from hopmill.runs import (
+    ELSEWHERE_NAME,
+    LATEST_RUN_NAME,
+    PREPARATION_NAME,
+    RECORD_NAME,
+    RUNS_PATTERN,
+    BundleReference,
+    find_run_path,
+)
+
+
+class RunRecord(BundleReference):
+    model: str
+    settings: dict[str, Any]
+    changed_settings: dict[str, Any]  # Those that differ from the defaults, or the recipe's.
+    recipe: str | None
+    seeds: list[int]
+    dataset: str
+    bundle_fingerprint: str
+
+    def identity(self) -> dict[str, Any]:
+        """What must agree for a second `fit` to be the same run."""
+        return {"model": self.model, "bundle": self.bundle_fingerprint, **self.settings}
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics_path = path / "metrics.json"
+        self.details_path = path / "details.json"
+        self._record_path = path / RECORD_NAME
+        self.preparation_path = path / PREPARATION_NAME
+
+    def checkpoint_path(self, seed: int) -> Path:
+        return self.path / f"seed-{seed}" / "checkpoint.pt"
+
+    def resume_path(self, seed: int) -> Path:
+        return self.path / f"seed-{seed}" / "resume.pt"
+
+    def history_path(self, seed: int) -> Path:
+        return self.path / f"seed-{seed}" / "history.json"
+
+    def training_data_path(self, name: str) -> Path:
+        return self.path / "training-data" / f"{name}.parquet"
+
+    def history(self, seed: int) -> list[dict[str, float]]:
+        epochs: list[dict[str, float]] = self.read(self.history_path(seed))
+        return epochs
+
+    def read(self, path: Path) -> Any:
+        """One of its JSON files."""
+        try:
+            return json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError) as error:
+            raise InputError(
+                f"{path} is missing or damaged. Delete the seed's folder, if it is in one, and "
+                f"repeat the run's `trainer fit` with --out {self.path}."
+            ) from error
+
+    def exists(self) -> bool:
+        return self._record_path.is_file()
+
+    def is_scored(self) -> bool:
+        """Whether its metrics cover all its seeds. A later `fit` may have added some."""
+        scored = self.read(self.metrics_path)["seeds"] if self.metrics_path.exists() else []
+        return [entry["seed"] for entry in scored] == self.record().seeds
+
+    def record(self) -> RunRecord:
+        try:
+            return RunRecord.model_validate_json(self._record_path.read_bytes())
+        except ValidationError as error:
+            raise InputError(f"{self._record_path} is not the record of a run.") from error
+
+    def begin(self, record: RunRecord) -> None:
+        """Start the run or take it up again. Never writes over anything else."""
+        if not self.exists():
+            check_unused(self.path)
+        elif not any(self.path.glob("seed-*/*.pt")):  # It holds no work, so it can be replaced.
+            self.metrics_path.unlink(missing_ok=True)
+        else:
+            earlier = self.record()
+            changes = changes_between(earlier.identity(), record.identity())
+            finished = {seed for seed in earlier.seeds if self.checkpoint_path(seed).exists()}
+            if not finished <= set(record.seeds):
+                changes.append(f"its seeds were {earlier.seeds}, and are now {record.seeds}")
+            if changes:
+                raise InputError(
+                    f"{self.path} holds another run: {'; '.join(changes)}. Give another --out."
+                )
+        write_text(self._record_path, record.model_dump_json(indent=2))
+
+    def keep_preparation(self, preparation: Preparation) -> None:
+        """For `pipeline run --like`, which may come after the bundle has been replaced."""
+        write_text(self.preparation_path, preparation.model_dump_json(exclude_none=True))
+
+    def open_bundle(self, named: Path | None) -> Bundle:
+        """The bundle at `named`, or else the very one that the run trained on."""
+        record = self.record()
+        path = named or record.bundle_path(self.path)
+        if named is None and not path.is_dir():
+            raise InputError(f"This run's bundle is no longer at {path}. Give it with --bundle.")
+        bundle = Bundle(path)
+        if named is None and not record.is_held_by(bundle.manifest.checksums):
+            raise InputError(
+                f"{path} has been rebuilt since this run trained on it. Train again or, to apply "
+                "the run to it anyway, give it with --bundle."
+            )
+        bundle.verify()
+        return bundle
+
+    def mark_latest(self, root: Path) -> None:
+        # A run with --bundle and --out has no need of a root that it can write to.
+        with suppress(OSError):
+            write_text(root / LATEST_RUN_NAME, place := reference(self.path, root, root))
+            if self.path.resolve() not in map(Path.resolve, root.glob(RUNS_PATTERN)):
+                write_text(
+                    root / ELSEWHERE_NAME / xxhash.xxh64_hexdigest(os.fsencode(place)), place
+                )
+
+
+def changes_between(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """How two identities, of runs or of searches, differ."""
+    if old["model"] != new["model"]:
+        return [f"its model is {old['model']}"]
+    if old["bundle"] != new["bundle"]:
+        return ["it is of another bundle, or of this one before it was rebuilt"]
+    return [
+        f"{key} was {old.get(key)}, and is now {now}"
+        for key, now in new.items()
+        if old.get(key) != now
+    ]
+
+
+def check_unused(out: Path) -> None:
+    if any(not entry.name.startswith(".") for entry in out.iterdir()):
+        raise InputError(f"{out} holds other files. Give --out a new or empty folder.")
+
+
+def reference(target: Path, start: Path, root: Path) -> str:
+    """A path to `target` from `start` that stays true when the root is moved."""
+    target, start, root = target.resolve(), start.resolve(), root.resolve()
+    move_together = target.is_relative_to(root) and start.is_relative_to(root)
+    return os.path.relpath(target, start) if move_together else str(target)
+
+
+def new_run(folder: DatasetFolder, model: str) -> Run:
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{model}"
+    for attempt in count(1):
+        path = folder.runs / (name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return Run(path)
+
+
+def find_finished_run(root: Path, name: str | None) -> Run:
+    run = Run(find_run_path(root, name))
+    if not all(run.checkpoint_path(seed).is_file() for seed in run.record().seeds):
+        raise InputError(
+            f"{run.path} has not finished. Repeat its `trainer fit` with --out {run.path}, or "
+            "name one of `trainer runs`."
+        )
+    return run

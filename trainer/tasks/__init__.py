@@ -1,0 +1,16 @@
+"""The kinds of label. Everything that differs between them is a method of a `Task`."""
+
+from hopmill.bundle import Manifest
+from trainer.tasks.base import Task
+from trainer.tasks.classification import Binary, Multiclass
+from trainer.tasks.multilabel import Multilabel
+
+TASKS: dict[str, type[Task]] = {
+    "multiclass": Multiclass,
+    "binary": Binary,
+    "multilabel": Multilabel,
+}
+
+
+def task_of(manifest: Manifest) -> Task:
+    return TASKS[manifest.task](manifest)

@@ -1,0 +1,82 @@
+"""What the rest of the trainer asks of a kind of label."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import pyarrow as pa
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hopmill.bundle import Bundle, Manifest
+from hopmill.errors import InputError
+from trainer.data.rows import Rows
+from trainer.tasks.scoring import Scorer
+
+
+class Task(ABC):
+    """Gives meaning to a model's outputs, (batch, num_outputs), and to a bundle's labels.
+
+    The methods that are not abstract suit a task with no classes and no threshold.
+    """
+
+    metrics: ClassVar[tuple[str, ...]]  # The first is the default. Higher is better in all.
+    has_threshold: ClassVar[bool] = False
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.name, self.classes = manifest.task, manifest.classes
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.classes)
+
+    def targets(self, labels: Tensor) -> Tensor:
+        """Stored labels, in the type that the loss takes."""
+        return labels.float()
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The mean over the batch. `weights` are from `class_weights`."""
+
+    def class_weights(self, kind: str, labels: NDArray[Any], train_rows: Rows) -> Tensor | None:
+        """The weights that the setting `class_weights` asks for."""
+        return None
+
+    def pseudo_label_loss(self, outputs: Tensor, teacher_outputs: Tensor) -> Tensor:
+        """The loss against a teacher's confident predictions, for self-training."""
+        raise InputError(f"self_training does not work with {self.name} labels.")
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        """The outputs on the scale that a user reads."""
+        return outputs
+
+    def can_train(self, labels: NDArray[Any], rows: Rows) -> bool:
+        """Whether these labelled rows differ enough to learn from."""
+        return True
+
+    def can_score(self, labels: NDArray[Any], rows: Rows) -> bool:
+        """Whether these labelled rows define all the metrics."""
+        return True
+
+    @abstractmethod
+    def scorer(self, metric: str, threshold: float | None) -> Scorer:
+        """With no threshold, a task that has one takes the best for `metric`."""
+
+    def summary(self) -> dict[str, Any]:
+        """What a reader of the scores must know about the labels, as keys of `--json`."""
+        return {}
+
+    def relabelled(self, bundle: Bundle, drop_unknown: bool = False) -> Bundle:
+        """Another bundle, with its labels in this task's terms."""
+        return bundle
+
+    @abstractmethod
+    def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
+        """For a predictions file. The first is `prediction`. The outputs are on the CPU."""
+
+    def label_column(self, labels: NDArray[Any], manifest: Manifest) -> pa.Array:
+        """Labels of the bundle that `manifest` describes, for a predictions file."""
+        return pa.array(labels)
+
+    def prediction_notes(self, threshold: float) -> list[str]:
+        """What the user must know to read the prediction columns."""
+        return []

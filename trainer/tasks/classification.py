@@ -1,0 +1,185 @@
+"""One class a node, out of two or more. The outputs are a logit for each class."""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from hopmill.bundle import NO_LABEL, Bundle, Manifest
+from hopmill.errors import InputError
+from hopmill.wording import show, some
+from trainer.data.names import class_lists, missing_from, places_of
+from trainer.data.rows import Rows
+from trainer.tasks.base import Task
+from trainer.tasks.scoring import ClassCounts, RowScorer, Scorer, Scores
+from trainer.tasks.thresholds import ThresholdCounts, probability_of
+
+WEIGHT_POWERS = {"sqrt": 0.5, "balanced": 1.0}
+# The least probability of a pseudo-label. With no such bar, every node drifted into a few classes.
+CONFIDENT = 0.8
+
+
+class Classification(Task):
+    """What the tasks with classes share. Another bundle's classes are matched by name."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(manifest)
+        self._names = pa.array(self.classes)
+
+    def class_weights(self, kind: str, labels: NDArray[Any], train_rows: Rows) -> Tensor | None:
+        """`balanced` gives every class the same total weight, and `sqrt` goes half way there."""
+        if kind == "none":
+            return None
+        weights = self._balanced_weights(labels, train_rows) ** WEIGHT_POWERS[kind]
+        return torch.tensor(weights, dtype=torch.float32)
+
+    def relabelled(self, bundle: Bundle, drop_unknown: bool = False) -> Bundle:
+        offered = bundle.manifest
+        if (offered.classes, offered.task) == (self.classes, self.name):
+            return bundle
+        if not drop_unknown and (unknown := missing_from(self.classes, offered.classes)):
+            raise InputError(
+                f"{bundle.path} has classes that the model has not: {some([*map(show, unknown)])}."
+            )
+        return bundle.with_labels(self._renumbered(bundle), task=self.name, classes=self.classes)
+
+    def label_column(self, labels: NDArray[Any], manifest: Manifest) -> pa.Array:
+        # A later export may have other classes, several a node, or no labels at all.
+        names = pa.array(manifest.classes or self.classes)
+        if self._names.type == pa.string():
+            names = names.cast(pa.string())
+        if labels.ndim == 2:
+            return class_lists(names, labels == 1, is_null=labels[:, 0] == NO_LABEL)
+        return names.take(pa.array(labels, mask=labels == NO_LABEL))
+
+    @abstractmethod
+    def _balanced_weights(self, labels: NDArray[Any], train_rows: Rows) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def _renumbered(self, bundle: Bundle) -> NDArray[Any]:
+        """Its labels, as this task stores and numbers them. An unknown class is no label."""
+
+
+class Multiclass(Classification):
+    """A label is a class's number. The likeliest class is predicted."""
+
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1")
+
+    def targets(self, labels: Tensor) -> Tensor:
+        return labels.long()
+
+    def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        return functional.cross_entropy(outputs.float(), self.targets(labels), weight=weights)
+
+    def pseudo_label_loss(self, outputs: Tensor, teacher_outputs: Tensor) -> Tensor:
+        confidence, labels = self.probabilities(teacher_outputs).max(dim=1)
+        losses = functional.cross_entropy(outputs, labels, reduction="none")
+        return (losses * (confidence > CONFIDENT)).mean()
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(dim=1)
+
+    def can_train(self, labels: NDArray[Any], rows: Rows) -> bool:
+        return bool(np.ptp(labels[rows]))
+
+    def scorer(self, metric: str, threshold: float | None) -> Scorer:
+        return RowScorer(self.loss, partial(torch.argmax, dim=1), self._score_classes)
+
+    def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
+        return {
+            "prediction": self._names.take(outputs.argmax(dim=1).numpy()),
+            "probability": self.probabilities(outputs).amax(dim=1).numpy(),
+        }
+
+    def _score_classes(self, predicted: NDArray[Any], true: NDArray[Any]) -> Scores:
+        size, correct = self.num_outputs, true[true == predicted]
+        counts = ClassCounts(*(np.bincount(x, minlength=size) for x in (true, predicted, correct)))
+        cells, rows = np.unique(true.astype(np.int64) * size + predicted, return_counts=True)
+        confusion = zip(*(x.tolist() for x in (*np.divmod(cells, size), rows)), strict=True)
+        by_metric = {"accuracy": len(correct) / len(true), "macro_f1": float(counts.macro_f1)}
+        return Scores(by_metric, class_counts=counts, confusion=list(confusion))
+
+    def _balanced_weights(self, labels: NDArray[Any], train_rows: Rows) -> NDArray[Any]:
+        counts = np.bincount(labels[train_rows], minlength=self.num_outputs)
+        return len(train_rows) / len(counts) / np.maximum(counts, 1)
+
+    def _renumbered(self, bundle: Bundle) -> NDArray[Any]:
+        if (labels := bundle.array("labels")).ndim == 2:
+            raise InputError(
+                f"{bundle.path} has several labels a node, and the model predicts one."
+            )
+        # NO_LABEL is -1, so an unlabelled row takes the last entry.
+        numbers = np.array([*places_of(bundle.manifest.classes, self.classes), NO_LABEL], np.int32)
+        return np.asarray(numbers[labels])
+
+
+class Binary(Multiclass):
+    """Class 1 is the positive one. It is predicted when its margin is above the threshold."""
+
+    metrics = ("roc_auc", "average_precision", "f1", "accuracy")
+    has_threshold = True
+
+    def can_score(self, labels: NDArray[Any], rows: Rows) -> bool:
+        return bool(0 < labels[rows].sum() < len(rows))
+
+    def scorer(self, metric: str, threshold: float | None) -> Scorer:
+        return RowScorer(self.loss, _margins, partial(self._score_margins, metric, threshold))
+
+    def summary(self) -> dict[str, Any]:
+        return {"positive_class": self.classes[1]}
+
+    def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
+        positive = self.probabilities(outputs)[:, 1].numpy()
+        return {
+            "prediction": self._names.take((_margins(outputs) > threshold).long().numpy()),
+            "probability": positive,
+            # The same again, so that the file itself says which class it is of.
+            f"probability_{self.classes[1]}": positive,
+        }
+
+    def prediction_notes(self, threshold: float) -> list[str]:
+        positive, least = show(str(self.classes[1])), probability_of(threshold)
+        return [f"`probability` is that of {positive}, which is predicted above {least:.3g}."]
+
+    def _score_margins(
+        self, metric: str, threshold: float | None, margins: NDArray[Any], labels: NDArray[Any]
+    ) -> Scores:
+        tried = ThresholdCounts(threshold)
+        tried.add(torch.from_numpy(margins[:, None]), torch.from_numpy(labels[:, None]))
+        true, predicted, correct = counts = ClassCounts(*(x[:, 0] for x in tried.counts()))
+        by_threshold = {
+            "accuracy": (len(labels) - (true + predicted - 2 * correct)) / len(labels),
+            "f1": counts.f1,
+            "precision": correct / np.maximum(predicted, 1),
+            "recall": correct / np.maximum(true, 1),
+        }
+        # A ranking is the same at every threshold, so its threshold is the best for F1.
+        best = tried.best(by_threshold.get(metric, counts.f1))
+        by_metric = _ranking_scores(margins, labels == 1) if np.ptp(labels) else {}
+        by_metric |= {name: float(scores[best]) for name, scores in by_threshold.items()}
+        chosen = float(tried.candidates[best])
+        by_class = self._score_classes((margins > np.float32(chosen)).astype(np.int8), labels)
+        return by_class._replace(by_metric=by_metric, threshold=chosen)
+
+
+def _margins(outputs: Tensor) -> Tensor:
+    return outputs[:, 1] - outputs[:, 0]
+
+
+def _ranking_scores(margins: NDArray[np.float32], positive: NDArray[np.bool_]) -> dict[str, float]:
+    """Areas under the ROC and precision-recall curves. Tied rows make one point of each."""
+    _, ranks = np.unique(-margins, return_inverse=True)
+    positives = np.bincount(ranks, weights=positive)
+    negatives = np.bincount(ranks, weights=~positive)
+    found = positives.cumsum()
+    precision = found / (found + negatives.cumsum())
+    return {
+        "roc_auc": float(negatives @ (found - positives / 2) / (found[-1] * negatives.sum())),
+        "average_precision": float(positives @ precision / found[-1]),
+    }
