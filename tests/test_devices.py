@@ -104,16 +104,16 @@ def assert_curves_agree(found, expected, rel):
     np.testing.assert_allclose(*curves, rtol=rel)
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("model", "dataset"), list(zip(MODELS, cycle(TASKS), strict=False)))
-def test_mixed_precision_trains_to_nearly_the_same_float32_model(built, model, dataset, precision):
-    exact, mixed = (
-        built.trainer(*fit_options(model, dataset, precision=p)) for p in ("auto", precision)
-    )
-    assert (exact["speed"]["precision"], mixed["speed"]["precision"]) == ("float32", precision)
-    assert mixed["test_loss"] != exact["test_loss"]
-    assert_curves_agree(mixed, exact, rel=0.1)
-    assert built.trainer("evaluate")["seeds"] == mixed["seeds"]
+def test_mixed_precision_trains_to_nearly_the_same_float32_model(built, model, dataset):
+    exact = built.trainer(*fit_options(model, dataset))
+    assert exact["speed"]["precision"] == "float32"
+    for precision in ("bfloat16", "float16"):
+        mixed = built.trainer(*fit_options(model, dataset, precision=precision))
+        assert mixed["speed"]["precision"] == precision
+        assert mixed["test_loss"] != exact["test_loss"]
+        assert_curves_agree(mixed, exact, rel=0.1)
+        assert built.trainer("evaluate")["seeds"] == mixed["seeds"]
 
 
 @pytest.mark.parametrize(("generation", "dtype"), [(6, "float32"), (7, "float16"), (9, "bfloat16")])

@@ -29,12 +29,27 @@ def predictions(hopmill, path, *options):
     return (pd.read_csv if path.suffix == ".csv" else pd.read_parquet)(path).set_index("id")
 
 
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    hopmill = Hopmill(tmp_path_factory.mktemp("demo"))
+    hopmill.run("synthetic:demo,nodes=4000", settings={"store.chunk_bytes": "1MB"})
+    return hopmill
+
+
+@pytest.fixture(scope="module")
+def untrained(tmp_path_factory):
+    """As `ready`, but made once, for the tests that leave it as it is."""
+    folder = tmp_path_factory.mktemp("untrained")
+    hopmill = Hopmill(folder / "root")
+    hopmill.run(random_graph(seed=0).write_csv(folder / "toy"))
+    return hopmill
+
+
 @pytest.mark.parametrize("model", ["conv", "attn", "sgc", "sign", "gamlp"])
-def test_the_hops_are_what_it_learns_from(hopmill, model):
-    dataset = "synthetic:demo,nodes=4000"
-    hopmill.run(dataset, settings={"store.chunk_bytes": "1MB"})
+def test_the_hops_are_what_it_learns_from(demo, model):
+    narrow = {} if model == "sgc" else {"hidden": 64}
     with_hops, alone = (
-        hopmill.trainer("fit", "--dataset", dataset, "--model", model, settings=chosen)["test"]
+        demo.trainer("fit", "--model", model, settings=chosen | narrow)["test"]
         for chosen in ({"epochs": 15}, {"epochs": 15, "hops": 0})
     )
     assert with_hops > 0.8
@@ -184,9 +199,10 @@ def test_a_run_is_applied_only_to_a_bundle_that_suits_it(ready, raw, tmp_path):
 @pytest.mark.parametrize(
     "damage", [os.unlink, lambda p: os.truncate(p, 140), lambda p: flip_byte(p, -2)]
 )
-def test_a_damaged_bundle_is_refused_by_name(ready, name, damage):
-    damage(ready.bundle() / name)
-    assert name in ready.trainer("fit", status=2)
+def test_a_damaged_bundle_is_refused_by_name(untrained, tmp_path, name, damage):
+    damaged = Hopmill(shutil.copytree(untrained.root, tmp_path / "root"))
+    damage(damaged.bundle() / name)
+    assert name in damaged.trainer("fit", status=2)
 
 
 @pytest.mark.parametrize(
@@ -212,9 +228,9 @@ def test_a_damaged_bundle_is_refused_by_name(ready, name, damage):
         (["--device", "abacus"], "--device cpu"),
     ],
 )
-def test_bad_usage_is_explained_and_leaves_no_run(ready, options, message):
-    assert message in ready.trainer("fit", *options, status=2)
-    assert not (ready.root / "toy" / "runs").exists()
+def test_bad_usage_is_explained_and_leaves_no_run(untrained, options, message):
+    assert message in untrained.trainer("fit", *options, status=2)
+    assert not (untrained.root / "toy" / "runs").exists()
 
 
 def test_a_damaged_checkpoint_is_refused_by_name(ready):

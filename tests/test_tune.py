@@ -11,6 +11,8 @@ import yaml
 
 from pipeline.catalog import KNOWN_DATASETS
 from pipeline.config import load_config
+from tests.support.commands import Hopmill
+from tests.support.graphs import random_graph
 from tests.test_resume import failing_after
 from tests.test_trainer import QUICK
 from trainer.experiments import recipes
@@ -25,9 +27,17 @@ def trials_of(result):
     return [trial | {"seconds": None} for trial in trials]
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_fit_repeats_the_best_trial_from_its_settings_file(hopmill, raw, model):
+@pytest.fixture(scope="module")
+def both_bundles(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tune")
+    hopmill, raw = Hopmill(folder / "root"), random_graph(seed=0).write_csv(folder / "toy")
     hopmill.invoke("pipeline", "run", "--dataset", raw, "--set", "neighbor2seq.label_hops=2")
+    return hopmill
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_fit_repeats_the_best_trial_from_its_settings_file(both_bundles, model):
+    hopmill = both_bundles
     plain = hopmill.trainer("fit", "--model", model, settings={"epochs": 2})
     result = hopmill.trainer("tune", "--model", model, "--trials", 4, settings={"epochs": 2})
     trials = trials_of(result)
@@ -64,6 +74,12 @@ def test_a_stopped_search_goes_on_as_if_it_had_not_been(ready, tmp_path, monkeyp
     assert not list(Path(result["config"]).parent.glob("*.pt"))
     other = ready.trainer("tune", "--out", tmp_path / "whole", settings={"epochs": 5}, status=2)
     assert "epochs was 4, and is now 5" in other
+
+
+def test_a_search_is_found_again_whatever_its_folder_is_named(ready):
+    first = Path(ready.trainer("tune", "--trials", 1, settings=QUICK)["config"]).parent
+    renamed = first.rename(first.with_name("conv-renamed"))
+    assert Path(ready.trainer("tune", "--trials", 1, settings=QUICK)["config"]).parent == renamed
 
 
 def test_a_new_search_does_not_take_up_anothers_saved_trial(ready, tmp_path, monkeypatch):

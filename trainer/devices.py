@@ -34,9 +34,8 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         return probe.device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         reason = str(error).splitlines()[0].split(". ")[0].rstrip(".")
-        raise InputError(
-            f"--device {name} cannot be used ({reason}). {_cure(str(error)) or 'Try --device cpu.'}"
-        ) from error
+        advice = _device_advice(str(error)) or "Try --device cpu."
+        raise InputError(f"--device {name} cannot be used ({reason}). {advice}") from error
 
 
 def _default_device() -> str:
@@ -45,11 +44,12 @@ def _default_device() -> str:
         is_available = torch.cuda.is_available()
     for warning in caught:
         reason = str(warning.message).split(". ")[0]
-        say(f"{reason}. {_cure(reason) or ''}".rstrip() + " Using the CPU." * (not is_available))
+        message = f"{reason}. {_device_advice(reason) or ''}".rstrip()
+        say(message if is_available else f"{message} Using the CPU.")
     return "cuda" if is_available else "cpu"
 
 
-def _cure(error: str) -> str | None:
+def _device_advice(error: str) -> str | None:
     """Advice for the failures that only torch's message tells apart."""
     version = str(torch.__version__).partition("+")[0]
     reinstall = f"pip install --force-reinstall torch=={version} --index-url {OLDER_CUDA_WHEELS}"

@@ -20,10 +20,10 @@ MAX_PATIENCE = 60
 # Some models give these settings other defaults.
 LearningRate = Annotated[float, Field(gt=0, description="The optimiser's step size.")]
 Averaging = Annotated[
-    float, Field(ge=0, lt=1, description="Decay a step of the weights' moving average; 0 is off.")
+    float, Field(ge=0, lt=1, description="The decay of the weights' moving average; 0 is off.")
 ]
 BatchSize = Annotated[
-    int | None, Field(ge=1, description="Labelled nodes a step. Unset, it grows with their number.")
+    int | None, Field(ge=1, description="Nodes in a batch. Unset, it grows with the training set.")
 ]
 Patience = Annotated[
     int | None,

@@ -126,6 +126,7 @@ class HopInputs(Inputs):
         self._class_order = None if classes == offered else places_of(classes, offered)
 
     def _hops_up_to(self, last: int) -> range:
+        """The hops that it reads."""
         return range(last + 1)
 
     def _differences(self, offered: Manifest) -> list[str]:
@@ -147,6 +148,7 @@ class HopInputs(Inputs):
         return tuple(x if scaling is None else scaling.standardise_(x) for scaling, x in pairs)
 
     def _unscaled(self, hops: Tensor, mass: Tensor, *label_hops: Tensor) -> Tensors:
+        """A batch's tensors before they are standardised."""
         hops = self._in_training_order(hops)
         if self.scaling is None:
             features = hops.clamp(-self.raw_limit, self.raw_limit).contiguous()

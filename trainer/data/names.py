@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from hopmill.bundle import NO_LABEL
@@ -30,12 +29,3 @@ def class_columns(labels: NDArray[Any], classes: Names, wanted: Names) -> NDArra
     else:
         first, has_class = labels[:, 0], (labels[:, places] == 1) & (places >= 0)
     return np.where(first[:, None] == NO_LABEL, np.int8(NO_LABEL), has_class)
-
-
-def class_lists(
-    names: pa.Array, has_class: NDArray[np.bool_], is_null: NDArray[np.bool_] | None = None
-) -> pa.Array:
-    """A list of class names for each row of (rows, classes)."""
-    offsets = np.concatenate([[0], has_class.sum(axis=1).cumsum()])
-    mask = None if is_null is None else pa.array(is_null)
-    return pa.ListArray.from_arrays(offsets, names.take(has_class.nonzero()[1]), mask=mask)

@@ -12,7 +12,7 @@ from trainer.data.rows import even_batches
 
 # A sum whose deviation is this small beside its mean varies by rounding alone, in each stored type.
 ROUNDING_ERRORS = {"float32": 1e-6, "float16": 3e-4}
-# A node's own feature is no sum, so any difference in it is real, however large its offset.
+# Hop 0 is not a sum, so any difference in it is real, however large its mean.
 EXACT_ERROR = 1e-12
 # No fitted row lies so many deviations out. A later row that did would overflow the layers.
 MOST_DEVIATIONS = 1e6
@@ -55,7 +55,7 @@ def sparse_sizes(batches: Iterable[NDArray[np.float32]]) -> Tensor:
     is_rare_flag = is_sparse & (np.count_nonzero(is_sparse) <= FEW_SPARSE_COLUMNS)
     counted = np.where(is_rare_flag, rows, np.maximum(nonzero, 1))
     sizes = np.where(nonzero > 0, np.sqrt(squares / counted), 1)
-    return torch.from_numpy(sizes * (is_sparse | (nonzero == ones)))
+    return torch.from_numpy(np.where(is_sparse | (nonzero == ones), sizes, 0.0))
 
 
 class Standardising(nn.Module):

@@ -27,7 +27,7 @@ def evaluate(
     A split that cannot be scored gets None.
     """
     record, best = run.record(), Checkpoint.best_of(run)
-    metric, seeds = record.settings["metric"], {}
+    metric, seeds = record.settings["metric"], dict[int, dict[str, float]]()
     with explaining_memory(device, INFERENCE_ADVICE):
         # First, since a bundle that does not suit the model cannot be compared with training's.
         learner = best.restore(run, bundle)
@@ -37,10 +37,8 @@ def evaluate(
         for seed in record.seeds:
             saved = Checkpoint.load(run, seed)
             learner = saved.restore(run, bundle, loading).to(device)
-            scores = score_splits(learner, relabelled, splits, saved.threshold, details)
-            seeds[seed] = dict(
-                seed=seed, best_epoch=saved.best_epoch, epochs=saved.epochs, **scores
-            )
+            seeds[seed] = {"seed": seed, "best_epoch": saved.best_epoch, "epochs": saved.epochs}
+            seeds[seed] |= score_splits(learner, relabelled, splits, saved.threshold, details)
 
     result: dict[str, Any] = {"metric": metric, "valid": None, "test": None}
     for key in seeds[best.seed]:

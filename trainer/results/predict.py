@@ -10,6 +10,7 @@ import torch
 from hopmill.bundle import Bundle, Split
 from hopmill.progress import say
 from trainer.data.ids import read_ids
+from trainer.data.tables import as_lists
 from trainer.devices import INFERENCE_ADVICE, explaining_memory
 from trainer.results.prediction_files import check_output, write_predictions
 from trainer.results.scoring import finite_outputs
@@ -17,7 +18,6 @@ from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run
 from trainer.runs.training_data import compare_with_training
 from trainer.runs.training_data.seen import SPLIT_NAMES, Uses
-from trainer.runs.training_data.tables import as_lists
 from trainer.training.learner import Learner
 from trainer.training.outputs import Outputs
 
@@ -37,13 +37,12 @@ def predict(
         for note in (*notes, *task.prediction_notes(threshold), *_notes_on_seen_nodes(uses)):
             say(note)
         ids, splits, labels = read_ids(bundle), bundle.array("split"), bundle.array("labels")
+        id_type = pa.string() if ids.type == pa.large_string() else ids.type
 
         def table(batch: Outputs) -> pa.Table:
             rows, unknown = batch.rows, pa.repeat("unknown", len(batch.rows))
             columns = {
-                "id": ids.take(rows).cast(
-                    pa.string() if ids.type == pa.large_string() else ids.type
-                ),
+                "id": ids.take(rows).cast(id_type),
                 **task.prediction_columns(batch.values.cpu(), threshold),
                 "split": SPLIT_NAMES.take(splits[rows]),
                 "label": task.label_column(labels[rows], bundle.manifest),

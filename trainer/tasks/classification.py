@@ -14,8 +14,9 @@ from torch.nn import functional
 from hopmill.bundle import NO_LABEL, Bundle, Manifest
 from hopmill.errors import InputError
 from hopmill.wording import show, some
-from trainer.data.names import class_lists, missing_from, places_of
+from trainer.data.names import missing_from, places_of
 from trainer.data.rows import Rows
+from trainer.data.tables import class_lists
 from trainer.tasks.base import Task
 from trainer.tasks.scoring import ClassCounts, RowScorer, Scorer, Scores
 from trainer.tasks.thresholds import ThresholdCounts, probability_of

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from hopmill.bundle import Bundle, Manifest
-from trainer.data.names import class_columns, class_lists
+from trainer.data.names import class_columns
 from trainer.data.rows import Rows, even_batches
+from trainer.data.tables import class_lists
 from trainer.tasks.classification import CONFIDENT, Classification
 from trainer.tasks.scoring import ClassCounts, Loss, Scorer, Scores
 from trainer.tasks.thresholds import ThresholdCounts, probability_of

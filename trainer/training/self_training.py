@@ -1,8 +1,8 @@
 """Learning from unlabelled nodes: the averaged network's confident predictions serve as labels.
 
 It predicts without dropout, and the network in training must then agree with it despite dropout.
-This is FixMatch (Sohn et al. 2020), with a moving average as the teacher. Other nodes count as
-zeros in the mean loss, so that loss grows only as the teacher learns.
+This is FixMatch (Sohn et al. 2020), with a moving average as the teacher. A node that the teacher
+is unsure of counts as zero in the mean loss, which therefore grows only as the teacher learns.
 """
 
 from collections.abc import Iterator

@@ -41,6 +41,7 @@ class TorchLearner(Learner):
         if state := control.saved_state():
             loop.load_state_dict(state)
             say(f"{control.title}: resuming after epoch {len(loop.history.epochs)}")
+            del state  # Or this copy of the weights would stay in memory throughout.
 
         def after_step() -> None:
             control.check_deadline()

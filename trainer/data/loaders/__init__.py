@@ -9,7 +9,7 @@ from torch import Tensor
 from trainer.data.rows import Rows
 
 Tensors = tuple[Tensor, ...]
-Prepare = Callable[..., Tensors]  # From what the bundle stores to what a model reads.
+Prepare = Callable[..., Tensors]  # Scales what the bundle stores into what a model reads.
 
 
 class Batch(NamedTuple):

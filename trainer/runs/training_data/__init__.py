@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from hopmill.bundle import IDS_NAME, Bundle
 from hopmill.errors import InputError
+from trainer.data.tables import read_table, write_table
 from trainer.runs.folder import Run
 from trainer.runs.training_data import drift, seen
-from trainer.runs.training_data.tables import read_table, write_table
 
 # Bundles that agree in these files have the same nodes, labels and split, row for row.
 ROW_FILES = ("node_index.npy", IDS_NAME, "labels.npy", "split.npy")

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from hopmill.bundle import Bundle, Split
 from hopmill.wording import show, some
 from trainer.data.rows import Rows, fixed_sample
-from trainer.runs.training_data.tables import as_lists, as_matrix, read_columns
+from trainer.data.tables import as_lists, as_matrix, read_columns
 
 MOST_ROWS, LEAST_ROWS = 20_000, 256
 SAMPLE_BYTES = 1 << 26

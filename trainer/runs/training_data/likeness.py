@@ -12,8 +12,8 @@ from hopmill.bundle import NO_LABEL, Bundle
 from hopmill.wording import show
 from trainer.data.names import class_columns
 from trainer.data.rows import Rows, fixed_sample
+from trainer.data.tables import as_lists, as_matrix, read_columns
 from trainer.runs.training_data.drift import Moved
-from trainer.runs.training_data.tables import as_lists, as_matrix, read_columns
 
 MOST_NODES = 1000
 MOST_COLUMNS = 256

@@ -47,3 +47,12 @@ def as_lists(matrix: NDArray[Any]) -> pa.Array:
 def as_matrix(lists: pa.ChunkedArray) -> NDArray[Any]:
     values = lists.combine_chunks().flatten().to_numpy()
     return np.asarray(values).reshape(len(lists), lists.type.list_size)
+
+
+def class_lists(
+    names: pa.Array, has_class: NDArray[np.bool_], is_null: NDArray[np.bool_] | None = None
+) -> pa.Array:
+    """A list of class names for each row of (rows, classes)."""
+    offsets = np.concatenate([[0], has_class.sum(axis=1).cumsum()])
+    mask = None if is_null is None else pa.array(is_null)
+    return pa.ListArray.from_arrays(offsets, names.take(has_class.nonzero()[1]), mask=mask)
