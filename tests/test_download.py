@@ -85,7 +85,7 @@ def test_a_later_command_goes_on_from_the_bytes_that_still_hold(
 
 
 @pytest.mark.parametrize(("fault", "message"), [(404, "404"), ("page", "a web page")])
-def test_a_failure_that_will_not_pass_is_not_retried(server, download, fault, message):
+def test_a_permanent_failure_is_not_retried(server, download, fault, message):
     server.faults = [fault]
     assert message in download(status=1)
     assert len(server.requests) == 1

@@ -1,7 +1,6 @@
-"""One file over HTTP. It goes on from where it stopped, in this run or an earlier one."""
+"""Downloads one file over HTTP, resuming from where this run or an earlier one stopped."""
 
 import http.client
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
@@ -10,30 +9,30 @@ from typing import TypeVar
 
 from hopmill.errors import HopmillError
 from hopmill.files import flush, write_text
-from hopmill.progress import progress, say
+from hopmill.progress import progress
 from hopmill.sizes import MEGABYTE
+from pipeline.retries import retrying
 
 TIMEOUT_S = 60
-# Between failures that bring no new bytes. After the last, it gives up.
-PAUSES_S = (1, 2, 5, 15, 30)
-PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+PAUSES_S = (1, 2, 5, 15, 30)  # Between attempts that bring no new bytes.
+TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 
 T = TypeVar("T")
 
 
 class _NetworkError(Exception):
-    """One that may pass. The disk's errors are OSErrors too, and must not be taken for it."""
+    """Tells the network's failures from the disk's. Python raises OSError for both."""
 
 
 class Fetch:
     def __init__(self, url: str, path: Path) -> None:
         self.url, self.path = url, path
         self.size_bytes: int | None = None
-        # Which version of the file the bytes so far are from.
+        # Holds the server's ETag and date, so that bytes of two versions are never joined.
         self._version_path = path.with_name(f"{path.name}.version")
 
     def bytes_left(self) -> int:
-        """Asks the server, and so also learns the size."""
+        """How much remains to be downloaded. This asks the server, and sets `size_bytes`."""
         self._retrying(lambda: self._request(0).close())
         return max((self.size_bytes or 0) - self._have_bytes(), 0)
 
@@ -52,23 +51,23 @@ class Fetch:
             self.path.touch()
             return
         with self._request(have_bytes) as response, self.path.open("ab") as file:
-            if response.status != 206:  # The server has started from the top.
+            if response.status != 206:  # The server sends the whole file, and not a range.
                 file.truncate(0)
             elif _start_of(response) != self._have_bytes():
-                raise _NetworkError("the file has changed, or the server sent another range")
-            while data := _network(lambda: response.read1(MEGABYTE)):
+                raise _NetworkError(f"{self.url}: it has changed, or the server sent another range")
+            while data := self._network(lambda: response.read1(MEGABYTE)):
                 before = file.tell() // MEGABYTE
                 file.write(data)
                 advance(file.tell() // MEGABYTE - before)
             flush(file)
         if self.size_bytes not in (None, self._have_bytes()):
-            raise _NetworkError(f"it stopped after {self._have_bytes():,} bytes")
+            raise _NetworkError(f"{self.url}: it stopped after {self._have_bytes():,} bytes")
 
     def _request(self, start: int) -> http.client.HTTPResponse:
         request = urllib.request.Request(self.url, headers={"User-Agent": "hopmill"})
         if start:
             request.add_header("Range", f"bytes={start}-")
-        response: http.client.HTTPResponse = _network(
+        response: http.client.HTTPResponse = self._network(
             lambda: urllib.request.urlopen(request, timeout=TIMEOUT_S)
         )
         headers = response.headers
@@ -84,20 +83,17 @@ class Fetch:
         return response
 
     def _retrying(self, attempt: Callable[[], None]) -> None:
-        failures, most_bytes = 0, self._have_bytes()
-        while True:
-            try:
-                return attempt()
-            except _NetworkError as error:
-                cause = error.__cause__
-                if self._have_bytes() > most_bytes:
-                    failures, most_bytes = 0, self._have_bytes()
-                is_final = getattr(cause, "code", 500) not in PASSING_STATUSES
-                if is_final or failures == len(PAUSES_S):
-                    raise self._failure(str(error)) from error
-                say(f"{self.url}: {error}. Trying again in {PAUSES_S[failures]} s.")
-                time.sleep(PAUSES_S[failures])
-                failures += 1
+        try:
+            retrying(attempt, _is_transient, PAUSES_S, self._have_bytes)
+        except _NetworkError as error:
+            raise self._failure(str(error).removeprefix(f"{self.url}: ")) from error
+
+    def _network(self, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except (OSError, http.client.HTTPException) as error:
+            reason = error.reason if type(error) is urllib.error.URLError else error
+            raise _NetworkError(f"{self.url}: {str(reason) or type(error).__name__}") from error
 
     def _have_bytes(self) -> int:
         return self.path.stat().st_size if self.path.exists() else 0
@@ -109,12 +105,9 @@ class Fetch:
         )
 
 
-def _network(call: Callable[[], T]) -> T:
-    try:
-        return call()
-    except (OSError, http.client.HTTPException) as error:
-        reason = error.reason if type(error) is urllib.error.URLError else error
-        raise _NetworkError(str(reason) or type(error).__name__) from error
+def _is_transient(error: BaseException) -> bool:
+    status = getattr(error.__cause__, "code", None)  # None if the server did not answer.
+    return isinstance(error, _NetworkError) and status in (None, *TRANSIENT_STATUSES)
 
 
 def _start_of(response: http.client.HTTPResponse) -> int | None:
