@@ -1,41 +1,38 @@
-"""One holder at a time, under a lock that dies with its holder.
+"""Locks between processes, on one host or several, that a dead holder does not keep.
 
-Some shared file systems lock on one host only. So the holder also keeps rewriting a note beside the
-lock, and a process on another host watches whether that note changes. No clocks are compared.
-Where there can be no lock at all, as on some Lustre mounts, the note alone serves.
+A lock is an flock, which the system frees when its holder dies, and a filelock lease beside it.
+The lease is a note that names its holder, who touches it every second. It keeps others out on
+shared file systems whose flock covers one host only, or that have no flock.
+
+The rule for taking over a dead holder's note is ours. filelock's needs to create a file, which a
+full disk refuses, and to swap two names atomically, which NFS and Lustre cannot do. It would also
+take the whole lease to report a live holder, where one heartbeat is enough.
 """
 
 import errno
 import os
 import socket
 import time
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from itertools import count
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-import filelock
 import psutil
+from filelock import FileLock, LeaseSettingsMismatch, SoftFileLease, Timeout
 
 from hopmill.errors import HopmillError
 from hopmill.files import UNWRITABLE_ERRORS, if_writable
 from hopmill.progress import say
-from hopmill.repeating import repeating
 
 HEARTBEAT_S = 1.0
-SILENT_BEATS = 15  # After so many are missed, the holder is dead.
+SILENT_BEATS = 15  # A holder that misses so many is dead.
 POLL_S = 0.05
-QUIET_WAIT_S = 2.0
+QUIET_WAIT_S = 2.0  # A longer wait is announced.
 NOTE_SUFFIX = "-holder"
-UNLOCKED_MARK = "unlocked-"  # Starts the token of a holder that has only its note.
-NO_LOCK_ERRORS = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, *UNWRITABLE_ERRORS}
-
-# filelock's own fallback is a marker file, which would outlive a holder on another host.
-FileLock = partial(filelock.FileLock, fallback_to_soft=False)
-
-_dead: set[str] = set()  # Holders that fell silent. Their other locks need no watching.
+NO_FLOCK_ERRORS = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, *UNWRITABLE_ERRORS}
+# No lease expires by filelock's rule. The duration in a note says whether its holder has the flock.
+LEASE_WITH_FLOCK_S, LEASE_WITHOUT_FLOCK_S = 1e9, 2e9
 
 
 class HeldError(HopmillError):
@@ -43,156 +40,123 @@ class HeldError(HopmillError):
         super().__init__(f"{what} is being written by {holder}. {advice}")
 
 
+class _Holder(NamedTuple):
+    host: str
+    pid: int
+    has_flock: bool
+
+
+_dead: set[_Holder] = set()  # Holders that fell silent, whose other notes need not be watched.
+
+
 @contextmanager
 def holding(
     path: Path, what: str, wait: bool = False, advice: str = "Repeat this when it has ended."
 ) -> Iterator[None]:
+    """Hold the lock at `path`. If another process has it, wait, or else raise HeldError."""
     with if_writable():
         path.parent.mkdir(parents=True, exist_ok=True)
-    lock, note = FileLock(path), _Note(path)
     started, is_said = time.monotonic(), False
-    try:
-        while holder := _take(lock, note):
+    with ExitStack() as held:
+        while holder := _take(path, held):
+            held.close()
             if not wait:
                 raise HeldError(what, holder, advice)
             if not is_said and time.monotonic() - started > QUIET_WAIT_S:
                 is_said = True
                 say(f"Waiting for {what}, which is being written by {holder}.")
             time.sleep(POLL_S)
-        with note.beating():
-            yield
-    finally:
-        lock.release()
+        yield
 
 
 def holder_of(path: Path) -> str | None:
     """Who holds the lock now, if anyone does."""
-    lock, note = FileLock(path), _Note(path)
+    with ExitStack() as held:
+        return _take(path, held)
+
+
+def writing(folder: Path) -> AbstractContextManager[None]:
+    return holding(folder / ".lock", str(folder))
+
+
+def _take(path: Path, held: ExitStack) -> str | None:
+    """Returns who is in the way, or None if the lock is now ours. `held` frees what was taken."""
+    note = path.with_name(path.name + NOTE_SUFFIX)
+    with suppress(Timeout, LeaseSettingsMismatch):  # Both mean that another process has it.
+        has_flock = _take_flock(path, held)
+        first = _heartbeat(note)
+        latest = _watch(note, first, has_flock) if first else None
+        if latest in (None, first):
+            duration_s = LEASE_WITH_FLOCK_S if has_flock else LEASE_WITHOUT_FLOCK_S
+            lease = SoftFileLease(note, lease_duration=duration_s, heartbeat_interval=HEARTBEAT_S)
+            with if_writable():  # `clean` and `verify` must work where no note can be written.
+                if latest:  # A dead holder's.
+                    note.unlink(missing_ok=True)
+                lease.acquire(blocking=False)
+                held.callback(_release, lease)
+            return None
+    return _describe(_holder(note))
+
+
+def _take_flock(path: Path, held: ExitStack) -> bool:
+    """False where the file system has no flock, or is too full or read-only for the lock's file."""
     try:
-        return note.live_holder(_acquire(lock))
-    except filelock.Timeout:
-        return note.holder()
-    finally:
-        lock.release()
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    with holding(folder / ".lock", str(folder)):
-        yield
-
-
-def _take(lock: filelock.BaseFileLock, note: "_Note") -> str | None:
-    """Who is in the way, or None once the lock and the note are ours."""
-    try:
-        is_locked = _acquire(lock)
-    except filelock.Timeout:
-        return note.holder()
-    if holder := note.live_holder(is_locked) or note.claim(is_locked):
-        lock.release()
-    return holder
-
-
-def _acquire(lock: filelock.BaseFileLock) -> bool:
-    """False where the file system has no locks, or is too full or read-only to make one."""
-    try:
-        lock.acquire(blocking=False)
+        # filelock's fallback is a marker file, which would outlive a holder on another host.
+        held.enter_context(FileLock(path, fallback_to_soft=False).acquire(blocking=False))
     except OSError as error:
-        if error.errno not in NO_LOCK_ERRORS:  # Timeout, which says that it is held, has none.
+        if error.errno not in NO_FLOCK_ERRORS:  # Timeout is an OSError too, with no number.
             raise
         return False
     return True
 
 
-def _process_of(note: str) -> str:
-    return " ".join(note.split("\n")[:2])
+def _release(lease: SoftFileLease) -> None:
+    with suppress(OSError):  # A note that is left behind falls silent, and is taken over.
+        lease.release()
 
 
-def _is_known_dead(note: str, is_locked: bool) -> bool:
-    """Whether its holder has ended, as far as can be told without waiting for a beat."""
-    host, process, token, *_ = [*note.split("\n"), "", ""]
-    if not note:  # Its holder is about to write it, or found the disk full.
-        return is_locked
-    if host != socket.gethostname():
-        return _process_of(note) in _dead
-    if is_locked and not token.startswith(UNLOCKED_MARK):  # Or it would still have the lock.
-        return True
-    return process.isdigit() and not psutil.pid_exists(int(process))
+def _heartbeat(note: Path) -> tuple[int, int] | None:
+    """Changes with each beat, and is None without a note. No two hosts' clocks are compared."""
+    try:
+        with note.open("rb") as file:  # Opening it makes NFS ask the server, and not its cache.
+            status = os.fstat(file.fileno())
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
-class _Note:
-    """Its lines are the host, the process, a token, and the number of the beat."""
+def _watch(note: Path, first: tuple[int, int], has_flock: bool) -> tuple[int, int] | None:
+    """The note's next heartbeat: None if it was released, and still `first` if its holder died."""
+    holder, started, is_said = _holder(note), time.monotonic(), False
+    while (latest := _heartbeat(note)) == first and not _is_known_dead(holder, has_flock):
+        if (waited_s := time.monotonic() - started) > SILENT_BEATS * HEARTBEAT_S:
+            if holder:
+                _dead.add(holder)
+            break
+        if waited_s > QUIET_WAIT_S and not is_said:
+            is_said = True
+            say(f"Checking that {_describe(holder)} has ended.")
+        time.sleep(POLL_S)
+    return latest
 
-    def __init__(self, lock: Path) -> None:
-        self._path = lock.with_name(lock.name + NOTE_SUFFIX)
-        self._own: str | None = None
 
-    def holder(self) -> str:
-        host, process, *_ = [*(self._read() or "").split("\n"), "", ""]
-        return f"process {process} on {host}" if process else "another process"
+def _is_known_dead(holder: _Holder | None, has_flock: bool) -> bool:
+    if holder is None or holder.host != socket.gethostname():
+        return holder in _dead
+    # On this host, we could not have the flock while a holder who took it was alive.
+    return (has_flock and holder.has_flock) or not psutil.pid_exists(holder.pid)
 
-    def live_holder(self, is_locked: bool) -> str | None:
-        """Who keeps the note beating, if anyone does. A dead holder's note is removed."""
-        if (first := self._read()) is None:
-            return None
-        if not _is_known_dead(first, is_locked):
-            started, is_said = time.monotonic(), False
-            while (latest := self._read()) == first:
-                waited_s = time.monotonic() - started
-                if waited_s > SILENT_BEATS * HEARTBEAT_S:
-                    _dead.add(_process_of(first))
-                    break
-                if waited_s > QUIET_WAIT_S and not is_said:
-                    is_said = True
-                    say(f"Checking that {self.holder()} has ended.")
-                time.sleep(POLL_S)
-            if latest != first:
-                return None if latest is None else self.holder()
-        with if_writable():
-            self._path.unlink(missing_ok=True)
+
+def _holder(note: Path) -> _Holder | None:
+    if owner := SoftFileLease(note).owner:
+        host = owner.hostname.partition("?")[0]  # In a container, filelock adds its namespace.
+        return _Holder(host, owner.pid, owner.lease_duration == LEASE_WITH_FLOCK_S)
+    try:  # Version 0.1 wrote the host and the process on the first two lines.
+        host, pid, *_ = note.read_text().split("\n")
+        return _Holder(host, int(pid), has_flock=True)
+    except (FileNotFoundError, ValueError):
         return None
 
-    def claim(self, is_locked: bool) -> str | None:
-        token = ("" if is_locked else UNLOCKED_MARK) + uuid.uuid4().hex
-        own = f"{socket.gethostname()}\n{os.getpid()}\n{token}\n"
-        # A full or read-only disk takes no note, and must still be open to `clean` and `verify`.
-        try:
-            file = self._path.open("x")
-        except FileExistsError:
-            return self.holder() if os.access(self._path.parent, os.W_OK) else None
-        except OSError as error:
-            if error.errno not in UNWRITABLE_ERRORS:
-                raise
-            return None
-        try:
-            with file:
-                file.write(own)
-        except OSError:
-            self._path.unlink(missing_ok=True)
-        else:
-            self._own = own
-        return None
 
-    @contextmanager
-    def beating(self) -> Iterator[None]:
-        numbers = count()
-
-        def beat() -> None:
-            with suppress(OSError), self._path.open("r+") as file:
-                if self._own and file.read().startswith(self._own):
-                    file.seek(0)
-                    file.write(f"{self._own}{next(numbers)}")
-
-        try:
-            with repeating(HEARTBEAT_S, beat):
-                yield
-        finally:
-            with suppress(OSError):
-                if self._own and (self._read() or "").startswith(self._own):
-                    self._path.unlink()
-
-    def _read(self) -> str | None:
-        try:
-            return self._path.read_text(errors="replace")
-        except FileNotFoundError:
-            return None
+def _describe(holder: _Holder | None) -> str:
+    return f"process {holder.pid} on {holder.host}" if holder else "another process"

@@ -7,7 +7,8 @@ import mmap
 import os
 import socket
 import subprocess
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -98,6 +99,15 @@ def no_flock(monkeypatch):
     monkeypatch.setattr(locks, "HEARTBEAT_S", 0.02)
 
 
+def leave_note(lock, old="", new=""):
+    """As a killed holder would, with this change to its text."""
+    note = lock.with_name(lock.name + locks.NOTE_SUFFIX)
+    with locks.holding(lock, "It"):
+        text = note.read_text()
+    note.write_text(text.replace(old, new))
+    return note
+
+
 def test_without_flock_a_holder_keeps_others_out_until_it_dies(tmp_path, no_flock, monkeypatch):
     path = tmp_path / "lock"
     with locks.holding(path, "It"):
@@ -116,9 +126,50 @@ def test_without_flock_a_dead_holder_on_this_host_is_not_waited_for(
     tmp_path, no_flock, monkeypatch
 ):
     (ended := subprocess.Popen(["true"])).wait()
-    (tmp_path / "lock-holder").write_text(f"{socket.gethostname()}\n{ended.pid}\nunlocked-1\n")
+    leave_note(tmp_path / "lock", f"pid={os.getpid()}", f"pid={ended.pid}")
     monkeypatch.setattr(locks.time, "sleep", None)
     assert locks.holder_of(tmp_path / "lock") is None
+
+
+def test_a_holder_that_could_not_take_the_flock_keeps_out_one_who_can(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "HEARTBEAT_S", 0.05)
+    with ExitStack() as held:
+        with monkeypatch.context() as patch:
+            patch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+            held.enter_context(locks.holding(tmp_path / "lock", "It"))
+        assert str(os.getpid()) in locks.holder_of(tmp_path / "lock")
+
+
+@pytest.mark.parametrize("version", ["0.1", "this"])
+@pytest.mark.parametrize("disk", ["writable", "full", "read-only"])
+def test_a_note_from_this_host_is_not_waited_for_once_its_flock_is_free(
+    tmp_path, monkeypatch, version, disk
+):
+    """Even though some process has the holder's number, as one may after a restart."""
+    note = leave_note(path := tmp_path / "lock")
+    if version == "0.1":
+        note.write_text(f"{socket.gethostname()}\n{os.getpid()}\n0a1b\n7")
+    if disk != "writable":
+        monkeypatch.setattr(os, "write", failing(errno.ENOSPC))
+    if disk == "read-only":
+        monkeypatch.setattr(os, "unlink", failing(errno.EROFS))
+    monkeypatch.setattr(locks.time, "sleep", None)
+    with locks.holding(path, "It"):
+        pass
+    assert note.exists() == (disk == "read-only")
+
+
+@pytest.mark.parametrize("clock_s", [-(10**6), 10**6])
+def test_a_dead_holder_elsewhere_is_watched_once_whatever_its_clock(tmp_path, monkeypatch, clock_s):
+    monkeypatch.setattr(locks, "HEARTBEAT_S", 0.01)
+    for name in "ab":
+        note = leave_note(tmp_path / name, "host=", f"host=node{clock_s}")
+        os.utime(note, (time.time() + clock_s,) * 2)
+    started = time.monotonic()
+    assert locks.holder_of(tmp_path / "a") is None
+    assert time.monotonic() - started > locks.SILENT_BEATS * locks.HEARTBEAT_S
+    monkeypatch.setattr(locks.time, "sleep", None)
+    assert locks.holder_of(tmp_path / "b") is None
 
 
 def test_a_run_needs_no_flock(hopmill, raw, no_flock):

@@ -126,7 +126,7 @@ def test_a_holder_on_another_host_is_known_by_its_heartbeat(tmp_path, monkeypatc
 
     def move_to(host):
         monkeypatch.setattr(locks.socket, "gethostname", lambda: host)
-        monkeypatch.setattr(locks, "FileLock", lambda _: file_lock(tmp_path / host))
+        monkeypatch.setattr(locks, "FileLock", lambda _, **kw: file_lock(tmp_path / host, **kw))
 
     move_to("node1")
     with locks.holding(path, "It"):
@@ -136,7 +136,7 @@ def test_a_holder_on_another_host_is_known_by_its_heartbeat(tmp_path, monkeypatc
         last_note = note.read_text()
     note.write_text(last_note)  # As if node1 had died.
     with locks.holding(path, "It"):
-        assert note.read_text().startswith("node2\n")
+        assert "on node2" in locks.holder_of(path)
 
 
 def test_a_write_that_the_system_refuses_names_its_file(hopmill, graph, raw):
