@@ -55,7 +55,7 @@ def write_json(path: Path, value: object) -> None:
 
 @contextmanager
 def if_writable() -> Iterator[None]:
-    """For writes that a command can do without, where the disk is full or read-only."""
+    """For optional writes: skip the rest of the block if the disk is full or read-only."""
     try:
         yield
     except OSError as error:
@@ -64,7 +64,7 @@ def if_writable() -> Iterator[None]:
 
 
 def free_bytes(path: Path) -> int:
-    """On the disk that holds this path, or will."""
+    """The free space on the disk of this path, which need not exist yet."""
     return shutil.disk_usage(_nearest(path)).free
 
 

@@ -1,4 +1,4 @@
-"""Something done every so often, on a thread, while other work goes on."""
+"""Calls a function at intervals, on a thread, while other work goes on."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -10,8 +10,8 @@ from hopmill.progress import say
 
 
 class _State:
-    is_asked = False
-    is_deferred = False
+    is_asked = False  # A signal has asked for a stop.
+    is_deferred = False  # An `uninterrupted` block is running.
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def stoppable(grace_s: float, message: str) -> Iterator[None]:
     deadline = threading.Timer(grace_s, _exit_now, [message])
     deadline.daemon = True
     is_main = threading.current_thread() is threading.main_thread()
-    # A signal that the parent has set to be ignored, as a shell does for `&`, stays so.
+    # A signal that the parent process ignores, as a shell does for `command &`, stays ignored.
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
     before = {number: signal.signal(number, on_signal) for number in numbers if is_main}
     try:
@@ -43,7 +43,7 @@ def stoppable(grace_s: float, message: str) -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A stop waits for the end of this block."""
+    """A signal that arrives in this block raises KeyboardInterrupt only at its end."""
     _State.is_deferred, was_asked = True, _State.is_asked
     try:
         yield

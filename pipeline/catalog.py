@@ -7,6 +7,7 @@ OGB_URL = "http://snap.stanford.edu/ogb/data/nodeproppred"
 DGL_URL = "https://data.dgl.ai/dataset"
 PLANETOID_URL = "https://github.com/kimiyoung/planetoid/raw/master/data"
 DRIVE_URL = "https://drive.usercontent.google.com/download?id={}&confirm=t"
+PLANETOID_ENDINGS = ("allx", "ally", "tx", "ty", "y", "graph", "test.index")
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ class Counts:
 @dataclass(frozen=True)
 class KnownDataset:
     layout: str
-    files: Mapping[str, str]  # Each one's address, by the name that it is saved under.
-    counts: Counts  # For plans, so some are approximate.
-    zip_bytes: int = 0  # For plans, where it is large. A download asks the server.
+    files: Mapping[str, str]  # Each file's URL, by the name that it is saved under.
+    counts: Counts  # For planning before the download. Some are approximate.
+    zip_bytes: int = 0  # For planning too, and given only if large. A download asks the server.
 
 
 def _zip(
@@ -38,8 +39,7 @@ def _zip(
 
 
 def _planetoid(name: str, counts: Counts) -> KnownDataset:
-    parts = ("allx", "ally", "tx", "ty", "y", "graph", "test.index")
-    names = (f"ind.{name}.{part}" for part in parts)
+    names = (f"ind.{name}.{ending}" for ending in PLANETOID_ENDINGS)
     return KnownDataset("Planetoid", {file: f"{PLANETOID_URL}/{file}" for file in names}, counts)
 
 

@@ -25,7 +25,7 @@ class KnownHashes(BaseModel):
 
 
 class RawHashes:
-    # A plan reads no more than this. It takes any further file that it does not know for new.
+    # `plan` sets this limit. If there is more to hash, the files count as changed and are not read.
     most_megabytes: int | None = None
 
     def __init__(self, path: Path) -> None:
@@ -34,6 +34,7 @@ class RawHashes:
         self._current: dict[str, str] = {}
 
     def of(self, files: Sequence[Path]) -> dict[Path, str]:
+        """Each file's hash. Only those that were written since the last time are read."""
         signatures = {file: _signature(file) for file in files}
         known = self._saved | self._current
         self._current = {key: known[key] for key in signatures.values() if key in known}
@@ -45,7 +46,7 @@ class RawHashes:
         return {file: self._current.get(key, "unread") for file, key in signatures.items()}
 
     def recheck(self, files: Sequence[Path]) -> list[Path]:
-        """Read them all again. Returns those that have changed with no sign in their times."""
+        """Hash them all again. Returns those whose content has changed, but not their times."""
         hashes = _hash_all(files)
         self._current = {_signature(file): hash_ for file, hash_ in hashes.items()}
         return [f for f, hash_ in hashes.items() if self._saved.get(_signature(f), hash_) != hash_]
@@ -66,7 +67,7 @@ def _megabytes(files: Sequence[Path]) -> int:
 
 
 def _hash_all(files: Sequence[Path]) -> dict[Path, str]:
-    """In pieces, so that one large file keeps several cores busy."""
+    """A file is hashed in pieces, so that one large file keeps several cores busy."""
     digests = {file: xxhash.xxh3_128() for file in files}
     age_ns = time.time_ns() - max((file.stat().st_ctime_ns for file in files), default=0)
     time.sleep(min(max(SETTLING_NS - age_ns, 0), SETTLING_NS) / 1e9)
@@ -92,5 +93,5 @@ def _hash(piece: tuple[Path, int]) -> tuple[bytes, int]:
 
 
 def _signature(file: Path) -> str:
-    """Holds no folder, so it survives moving the root."""
+    """It leaves out the file's folder, so it stays the same when the root is moved."""
     return f"{file.name} {signature(file.stat())}"

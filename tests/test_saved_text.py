@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.sources.tables import text as text_files
-from pipeline.sources.tables.fields import TextRows
+from pipeline.sources.tables.fields import TextPiece
 from pipeline.sources.tables.records import Dialect, Records
 from tests.support.tables import (
     assert_inspection_gives_the_same,
@@ -260,7 +260,7 @@ def parsed(text, dialect, width, cut=0):
     by_arrow, by_cells = [], []
     for part in (each for each in (first, second) if len(each.lines)):
         assert not part.malformed
-        rows = TextRows("", part.lines, part.texts, dialect, width, layout=range(width))
+        rows = TextPiece("", part.lines, part.texts, dialect, width, layout=range(width))
         columns = (cells.to_pylist() for cells in rows.columns(range(width)))
         by_arrow += zip(map(list, zip(*columns, strict=True)), part.lines, strict=True)
         by_cells += zip(map(dialect.cells, part.texts.to_pylist()), part.lines, strict=True)

@@ -33,15 +33,15 @@ def expected_peak_bytes(name: str, folder: DatasetFolder, stages_bytes: int) -> 
 
 
 def _peak_bytes(left_bytes: int, zip_bytes: int, stages_bytes: int) -> int:
-    """A zip lies beside what it unpacks to, and is deleted before the stages start.
+    """The rest of the download, and then the larger of unpacking and the stages.
 
-    What it unpacks to is known only at its end, and is at least its own size.
+    A zip is deleted between those two. Its unpacked size is not known yet, so its own size is used.
     """
     return left_bytes + max(zip_bytes, stages_bytes)
 
 
 def download(name: str, root: Path, stages_bytes: int = 0) -> Path:
-    """`stages_bytes` must then be left for the stages, or the long wait would be in vain."""
+    """Returns raw/. It refuses to start unless `stages_bytes` of disk would be left afterwards."""
     check_known(name, KNOWN_DATASETS, "dataset")
     raw, staging = DatasetFolder(root / name).raw, root / name / STAGING_NAME
     with locks.writing(staging):
@@ -76,7 +76,7 @@ def download(name: str, root: Path, stages_bytes: int = 0) -> Path:
 
 
 def _publish(unpacked: Path, raw: Path) -> None:
-    """Never over a file that is already there."""
+    """Move the files into raw/, keeping any that are already there."""
     if not os.path.lexists(raw):
         rename(unpacked, raw)
         return

@@ -15,7 +15,7 @@ def unpack(archive: Path, folder: Path) -> None:
     with _kept_if_bad(archive):
         members = zip_members(FileBytes(archive))
         for name in members:
-            # This reads both kinds of slash, and drive letters.
+            # A Windows path knows both kinds of slash, and drive letters.
             if (path := PureWindowsPath(name)).anchor or ".." in path.parts or not path.parts:
                 raise InputError(f"{archive} has an entry, {name!r}, that would leave its folder.")
     size_bytes = sum(member.size for member in members.values())
@@ -35,7 +35,7 @@ def _kept_if_bad(archive: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        # It may have taken hours, and the fault may be in this machine's reading of it.
+        # The download may have taken hours, and the fault may lie in this machine's memory or disk.
         raise HopmillError(
             f"{error}\nThe download has been kept. Repeat the command to try to unpack it once "
             f"more. If that fails too, delete {archive}, and it will be downloaded anew."

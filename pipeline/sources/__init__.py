@@ -14,7 +14,7 @@ from pipeline.sources.tables.files import has_table_suffix
 from pipeline.sources.tables.source import find_described, find_tables, source_of_file
 from pipeline.sources.zarr_group import find_zarr
 
-# Each is shown a folder, and returns a source if it finds its own layout right there.
+# A finder knows one layout. It returns a source if that layout's files lie directly in the folder.
 Finder = Callable[[Folder], Source | None]
 FIXED_LAYOUTS: list[Finder] = [
     find_zarr,
@@ -25,7 +25,7 @@ FIXED_LAYOUTS: list[Finder] = [
     find_planetoid,
 ]
 FINDERS = [find_described, *FIXED_LAYOUTS, find_tables]
-# From a dataset's folder, its raw/ may hold a zip's top folder, which has a raw/ of its own.
+# Where else to look, in order. A zip that was unpacked in raw/ adds a folder, with a raw/ in it.
 SEARCHED_FOLDERS = ("raw", "raw/raw", "raw/*", "raw/*/raw", "*/raw")
 
 
@@ -50,6 +50,8 @@ def find_fixed_layout(folder: Folder) -> Source | None:
 
 
 def _search(top: Folder, patterns: Iterable[str], finders: list[Finder] = FINDERS) -> Source | None:
+    """The dataset in `top` itself, or else under the first pattern that has one."""
+
     def find_in(folder: Folder) -> Source | None:
         return next(filter(None, (find(folder) for find in finders)), None)
 

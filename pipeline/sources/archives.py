@@ -1,8 +1,8 @@
-"""Bytes at any offset of a file, of a zip member, or of a member of a member.
+"""`Bytes`, through which every raw file is read: a local file, or a zip's member at any depth.
 
-Python's `zipfile` lists the members, but cannot read them as ingest must. Its readers inflate from
-the start again on every backward seek, and cannot be forked, whereas an array stored by columns
-needs a place in the stream for each column.
+Python's `zipfile`, which fsspec also uses, only lists the members here. Its readers inflate from
+the start again after every backward seek, and cannot be copied. Ingest needs copies: to read rows
+of an array that is stored by columns, it keeps one position in the stream for each column.
 """
 
 import copy
@@ -23,10 +23,10 @@ from hopmill.errors import InputError
 
 INPUT_BYTES = 1 << 15
 OUTPUT_BYTES = 1 << 20
-CURSOR_BYTES = 3 * INPUT_BYTES  # Its window, its tables, and input that it has yet to use.
+CURSOR_BYTES = 3 * INPUT_BYTES  # A decompressor's window, its tables, and its unused input.
 MAX_CHECKPOINTS = 128
 LOCAL_HEADER = struct.Struct("<4s22xHH")
-InflateError = cast(type[Exception], zlib_ng.error)  # Its stub declares an instance.
+InflateError = cast(type[Exception], zlib_ng.error)  # Its type stub wrongly declares an instance.
 
 
 class DamagedFileError(InputError):
@@ -40,10 +40,10 @@ class ChangedFileError(InputError):
 
 
 class Bytes(ABC):
-    name: str
+    name: str  # For messages.
     size: int
-    sequential: bool
-    origin: Path | str  # The local file whose hash stands for these bytes, or text that does.
+    sequential = False  # True if it is compressed, so that a jump costs all the bytes before it.
+    origin: Path | str  # What shows a change: a local file to hash, or a remote file's version.
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -62,7 +62,7 @@ class Bytes(ABC):
         return self
 
     def check(self) -> None:  # noqa: B027
-        """Compare with the stated checksum, if reading does not already do that."""
+        """Verify the checksum that its archive states, unless reading it to the end does that."""
 
 
 def signature(status: os.stat_result) -> str:
@@ -71,9 +71,7 @@ def signature(status: os.stat_result) -> str:
 
 
 class FileBytes(Bytes):
-    """Gives only the bytes that the file had when it was found, which are the ones hashed."""
-
-    sequential = False
+    """A local file. Reading fails once it has changed, so what is ingested is what was hashed."""
 
     def __init__(self, path: Path) -> None:
         status = path.stat()
@@ -92,15 +90,14 @@ class _Member(Bytes):
     def __init__(self, archive: Bytes, info: zipfile.ZipInfo) -> None:
         self.name, self.size = f"{archive.name}/{info.filename}", info.file_size
         self._archive, self._info, self.origin = archive, info, archive.origin
+        self.sequential = archive.sequential or info.compress_type != zipfile.ZIP_STORED
 
     @cached_property
     def _start(self) -> int:
         """Where its data begins in the archive."""
         info = self._info
-        if (
-            info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-            or info.flag_bits & 1
-        ):
+        is_encrypted = info.flag_bits & 1
+        if is_encrypted or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise InputError(
                 f"{self.name} is encrypted, or packed by a method other than deflate. "
                 "Unpack the archive, and use the folder."
@@ -119,9 +116,7 @@ class _Member(Bytes):
 
 
 class _Stored(_Member):
-    def __init__(self, archive: Bytes, info: zipfile.ZipInfo) -> None:
-        super().__init__(archive, info)
-        self.sequential = archive.sequential
+    """A member that is not compressed."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._archive.read_into(self._start + offset, buffer)
@@ -138,8 +133,8 @@ class _Stored(_Member):
 @dataclass
 class _Cursor:
     inflater: Any = field(default_factory=lambda: zlib_ng.decompressobj(-zlib_ng.MAX_WBITS))
-    consumed: int = 0
-    position: int = 0
+    consumed: int = 0  # In the compressed bytes.
+    position: int = 0  # In the inflated bytes.
     crc32: int = 0  # Of everything before `position`, so whichever cursor ends can check it all.
 
     def fork(self) -> "_Cursor":
@@ -149,14 +144,12 @@ class _Cursor:
 
 
 class _Deflated(_Member):
-    """Keeps a cursor wherever a read ended, so that many forward readers each pay only once."""
-
-    sequential = True
+    """A compressed member. A cursor is kept where each read ends, for the read that follows it."""
 
     def __init__(self, archive: Bytes, info: zipfile.ZipInfo) -> None:
         super().__init__(archive, info)
         self._cursors: dict[int, _Cursor] = {}
-        # These bound the cost of a seek back, as when a zip inside this member is listed.
+        # Evenly spaced cursors. They make it cheap to seek back, as listing an inner zip does.
         self._checkpoints = [_Cursor()]
         self._checkpoint_bytes = max(self.size // MAX_CHECKPOINTS, 16 * OUTPUT_BYTES)
         self._lock = threading.Lock()
@@ -177,6 +170,7 @@ class _Deflated(_Member):
                 self._cursors[cursor.position] = cursor
 
     def _take_cursor(self, offset: int) -> _Cursor:
+        """The cursor at this offset, or else a copy of the nearest one before it."""
         with self._lock:
             if offset in self._cursors:
                 return self._cursors.pop(offset)
@@ -227,6 +221,8 @@ def zip_members(archive: Bytes) -> dict[str, Bytes]:
 
 
 class _Reader(io.RawIOBase):
+    """Bytes as a Python file, for the libraries that take one."""
+
     def __init__(self, source: Bytes) -> None:
         self._source, self._position = source, 0
 

@@ -15,8 +15,8 @@ class _WithoutPandas:
 def set_up() -> None:
     # Arrow's own pool keeps what it frees, which the budget could not account for.
     pa.set_memory_pool(pa.system_memory_pool())
-    # On its first use Arrow imports pandas, wherever that is installed. That takes 50 MB, and
-    # longer than reading a small graph does. It tries again if it is ever asked for a data frame.
+    # On its first use Arrow imports pandas, which takes 50 MB and longer than reading a small
+    # graph. So pandas is hidden for that first use. Arrow still finds it for a data frame.
     sys.meta_path.insert(0, finder := _WithoutPandas())
     try:
         pa.array([])

@@ -7,18 +7,21 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.bundle import Split
 from hopmill.errors import InputError
 
-# Local files to hash, and text that stands for itself.
+# What a fingerprint is made from: a Path is a local file to hash, and text is hashed as it is.
 Content = Sequence[Path | str]
 Classes = list[int] | list[str]
-ARROW_BYTES = 55_000_000  # What the library that reads tables adds to the process.
+ARROW_BYTES = 55_000_000  # The memory that importing Arrow takes.
 
 
 class RowError(InputError):
+    """Keeps the problem apart from the advice, so that a caller can give other advice."""
+
     def __init__(self, problem: str, advice: str) -> None:
         super().__init__(f"{problem}. {advice}".strip())
         self.problem = problem
@@ -39,12 +42,41 @@ class Table(ABC):
         """The peak memory of reading so many rows."""
 
     def stream(self, row: int) -> str | None:
-        """Blocks that start in the same stream are best read in order, by one thread at a time."""
+        """Names the stream that this row is in, or None if any block is as cheap as any other.
+
+        Blocks that start in the same stream are best read in order, by one thread at a time.
+        """
         return None
 
     def place(self, row: int) -> str:
         """The file and the line or index of a row, for messages."""
         return f"{self.name}, row {row}"
+
+
+class ArrayFile(Table):
+    """A stored vector or matrix. If `transposed`, as `edge_index` is, its columns are the rows."""
+
+    def __init__(
+        self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any], transposed: bool
+    ) -> None:
+        if dtype.kind not in "biuf" or len(shape) not in (1, 2):
+            raise InputError(
+                f"{name} must be a vector or a matrix of numbers, and is an array of {dtype} with "
+                f"shape {shape}."
+            )
+        self.name, self.shape, self._dtype, self._transposed = name, shape, dtype, transposed
+        self.rows, self.columns = self._rows_and_columns(shape)
+
+    def check_rows(self, rows: int, stated_in: str) -> None:
+        if self.rows != rows:
+            raise InputError(f"{self.name} has {self.rows:,} rows, and {stated_in} has {rows:,}.")
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, {'column' if self._transposed else 'row'} {row}"
+
+    def _rows_and_columns(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        height, width = (*shape, 1)[:2]
+        return (width, height) if self._transposed else (height, width)
 
 
 @dataclass(frozen=True)
@@ -62,26 +94,28 @@ class RawGraph:
     edges: Table  # Source and target.
     features: Sequence[Table]  # Side by side. With none, ingest makes random ones.
     labels: Table | None
-    # Each split's node numbers, or each node's split. With neither, ingest makes one.
+    # Each split's node numbers, or each node's split. With None, ingest makes a split.
     split: Mapping[Split, Table] | Table | None
     counts_from: str  # Where the numbers of nodes and edges are stated, for messages.
     # Checks of whole files that reading in blocks does not make. Each raises if it fails.
     checks: Mapping[str, Callable[[], None]] = field(default_factory=dict)
     feature_names: Sequence[str] | None = None  # Default: x0, x1 and so on.
-    classes: Classes | None = None  # When labels are places in this list, and not names.
+    classes: Classes | None = None  # If given, a label is an index into this list.
     held_bytes: int = 0  # Memory that all the tables' readers share.
 
 
 class Source(ABC):
+    """A dataset's raw files. Making one only finds them: they are opened on first use."""
+
     name: str  # Where it is, for messages.
-    contents: Mapping[str, Content]  # All that decides the graph, by name.
-    missing: str | None = None  # What keeps it from being read, when only some files are there.
-    has_description: bool | None = None  # A dataset.yaml. None for a layout that takes none.
+    contents: Mapping[str, Content]  # All that decides the graph. Stores keep its fingerprints.
+    missing: str | None = None  # Says which file is absent, if it cannot be read without it.
+    has_description: bool | None = None  # Has it a dataset.yaml? None if the layout needs none.
     is_slow_to_open = False  # Reading its headers takes a pass over a large archive.
     is_own: ClassVar[bool] = False  # A user's own graph, and never a published dataset.
-    library_bytes = 0  # What reading it adds to the process for good.
-    known_features: Collection[str] = ()  # Those of the run that it is to be prepared like.
-    settings: Mapping[str, Any] = MappingProxyType({})  # The pipeline's, that come with the data.
+    library_bytes = 0  # The memory of the libraries that read it, which is never given back.
+    known_features: Collection[str] = ()  # The feature columns of the run that --like names.
+    settings: Mapping[str, Any] = MappingProxyType({})  # Pipeline settings that it comes with.
 
     @property
     @abstractmethod
@@ -95,14 +129,15 @@ class Source(ABC):
 
     @property
     def files(self) -> Mapping[str, Mapping[str, Path | str]]:
-        """By the names of `contents`, each file's origin by its path in the dataset.
+        """For each key of `contents`, its files: each one's path in the dataset, and its origin.
 
-        Only a source that can be read with fewer files than it once had needs to list them.
+        This shows that a file has vanished, so a source that cannot be read without all its files
+        need not list them.
         """
         return {}
 
     def would_read(self, name: str, path: str | None) -> bool:
-        """Whether that file would be part of `name` if it were there. None stands for any."""
+        """Whether `contents[name]` would include this file if it existed. None means any file."""
         return False
 
     def way_to_leave_out(self, name: str) -> str | None:

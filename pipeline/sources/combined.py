@@ -31,21 +31,6 @@ class ArrayTable(Table):
         return self.name  # So that two threads do not both load it.
 
 
-class SideBySide(Table):
-    def __init__(self, name: str, tables: Sequence[Table]) -> None:
-        self.name, self._tables = name, tables
-        self.columns = sum(table.columns for table in tables)
-
-    def read_bytes(self, rows: int) -> int:
-        return sum(table.read_bytes(rows) for table in self._tables) + rows * self.columns * 8
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        return np.hstack([table.read(start, stop) for table in self._tables])
-
-    def stream(self, row: int) -> str | None:
-        return self._tables[0].stream(row)
-
-
 class Stacked(Table):
     """Tables of known lengths, one below the other."""
 

@@ -19,7 +19,7 @@ from pipeline.sources.sparse_npz import SparseEdges
 REDDIT_FILES = ("reddit_data.npz", "reddit_graph.npz")
 PPI_SPLITS = {"train": Split.TRAIN, "valid": Split.VALID, "test": Split.TEST}
 PPI_FILES = [
-    f"{split}_{part}" for split in PPI_SPLITS for part in ("feats.npy", "labels.npy", "graph.json")
+    f"{split}_{kind}" for split in PPI_SPLITS for kind in ("feats.npy", "labels.npy", "graph.json")
 ]
 
 
@@ -36,7 +36,7 @@ def find_ppi(folder: Folder) -> Source | None:
 def _open_reddit(files: Mapping[str, Bytes]) -> RawGraph:
     edges = SparseEdges(files["reddit_graph.npz"])
     members = npz_members(files["reddit_data.npz"], ("feature", "label", "node_types"))
-    # node_types has the very codes that a bundle has.
+    # node_types numbers the splits just as `Split` does.
     features, labels, split = tables = [NpyTable(member) for member in members.values()]
     for table in tables:
         table.check_rows(edges.nodes, edges.name)

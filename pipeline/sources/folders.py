@@ -1,4 +1,8 @@
-"""A folder of raw files, wherever it is: on this machine, in a zip, or at a URL."""
+"""A folder of raw files, on this machine or in a zip. `remote` adds folders at a URL.
+
+Only those go through fsspec. Its zip file system goes over every member to list each folder, which
+takes minutes for a zipped Zarr array, and its local one would add nothing to pathlib.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -30,7 +34,7 @@ class Folder(ABC):
         """The folder that holds it. A link has two: its own, and its target's."""
 
     def require(self, name: str) -> Entry:
-        """One of `names`. To pass over a broken link would be to lose its rows."""
+        """The child that has one of `names`. A broken link is an error, as its rows are lost."""
         if (entry := self.child(name)) is None:
             raise InputError(f"{self.name}/{name} is a broken link, or is not a plain file.")
         return entry
@@ -40,7 +44,7 @@ class Folder(ABC):
         return found if isinstance(found, Bytes) else None
 
     def glob(self, pattern: str) -> Iterator[tuple[str, Entry]]:
-        """What the pattern matches, with its path from here. `*` passes over hidden names."""
+        """What the pattern matches, with its path from here. `*` skips hidden names."""
         first, _, rest = pattern.rstrip("/").partition("/")
         names = [first or "/"]
         if first not in self.names and any(mark in first for mark in "*?["):
@@ -82,7 +86,7 @@ class LocalFolder(Folder):
 
 
 class ZipFolder(Folder):
-    """Its members are read where they are. Their names are only ever keys, and never paths."""
+    """Nothing is unpacked, so a member's name is never used as a path on the disk."""
 
     def __init__(self, name: str, members: Mapping[str, Bytes], parent: Folder | None) -> None:
         self.name, self._parent = name, parent

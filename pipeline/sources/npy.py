@@ -1,4 +1,4 @@
-"""A .npy array as a table: in either order, on disk or inside an archive."""
+"""A .npy array as a table. It may be in C or Fortran order, and inside an archive."""
 
 import math
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from tokenize import TokenError
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import read_array_header_1_0, read_array_header_2_0, read_magic
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
@@ -16,7 +17,7 @@ from pipeline.sources.archives import (
     DamagedFileError,
     zip_members,
 )
-from pipeline.sources.base import Table
+from pipeline.sources.base import ArrayFile
 
 
 def npz_members(npz: Bytes, keys: Iterable[str]) -> dict[str, Bytes]:
@@ -27,42 +28,30 @@ def npz_members(npz: Bytes, keys: Iterable[str]) -> dict[str, Bytes]:
     return {key: members[key] for key in keys}
 
 
-class NpyTable(Table):
-    """With `transposed`, the array's columns are the table's rows, as for `edge_index`."""
-
+class NpyTable(ArrayFile):
     def __init__(self, source: Bytes, transposed: bool = False) -> None:
-        self.name, self._source, self._transposed = source.name, source, transposed
         with source.open() as file:
             try:
-                is_version_1 = np.lib.format.read_magic(file) == (1, 0)
-                read_header = (
-                    np.lib.format.read_array_header_1_0
-                    if is_version_1
-                    else np.lib.format.read_array_header_2_0
-                )
-                shape, fortran_order, self._dtype = read_header(file)
+                is_version_1 = read_magic(file) == (1, 0)
+                read_header = read_array_header_1_0 if is_version_1 else read_array_header_2_0
+                shape, fortran_order, dtype = read_header(file)
             except (ValueError, SyntaxError, TokenError) as error:
-                raise DamagedFileError(self.name, "does not start as a .npy array does") from error
+                problem = "does not start as a .npy array does"
+                raise DamagedFileError(source.name, problem) from error
             self._data_offset = file.tell()
-        if self._dtype.kind not in "biuf" or len(shape) not in (1, 2):
-            raise InputError(
-                f"{self.name} must be a vector or a matrix of numbers, and is an array of "
-                f"{self._dtype} with shape {shape}."
-            )
-        expected_bytes = self._data_offset + math.prod(shape) * self._dtype.itemsize
+        super().__init__(source.name, shape, dtype, transposed)
+        expected_bytes = self._data_offset + math.prod(shape) * dtype.itemsize
         if source.size != expected_bytes:
             raise DamagedFileError(
                 self.name,
                 f"{'is cut off: it ' if source.size < expected_bytes else ''}has {source.size:,} "
                 f"bytes, and its shape {shape} needs {expected_bytes:,}",
             )
-        self.shape = shape
-        self.rows, self.columns = (*shape, 1)[:2][:: -1 if transposed else 1]
-        self._by_columns = fortran_order != transposed
+        self._source, self._by_columns = source, fortran_order != transposed
 
     def read_bytes(self, rows: int) -> int:
         cursors = (self.columns if self._by_columns else 1) + MAX_CHECKPOINTS
-        # An archive inside an archive has both's cursors.
+        # Twice, since it may be in an archive that is itself inside one.
         overhead = 2 * cursors * CURSOR_BYTES if self._source.sequential else 0
         return rows * self.columns * self._dtype.itemsize + overhead
 
@@ -75,15 +64,8 @@ class NpyTable(Table):
             self._fill(column, index * self.rows + start)
         return columns.T
 
-    def check_rows(self, rows: int, stated_in: str) -> None:
-        if self.rows != rows:
-            raise InputError(f"{self.name} has {self.rows:,} rows, and {stated_in} has {rows:,}.")
-
     def stream(self, row: int) -> str | None:
         return self.name if self._source.sequential else None
-
-    def place(self, row: int) -> str:
-        return f"{self.name}, {'column' if self._transposed else 'row'} {row}"
 
     def _fill(self, out: NDArray[Any], first_element: int) -> NDArray[Any]:
         offset = self._data_offset + first_element * self._dtype.itemsize

@@ -10,7 +10,7 @@ from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import RowError, Table
 from pipeline.sources.tables.description import TableSpec
-from pipeline.sources.tables.files import Part
+from pipeline.sources.tables.files import PartFile
 
 SPEC = TableSpec(separator=",", quotes="doubled", header=False, comments=False)
 FORM = "This layout has only numbers, separated by commas, and no header."
@@ -23,15 +23,16 @@ class CsvTable(Table):
         """Without `columns`, the first lines say how many there are."""
         # Only text input pays for Arrow, in time and in memory.
         from pipeline.sources.tables.numbers import NumberColumn, NumberReader
-        from pipeline.sources.tables.rows import Run
+        from pipeline.sources.tables.pieces import Segment
         from pipeline.sources.tables.table import FileTable
 
-        self.name, self._table = source.name, FileTable([Part("", source, {})], SPEC)
+        self.name, self._table = source.name, FileTable([PartFile("", source, {})], SPEC)
         self.columns = columns or self._table.first.width
         if not self.columns:
             raise InputError(f"{self.name} is empty.")
         self._table.keeps_empty_rows = True
-        self._table.set_runs([[Run(0, 1, sys.maxsize)]])  # The layout states the rows, so no scan.
+        # The layout states the number of rows, so the file is not scanned to count them.
+        self._table.set_segments([[Segment(0, 1, sys.maxsize)]])
         if self._table.first.width not in (0, self.columns):
             raise InputError(f"{self.place(0)}: {self.columns} fields are expected. {FORM}")
         numbers = [NumberColumn(index, str(index)) for index in range(self._table.first.width)]
@@ -47,7 +48,7 @@ class CsvTable(Table):
             raise InputError(f"{error.problem}. {FORM}") from error
 
     def count_rows(self) -> int:
-        return sum(run.rows for run in self._table.first.scan().runs)
+        return sum(segment.rows for segment in self._table.first.scan().segments)
 
     def stream(self, row: int) -> str:
         return self.name

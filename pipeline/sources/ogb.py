@@ -30,17 +30,17 @@ SAVED_SPLIT = "split_dict.pt"
 def find_ogb(raw: Folder) -> Source | None:
     if not _holds_any(raw, BINARY_FILES + CSV_FILES):
         return None
-    _find(raw, "data.npz", "edge.csv")
+    _find(raw, "data.npz", "edge.csv")  # Refuses a folder that has both layouts.
     needed = dict.fromkeys(BINARY_FILES if _holds_any(raw, BINARY_FILES) else CSV_FILES, raw)
-    if scheme := _split_folder(raw):
-        _find(scheme, SAVED_SPLIT, "train.csv")
-        names = [SAVED_SPLIT] if SAVED_SPLIT in scheme.names else SPLIT_FILES
-        needed |= dict.fromkeys(names, scheme)
+    if splits := _split_folder(raw):
+        _find(splits, SAVED_SPLIT, "train.csv")  # Refuses both forms of the split.
+        names = [SAVED_SPLIT] if SAVED_SPLIT in splits.names else SPLIT_FILES
+        needed |= dict.fromkeys(names, splits)
     found = {name: _find(folder, name) for name, folder in needed.items()}
     absent = [f"{needed[name].name}/{name}" for name in found if found[name] is None]
-    if scheme is None:
+    if splits is None:
         absent.append(f"{PurePosixPath(raw.name).parent}/split/*/train.csv")
-    missing = (f"{name}{'.gz' * name.endswith('.csv')} is missing" for name in absent)
+    missing = (f"{name}{'.gz' if name.endswith('.csv') else ''} is missing" for name in absent)
     files = {name: file for name, file in found.items() if file is not None}
     return NamedFiles(raw.name, files, next(missing, None), _open)
 
@@ -50,16 +50,17 @@ def _holds_any(folder: Folder, names: tuple[str, ...]) -> bool:
 
 
 def _find(folder: Folder, *forms: str) -> Bytes | None:
+    """The one file that has any of these names, gzipped or not."""
     names = (form + ending for form in forms for ending in ("", ".gz"))
     files = list(filter(None, map(folder.file, names)))
-    if len(files) > 1:  # To pick one would be to ignore, in silence, an edit to the other.
+    if len(files) > 1:  # If one were picked, an edit to the other would be silently ignored.
         both = ", ".join(file.name for file in files)
         raise InputError(f"Two files hold the same thing: {both}. Keep only one there.")
     return files[0] if files else None
 
 
 def _split_folder(raw: Folder) -> Folder | None:
-    """Under the split/ that is beside the raw folder, or else inside it."""
+    """The one folder under split/, which lies beside the raw folder or else inside it."""
     for place in (*raw.parents, raw):
         folders = (entry for _, entry in place.glob("split/*") if isinstance(entry, Folder))
         schemes = [each for each in folders if _holds_any(each, (SAVED_SPLIT, *SPLIT_FILES))]
@@ -119,7 +120,7 @@ def _open_binary(files: Mapping[str, Bytes], splits: dict[Split, Table], targets
         checks={key: member.check for key, member in members.items()},
         held_bytes=32 * targets * (SAVED_SPLIT in files),
     )
-    # The headers give these away, so there is no need to wait for the last block.
+    # The arrays' headers show a mismatch now, long before ingest would reach the last block.
     for table, rows in ((edges, num_edges), (features, nodes), (labels, nodes)):
         if table.rows != rows:
             raise InputError(

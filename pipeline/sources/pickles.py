@@ -7,11 +7,15 @@ stand-in from this file, which does no more than copy bytes into an array of num
 import io
 import pickle
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from hopmill.errors import InputError
+from pipeline.sources.archives import Bytes
 
 MAX_PICKLE_BYTES = 100_000_000  # The whole pickle is held in memory.
 
@@ -64,8 +68,8 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 class SafeUnpickler(pickle.Unpickler):
-    def __init__(self, content: bytes | bytearray) -> None:
-        super().__init__(io.BytesIO(content), encoding="latin1")
+    def __init__(self, file: Bytes) -> None:
+        super().__init__(io.BytesIO(read_whole(file)), encoding="latin1")
 
     def find_class(self, module: str, name: str) -> Any:
         if (stand_in := STAND_INS.get(f"{module}.{name}")) is None:
@@ -76,9 +80,22 @@ class SafeUnpickler(pickle.Unpickler):
         return lambda *arguments: stand_in(*arguments)
 
 
-def check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_PICKLE_BYTES:
-        raise ValueError("it is over the limit of 100MB")
+def read_whole(file: Bytes) -> bytearray:
+    file.check()
+    return file.read(0, file.size)
+
+
+@contextmanager
+def unpickling(files: Iterable[Bytes], problem: str, advice: str = "") -> Iterator[None]:
+    """Refuses files that are too large, and reports any failure in the block as bad input."""
+    try:
+        if sum(file.size for file in files) > MAX_PICKLE_BYTES:
+            raise ValueError("it is over the limit of 100MB")
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # A bad pickle can raise anything.
+        raise InputError(f"{problem}: {error}. {advice}".strip()) from error
 
 
 def numbers(loaded: Any) -> NDArray[Any]:

@@ -8,33 +8,33 @@ from numpy.typing import NDArray
 
 from hopmill.bundle import NO_LABEL, Split
 from hopmill.errors import InputError
+from pipeline.catalog import PLANETOID_ENDINGS as ENDINGS
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import GraphShape, RawGraph, Source
 from pipeline.sources.combined import ArrayTable
 from pipeline.sources.folders import Folder
 from pipeline.sources.named_files import NamedFiles
 from pipeline.sources.numeric_csv import CsvTable
-from pipeline.sources.pickles import SafeUnpickler, SparseMatrix, check_size, numbers
+from pipeline.sources.pickles import SafeUnpickler, SparseMatrix, numbers, unpickling
 
-PARTS = ("allx", "ally", "tx", "ty", "y", "graph", "test.index")
 VALID_NODES = 500
 MAX_VALUES = 50_000_000  # PubMed's features, the largest, have 10 million.
 
 
 def find_planetoid(folder: Folder) -> Source | None:
     files = (name.split(".", 2) for name in folder.names if name.startswith("ind."))
-    graphs = sorted({words[1] for words in files if words[-1] in PARTS})
+    graphs = sorted({words[1] for words in files if words[-1] in ENDINGS})
     if len(graphs) > 1:
         raise InputError(
             f"{folder.name} holds several datasets: {', '.join(graphs)}. Give each a folder."
         )
-    names = [f"ind.{graph}.{part}" for graph in graphs for part in PARTS]
+    names = [f"ind.{graph}.{ending}" for graph in graphs for ending in ENDINGS]
     return NamedFiles.find(folder, names, _open) if names else None
 
 
 def _open(named: Mapping[str, Bytes]) -> RawGraph:
     files = {name.split(".", 2)[2]: file for name, file in named.items()}
-    allx, ally, tx, ty, y = (_load(files[part], _matrix) for part in PARTS[:5])
+    allx, ally, tx, ty, y = (_load(files[ending], _matrix) for ending in ENDINGS[:5])
     nodes, edges = _load(files["graph"], _edges)
     index = CsvTable(files["test.index"], columns=1)
     test = index.read(0, len(tx) + 1)[:, 0]
@@ -69,14 +69,8 @@ def _open(named: Mapping[str, Bytes]) -> RawGraph:
 
 
 def _load(file: Bytes, convert: Callable[[Any], Any]) -> Any:
-    try:
-        check_size(file.size)
-        file.check()
-        return convert(SafeUnpickler(file.read(0, file.size)).load())
-    except InputError:
-        raise
-    except Exception as error:  # A bad pickle can raise anything.
-        raise InputError(f"{file.name} cannot be read as Planetoid's data: {error}.") from error
+    with unpickling([file], f"{file.name} cannot be read as Planetoid's data"):
+        return convert(SafeUnpickler(file).load())
 
 
 def _matrix(loaded: Any) -> NDArray[Any]:
@@ -86,7 +80,7 @@ def _matrix(loaded: Any) -> NDArray[Any]:
         return dense
     rows, columns = map(int, loaded.shape)
     if rows * columns > MAX_VALUES or loaded.indptr[-1] - loaded.indptr[0] != len(loaded.data):
-        raise ValueError(f"its matrix is unsound, or over the limit of {MAX_VALUES:,} values")
+        raise ValueError(f"its matrix is inconsistent, or over the limit of {MAX_VALUES:,} values")
     dense = np.zeros((rows, columns), np.float32)
     np.add.at(dense, (np.arange(rows).repeat(np.diff(loaded.indptr)), loaded.indices), loaded.data)
     return dense

@@ -1,4 +1,4 @@
-"""Folders and files at an fsspec URL, read by ranges and never copied."""
+"""Folders and files at an fsspec URL. They are read in ranges, and never downloaded whole."""
 
 import copy
 import errno
@@ -12,9 +12,11 @@ from hopmill.errors import HopmillError, InputError
 from pipeline.sources.archives import Bytes, ChangedFileError
 from pipeline.sources.folders import Entry, Folder
 
+# Files are fetched a window at a time, into one cache for them all. fsspec's caches are not used:
+# each belongs to one file, so their memory would grow with a table's number of files.
 WINDOW_BYTES = 1 << 22
 WINDOWS_KEPT = 16
-# The windows, and the client library: botocore is the largest.
+# The memory of the windows, and of the client library, of which botocore is the largest.
 LIBRARY_BYTES = 2 * WINDOWS_KEPT * WINDOW_BYTES + 100_000_000
 # What the file systems call a file's version, from the most exact down.
 VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "modify", "created")
@@ -102,7 +104,6 @@ class RemoteFolder(Folder):
 
 
 class RemoteBytes(Bytes):
-    sequential = False
     _reads_ahead = True
 
     def __init__(self, system: Any, path: str, url: str, details: dict[str, Any]) -> None:
@@ -147,7 +148,7 @@ def _fetch(remote: RemoteBytes, offset: int, size_bytes: int) -> bytes:
             file.seek(offset)
             data: bytes = file.read(min(size_bytes, remote.size - offset))
         details = _details(remote.system, remote.path, remote.name)
-    except HopmillError as error:  # It could be read a moment ago, so this may pass.
+    except HopmillError as error:  # It was readable a moment ago, so report a transient error.
         raise OSError(errno.EIO, str(error).splitlines()[0]) from error
     if details is None or _version(details) != remote.origin:
         raise ChangedFileError(remote.name)

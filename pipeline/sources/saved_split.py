@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes, zip_members
-from pipeline.sources.pickles import SafeUnpickler, check_size, numbers
+from pipeline.sources.pickles import SafeUnpickler, numbers, read_whole, unpickling
 
 STORAGES = {"LongStorage": "<i8", "IntStorage": "<i4"}
 
@@ -15,7 +14,7 @@ STORAGES = {"LongStorage": "<i8", "IntStorage": "<i4"}
 class _TorchUnpickler(SafeUnpickler):
     def __init__(self, members: dict[str, Bytes]) -> None:
         self._members = {name.partition("/")[2]: member for name, member in members.items()}
-        super().__init__(self._content("data.pkl"))
+        super().__init__(self._members["data.pkl"])
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in STORAGES:
@@ -26,26 +25,16 @@ class _TorchUnpickler(SafeUnpickler):
 
     def persistent_load(self, pid: Any) -> NDArray[Any]:
         _, dtype, key, *_ = pid
-        return np.frombuffer(self._content(f"data/{key}"), dtype)
-
-    def _content(self, name: str) -> bytearray:
-        self._members[name].check()
-        return self._members[name].read(0, self._members[name].size)
+        return np.frombuffer(read_whole(self._members[f"data/{key}"]), dtype)
 
 
 def read_saved_split(source: Bytes, names: list[str]) -> list[NDArray[Any]]:
     members = zip_members(source)
-    try:
-        check_size(sum(member.size for member in members.values()))
+    problem = f"{source.name} cannot be read as lists of nodes named {', '.join(names)}"
+    advice = f"Replace it with {', '.join(f'{name}.csv.gz' for name in names)}, one node a line."
+    with unpickling(members.values(), problem, advice):
         loaded = _TorchUnpickler(members).load()
         vectors = [numbers(loaded[name]) for name in names]
         if any(vector.ndim != 1 or vector.dtype.kind == "b" for vector in vectors):
             raise ValueError("it holds other things")
-    except InputError:
-        raise
-    except Exception as error:  # A bad pickle can raise anything.
-        raise InputError(
-            f"{source.name} cannot be read as lists of nodes named {', '.join(names)}: {error}. "
-            f"Replace it with {', '.join(f'{name}.csv.gz' for name in names)}, one node a line."
-        ) from error
     return vectors

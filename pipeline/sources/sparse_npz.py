@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes, zip_members
 from pipeline.sources.base import Table
-from pipeline.sources.combined import SideBySide
 from pipeline.sources.npy import NpyTable, npz_members
 
 
@@ -30,9 +29,9 @@ class SparseEdges(Table):
         self._is_compressed = pair[0] == "indptr"
         if self._first.rows != (self.nodes + 1 if self._is_compressed else self.rows):
             raise self._inconsistent()
-        layout = self.members["format"]
-        # The name is the array's only value, as bytes or as UTF-32.
-        self._is_by_columns = layout.read(0, 1024).replace(b"\0", b"").endswith(b"csc")
+        # The format's name, such as csr or csc, ends that array's file, as bytes or as UTF-32.
+        format_file = self.members["format"].read(0, 1024)
+        self._is_by_columns = format_file.replace(b"\0", b"").endswith(b"csc")
 
     @cached_property
     def _indptr(self) -> NDArray[Any]:
@@ -50,7 +49,7 @@ class SparseEdges(Table):
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         if not self._is_compressed:
-            return SideBySide(self.name, [self._first, self._second]).read(start, stop)
+            return np.hstack([self._first.read(start, stop), self._second.read(start, stop)])
         others = self._second.read(start, stop)[:, 0]
         entries = np.arange(start, start + len(others), dtype=self._indptr.dtype)
         owners = np.searchsorted(self._indptr, entries, side="right") - 1
@@ -63,4 +62,4 @@ class SparseEdges(Table):
         return f"{self.name}, entry {row}"
 
     def _inconsistent(self) -> InputError:
-        return InputError(f"{self.name} is not a sound sparse matrix: its arrays disagree.")
+        return InputError(f"{self.name} is not a valid sparse matrix: its arrays disagree.")

@@ -29,12 +29,12 @@ PRESETS = {
 
 
 class SyntheticSpec(Settings):
-    nodes: int = Field(ge=1)
-    edges: int = Field(ge=0)
-    features: int = Field(ge=1)
-    classes: int = Field(ge=2)
-    targets: int = Field(ge=0)
-    seed: int = Field(default=0, ge=0, lt=2**62)
+    nodes: int = Field(ge=1, description="The number of nodes.")
+    edges: int = Field(ge=0, description="The number of edges, before repeats are merged.")
+    features: int = Field(ge=1, description="The number of feature columns.")
+    classes: int = Field(ge=2, description="The number of classes.")
+    targets: int = Field(ge=0, description="The number of nodes in a split, which have labels.")
+    seed: int = Field(default=0, ge=0, lt=2**62, description="Another seed gives another graph.")
 
 
 @dataclass
@@ -43,8 +43,8 @@ class _GeneratedTable(Table):
     rows: int
     columns: int
     itemsize: int
-    generate: Callable[[int, int], NDArray[Any]]  # From a first row and a count.
-    working_bytes: int = 0  # For each row.
+    generate: Callable[[int, int], NDArray[Any]]  # Takes the first row and the number of rows.
+    working_bytes: int = 0  # Temporary memory for each row.
 
     def read_bytes(self, rows: int) -> int:
         return rows * (self.columns * self.itemsize + self.working_bytes)
@@ -61,7 +61,7 @@ class SyntheticSource(ArraySource):
         self._preset = preset = PRESETS[name]
         given, counts = parse_assignments(assignments), vars(preset) | {"targets": preset.targets}
         del counts["split_sizes"], counts["is_multilabel"]
-        # Another number of nodes keeps the mean degree and the share of targets.
+        # If `nodes` is given, scale the preset so as to keep its mean degree and share of targets.
         nodes = validate(SyntheticSpec, counts | given).nodes
         scaled = {key: -(-counts[key] * nodes // preset.nodes) for key in ("edges", "targets")}
         self.spec = spec = validate(SyntheticSpec, counts | scaled | given)
@@ -69,7 +69,7 @@ class SyntheticSource(ArraySource):
             raise InputError(f"{dataset} has {spec.targets:,} targets but {spec.nodes:,} nodes.")
         self.name = dataset
         self.contents = {"the generator": [f"{GENERATOR_VERSION} {name} {spec}"]}
-        # Communities grow with the graph, so that a hub's edges inside its own seldom repeat.
+        # Communities grow with the graph, so that a hub seldom draws the same neighbour twice.
         self._communities = spec.classes * max(round(math.sqrt(nodes) / 8 / spec.classes), 1)
 
     @cached_property

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes, DamagedFileError
-from pipeline.sources.base import ArraySource, GraphShape, RawGraph, Source, Table
+from pipeline.sources.base import ArrayFile, ArraySource, GraphShape, RawGraph, Source
 from pipeline.sources.folders import Folder
 from pipeline.sources.zarr_packing import UNPACKING_BYTES_PER_VALUE, Packing
 
 ARRAYS = ("edge_index", "node_feat", "node_label", "split")
-IN_PLACE_BYTES = 80_000_000  # The most for one read of features that are not copied.
+IN_PLACE_BYTES = 80_000_000  # The most memory for one read of features that stay in place.
 METADATA_NAMES = ("zarr.json", ".zarray")
 # Zarr would load any codec that the metadata names, and some of those unpickle their input.
 CODECS = {
@@ -46,7 +46,7 @@ class ZarrSource(ArraySource):
             name: dict(array.walk()) for name, array in found.items() if isinstance(array, Folder)
         }
         self.contents = {
-            name: [part for key, file in files.items() for part in (key, file.origin)]
+            name: [each for key, file in files.items() for each in (key, file.origin)]
             + _packing_mark(files)
             for name, files in self._files.items()
         }
@@ -67,7 +67,7 @@ class ZarrSource(ArraySource):
         }
 
     def would_read(self, name: str, path: str | None) -> bool:
-        """Zarr takes an absent chunk for zeros, and never asks for one outside the array."""
+        """A chunk counts if it lies inside the array, where Zarr would read zeros in its place."""
         if path is None:
             return name in ARRAYS
         folder, _, key = path.partition("/")
@@ -89,17 +89,14 @@ class ZarrSource(ArraySource):
     def graph(self) -> RawGraph:
         tables = {name: self._table(name) for name in self._files}
         edges, features, labels, split = map(tables.get, ARRAYS)
-        if edges is None or edges.columns != 2:
+        if edges is None or edges.columns != 2 or len(edges.shape) != 2:
             raise InputError(f"{self.name}/edge_index must have shape (2, edges).")
         if (first := features or labels or split) is None:
             raise InputError(
                 f"{self.name} needs node_feat, node_label or split, to give the number of nodes."
             )
         for table in filter(None, (labels, split)):
-            if table.rows != first.rows:
-                raise InputError(
-                    f"{table.name} has {table.rows:,} rows, and {first.name} {first.rows:,}."
-                )
+            table.check_rows(first.rows, first.name)
         columns = features.columns if features else 0, labels.columns if labels else 1
         return RawGraph(
             GraphShape(first.rows, edges.rows, columns[0], first.rows, columns[1]),
@@ -111,13 +108,10 @@ class ZarrSource(ArraySource):
         )
 
 
-class ZarrTable(Table):
-    """With `transposed`, the array's columns are the table's rows."""
-
+class ZarrTable(ArrayFile):
     def __init__(self, name: str, files: Mapping[str, Bytes], transposed: bool) -> None:
         from pipeline.sources.zarr_store import open_array
 
-        self.name, self._transposed = name, transposed
         try:
             for metadata in filter(None, map(files.get, METADATA_NAMES)):
                 if other := set(_codecs(json.loads(metadata.read(0, metadata.size)))) - CODECS:
@@ -128,14 +122,8 @@ class ZarrTable(Table):
             raise
         except Exception as error:  # Zarr raises many kinds on metadata that it cannot use.
             raise InputError(f"{name} cannot be opened as a Zarr array: {error}.") from error
-        if array.dtype.kind not in "biuf" or array.ndim not in (1 + transposed, 2):
-            raise InputError(
-                f"{name} must be a vector or a matrix of numbers, and is an array of "
-                f"{array.dtype} with shape {array.shape}."
-            )
-        step = -1 if transposed else 1
-        self.rows, self.columns = (*array.shape, 1)[:2][::step]
-        self.chunk_rows, self.chunk_columns = (*array.chunks, 1)[:2][::step]
+        super().__init__(name, array.shape, array.dtype, transposed)
+        self.chunk_rows, self.chunk_columns = self._rows_and_columns(array.chunks)
 
     @property
     def file_grid(self) -> list[int]:
@@ -146,7 +134,7 @@ class ZarrTable(Table):
     def read_bytes(self, rows: int, columns: int | None = None) -> int:
         from pipeline.sources.zarr_store import CHUNKS_AT_ONCE
 
-        # A chunk is there packed and unpacked, and of a shard all that the block touches.
+        # Zarr holds each chunk both compressed and not, and may hold a whole shard.
         chunk = self.chunk_rows * self.chunk_columns
         values = rows * (columns or self.columns)
         whole = values + math.prod(self._array.shards or [0])
@@ -167,9 +155,6 @@ class ZarrTable(Table):
         values = self._packing.unpack(values)
         return values.T if self._transposed else values[:, None] if values.ndim == 1 else values
 
-    def place(self, row: int) -> str:
-        return f"{self.name}, {'column' if self._transposed else 'row'} {row}"
-
 
 def _read_packing(files: Mapping[str, Bytes]) -> Packing:
     def read(*names: str) -> Any:
@@ -189,7 +174,7 @@ def _packing_mark(files: Mapping[str, Bytes]) -> list[str]:
 
 
 def _codecs(metadata: Any) -> Iterator[str]:
-    """Those that Zarr 2's or 3's metadata names, at any depth."""
+    """The codecs that Zarr 2's or 3's metadata names, at any depth."""
     for key in ("codecs", "index_codecs", "filters", "compressor"):
         listed = metadata.get(key) or []
         for codec in listed if isinstance(listed, list) else [listed]:

@@ -44,8 +44,8 @@ class Packing:
                 raise ValueError(f"its attribute {key} must be {wanted}, and is {given!r:.60}")
             return found
 
-        # In Zarr 2, xarray keeps _FillValue as the array's own fill value. But 0 is only the
-        # default, and marks nothing.
+        # In Zarr 2, xarray stores _FillValue as the array's fill value. A fill value of 0 is only
+        # Zarr's default, and does not mean that zeros are missing.
         is_xarrays = metadata.get("zarr_format") == 2 and "_ARRAY_DIMENSIONS" in attributes
         fill = metadata.get("fill_value") if is_xarrays else None
         missing = numbers("_FillValue", [_number(fill)] if fill else [])

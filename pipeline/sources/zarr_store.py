@@ -1,4 +1,4 @@
-"""Lets Zarr read an array from our own files, which know when they have changed."""
+"""Lets Zarr read through `Bytes`, which reaches into zips and notices when a file changes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,12 +39,7 @@ class _FilesStore(MemoryStore):
             file.read(start, stop - start)
         )
 
-    async def get(
-        self,
-        key: str,
-        prototype: BufferPrototype | None = None,
-        byte_range: ByteRequest | None = None,
-    ) -> Buffer | None:
+    async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Buffer | None:
         return self.get_sync(key, prototype=prototype, byte_range=byte_range)
 
 

@@ -1,7 +1,9 @@
 """A user's own tables: text, Parquet and .npy files, whose nodes have ids.
 
-They are inferred, and then read. `source` finds the files and any dataset.yaml, and loads no heavy
-library. `infer` completes that description from a sample, and makes every guess that is made.
-`schema` is the result. `table` follows it to give a table's files as one sequence of rows, and
-`cells`, `numbers`, `vectors`, `labels` and `splits` say what the cells mean.
+Their format is first inferred, and then they are read, with no further guesses.
+
+1. `source` finds the files and any dataset.yaml. It imports no heavy library.
+2. `infer` looks at a sample, and fills in what dataset.yaml leaves out. The result is a `schema`.
+3. `table` follows the schema, and gives a table's files as one sequence of rows, in `pieces`.
+4. `cells`, `numbers`, `vectors`, `labels` and `splits` say what the cells mean.
 """

@@ -1,5 +1,6 @@
 """Cells as text: ids, labels and the names of splits."""
 
+import uuid
 from collections.abc import Callable
 
 import numpy as np
@@ -9,8 +10,8 @@ from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from hopmill.wording import show
+from pipeline.sources.tables.pieces import Piece
 from pipeline.sources.tables.records import holds, matches
-from pipeline.sources.tables.rows import Rows
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?")
 LIST_MARK = "\x1f"  # Comes before each item of a cell that was a list.
@@ -53,38 +54,40 @@ def is_integer_id(kind: pa.DataType) -> bool:
 
 
 def text_buffers(cells: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
-    """Arrow's own offsets and bytes."""
-    _, offsets, text = cells.buffers()
-    own = np.frombuffer(offsets or bytes(4), np.int32)[cells.offset :][: len(cells) + 1]
-    values = np.frombuffer(text or b"", np.uint8)
-    own.flags.writeable = values.flags.writeable = False  # So that kernels are compiled once.
-    return own, values
+    """The offsets and the bytes of an array of text, without a copy."""
+    _, offset_buffer, text_buffer = cells.buffers()
+    offsets = np.frombuffer(offset_buffer or bytes(4), np.int32)[cells.offset :][: len(cells) + 1]
+    text = np.frombuffer(text_buffer or b"", np.uint8)
+    # Always read-only, or Numba would compile each kernel for both kinds of array.
+    offsets.flags.writeable = text.flags.writeable = False
+    return offsets, text
 
 
 def may_hold(cells: pa.Array, some_bytes: bytes) -> bool:
+    """False if no cell has any of these bytes. For a slice, the cells around it count too."""
     return holds(text_buffers(cells)[1].data, some_bytes)
 
 
-def id_cells(rows: Rows, cells: pa.Array) -> pa.Array:
-    """As written, but for numbers with an exponent. An id that is absent is the empty text."""
+def id_cells(piece: Piece, cells: pa.Array) -> pa.Array:
+    """Ids as text, just as written, except that 1e+05 becomes 100000. A null becomes empty."""
     if pa.types.is_floating(cells.type):
         values = cells.to_numpy(zero_copy_only=False)
         is_absent, exact_below = np.isnan(values), 2.0 ** (np.finfo(values.dtype).nmant + 1)
         if (is_wrong := ~is_absent & ~_is_whole(values, exact_below)).any():
             row = int(is_wrong.argmax())
             raise InputError(
-                f"{rows.place(row)}: the id {values[row]} is a float with a fraction, or so large "
+                f"{piece.place(row)}: the id {values[row]} is a float with a fraction, or so large "
                 "that it may have been rounded. Export ids as text or as integers."
             )
         cells = pa.array(np.where(is_absent, 0, values).astype(np.int64), mask=is_absent)
-    ids = _text(rows, cells)
+    ids = _text(piece, cells)
     if pa.types.is_decimal(cells.type):
         return pc.replace_substring_regex(ids, r"\.0+$|E-\d+$", "")
     if may_hold(ids, b"+") or (may_hold(ids, b"E") and may_hold(ids, b".")):
         if (is_rounded := matches(ids, ROUNDED)).any():
             row = int(is_rounded.argmax())
             problem = f"the id {show(ids[row].as_py())} has been rounded"
-            raise InputError(f"{rows.place(row)}: {problem}. Export the ids as text.")
+            raise InputError(f"{piece.place(row)}: {problem}. Export the ids as text.")
         values = (
             pc.if_else(matches(ids, f"{SCIENTIFIC}$"), ids, "nan").cast(pa.float64()).to_numpy()
         )
@@ -94,13 +97,14 @@ def id_cells(rows: Rows, cells: pa.Array) -> pa.Array:
     return ids
 
 
-def label_cells(rows: Rows, cells: pa.Array) -> pa.Array:
+def label_cells(piece: Piece, cells: pa.Array) -> pa.Array:
+    """Labels as text. A list becomes one text, with LIST_MARK before each item."""
     if not is_list(cells.type):
-        return _text(rows, cells)
+        return _text(piece, cells)
     joined = pc.binary_join(cells.cast(pa.list_(pa.string())), LIST_MARK)
     if joined.null_count > cells.null_count:
         row = pc.index(pc.and_(joined.is_null(), cells.is_valid()), True).as_py()
-        raise InputError(f"{rows.place(row)}: the list of labels has a null in it.")
+        raise InputError(f"{piece.place(row)}: the list of labels has a null in it.")
     return pc.binary_join_element_wise("", joined, LIST_MARK).fill_null("")
 
 
@@ -108,7 +112,7 @@ def _is_whole(values: NDArray[np.float64], below: float) -> NDArray[np.bool_]:
     return np.asarray((abs(values) < below) & (values == values.round()))
 
 
-def _text(rows: Rows, cells: pa.Array) -> pa.Array:
+def _text(piece: Piece, cells: pa.Array) -> pa.Array:
     if cells.type == pa.uuid() or "binary" in str(cells.type):
         is_uuid = cells.type == pa.uuid()
         values = (cells.storage if is_uuid else cells).to_pylist()
@@ -116,22 +120,19 @@ def _text(rows: Rows, cells: pa.Array) -> pa.Array:
     try:
         text = cells if cells.type == pa.string() else cells.cast(pa.string())
         text = text.fill_null("") if text.null_count else text
-        if is_text(cells.type) and not rows.is_utf8:
+        if is_text(cells.type) and not piece.is_utf8:
             text.validate(full=True)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise InputError(
-            f"{rows.file}: a column of {cells.type} cannot give ids, labels or splits. Export it "
+            f"{piece.file}: a column of {cells.type} cannot give ids, labels or splits. Export it "
             "as UTF-8 text or as integers."
         ) from error
     return text
 
 
 def _bytes_as_text(value: bytes, is_uuid: bool) -> str:
-    """Warehouses keep text, UUIDs and hashes all as bytes."""
+    """Warehouses store text, UUIDs and hashes all as bytes. Each is given its usual spelling."""
     text = value.decode(errors="surrogateescape")
     if text.isprintable() and not is_uuid:
         return text
-    digits = value.hex()
-    if len(value) != 16:
-        return digits
-    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+    return str(uuid.UUID(bytes=value)) if len(value) == 16 else value.hex()

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, field_validator
 
 from hopmill.errors import InputError
 from hopmill.settings import Settings, check_known, parse_yaml
@@ -18,37 +18,45 @@ SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "whitespace": " ", "space": " "}
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 Quotes = Literal["doubled", "backslash", "none"]
-Mark = Literal[".", ",", "none"]  # With none, both 1,234 and 1.234 are ambiguous.
+Mark = Literal[".", ",", "none"]
+Comments = bool | Literal["spaced"]
+
+
+def _key(description: str, **limits: Any) -> Any:
+    """A key that is inferred unless it is given."""
+    return Field(default=None, description=description, **limits)
 
 
 class TableSpec(Settings):
-    """A column is given by its name or its position, from 0, or from the end if negative."""
+    """A column is given by its name or its position, from 0, or from the end if negative.
 
-    # For a split, each split's name may stand for the files that list its nodes.
-    files: Names | dict[str, Names] | None = None
-    id: str | None = None
-    source: str | None = None
-    target: str | None = None
-    label: Names | None = None
-    split: Names | None = None
-    features: Names | None = None
-    vectors: dict[str, Annotated[int, Field(ge=1)]] | None = None  # Those features' lengths.
-    ignore: Names = Field(default_factory=list)
-    bipartite: bool | None = None  # Sources and targets are numbered apart.
-    first_id: int | None = Field(default=None, ge=0, lt=2**62)  # Where nodes have no ids.
-    whole_ids: bool | None = None  # Every endpoint is a whole number, so 7.0 is 7.
+    The fields' order and defaults are part of a stored dataset's fingerprint.
+    """
 
-    separator: str | None = None
-    header: bool | None = None
-    skip_lines: int = Field(default=0, ge=0, le=1000)
-    header_line: int | None = Field(default=None, ge=1)  # In the first file.
-    row_names: bool | None = None  # Each row starts with a field that the header does not name.
-    comments: bool | Literal["spaced"] | None = None  # With spaced, `# a` is one, and `#a` unclear.
-    quotes: Quotes | None = None
-    decimal: Mark | None = None
-    decimal_commas: Names | None = None  # The columns that have them, if not all do.
-    thousands: bool | None = None  # The mark that is not the decimal one separates them.
-    encoding: str | None = None
+    files: Names | dict[str, Names] | None = _key("Files, folders or patterns; or those by split.")
+    id: str | None = _key("The column of node ids. With none, row i is node i.")
+    source: str | None = _key("The column of each edge's source.")
+    target: str | None = _key("The column of each edge's target.")
+    label: Names | None = _key("The column of labels, or a 0/1 column for each class.")
+    split: Names | None = _key("The column of splits, or a true-or-false column for each.")
+    features: Names | None = _key("The columns of features.")
+    vectors: dict[str, PositiveInt] | None = _key("The length of each feature that is a vector.")
+    ignore: Names = Field(default_factory=list, description="Columns to leave out.")
+    bipartite: bool | None = _key("Sources and targets are two kinds of node, numbered apart.")
+    first_id: int | None = _key("The number of the first node, if none has an id.", ge=0, lt=2**62)
+    whole_ids: bool | None = _key("Every endpoint is a whole number, so 7.0 is 7.")
+
+    separator: str | None = _key("What separates fields: one character, tab or whitespace.")
+    header: bool | None = _key("Whether a line names the columns.")
+    skip_lines: int = Field(default=0, ge=0, le=1000, description="Title lines in each file.")
+    header_line: int | None = _key("The header's line in the first file.", ge=1)
+    row_names: bool | None = _key("Each row starts with a field that the header does not name.")
+    comments: Comments | None = _key("Lines that start with # or % are comments. spaced: `# a` is.")
+    quotes: Quotes | None = _key("How a quote is written inside quotes. none: quotes are text.")
+    decimal: Mark | None = _key("The decimal mark. With none, 1,234 and 1.234 are refused.")
+    decimal_commas: Names | None = _key("The columns that have decimal commas, if not all do.")
+    thousands: bool | None = _key("The mark that is not the decimal one separates thousands.")
+    encoding: str | None = _key("The encoding of text, if it is not UTF-8.")
 
     @field_validator("files")
     @classmethod
@@ -77,20 +85,22 @@ class TableSpec(Settings):
 
 
 class Description(Settings):
-    folder: str = "."
-    layout: Literal["tables", "fixed"] = "tables"  # Fixed: one whose files speak for themselves.
-    nodes: TableSpec | None = None
-    edges: TableSpec | None = None
-    features: TableSpec | None = None
-    labels: TableSpec | None = None
-    split: TableSpec | None = None
+    folder: str = Field(default=".", description="Where the files are: a path from here, or a URL.")
+    layout: Literal["tables", "fixed"] = Field(
+        default="tables", description="Fixed is for a known layout, such as OGB's or Zarr."
+    )
+    nodes: TableSpec | None = _key("The table that lists the nodes.")
+    edges: TableSpec | None = _key("The table with a row for each edge.")
+    features: TableSpec | None = _key("A separate table of features.")
+    labels: TableSpec | None = _key("A separate table of labels.")
+    split: TableSpec | None = _key("A separate table of splits.")
 
-    task: Literal["multiclass", "multilabel"] | None = None
-    positive: str | None = None
-    unlabelled: Names | None = None
-    label_separator: str | None = Field(default=None, min_length=1)
-    labels_as_written: bool = False
-    settings: dict[str, Any] = Field(default_factory=dict)
+    task: Literal["multiclass", "multilabel"] | None = _key("Whether a node has one label or more.")
+    positive: str | None = _key("Of two classes, the one whose probability is predicted.")
+    unlabelled: Names | None = _key("The labels that mean that a node has none.")
+    label_separator: str | None = _key("What joins several labels of one node.", min_length=1)
+    labels_as_written: bool = Field(default=False, description="Accept labels that look mistyped.")
+    settings: dict[str, Any] = Field(default_factory=dict, description="As for --set.")
 
 
 # The keys that only some tables have.
@@ -127,6 +137,7 @@ def read_description(file: Bytes) -> Description:
 
 
 def _table(name: str, given: Any) -> Any:
+    """Checks a table's keys, and expands the short form that gives only its files."""
     if not isinstance(given, Mapping) or (name == "split" and "train" in given):
         return {"files": given}
     known = [f"{name}.{key}" for key in table_keys(name)]

@@ -12,6 +12,7 @@ from pyarrow import csv
 from hopmill.wording import show
 from pipeline.sources.base import RowError
 from pipeline.sources.tables.cells import text_buffers
+from pipeline.sources.tables.pieces import Piece
 from pipeline.sources.tables.records import (
     INSIDE_QUOTES,
     LINE_END,
@@ -20,11 +21,10 @@ from pipeline.sources.tables.records import (
     holds,
     matches,
 )
-from pipeline.sources.tables.rows import Rows
 
 
 @dataclass(frozen=True)
-class TextRows(Rows):
+class TextPiece(Piece):
     """Its content is the records. They are parsed when columns are asked for."""
 
     dialect: Dialect
@@ -67,6 +67,7 @@ class TextRows(Rows):
         return batch
 
     def _uneven(self) -> RowError:
+        """The error for the first record that has the wrong number of fields."""
         split = (self.dialect.cells(record.as_py()) for record in self.content)
         row, cells = next(pair for pair in enumerate(split) if len(pair[1]) != self.width)
         advice = "If each row starts with its name, as in R, say `row_names: true`."
@@ -83,7 +84,7 @@ def _joined(records: pa.Array) -> NDArray[np.uint8]:
 
 
 def _standard(records: pa.Array, dialect: Dialect) -> NDArray[np.uint8]:
-    """The records as Arrow reads them: without padding, and with any inner quotes doubled."""
+    """Rewrite the records in the form that Arrow reads: no padding, and inner quotes doubled."""
     text, separator = _joined(records), dialect.separator
     suspects = b" " + b"\t" * (separator != "\t") + b"\\" * (dialect.quotes == "backslash")
     if not holds(text.data, suspects):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 from hopmill.errors import InputError
@@ -12,14 +13,14 @@ from pipeline.sources.tables.description import TableSpec
 
 COMPRESSIONS = {"gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "zip"}
 SUFFIXES = {"csv", "tsv", "tab", "txt", "dat", "parquet", "pq", "snappy", "npy", *COMPRESSIONS}
-# Features in such a file cannot be read, and are not passed over in silence.
+# Formats that cannot be read. A file such as features.pt is refused, and not silently ignored.
 FOREIGN_SUFFIXES = {
     *("npz", "pkl", "pickle", "pt", "pth", "safetensors", "h5", "hdf5", "mat", "rds", "bin", "mtx"),
     *("xls", "xlsx", "ods", "json", "jsonl", "feather", "arrow", "orc", "avro"),
 }
 PUBLISHED_EDGES = re.compile(r"out\.[\w-]+|(?!feat).+\.mtx(\.gz)?")  # KONECT, Matrix Market.
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
-# Such a folder also holds files whose rows were deleted, or never committed.
+# A folder with one of these in it also holds files whose rows were deleted, or never committed.
 UNSAFE_FOLDERS = {
     "_delta_log": "is a Delta table. Export it as plain Parquet",
     ".hoodie": "is a Hudi table. Export it as plain Parquet",
@@ -28,7 +29,7 @@ UNSAFE_FOLDERS = {
 
 
 @dataclass(frozen=True)
-class Part:
+class PartFile:
     """One of a table's files."""
 
     path: str  # From the dataset's folder.
@@ -54,7 +55,7 @@ def conventional_name(folder: Folder, table: str) -> str | None:
     if not names and table == "edges":
         published = filter(PUBLISHED_EDGES.fullmatch, folder.names)
         names = [name for name in published if ".mtx" in name or not has_table_suffix(name)]
-    if len(names) > 1:  # To pick one would be to ignore, in silence, an edit to the other.
+    if len(names) > 1:  # If one were picked, an edit to the other would be silently ignored.
         raise InputError(
             f"Two files in {folder.name} hold the same thing: {', '.join(names)}. Keep only one "
             f"there, or name it in dataset.yaml as `{table}: {names[0]}`."
@@ -66,23 +67,36 @@ def has_table_suffix(name: str) -> bool:
     return "." in name[1:] and name.lower().rpartition(".")[2] in SUFFIXES | FOREIGN_SUFFIXES
 
 
-def find_parts(folder: Folder, spec: TableSpec) -> tuple[list[Part], str | None]:
-    """The files in order, and the first name that matches none."""
-    assert spec.files is not None
-    groups = spec.files.items() if isinstance(spec.files, dict) else [(None, spec.files)]
-    parts: dict[tuple[str | None, str], Part] = {}
+def find_parts(folder: Folder, spec: TableSpec) -> tuple[list[PartFile], str | None]:
+    """The table's files in order, and a message if one of its patterns matches no file."""
+    parts: dict[tuple[str | None, str], PartFile] = {}
     missing = None
-    for split, patterns in groups:
-        for pattern in patterns:
-            found = [part for match in folder.glob(pattern) for part in _parts(*match, split)]
-            found.sort(key=_in_number_order)
-            parts |= {(split, part.path): part for part in found}
-            if not found:
-                missing = missing or f"{folder.name}/{pattern} is missing, or holds no file"
+    for split, pattern in _patterns(spec):
+        found = [part for match in folder.glob(pattern) for part in _parts(*match, split)]
+        parts |= {(split, part.path): part for part in sorted(found, key=_in_number_order)}
+        if not found:
+            missing = missing or f"{folder.name}/{pattern} is missing, or holds no file"
     return sorted(parts.values(), key=lambda part: not part.is_header), missing
 
 
-def _parts(path: str, entry: Entry, split: str | None) -> Iterator[Part]:
+def would_include(spec: TableSpec, path: str) -> bool:
+    """Whether one of the table's patterns matches this file, or a folder that it is in."""
+    names = path.split("/")
+    return any(
+        len(wanted := pattern.rstrip("/").split("/")) <= len(names)
+        and all(a == b or fnmatchcase(a, b) for a, b in zip(names, wanted, strict=False))
+        for _, pattern in _patterns(spec)
+    )
+
+
+def _patterns(spec: TableSpec) -> list[tuple[str | None, str]]:
+    """Each pattern under `files`, with the name of the split that it is listed under, if any."""
+    if isinstance(spec.files, dict):
+        return [(split, each) for split, patterns in spec.files.items() for each in patterns]
+    return [(None, pattern) for pattern in spec.files or []]
+
+
+def _parts(path: str, entry: Entry, split: str | None) -> Iterator[PartFile]:
     if isinstance(entry, Folder):
         for name in UNSAFE_FOLDERS.keys() & entry.names:
             raise InputError(f"{entry.name} {UNSAFE_FOLDERS[name]}.")
@@ -93,10 +107,10 @@ def _parts(path: str, entry: Entry, split: str | None) -> Iterator[Part]:
         constants = {
             unquote(key): None if value == NO_VALUE else unquote(value) for key, _, value in pairs
         }
-        yield Part(path, entry, constants | ({"split": split} if split else {}))
+        yield PartFile(path, entry, constants | ({"split": split} if split else {}))
 
 
-def _in_number_order(part: Part) -> list[str | int]:
+def _in_number_order(part: PartFile) -> list[str | int]:
     """part-2 comes before part-10, which matters where row i is node i."""
     words = re.split("([0-9]+)", part.path)
     return [int(word) if index % 2 else word for index, word in enumerate(words)]

@@ -24,7 +24,7 @@ SEPARATORS = ";|"
 DOUBTFUL = {*MISSING, "unknown", "unlabelled", "unlabeled"}
 WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,14})(?:[.,]0{1,2}|\.0+)?")
 SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{15,}e\+[0-9]{2}")  # As numpy.savetxt writes them.
-STRAY_SHARE = 0.25
+STRAY_SHARE = 0.25  # Among numbers, fewer words than this are taken for mistakes.
 
 Place = Callable[[str], str]  # Where a cell with this text is.
 
@@ -135,7 +135,7 @@ def _list_items(cell: str) -> list[str] | None:
 
 
 def _find_separator(cells: Collection[str]) -> str | None:
-    """One that joins names which also come in other cells. Otherwise it is part of a name."""
+    """A character separates labels only if a name that it splits off is in another cell too."""
     for separator in SEPARATORS:
         if any(separator in cell for cell in cells):
             names = Counter(n for cell in cells for n in set(map(str.strip, cell.split(separator))))
@@ -145,6 +145,7 @@ def _find_separator(cells: Collection[str]) -> str | None:
 
 
 def _find_unlabelled(names: Collection[str], place: Place) -> list[str]:
+    """The names that mean that there is no label. Raises if one of them could be a class."""
     doubtful = [name for name in names if name.lower() in DOUBTFUL]
     numbers = {name: _whole_number(name) for name in names if name not in doubtful}
     values = set(numbers.values())
@@ -167,7 +168,7 @@ def _find_unlabelled(names: Collection[str], place: Place) -> list[str]:
 
 
 def _check_spelling(sizes: Mapping[str, int], place: Place) -> None:
-    """Refuse names that are more likely slips than classes."""
+    """Refuse names that are more likely typing mistakes than classes."""
 
     def refuse(name: str, problem: str) -> InputError:
         return InputError(

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from pipeline.sources.archives import Bytes
 from pipeline.sources.npy import NpyTable
-from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
+from pipeline.sources.tables.pieces import Piece, Scan, Segment, TableFile
 
 PIECE_VALUES = 1 << 19
-PIECES_PER_RUN = 4
+PIECES_PER_SEGMENT = 4
 
 
-class MatrixRows(Rows):
+class MatrixPiece(Piece):
     def _columns(self, positions: list[int]) -> list[pa.Array]:
         native = self.content.dtype.newbyteorder("=")
         return [pa.array(self.content[:, at].astype(native), from_pandas=True) for at in positions]
@@ -37,18 +37,20 @@ class MatrixFile(TableFile):
         self.width = self._table.columns
         self._piece_rows = max(PIECE_VALUES // max(self.width, 1), 1)
 
-    def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
-        for start in range(run.position, self._table.rows, self._piece_rows):
+    def pieces(
+        self, segment: Segment, positions: Sequence[int], is_sample: bool = False
+    ) -> Iterator[Piece]:
+        for start in range(segment.start, self._table.rows, self._piece_rows):
             values = self._table.read(start, start + self._piece_rows)
-            yield MatrixRows(self.name, np.arange(start + 1, start + 1 + len(values)), values)
+            yield MatrixPiece(self.name, np.arange(start + 1, start + 1 + len(values)), values)
 
     def reader_bytes(self, positions: Sequence[int]) -> int:
         return 3 * self._table.read_bytes(self._piece_rows)
 
     def scan(self) -> Scan:
         rows = self._table.rows
-        size = max(rows, 1) if self._table.stream(0) else PIECES_PER_RUN * self._piece_rows
-        return Scan([Run(at, at + 1, min(size, rows - at)) for at in range(0, rows, size)])
+        size = max(rows, 1) if self._table.stream(0) else PIECES_PER_SEGMENT * self._piece_rows
+        return Scan([Segment(at, at + 1, min(size, rows - at)) for at in range(0, rows, size)])
 
     def estimate_rows(self) -> float:
         return self._table.rows

@@ -33,7 +33,7 @@ def plain(name: str) -> str:
 
 
 def role_name(name: str) -> str:
-    """As the lists above have it."""
+    """A column's name as the lists above spell it, without a graph database's decorations."""
     if match := DATABASE_ROLE.fullmatch(name):
         return plain(match[1] or match[3])
     return plain(re.sub(r"(?i):(string|int|long|boolean)$", "", name))

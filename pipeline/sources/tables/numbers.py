@@ -1,4 +1,4 @@
-"""Cells as numbers. An empty cell is NaN, and anything else that is no number is an error."""
+"""Cells as numbers. An empty cell is NaN, and any other cell that is not a number is an error."""
 
 import re
 from collections import defaultdict
@@ -17,8 +17,8 @@ from pipeline.sources.base import RowError
 from pipeline.sources.tables import vectors
 from pipeline.sources.tables.cells import MISSING, Place, is_number, is_text
 from pipeline.sources.tables.description import Mark
+from pipeline.sources.tables.pieces import Piece
 from pipeline.sources.tables.records import matches
-from pipeline.sources.tables.rows import Rows
 from pipeline.sources.tables.table import FileTable
 
 TRUTHS = {"true": "false", "t": "f", "yes": "no", "y": "n", "on": "off"}
@@ -54,7 +54,7 @@ def grouped(mark: str) -> str:
 class NumberColumn:
     index: int
     name: str
-    length: int | None = None  # Of its vectors, if each cell is one.
+    length: int | None = None  # If each cell is a vector, its length.
     decimal: Mark = "."
     has_thousands: bool = False
 
@@ -77,28 +77,28 @@ class NumberReader:
     def read(self, table: FileTable, start: int, out: Floats) -> Floats:
         """Fills `out` from this row on, and returns as much of it as the table had rows for."""
         filled = 0
-        for rows in table.read(start, start + len(out), self.indices):
-            self._read_piece(rows, out[filled : filled + len(rows)])
-            filled += len(rows)
+        for piece in table.read(start, start + len(out), self.indices):
+            self._read_piece(piece, out[filled : filled + len(piece)])
+            filled += len(piece)
         return out[:filled]
 
-    def _read_piece(self, rows: Rows, out: Floats) -> None:
-        if self._is_plain and (values := rows.matrix(self.indices)) is not None:
+    def _read_piece(self, piece: Piece, out: Floats) -> None:
+        if self._is_plain and (values := piece.matrix(self.indices)) is not None:
             out[:] = values
             return
 
         def place(members: Sequence[int], cell: int) -> str:
-            member, row = divmod(cell, len(rows))
-            return f"{rows.place(row)}, column {show(self._columns[members[member]].name)}"
+            member, row = divmod(cell, len(piece))
+            return f"{piece.place(row)}, column {show(self._columns[members[member]].name)}"
 
         # Columns of one kind are converted together, as a table may have thousands.
-        arrays, alike = rows.columns(self.indices), defaultdict(list)
+        arrays, alike = piece.columns(self.indices), defaultdict(list)
         for at, (column, cells) in enumerate(zip(self._columns, arrays, strict=True)):
             if column.length is None:
                 alike[cells.type, column.decimal].append(at)
             else:
-                own = out[:, self._starts[at] :][:, : column.length]
-                vectors.fill(own, cells, partial(place, [at]), partial(self._numbers, column))
+                items = out[:, self._starts[at] :][:, : column.length]
+                vectors.fill(items, cells, partial(place, [at]), partial(self._numbers, column))
         for members in alike.values():
             cells = pa.concat_arrays([arrays[at] for at in members])
             values = self._numbers(self._columns[members[0]], cells, partial(place, members))

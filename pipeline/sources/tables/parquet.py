@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from pipeline.sources.archives import Bytes, DamagedFileError
 from pipeline.sources.tables.cells import is_spark_vector
-from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
+from pipeline.sources.tables.pieces import Piece, Scan, Segment, TableFile
 
 BATCH_BYTES = 1 << 23
 # Each column of a batch has a fixed cost, so a very wide table's batches may be this much larger.
 BATCH_BYTES_PER_COLUMN = 1 << 11
 MAX_BATCH_ROWS = 1 << 16
-SAMPLE_BATCH_ROWS = 256  # Text that repeats is far larger than the file says.
+SAMPLE_BATCH_ROWS = 256  # Few, as repeated text takes far more memory than the metadata says.
 BUFFER_BYTES = 1 << 20
 # A column's reader holds a page, packed and unpacked, and its dictionary.
 COLUMN_BYTES = 4 << 20
@@ -28,8 +28,8 @@ COLUMN_OVERHEAD_BYTES = 1 << 13
 
 
 @dataclass(frozen=True)
-class BatchRows(Rows):
-    # By a column's position in the file: that in the batch, and then in any structs around it.
+class ParquetPiece(Piece):
+    # For each position in the file: the batch's column, and then the fields to follow in structs.
     in_batch: Mapping[int, list[int]]
 
     def _columns(self, positions: list[int]) -> list[pa.Array]:
@@ -56,7 +56,7 @@ def _plain(cells: pa.Array) -> pa.Array:
 class _Column(NamedTuple):
     name: str
     outermost: str  # The name of the struct that it is in, or else its own.
-    inside: list[int]
+    inside: list[int]  # The fields to follow from the outermost struct.
     kind: pa.DataType
 
 
@@ -96,8 +96,8 @@ class ParquetFile(TableFile):
         with self._explained():
             self._file = file = self._open(None, is_scattered=not is_small)
             self._ranges = _index_ranges(file.metadata)
-        self._unused = [file] * is_small
-        if isinstance(first, ParquetFile) and self._is_like(first):  # Which saves going over them.
+        self._unused = [file] if is_small else []  # An open reader, for the first call of `pieces`.
+        if isinstance(first, ParquetFile) and self._is_like(first):  # Listing columns is slow.
             self._paths, self._columns, self.names = first._paths, first._columns, first.names
         else:
             fields = [*file.schema_arrow, *(pa.field(name, pa.int64()) for name in self._ranges)]
@@ -112,24 +112,26 @@ class ParquetFile(TableFile):
     def types(self) -> dict[int, pa.DataType]:
         return {position: column.kind for position, column in enumerate(self._columns)}
 
-    def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
+    def pieces(
+        self, segment: Segment, positions: Sequence[int], is_sample: bool = False
+    ) -> Iterator[Piece]:
         is_one_batch = self._whole is not None and sum(self._group_rows) <= SAMPLE_BATCH_ROWS
-        chunks, place = [] if is_one_batch else self._chunks(positions), run.first_place
+        chunks, place = [] if is_one_batch else self._chunks(positions), segment.first_place
         wanted = {position: self._columns[position] for position in positions}
         outermost = dict.fromkeys(column.outermost for column in wanted.values())
         stored = [name for name in outermost if name not in self._ranges] or self._paths[0][:1]
         group_bytes = sum(max(size_bytes, 8 * values) for size_bytes, values in chunks)
         batch_rows = _batch_bytes(len(chunks)) * max([*self._group_rows, 1]) // (group_bytes + 1)
         batch_rows = min(max(batch_rows, 1), SAMPLE_BATCH_ROWS if is_sample else MAX_BATCH_ROWS)
-        # Small column chunks are read whole, one after another. Large ones are read side by side,
-        # a buffer at a time, and reading ahead of one would only fetch another's bytes twice.
+        # Arrow reads small column chunks whole and in order. It reads large ones side by side, a
+        # buffer at a time. Fetching ahead of those scattered reads would fetch bytes twice.
         is_scattered = sum(size_bytes for size_bytes, _ in chunks) > len(chunks) * BUFFER_BYTES // 4
         with self._explained():
             try:
                 file = self._unused.pop()
             except IndexError:
                 file = self._open(self._file.metadata, is_scattered)
-            for group in range(run.position, len(self._group_rows)):
+            for group in range(segment.start, len(self._group_rows)):
                 in_batch: dict[int, list[int]] = {}
                 for batch in file.iter_batches(batch_rows, [group], stored, use_threads=False):
                     places = np.arange(place, place + len(batch))
@@ -139,7 +141,7 @@ class ParquetFile(TableFile):
                     if not in_batch:  # Arrow matches dotted prefixes, and so may give more.
                         found = {name: at for at, name in enumerate(batch.schema.names)}
                         in_batch = {at: [found[c.outermost], *c.inside] for at, c in wanted.items()}
-                    yield BatchRows(self.name, places, batch, in_batch)
+                    yield ParquetPiece(self.name, places, batch, in_batch)
                     place += len(batch)
 
     def reader_bytes(self, positions: Sequence[int]) -> int:
@@ -149,7 +151,7 @@ class ParquetFile(TableFile):
 
     def scan(self) -> Scan:
         firsts = np.cumsum([1, *self._group_rows]).tolist()
-        return Scan([Run(g, firsts[g], rows) for g, rows in enumerate(self._group_rows)])
+        return Scan([Segment(g, firsts[g], rows) for g, rows in enumerate(self._group_rows)])
 
     def estimate_rows(self) -> float:
         return sum(self._group_rows)
@@ -169,7 +171,7 @@ class ParquetFile(TableFile):
         )
 
     def _chunks(self, positions: Sequence[int]) -> list[tuple[int, int]]:
-        """The bytes and the values of each part of these columns, in the largest row group."""
+        """The bytes and the number of values of these columns' chunks in the largest row group."""
         names = {self._columns[position].outermost for position in positions}
         leaves = [leaf for leaf, path in enumerate(self._paths) if path[0] in names]
         chunks = map(self._largest.column, leaves) if self._largest else ()

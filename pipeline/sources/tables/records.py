@@ -30,19 +30,19 @@ Text = bytes | memoryview
 
 
 def holds(text: Text, some_bytes: bytes) -> bool:
-    """Whether it has any of them. This is far quicker than a pattern, and so is asked first."""
+    """Whether the text has any of these bytes. It is far quicker than a regular expression."""
     values = np.frombuffer(text, np.uint8)
     return any(find_byte(values, byte, 0) < len(values) for byte in some_bytes)
 
 
 def matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
-    """Which of them start with the pattern."""
+    """Which cells start with a match of the pattern."""
     return np.asarray(pc.match_substring_regex(cells, f"^(?:{pattern})").fill_null(False))
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Its patterns mean the same to Python and to Arrow."""
+    """How text is cut into fields, as regular expressions that both Python and Arrow can run."""
 
     separator: str
     quotes: Quotes = "doubled"
@@ -94,15 +94,17 @@ class Records:
     """The whole records at the start of some text."""
 
     texts: pa.Array  # With their line ends.
-    lines: NDArray[np.int64]  # On which each starts.
-    first_bytes: NDArray[np.uint8]
+    lines: NDArray[np.int64]  # The line on which each starts.
+    first_bytes: NDArray[np.uint8]  # The first byte of each.
     malformed: list[int]  # The lines on which a quote is not closed, or text follows it.
     size_bytes: int
     next_line: int
 
     @classmethod
     def split(cls, text: Text, dialect: Dialect, is_last: bool, first_line: int = 1) -> "Records":
-        if holds(text, codecs.BOM_UTF8[:1]):  # It starts a file, or any line of joined files.
+        # A codec drops only the byte-order mark that starts a file, and joined files have more.
+        # Each becomes three spaces, which are padding, so that offsets in the file still hold.
+        if holds(text, codecs.BOM_UTF8[:1]):
             text = re.sub(rb"(?<![^\r\n])" + codecs.BOM_UTF8, b"   ", text)
         offsets, first_bytes = find_lines(np.frombuffer(text, np.uint8), is_last)
         lines = np.arange(first_line, first_line + len(offsets))

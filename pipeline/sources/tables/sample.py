@@ -13,7 +13,7 @@ SAMPLE_BYTES = 1 << 19
 SAMPLE_FILES = 8
 SAMPLE_ROWS = 4096
 PARQUET_COLUMNS_AT_ONCE = 32  # Each holds a page while it is read.
-MAX_SEARCHED_CELLS = 1 << 20  # For a value of a column that the sample has none of.
+MAX_SEARCHED_CELLS = 1 << 20  # How far to look for a value in columns that are empty in the sample.
 NO_VALUES = pa.array([*MISSING, "[]", None])
 
 
@@ -42,10 +42,10 @@ class Sample:
         return ["" if cell is None else str(cell) for cell in cells.to_pylist()]
 
     def values(self, indices: Sequence[int]) -> dict[int, pa.Array]:
-        """The cells that are filled in. Where there are none, further rows are searched.
+        """Each column's cells that are not empty. If the sample has none, later rows are searched.
 
-        A column whose type is a number's is not read. Any other that proves to be empty throughout
-        gets the type null.
+        A Parquet column of numbers is not read: its array has the type and no cells. A column that
+        is empty to the table's end gets the type null.
         """
         typed = {at: pa.nulls(0, kind) for at, kind in self._types.items() if is_number(kind)}
         self.load(untyped := [index for index in indices if index not in typed])
@@ -76,7 +76,7 @@ class Sample:
                 is_whole = False
                 break
         for index, *arrays in zip(indices, *pieces or [[pa.nulls(0)] * len(indices)], strict=True):
-            # Files may differ in a column's type. That of the first to have a value counts.
+            # Files may differ in a column's type. The first file that has a value decides.
             kind = next((each for each in arrays if each.null_count < len(each)), arrays[0]).type
             cells = pa.concat_arrays([each for each in arrays if each.type == kind])
             self._cells[index] = cells if _is_intact(cells) else cells.cast(pa.binary())

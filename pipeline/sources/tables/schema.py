@@ -1,4 +1,4 @@
-"""A complete description, with its tables open: all that reading follows."""
+"""The result of inference: the open tables, and what each of their columns is for."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -14,7 +14,7 @@ from pipeline.sources.tables.numbers import NumberColumn
 from pipeline.sources.tables.sample import Sample
 from pipeline.sources.tables.table import FileTable
 
-# The keys that give columns a use. A new kind of column is one more of them.
+# The keys of `TableSpec` that give a column a use. To add a kind of column, add its key here.
 ROLES = ("id", "source", "target", "label", "split", "features")
 GUESSED_EDGES_PER_NODE = 10
 
@@ -35,8 +35,11 @@ class Columns:
         wanted = [given] if isinstance(given, str) else list(given or [])
         return [] if wanted == [NONE] else [at for name in wanted for at in self._find(key, name)]
 
+    def update_spec(self, **keys: object) -> None:
+        self.spec = self.spec.model_copy(update=keys)
+
     def reference(self, index: int) -> str:
-        """What finds the column again: its name or, if that will not do, its position."""
+        """How the spec can name this column: by its name if that is unique, else by position."""
         name, width = self.table.names[index], len(self.table.names)
         if self._places[name] == [index] and name != NONE:
             return name
@@ -47,7 +50,7 @@ class Columns:
 
     @property
     def id(self) -> int | None:
-        """Without one, row i is node i."""
+        """The column of ids. Without one, row i is node i."""
         return next(iter(self.find("id")), None)
 
     @property
@@ -117,7 +120,7 @@ class Columns:
 @dataclass(frozen=True)
 class Schema:
     edges: Columns
-    node_tables: list[Columns]  # Those that have a row for a node.
+    node_tables: list[Columns]  # The nodes, features, labels and split tables that there are.
 
     @property
     def tables(self) -> list[Columns]:

@@ -1,7 +1,7 @@
 """Finds a user's own tables: by their names, by dataset.yaml, or as one file of edges."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +12,6 @@ from hopmill.settings import flatten
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import ARROW_BYTES, Content, GraphShape, Source
 from pipeline.sources.folders import Folder, LocalFolder
-from pipeline.sources.listed_tables import ListedTables
 from pipeline.sources.remote import RemoteBytes, RemoteFolder, open_url
 from pipeline.sources.tables.description import (
     NONE,
@@ -21,12 +20,19 @@ from pipeline.sources.tables.description import (
     TableSpec,
     read_description,
 )
-from pipeline.sources.tables.files import Part, conventional_name, find_parts, has_table_suffix
+from pipeline.sources.tables.files import (
+    PartFile,
+    conventional_name,
+    find_parts,
+    has_table_suffix,
+    would_include,
+)
 
 if TYPE_CHECKING:
     from pipeline.sources.tables.schema import Schema
 
-OF_LABELS = {"positive", "unlabelled", "label_separator", "labels_as_written"}
+TABLE_KEYS = {f"the {table} table": table for table in TABLES}  # By their keys in `contents`.
+LABEL_KEYS = {"positive", "unlabelled", "label_separator", "labels_as_written"}
 FEATURE_FILE = re.compile(r"(?i)(node.?)?(feat|emb|attr)|x\.")
 
 
@@ -58,7 +64,7 @@ def _described(file: Bytes, folder: Folder) -> Source:
     description = read_description(file)
     if (place := description.folder) == ".":
         return _source(folder, description)
-    # A description from elsewhere has no business naming this machine's files, or other hosts.
+    # One in a zip or at a URL is not trusted to point at this machine's files, or at other hosts.
     if not isinstance(folder, LocalFolder):
         raise InputError(f"{file.name}: only a description on this machine may give a folder.")
     found = open_url(place) if is_url(place) else LocalFolder(folder.path / user_path(place))
@@ -70,7 +76,7 @@ def _described(file: Bytes, folder: Folder) -> Source:
 def _source(folder: Folder, description: Description) -> Source:
     if description.layout == "tables":
         return TableSource(folder, description, has_description=True)
-    from pipeline.sources import find_fixed_layout  # Which imports this module.
+    from pipeline.sources import find_fixed_layout  # Not at the top, as it imports this module.
 
     if extra := description.model_fields_set - {"layout", "folder", "settings"}:
         raise InputError(f"{folder.name}: `{min(extra)}` is a key of tables, and layout is fixed.")
@@ -81,7 +87,7 @@ def _source(folder: Folder, description: Description) -> Source:
     return source
 
 
-class TableSource(ListedTables):
+class TableSource(Source):
     is_own = True
     library_bytes = ARROW_BYTES
 
@@ -90,9 +96,9 @@ class TableSource(ListedTables):
     ) -> None:
         self.has_description = has_description
         self.name, self.description, self.settings = folder.name, description, description.settings
-        self.tables: dict[str, tuple[TableSpec, list[Part]]] = {}
+        self.tables: dict[str, tuple[TableSpec, list[PartFile]]] = {}
         contents: dict[str, Content] = {}
-        for table in TABLES:
+        for key, table in TABLE_KEYS.items():
             spec: TableSpec | None = getattr(description, table)
             if spec is None or spec.files is None:
                 name = conventional_name(folder, table)
@@ -111,16 +117,36 @@ class TableSource(ListedTables):
             if not missing:
                 self.tables[table] = spec, parts
                 files = (each for part in parts for each in (part.path, part.file.origin))
-                contents[f"the {table} table"] = [
-                    spec.model_dump_json(exclude_defaults=True),
-                    *files,
-                ]
+                contents[key] = [spec.model_dump_json(exclude_defaults=True), *files]
         self.folder = folder
-        contents["the description of the labels"] = [description.model_dump_json(include=OF_LABELS)]
-        others = {"folder", "settings", *TABLES, *OF_LABELS}
+        of_labels = description.model_dump_json(include=LABEL_KEYS)
+        contents["the description of the labels"] = [of_labels]
+        others = {"folder", "settings", *TABLES, *LABEL_KEYS}
         if (rest := description.model_dump_json(exclude=others, exclude_defaults=True)) != "{}":
             contents["the description of the graph"] = [rest]
         self.contents = contents
+
+    @property
+    def files(self) -> Mapping[str, Mapping[str, Path | str]]:
+        return {
+            key: {part.path: part.file.origin for part in self.tables[table][1]}
+            for key, table in TABLE_KEYS.items()
+            if table in self.tables
+        }
+
+    def would_read(self, name: str, path: str | None) -> bool:
+        if (table := TABLE_KEYS.get(name)) is None:
+            return False
+        if table in self.tables:
+            return path is None or would_include(self.tables[table][0], path)
+        is_left_out = getattr(self.description, table) is not None  # As `features: none`.
+        has_its_name = path is None or path.lower().replace("/", ".").split(".")[0] == table
+        return has_its_name and not is_left_out
+
+    def way_to_leave_out(self, name: str) -> str | None:
+        if (table := TABLE_KEYS[name]) in self.tables:
+            return f"list the files that are left under `{table}` in dataset.yaml"
+        return f"say `{table}: none` in dataset.yaml"
 
     @property
     def unused(self) -> Sequence[str]:

@@ -31,7 +31,7 @@ UNPACKERS: dict[str, Any] = {
 BINARY_START = re.compile(
     rb"PK\x03|\x80[\x02-\x05]|\x89HDF|ARROW1|ORC[\x00-\x1f]|Obj\x01|SQLite f|\xd0\xcf\x11|\x1f\x8b"
 )
-BINARY_BYTES = re.compile(rb"\0\0\0\0")  # Which no text has, even in UTF-16.
+BINARY_BYTES = re.compile(rb"\0\0\0\0")  # No text has these, even in UTF-16.
 
 
 class TextStream:
@@ -43,7 +43,7 @@ class TextStream:
         self.is_seekable = not (self._unpack or encoding or source.sequential)
 
     def sample(self, size_bytes: int = SAMPLE_BYTES) -> tuple[bytes, float]:
-        """Whole lines from its start, and about what share of the file they are: 1 only if all."""
+        """The first whole lines, and roughly what share of the file they are. 1 means all of it."""
         with self._open(0) as (stream, packed):
             text, share = stream.read(size_bytes), 1.0
             if BINARY_START.match(text) or BINARY_BYTES.search(text, 0, 1000):
@@ -66,7 +66,7 @@ class TextStream:
     def records(
         self, dialect: Dialect, piece_bytes: int, position: int = 0, line: int = 1
     ) -> Iterator[tuple[int, Records]]:
-        """Each piece from this byte and line on, with its position."""
+        """The records from this byte and line on, a piece at a time, with each piece's offset."""
         with self._open(position) as (stream, _):
             rest, is_last = b"", False
             while not is_last:
@@ -111,6 +111,6 @@ class TextStream:
         except UnicodeError as error:
             raise InputError(f"{self.name} is not {self._encoding} text: {error}.") from error
         except (EOFError, OSError, InflateError, lzma.LZMAError) as error:
-            if getattr(error, "errno", None):  # The disk's, and not the decompressor's.
+            if getattr(error, "errno", None):  # The disk failed, and not the decompressor.
                 raise
             raise DamagedFileError(self.name, f"is cut off or damaged ({error})") from error

@@ -13,11 +13,11 @@ from hopmill.wording import show, some
 from pipeline.engine.budget import KEPT_BYTES
 from pipeline.sources.archives import Bytes, zip_members
 from pipeline.sources.tables.description import TableSpec
-from pipeline.sources.tables.files import Part
+from pipeline.sources.tables.files import PartFile
 from pipeline.sources.tables.matrix import MatrixFile
 from pipeline.sources.tables.names import plain
 from pipeline.sources.tables.parquet import ParquetFile
-from pipeline.sources.tables.rows import FROM_THE_START, Rows, Run, TableFile
+from pipeline.sources.tables.pieces import FROM_THE_START, Piece, Segment, TableFile
 from pipeline.sources.tables.text import TextFile
 
 MAX_SAMPLED_FILES = 4
@@ -25,12 +25,12 @@ MAX_SAMPLED_FILES = 4
 
 @dataclass
 class _Cursor:
-    pieces: Iterator[Rows]
-    piece: Rows | None = None  # What is left of the last one.
+    pieces: Iterator[Piece]
+    piece: Piece | None = None  # The unread end of the latest piece.
 
 
-def opened(file: Bytes) -> tuple[Bytes, type[TableFile]]:
-    """The file, or the one in its zip, and its format."""
+def find_format(file: Bytes) -> tuple[Bytes, type[TableFile]]:
+    """The file, or for a zip the one file in it, and the class that reads it."""
     if file.name.lower().endswith(".zip"):
         members = [each for name, each in zip_members(file).items() if "__MACOSX" not in name]
         if len(members) != 1:
@@ -45,7 +45,9 @@ def opened(file: Bytes) -> tuple[Bytes, type[TableFile]]:
 class FileTable:
     """Its columns are those of its first file, and then those that its folders' names give."""
 
-    def __init__(self, parts: Sequence[Part], spec: TableSpec, holds_edges: bool = False) -> None:
+    def __init__(
+        self, parts: Sequence[PartFile], spec: TableSpec, holds_edges: bool = False
+    ) -> None:
         """`spec` must give the dialect of any text."""
         self._spec, self._holds_edges, self.keeps_empty_rows = spec, holds_edges, False
         self.parts = parts
@@ -59,8 +61,9 @@ class FileTable:
         self._constants = [key for key in self.parts[0].constants if plain(key) not in stored]
         self.names = [*self._stored, *self._constants]
 
-        self._runs: list[tuple[int, Run]] = []
-        self._starts = [0]
+        self._segments: list[tuple[int, Segment]] = []  # Each with the number of its file.
+        self._starts = [0]  # Each segment's first row, and then the number of rows.
+        # Where reads have stopped, by row and columns, for the reads that follow them.
         self._cursors: dict[tuple[int, tuple[int, ...]], _Cursor] = {}
         self._lock = threading.Lock()
 
@@ -80,45 +83,45 @@ class FileTable:
         stored = [index for index in columns if index < self.first.width]
         return self.first.reader_bytes(stored) + KEPT_BYTES
 
-    def set_runs(self, runs_by_file: Sequence[Sequence[Run]]) -> None:
-        """What the files' scans found. Rows can be read by number from then on."""
-        self._runs = [(at, run) for at, runs in enumerate(runs_by_file) for run in runs if run.rows]
-        self._starts = list(accumulate((run.rows for _, run in self._runs), initial=0))
+    def set_segments(self, segments_by_file: Sequence[Sequence[Segment]]) -> None:
+        """Give it what the files' scans found. Only then can rows be read by their numbers."""
+        files = enumerate(segments_by_file)
+        self._segments = [(at, each) for at, segments in files for each in segments if each.rows]
+        self._starts = list(accumulate((segment.rows for _, segment in self._segments), initial=0))
 
     @property
     def rows(self) -> int:
         return self._starts[-1]
 
     def stream(self, row: int) -> str:
-        """To start in the middle of a run is to read its start twice, which at a URL is dear."""
-        run = self._run_of(row)
-        if run < len(self._runs) and is_url(self.parts[self._runs[run][0]].file.name):
-            return self.parts[self._runs[run][0]].file.name
-        return f"{self.name} {run}"
+        """A segment is one stream. At a URL a whole file is, so that no bytes are fetched twice."""
+        at = self._segment_of(row)
+        name = self.parts[self._segments[at][0]].file.name if at < len(self._segments) else ""
+        return name if is_url(name) else f"{self.name} {at}"
 
-    def read(self, start: int, stop: int, columns: Sequence[int]) -> Iterator[Rows]:
+    def read(self, start: int, stop: int, columns: Sequence[int]) -> Iterator[Piece]:
         stop, wanted = min(stop, self.rows), tuple(columns)
         if start >= stop:
             return
         with self._lock:
             cursor, row = self._cursors.pop((start, wanted), None), start
         if cursor is None:
-            run = self._run_of(start)
-            cursor, row = _Cursor(self.pieces(wanted, *self._runs[run])), self._starts[run]
+            at = self._segment_of(start)
+            cursor, row = _Cursor(self.pieces(wanted, *self._segments[at])), self._starts[at]
         while row < stop and (piece := cursor.piece or next(cursor.pieces, None)):
-            if len(part := piece[max(start - row, 0) : stop - row]):
-                yield part
+            if len(in_range := piece[max(start - row, 0) : stop - row]):
+                yield in_range
             cursor.piece = piece[stop - row :] if stop - row < len(piece) else None
             row += len(piece)
-        # Only the next block of the same stream is sure to come for it.
+        # Keep the cursor only if the next block is in the same stream, and so is sure to use it.
         if row >= stop and stop < self.rows and self.stream(stop) == self.stream(start):
             with self._lock:
                 self._cursors[stop, wanted] = cursor
 
     def place(self, row: int) -> str:
-        run = self._run_of(row)
-        row -= self._starts[run]
-        for piece in self.pieces([], *self._runs[run]):
+        segment = self._segment_of(row)
+        row -= self._starts[segment]
+        for piece in self.pieces([], *self._segments[segment]):
             if row < len(piece):
                 break
             row -= len(piece)
@@ -128,19 +131,19 @@ class FileTable:
         self,
         columns: Sequence[int],
         first_file: int = 0,
-        run: Run = FROM_THE_START,
+        segment: Segment = FROM_THE_START,
         is_sample: bool = False,
-    ) -> Iterator[Rows]:
-        """From a run of one file to the table's end. A sample's may be smaller."""
+    ) -> Iterator[Piece]:
+        """From a segment of one file to the table's end. A sample's pieces may be smaller."""
         for index in range(first_file, len(self.parts)):
             layout = self.layout(file := self.file(index), self.parts[index])
             positions = [where for column in columns if isinstance(where := layout[column], int)]
-            for piece in file.pieces(run, positions, is_sample):
+            for piece in file.pieces(segment, positions, is_sample):
                 yield replace(piece, layout=layout)
-            run = FROM_THE_START
+            segment = FROM_THE_START
 
-    def layout(self, file: TableFile, part: Part) -> list[int | str | None]:
-        """Where the file has each of the table's columns. Raises if it has others."""
+    def layout(self, file: TableFile, part: PartFile) -> list[int | str | None]:
+        """The file's `Piece.layout`. Raises if its columns are not the table's."""
         if absent := [key for key in self._constants if key not in part.constants]:
             raise InputError(f"{file.name} is in no folder {absent[0]}=..., as other files are.")
         constants = [part.constants[key] for key in self._constants]
@@ -158,17 +161,15 @@ class FileTable:
             raise InputError(f"{file.name} and {self.first.name} differ in their columns: {odd}.")
         return [*map(positions.get, expected), *constants]
 
-    def _run_of(self, row: int) -> int:
+    def _segment_of(self, row: int) -> int:
         return bisect_right(self._starts, row) - 1
 
-    def _open(self, part: Part, first: TableFile | None) -> TableFile:
-        source, kind = opened(part.file)
-        if kind is not TextFile:
-            return (
-                ParquetFile(source, first)
-                if kind is ParquetFile
-                else MatrixFile(source, self._holds_edges)
-            )
+    def _open(self, part: PartFile, first: TableFile | None) -> TableFile:
+        source, kind = find_format(part.file)
+        if kind is ParquetFile:
+            return ParquetFile(source, first)
+        if kind is MatrixFile:
+            return MatrixFile(source, self._holds_edges)
         if first is None or isinstance(first, TextFile):
             return TextFile(source, self._spec, first)
         raise InputError(f"{source.name} is not of the same format as {first.name}.")

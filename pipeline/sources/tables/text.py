@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -12,23 +13,47 @@ from hopmill.wording import show
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import RowError
 from pipeline.sources.tables.description import TableSpec
-from pipeline.sources.tables.fields import TextRows
+from pipeline.sources.tables.fields import TextPiece
 from pipeline.sources.tables.names import plain
+from pipeline.sources.tables.pieces import Piece, Scan, Segment, TableFile
 from pipeline.sources.tables.records import LINE_END, Dialect, Records, matches
-from pipeline.sources.tables.rows import Rows, Run, Scan, TableFile
 from pipeline.sources.tables.stream import TextStream
 
 TEXT_BYTES = 3 << 20
 # Each column of a piece has a fixed cost, so a very wide table's pieces may be this much larger.
 TEXT_BYTES_PER_COLUMN = 256
-PIECES_PER_RUN = 4
+PIECES_PER_SEGMENT = 4
 MAX_TITLE_LINES = 20
-# A record's kind. EMPTY has separators and no values. MARKED starts as a comment does, but with no
-# space after the mark, as a hashtag would.
+# The kinds of record. EMPTY has separators but no values. MARKED starts with # or % and no space,
+# so it may be a comment or a row that starts with a hashtag.
 DATA, BLANK, EMPTY, COMMENT, MARKED = range(5)
 
 
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+    is_quoted: bool = False  # Whether its first field is.
+
+    @classmethod
+    def of(cls, records: Records, at: int, dialect: Dialect) -> "Line":
+        text = records.texts[at].as_py()
+        return cls(int(records.lines[at]), dialect.cells(text), text.startswith(b'"'))
+
+
+def commonest_width(lines: Sequence[Line]) -> int:
+    """On a tie the last line decides, since titles come first. It is 0 if there are no lines."""
+    widths = Counter(len(line.cells) for line in reversed(lines))
+    return max(widths, key=widths.__getitem__, default=0)
+
+
+def content_of(records: Records, dialect: Dialect, skip_lines: int) -> list[int]:
+    """Which records are neither blank, comments, nor skipped."""
+    is_content = (kinds_of(records, dialect) == DATA) & (records.lines > skip_lines)
+    return list(np.flatnonzero(is_content).tolist())
+
+
 def kinds_of(records: Records, dialect: Dialect) -> NDArray[np.uint8]:
+    """For speed, patterns are tried only on records whose first byte could start another kind."""
     kinds, is_suspect = np.full(len(records.lines), DATA, np.uint8), np.zeros(256, bool)
     is_suspect[list(b' \t\r\n"#%-' + dialect.separator.encode())] = True
     if len(suspects := np.flatnonzero(is_suspect.take(records.first_bytes))):
@@ -55,7 +80,7 @@ def header_names(record: bytes, dialect: Dialect, width: int | None = None) -> l
 
 class TextFile(TableFile):
     def __init__(self, source: Bytes, spec: TableSpec, first: "TextFile | None") -> None:
-        """A later file has the `first` one's columns, in any order, with a header or without."""
+        """`first` is the table's first file. A later one has its columns, but may lack a header."""
         self.name, self._spec = source.name, spec
         self._stream = TextStream(source, spec.encoding)
         self._dialect = dialect = Dialect(
@@ -63,13 +88,10 @@ class TextFile(TableFile):
         )
         text, self._share = self._stream.sample()
         sample = Records.split(text, dialect, self._share == 1)
-        kinds = kinds_of(sample, dialect)
-        is_content = (kinds == DATA) & (sample.lines > spec.skip_lines)
-        self._sampled_rows = int(is_content.sum())
-        top = np.flatnonzero(is_content)[:MAX_TITLE_LINES].tolist()
-        self.top = {int(sample.lines[at]): dialect.cells(sample.texts[at].as_py()) for at in top}
-        widths = Counter(map(len, reversed(self.top.values())))
-        self.width: int = first.width if first else max(widths, key=widths.__getitem__, default=0)
+        content = content_of(sample, dialect, spec.skip_lines)
+        self._sampled_rows, top = len(content), content[:MAX_TITLE_LINES]
+        self.top = [Line.of(sample, at, dialect) for at in top]
+        self.width: int = first.width if first else commonest_width(self.top)
 
         self.names, self.header_line = None, 0
         if first is None and spec.header and top:
@@ -89,11 +111,13 @@ class TextFile(TableFile):
         return max(self._sampled_rows - bool(self.names), 0) / self._share
 
     def reader_bytes(self, positions: Sequence[int]) -> int:
-        """A piece of one-digit fields, with their offsets, and all that parsing them copies."""
+        """The worst case is one-digit fields: each has an offset, and parsing copies them."""
         return 24 * self._piece_bytes + 2000 * self.width
 
-    def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
-        for _, records in self._stream.records(self._dialect, self._piece_bytes, *run[:2]):
+    def pieces(
+        self, segment: Segment, positions: Sequence[int], is_sample: bool = False
+    ) -> Iterator[Piece]:
+        for _, records in self._stream.records(self._dialect, self._piece_bytes, *segment[:2]):
             if len(rows := self._rows(records, Counter())):
                 yield rows
 
@@ -101,10 +125,10 @@ class TextFile(TableFile):
         scan = Scan()
         pieces = self._stream.records(self._dialect, self._piece_bytes)
         for index, (position, records) in enumerate(pieces):
-            if not index or (self._stream.is_seekable and not index % PIECES_PER_RUN):
-                scan.runs.append(Run(position, int(records.lines[0]), 0))
-            rows = scan.runs[-1].rows + len(self._rows(records, scan.skipped))
-            scan.runs[-1] = scan.runs[-1]._replace(rows=rows)
+            if not index or (self._stream.is_seekable and not index % PIECES_PER_SEGMENT):
+                scan.segments.append(Segment(position, int(records.lines[0]), 0))
+            rows = scan.segments[-1].rows + len(self._rows(records, scan.skipped))
+            scan.segments[-1] = scan.segments[-1]._replace(rows=rows)
         return scan
 
     def _take_header(self, sample: Records, record: int) -> None:
@@ -112,7 +136,7 @@ class TextFile(TableFile):
         self.names = [""] * bool(self._spec.row_names) + self._header
         self.width, self.header_line = len(self.names), int(sample.lines[record])
 
-    def _rows(self, records: Records, skipped: Counter[str]) -> TextRows:
+    def _rows(self, records: Records, skipped: Counter[str]) -> TextPiece:
         kinds, lines = kinds_of(records, self._dialect), records.lines
         last_title = max(self.header_line, self._spec.skip_lines)
         if malformed := [line for line in records.malformed if line > last_title]:
@@ -142,10 +166,10 @@ class TextFile(TableFile):
         texts = records.texts
         if not is_row.all():
             lines, texts = lines[is_row], texts.filter(is_row)
-        return TextRows(self.name, lines, texts, self._dialect, self.width)
+        return TextPiece(self.name, lines, texts, self._dialect, self.width)
 
     def _repeated_headers(self, records: Records) -> list[int]:
-        """Files that were joined end to end have one for each."""
+        """The records that repeat the header, as happens where files were joined end to end."""
         # With one column, or names that are numbers, a row could be the same as the header.
         if not self.names or self.width < 2 or "".join(self.names).isdigit():
             return []

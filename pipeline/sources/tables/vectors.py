@@ -21,7 +21,7 @@ from pipeline.sources.tables.records import matches
 
 # What may surround the items: [1, 2], {1,2}, c(1, 2), array([1., 2.], dtype=float32), ["1"].
 WRAPPING = r"""\b(dtype|device)=[^\s,)]+|[A-Za-z_][\w.]* ?[(\[]|[\[\](){}<>"']"""
-BITS = "[01]{16,}$"  # Such as a fingerprint. A number is not so long with only those digits.
+BITS = "[01]{16,}$"  # Such as a molecule's fingerprint. It is too long to be meant as one number.
 SIZE, PLACE = r"(?P<size>\d{1,9})", r"\d{1,9}"
 PAIRS = rf"\{{(?P<places>(?:{PLACE}:[^,]*(?:, ?{PLACE}:[^,]*)*)?)\}}"
 # Sparse vectors as Spark, PySpark and pgvector write them, each with the number of its first place.
@@ -39,7 +39,7 @@ class Vectors(NamedTuple):
 
 
 def as_vectors(cells: pa.Array) -> Vectors | None:
-    """None if their type holds no vector. Whether text does shows only in its items."""
+    """None if the cells' type cannot hold vectors. Text is always split: check its items."""
     if is_text(cells.type):
         return _from_text(cells.cast(pa.string()))
     if is_spark_vector(cells.type):
@@ -62,11 +62,8 @@ def fill(
         return
     if (found := as_vectors(cells)) is None:
         raise InputError(f"{place(0)}: it holds {cells.type} here, and elsewhere vectors.")
-    lengths, counts, is_sparse = (
-        found.lengths,
-        _lengths(found.items),
-        np.asarray(found.places.is_valid()),
-    )
+    lengths, counts = found.lengths, _lengths(found.items)
+    is_sparse = np.asarray(found.places.is_valid())
     is_wrong = (lengths != out.shape[1]) & (lengths != 0)
     if (is_wrong := is_wrong | is_sparse & (counts != _lengths(found.places))).any():
         row = int(is_wrong.argmax())
@@ -110,15 +107,14 @@ def _from_text(cells: pa.Array) -> Vectors:
     for pattern, first_place in SPARSE.items():
         if (is_sparse := matches(cells, pattern)).any():
             found = pc.extract_regex(cells, f"^{pattern}")
-            parts = {
-                field.name: part for field, part in zip(found.type, found.flatten(), strict=True)
-            }
-            items = parts.get("items", pc.replace_substring_regex(parts["places"], r"\d+:", ""))
-            own = _split(pc.replace_substring_regex(parts["places"], ":[^,]*", ""))
-            numbers = pc.subtract(own.flatten().cast(pa.int64()), first_place)
-            own = _listed(numbers, _lengths(own)).cast(places.type)
-            cells, places = pc.if_else(is_sparse, items, cells), pc.if_else(is_sparse, own, places)
-            sizes += parts["size"].cast(pa.int64()).fill_null(0)
+            groups = dict(zip(found.type.names, found.flatten(), strict=True))
+            items = groups.get("items", pc.replace_substring_regex(groups["places"], r"\d+:", ""))
+            written = _split(pc.replace_substring_regex(groups["places"], ":[^,]*", ""))
+            from_zero = pc.subtract(written.flatten().cast(pa.int64()), first_place)
+            new_places = _listed(from_zero, _lengths(written)).cast(places.type)
+            cells = pc.if_else(is_sparse, items, cells)
+            places = pc.if_else(is_sparse, new_places, places)
+            sizes += groups["size"].cast(pa.int64()).fill_null(0)
     lists = _split(cells)
     return Vectors(np.maximum(_lengths(lists), sizes), lists, places)
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from hopmill.errors import InputError
 from pipeline.sources.tables.description import TableSpec
-from pipeline.sources.tables.files import Part
+from pipeline.sources.tables.files import PartFile
 from pipeline.sources.tables.infer import kinds, roles
 from pipeline.sources.tables.infer.dialect import infer_dialect
 from pipeline.sources.tables.infer.edges import infer_edges
@@ -17,12 +17,12 @@ from pipeline.sources.tables.table import FileTable
 
 
 def infer_schema(
-    tables: Mapping[str, tuple[TableSpec, Sequence[Part]]], known_features: Collection[str]
+    tables: Mapping[str, tuple[TableSpec, Sequence[PartFile]]], known_features: Collection[str]
 ) -> Schema:
-    """A column among `known_features` is one even if this export has no number in it."""
+    """A column in `known_features` is a feature even if this export has no number in it."""
     node_tables: list[Columns] = []
-    ids: list[str] = []  # Some of the nodes', which tell a row from a header.
-    for key in filter("edges".__ne__, tables):
+    ids: list[str] = []  # Some node ids, which help to tell a row from a header.
+    for key in [key for key in tables if key != "edges"]:
         node_tables.append(columns := _open(key, *tables[key], ids))
         roles.infer_roles(columns, tables.keys(), node_tables[0], ids)
         if not ids and columns.id is not None:
@@ -40,7 +40,7 @@ def infer_schema(
     return schema
 
 
-def _open(key: str, spec: TableSpec, parts: Sequence[Part], ids: list[str]) -> Columns:
+def _open(key: str, spec: TableSpec, parts: Sequence[PartFile], ids: list[str]) -> Columns:
     spec = infer_dialect(key, spec, parts, set(ids))
     table = FileTable(parts, spec, holds_edges=key == "edges")
     if not table.first.width:

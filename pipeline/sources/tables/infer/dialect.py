@@ -7,13 +7,21 @@ from typing import Any
 
 from hopmill.errors import InputError
 from pipeline.sources.tables.description import Quotes, TableSpec
-from pipeline.sources.tables.files import Part
-from pipeline.sources.tables.infer.header import Head, Line
+from pipeline.sources.tables.files import PartFile
+from pipeline.sources.tables.infer.header import Head
 from pipeline.sources.tables.numbers import looks_numeric
 from pipeline.sources.tables.records import WHITESPACE, Dialect, Records
 from pipeline.sources.tables.stream import TextStream
-from pipeline.sources.tables.table import opened
-from pipeline.sources.tables.text import COMMENT, DATA, MARKED, TextFile, header_names, kinds_of
+from pipeline.sources.tables.table import find_format
+from pipeline.sources.tables.text import (
+    COMMENT,
+    MARKED,
+    Line,
+    TextFile,
+    content_of,
+    header_names,
+    kinds_of,
+)
 
 SEPARATORS = {
     "\t": "tabs",
@@ -32,31 +40,29 @@ NETWORKX = re.compile(rb"[^\s,;]+ [^\s,;]+ \{.*\}\r?\n")  # Two ends, and their 
 
 
 def infer_dialect(
-    key: str, spec: TableSpec, parts: Sequence[Part], ids: Collection[str]
+    key: str, spec: TableSpec, parts: Sequence[PartFile], ids: Collection[str]
 ) -> TableSpec:
-    """From the first file that has anything in it."""
+    """The spec with its dialect filled in, from the first file that has anything in it."""
     for part in parts:
-        source, kind = opened(part.file)
+        source, kind = find_format(part.file)
         if kind is not TextFile:
             return spec
         text, share = TextStream(source, spec.encoding).sample()
         sample = _Text(source.name, text, share == 1, spec)
-        if text.startswith(b"%%MatrixMarket") and not (
-            key == "edges" and MATRIX_MARKET.match(text)
-        ):
+        is_published = key == "edges" and (KONECT.match(text) or MATRIX_MARKET.match(text))
+        if text.startswith(b"%%MatrixMarket") and not is_published:
             raise InputError(
                 f"{source.name} is a matrix in Matrix Market's format, from which only a sparse "
                 "list of edges is read. Save edges as pairs, and anything else as .npy."
             )
-        is_published = key == "edges" and (KONECT.match(text) or MATRIX_MARKET.match(text))
         is_spaced = is_published or (key == "edges" and NETWORKX.match(text))
         dialect = sample.dialect(WHITESPACE if is_spaced else None, key == "edges")
         found: dict[str, Any] = {"separator": dialect.separator, "quotes": dialect.quotes}
         if lines := sample.lines(dialect):
-            head = Head(source.name, dialect.separator, lines, key, spec, ids)
             if is_published:
                 found |= _published(text, lines)
             else:
+                head = Head(source.name, dialect.separator, lines, key, spec, ids)
                 found |= head.infer(sample.comment_above(dialect, lines), part.is_header)
             break
         if share < 1:
@@ -74,10 +80,11 @@ def infer_dialect(
 
 
 def _published(text: bytes, lines: list[Line]) -> dict[str, Any]:
+    """The keys for a KONECT or Matrix Market file. Both number their nodes from 1."""
     found = {"header": False, "first_id": 1}
     if konect := KONECT.match(text):
         return found | {"bipartite": konect[1] == b"bip"}
-    number, sizes, _ = lines[0]  # Of the matrix: its rows, its columns and its entries.
+    number, sizes, _ = lines[0]  # It gives the matrix's numbers of rows, columns and entries.
     return found | {"skip_lines": number, "bipartite": sizes[:1] != sizes[1:2]}
 
 
@@ -86,16 +93,12 @@ class _Text:
         self._name, self._text, self._is_whole, self._spec = name, text, is_whole, spec
 
     def lines(self, dialect: Dialect, malformed_too: bool = True) -> list[Line]:
-        """The first that are no comments, and have something in them."""
+        """The first lines that are neither blank nor comments."""
         records = Records.split(self._text, dialect, self._is_whole)
-        is_content = (kinds_of(records, dialect) == DATA) & (records.lines > self._spec.skip_lines)
-        numbers, texts = records.lines[is_content], records.texts.filter(is_content)[:MAX_LINES]
+        content = content_of(records, dialect, self._spec.skip_lines)[:MAX_LINES]
         unwanted = set() if malformed_too else set(records.malformed)
-        pairs = zip(numbers.tolist(), texts.to_pylist(), strict=False)
         return [
-            Line(number, dialect.cells(text), text.startswith(b'"'))
-            for number, text in pairs
-            if number not in unwanted
+            Line.of(records, at, dialect) for at in content if records.lines[at] not in unwanted
         ]
 
     def comment_above(self, dialect: Dialect, lines: list[Line]) -> Line | None:
@@ -107,7 +110,7 @@ class _Text:
         return Line(int(records.lines[above[-1]]), names)
 
     def dialect(self, known: str | None, holds_edges: bool) -> Dialect:
-        """The one that cuts the most lines into the same number of fields."""
+        """The dialect that cuts the most lines into the same number of fields."""
         spec, text = self._spec, self._text
         both: list[Quotes] = ["doubled", "backslash"]
         quotings = [spec.quotes] if spec.quotes else both[: 1 + (b'\\"' in text)]
@@ -126,11 +129,8 @@ class _Text:
             return fits[given or ","][1]
         if holds_edges and best == ["\t", " "]:  # As in `1 2<tab>0.5`.
             cells = (cell for line in self.lines(fits[" "][1])[1:] for cell in line.cells)
-            best = (
-                [" "]
-                if all(map(looks_numeric, cells)) and self._has_spaces(fits["\t"][1])
-                else best
-            )
+            if all(map(looks_numeric, cells)) and self._has_spaces(fits["\t"][1]):
+                best = [" "]
         if best[0] in ",;" and " " in best:
             best.remove(" ")
         if best[0] == "," and len(best) > 1 and not re.search(rb"(?<!\d),|,(?!\d)", text):
@@ -149,7 +149,7 @@ class _Text:
         return all(" " in "".join(line.cells[:2]) for line in self.lines(dialect)[1:])
 
     def _fit(self, dialect: Dialect) -> int:
-        """How many lines are in records of the commonest width."""
+        """The most lines whose records have one width, if that is more than one field."""
         widths: Counter[int] = Counter()
         for _, cells, _ in reversed(self.lines(dialect, malformed_too=False)):
             widths[len(cells)] += 1 + "".join(cells).count("\n")

@@ -43,7 +43,7 @@ def infer_edges(edges: Columns, stated: TableSpec) -> None:
     ids = (id_ for end in ends for id_ in end if not is_missing(id_))
     if stated.whole_ids is None:
         are_whole = {bool(re.fullmatch(WHOLE_ID, id_)) for id_ in ids} == {True}
-        edges.spec = edges.spec.model_copy(update={"whole_ids": are_whole})
+        edges.update_spec(whole_ids=are_whole)
 
 
 def _refuse_a_matrix(edges: Columns, others: list[int]) -> None:
@@ -51,7 +51,7 @@ def _refuse_a_matrix(edges: Columns, others: list[int]) -> None:
     cells = [cell for index in others[:2] for cell in edges.sample.texts(index)]
     if width < 3 or not all(map(looks_numeric, edges.sample.texts(others[-1]))):
         return
-    # The first two columns of a matrix have few values, or fractions, and so are no ids.
+    # Unlike ids, the first two columns of a matrix have few distinct values, or have fractions.
     values = {
         cell.lower().removesuffix(".0").removesuffix(".000000000000000000e+00") for cell in cells
     }

@@ -1,9 +1,8 @@
 """Which of a text file's first lines are titles, which is the header, and which are rows."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from hopmill.errors import InputError
 from hopmill.wording import show
@@ -11,19 +10,15 @@ from pipeline.sources.tables.cells import is_missing
 from pipeline.sources.tables.description import NONE, TableSpec
 from pipeline.sources.tables.names import names_columns, plain
 from pipeline.sources.tables.numbers import looks_numeric
-from pipeline.sources.tables.text import MAX_TITLE_LINES, TextFile
+from pipeline.sources.tables.text import MAX_TITLE_LINES, Line, TextFile, commonest_width
 
-MAX_WIDE_TITLES = 2  # That have as many fields as the table.
-BODY_CELLS = 20_000
-
-
-class Line(NamedTuple):
-    number: int
-    cells: list[str]
-    is_quoted: bool = False  # Its first field is.
+MAX_WIDE_TITLES = 2  # Titles that have as many fields as the table.
+BODY_CELLS = 20_000  # How many cells below a line are compared with it.
 
 
 class Head:
+    """A file's first lines. A line's rank is its place among them, from 0."""
+
     def __init__(
         self,
         name: str,
@@ -33,16 +28,18 @@ class Head:
         spec: TableSpec,
         ids: Collection[str] = (),
     ) -> None:
-        """`ids` are some of the nodes'."""
+        """`key` names the table. `ids` are some node ids: a line with one of them is a row."""
         self._name, self._separator, self._lines = name, separator, lines
         self._key, self._spec, self._ids = key, spec, ids
         given = [spec.id, spec.source, spec.target, *(spec.label or []), *(spec.split or [])]
         self._given = [name for name in given if name and not re.fullmatch(rf"-?\d+|{NONE}", name)]
-        # On a tie the last line decides, as titles come first.
-        self._width = Counter(len(line.cells) for line in reversed(lines)).most_common(1)[0][0]
+        self._width = commonest_width(lines)
 
     def infer(self, comment: Line | None, is_header_file: bool) -> dict[str, Any]:
-        """The keys that say where the header and the rows are. `comment` is above the lines."""
+        """The spec's keys that say where the header and the rows are.
+
+        `comment` is the last comment above the lines, which may be the header.
+        """
         spec, ranks = self._spec, range(len(self._lines))[:MAX_TITLE_LINES]
         if spec.header is False or spec.header_line:
             return {"header": bool(spec.header_line)}
@@ -72,10 +69,10 @@ class Head:
     @classmethod
     def check_later(cls, file: TextFile, first: TextFile, key: str, spec: TableSpec) -> None:
         """Refuse a later file that would lose rows as titles, or gain its header as a row."""
-        if not (lines := [Line(*line) for line in file.top.items()]):
+        if not (lines := file.top):
             return
         # A file of one line is judged by the first file's rows.
-        others = [Line(*line) for line in first.top.items() if line[0] > first.header_line]
+        others = [line for line in first.top if line.number > first.header_line]
         head = cls(file.name, spec.separator or "", lines + others, key, spec)
         if file.names:
             return head._check_titles([line for line in lines if line.number < file.header_line])
@@ -101,17 +98,19 @@ class Head:
         """R's write.table starts each row with its number, in quotes, and has no name for those."""
         header, *rows = self._lines[rank:]
         names = [row.cells[0] for row in rows if len(row.cells) == len(header.cells) + 1]
-        if self._key == "edges":  # Whose sources may all differ too.
+        if self._key == "edges":  # Its sources may all differ too, so only numbers count.
             names = list(filter(str.isdecimal, names))
         return len(set(names)) == len(rows) > 0 and all(line.is_quoted for line in (header, *rows))
 
     def _check_titles(self, titles: Sequence[Line]) -> None:
+        """Refuse to skip a line that might be a row."""
         for line in titles:
             cells = list(filter(None, line.cells))
             numbers = sum(map(looks_numeric, cells))
             is_like_a_row = 2 * numbers >= len(cells) or not any(" " in cell for cell in cells)
             is_wide = len(cells) == self._width > 1
-            if is_wide and self._separator == " ":  # Any title may be, unless its words are ids.
+            # Spaces cut any title into fields, so it is suspect only if its words come again below.
+            if is_wide and self._separator == " ":
                 below = (other for other in self._lines if other.number > line.number)
                 is_wide = any(cell in cells for other in below for cell in other.cells)
             if numbers == len(cells) or (is_wide and is_like_a_row):
@@ -122,13 +121,13 @@ class Head:
                 )
 
     def _is_full(self, rank: int, padding_counts: bool = True) -> bool:
-        """A spreadsheet pads a title with separators, so that it is as wide as the table."""
+        """Whether the line is as wide as the table. A spreadsheet pads its titles to be so."""
         first, *rest = self._lines[rank].cells
         is_padded = bool(rest) and not any(rest) and not looks_numeric(first)
         return 1 + len(rest) == self._width and (padding_counts or not is_padded)
 
     def _is_named_header(self, rank: int) -> bool:
-        """A row may have a cell such as ID or node too, and the rows above it are no titles."""
+        """Whether the line has known column names, and is not just a row with a cell such as ID."""
         cells = self._lines[rank].cells
         wide = (self._is_full(above, padding_counts=False) for above in range(rank))
         if not names_columns(cells, self._key, self._given) or sum(wide) > MAX_WIDE_TITLES:
@@ -152,11 +151,11 @@ class Head:
         }
 
     def _is_header(self, rank: int) -> bool | None:
-        """Whether a line with no known name differs from those below as a header does, if clear."""
+        """Judges a line with no known names by how it differs from those below. None if unclear."""
         cells, values = self._lines[rank].cells, [c for each in self._below(rank) for c in each]
         has_index = not cells[0]
         if cells[has_index:] == [str(number) for number in range(len(cells) - has_index)]:
-            # These are the names that pandas gives to columns, after its index's empty one.
+            # pandas names columns 0, 1, 2 and so on, after an empty name for its index.
             whole = sum(cell.lstrip("-").isdigit() for cell in values)
             if has_index or (values and not whole):
                 return True
@@ -166,17 +165,14 @@ class Head:
             return False
         if on_top := self._numbers_on_top(rank):
             return None if len(on_top) > 1 else False in on_top
-        # A value that comes again, or one like u17 among others such as u4, is no name.
+        # A cell is not a name if it comes again below, or looks like the cells below: u17 and u4.
         with_digits = [value for value in values if re.search(r"\d", value)]
-        shapes, is_numbers = (
-            set(map(_shape, with_digits)),
-            all(map(looks_numeric, filter(None, cells))),
-        )
+        shapes = set(map(_shape, with_digits))
+        is_numbers = all(map(looks_numeric, filter(None, cells)))
         if is_numbers or any(cell in values or _shape(cell) in shapes for cell in cells):
             return False
-        return (
-            len(with_digits) == len(values) > 0 and not re.search(r"\d\d", " ".join(cells))
-        ) or None
+        is_words_above_codes = len(with_digits) == len(values) > 0
+        return (is_words_above_codes and not re.search(r"\d\d", " ".join(cells))) or None
 
     def _error(self, line: Line, problem: str) -> InputError:
         text = show(self._separator.join(line.cells))
@@ -184,4 +180,5 @@ class Head:
 
 
 def _shape(text: str) -> str:
+    """Each run of letters becomes a, and each run of digits 9: user17 is a9."""
     return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", text))

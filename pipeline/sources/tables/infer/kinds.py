@@ -23,11 +23,11 @@ MAX_TYPING_ITEMS = 2000
 NAME_BYTES = 60  # Longer text than this, on average, is prose.
 DIGEST_BYTES = 30  # Longer binary cells than this may be packed numbers.
 # Dates, JSON, and amounts with a unit.
-NO_NAME = r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d\d|[\[{(]|[-+]?\d[\d.,]* ?[^\d\s]{1,4}$"
+NOT_A_NAME = r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d\d|[\[{(]|[-+]?\d[\d.,]* ?[^\d\s]{1,4}$"
 
 
 def infer_features(schema: Schema, known: Collection[str]) -> None:
-    # Two exports of one table share their columns, so the label's may be in any of them.
+    # A column with the label's or the split's name gives the answer away, in whichever table.
     answers = {
         _field_name(columns.table.names[index])
         for columns in schema.node_tables
@@ -37,8 +37,7 @@ def infer_features(schema: Schema, known: Collection[str]) -> None:
     unread = []
     for columns in schema.node_tables:
         if columns.key in ("nodes", "features"):
-            own = _infer_table(columns, answers, known)
-            unread += [(columns, index) for index in own]
+            unread += [(columns, index) for index in _infer_table(columns, answers, known)]
     if unread and not schema.giving("features"):
         columns = unread[0][0]
         raise InputError(
@@ -50,7 +49,7 @@ def infer_features(schema: Schema, known: Collection[str]) -> None:
 
 
 def _infer_table(columns: Columns, answers: set[str], known: Collection[str]) -> list[int]:
-    """Settles its features, and returns the columns that might have been some and are not."""
+    """Record the table's features. Returns the columns that hold data but cannot be read."""
     stated, taboo = columns.spec, {*columns.find("label"), *columns.find("split")}
     for index, name in enumerate(columns.table.names):
         if _field_name(name) in answers:
@@ -71,15 +70,14 @@ def _infer_table(columns: Columns, answers: set[str], known: Collection[str]) ->
             features.append(index)
             lengths[index] = length
         elif stated.features is not None or columns.table.names[index] in known:
-            features.append(index)  # Reading it will say what is no number.
+            features.append(index)  # Reading it will name the cell that is not a number.
         elif len(cells) and not _holds_names(cells):
             unread.append(index)
     names = Counter(columns.table.names[index] for index in features)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise columns.error(f"two columns are named {show(repeated[0])}. Rename one.")
     settle(columns, features=features)
-    vectors = {columns.reference(index): length for index, length in lengths.items()}
-    columns.spec = columns.spec.model_copy(update={"vectors": vectors})
+    columns.update_spec(vectors={columns.reference(at): length for at, length in lengths.items()})
     plain = (index for index in features if index not in lengths and is_text(values[index].type))
     _infer_marks(columns, {index: values[index] for index in plain})
     return unread
@@ -147,23 +145,20 @@ def _vector_length(columns: Columns, index: int, cells: pa.Array) -> int | None:
 
 
 def _holds_names(cells: pa.Array) -> bool:
-    """Short text that is nearly all distinct says nothing of a node that another could learn."""
+    """Whether the cells are names: short, nearly all distinct, and so of no use as a feature."""
     if not is_text(cells.type):
         is_other = pa.types.is_nested(cells.type) or pa.types.is_temporal(cells.type)
         return not is_other and cells.nbytes <= DIGEST_BYTES * len(cells)
     is_distinct = len(cells.unique()) >= 0.7 * len(cells)
     is_short = cells.nbytes < NAME_BYTES * len(cells)
-    return bool(is_distinct and is_short and matches(cells, NO_NAME).mean() < 0.5)
+    return bool(is_distinct and is_short and matches(cells, NOT_A_NAME).mean() < 0.5)
 
 
 def _infer_marks(columns: Columns, arrays: dict[int, pa.Array]) -> None:
     """A number such as 1,234 is read only where others show which mark is the decimal one."""
     spec = columns.spec
     if spec.decimal is not None:
-        found: dict[str, object] = {
-            "thousands": spec.thousands is not False and spec.decimal != NONE
-        }
-        columns.spec = spec.model_copy(update=found)
+        columns.update_spec(thousands=spec.thousands is not False and spec.decimal != NONE)
         return
     every = pa.concat_arrays([pa.array([], pa.string()), *arrays.values()])
 
@@ -173,16 +168,14 @@ def _infer_marks(columns: Columns, arrays: dict[int, pa.Array]) -> None:
         return bool((is_clear | matches(cells, numbers.grouped(numbers.OTHER_MARK[mark]))).any())
 
     has_commas, has_points = shows_decimal(every, ","), shows_decimal(every, ".")
-    found = {"decimal": ".", "thousands": False}
-    # Between commas, a quoted 1,2 may be anything, and says nothing of the other columns.
+    found: dict[str, object] = {"decimal": ".", "thousands": False}
+    # In a file separated by commas, a quoted "1,2" says nothing about the other columns.
     if has_commas and (has_points or spec.separator == ","):
-        own = [index for index, cells in arrays.items() if shows_decimal(cells, ",")]
-        found["decimal_commas"] = list(map(columns.reference, own))
+        with_commas = [index for index, cells in arrays.items() if shows_decimal(cells, ",")]
+        found["decimal_commas"] = list(map(columns.reference, with_commas))
     elif has_commas or (spec.separator == ";" and not has_points):
         # Semicolons are what spreadsheets use where the comma is the decimal mark.
         found["decimal"] = "," if has_commas else NONE
     if has_commas != has_points:
         found["thousands"] = bool(matches(every, numbers.grouped(",."[has_commas])).any())
-    columns.spec = spec.model_copy(
-        update=found | spec.model_dump(include={*found}, exclude_none=True)
-    )
+    columns.update_spec(**found | spec.model_dump(include={*found}, exclude_none=True))

@@ -11,16 +11,14 @@ BINARY = {"0", "1", "0.0", "1.0", "True", "False", ""}
 
 
 def settle(columns: Columns, **roles: Sequence[int]) -> None:
-    """Write these columns into the table's spec."""
-    update: dict[str, object] = {}
+    """Record in the table's spec which columns have these roles."""
     for role, indices in roles.items():
         names = list(map(columns.reference, indices)) or [NONE]
-        update[role] = names[0] if role in ("id", "source", "target") else names
-    columns.spec = columns.spec.model_copy(update=update)
+        columns.update_spec(**{role: names[0] if role in ("id", "source", "target") else names})
 
 
 def one(columns: Columns, role: str, names: Sequence[str]) -> list[int]:
-    """As dataset.yaml gives it, or else the column with the first of these names."""
+    """The role's columns in dataset.yaml, or else the column with the first of these names."""
     if getattr(columns.spec, role) is not None:
         return columns.find(role)
     found = next(filter(None, (columns.named([name]) for name in names)), [])
@@ -30,7 +28,7 @@ def one(columns: Columns, role: str, names: Sequence[str]) -> list[int]:
 
 
 def index_columns(columns: Columns) -> list[int]:
-    """Those that pandas and R add, and the empty one after a separator at the end of each line."""
+    """The row numbers that pandas and R add, and the empty column after a trailing separator."""
     found = []
     for index, name in enumerate(columns.table.names):
         is_just_index = known.plain(name) == "index"
@@ -44,20 +42,20 @@ def index_columns(columns: Columns) -> list[int]:
 
 
 def free_columns(columns: Columns) -> list[int]:
-    """Those that have no use yet, and are not named as labels or splits are."""
+    """The columns that have no use yet, and whose names are not those of labels or splits."""
     reserved = {*columns.find("ignore"), *index_columns(columns)}
     reserved.update(columns.named((*known.LABEL, *known.SPLIT, *known.MASKS)))
     return [index for index in columns.unused if index not in reserved]
 
 
 def infer_roles(columns: Columns, keys: Collection[str], first: Columns, ids: list[str]) -> None:
-    """`keys` name the dataset's tables, and `ids` are some of those in the `first` of them."""
+    """`keys` name the dataset's tables. `ids` are some node ids, from its `first` node table."""
     key, table, stated = columns.key, columns.table, columns.spec
     label, split = one(columns, "label", known.LABEL), one(columns, "split", known.SPLIT)
     if stated.split is None and not split:
         split = columns.named(known.MASKS)
     free = free_columns(columns)
-    if key in ("labels", "split"):  # A folder's name is one of those only if it says so.
+    if key in ("labels", "split"):  # A column from a folder's name counts only if named as one.
         free = [index for index in free if index < table.first.width]
 
     id_ = one(columns, "id", known.ID)
@@ -70,20 +68,21 @@ def infer_roles(columns: Columns, keys: Collection[str], first: Columns, ids: li
     free = [index for index in free if index not in id_]
 
     main = "nodes" if "nodes" in keys else "features"
-    for role, own_table, named in (("label", "labels", label), ("split", "split", split)):
-        if key == own_table:
+    for role, its_table, named in (("label", "labels", label), ("split", "split", split)):
+        if key == its_table:
             if not (named or free):
                 raise columns.error(f"no column is left for the {key}.")
             settle(columns, **{role: named or free})
-        elif key == main and own_table not in keys:
+        elif key == main and its_table not in keys:
             settle(columns, **{role: named})
         elif getattr(stated, role) not in (None, [NONE]):
-            raise columns.error(f"{key}.{role} is given, and there is also a {own_table} table.")
+            raise columns.error(f"{key}.{role} is given, and there is also a {its_table} table.")
     if len(split := columns.find("split")) > 1 and not {*split} <= {*columns.named(known.MASKS)}:
         raise columns.error("several columns could be the split.", "split: COLUMN")
 
 
 def _unnamed_id(columns: Columns, free: list[int], has_named: bool) -> list[int]:
+    """The column of ids, if any, where none has a known name. Raises if that is unclear."""
     key, table, texts, fix = columns.key, columns.table, columns.sample.texts, "id: COLUMN"
     if table.is_array:
         return []

@@ -1,4 +1,7 @@
-"""What every format's reader gives: a file, as pieces of consecutive rows."""
+"""What the reader of each format provides: a file, as pieces of consecutive rows.
+
+An index numbers a column of the table, and a position numbers a column of one of its files.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -16,13 +19,14 @@ arrow.set_up()
 
 
 @dataclass(frozen=True)
-class Rows(ABC):
-    """A few megabytes of one file. Columns are numbered as in the table, and not as in the file."""
+class Piece(ABC):
+    """Consecutive rows of one file, a few megabytes of them."""
 
     file: str
     places: NDArray[np.int64]  # Each row's line in a text file, or number from 1 in another.
     content: Any  # In the format's own form. Slicing it gives some of the rows.
-    # Each of the table's columns: its position in the file, or the value it has in all the file.
+    # For each of the table's columns: its position in the file or, if a folder's name gives the
+    # column, its value.
     layout: Sequence[int | str | None] = field(default=(), kw_only=True)
     is_utf8 = False  # Whether its text has been checked. Parquet's reader does not do that.
 
@@ -46,7 +50,7 @@ class Rows(ABC):
         ]
 
     def matrix(self, indices: Sequence[int]) -> NDArray[Any] | None:
-        """The columns as numbers, if they are plain ones that the format can give directly."""
+        """The columns as one matrix, or None unless all their cells are plain numbers."""
         stored = [each for index in indices if isinstance(each := self.layout[index], int)]
         return self._matrix(stored) if len(stored) == len(indices) else None
 
@@ -60,39 +64,44 @@ class Rows(ABC):
         return None
 
 
-class Run(NamedTuple):
-    """Rows that can be read without those before them."""
+class Segment(NamedTuple):
+    """Rows of a file that can be read without reading those before them."""
 
-    position: int  # A byte of text, a row group of Parquet, or a row of an array.
-    first_place: int
+    start: int  # A byte of text, a row group of Parquet, or a row of an array.
+    first_place: int  # Of its first row, as in `Piece.places`.
     rows: int
 
 
-FROM_THE_START = Run(0, 1, 0)
+FROM_THE_START = Segment(0, 1, 0)
 
 
 @dataclass
 class Scan:
-    runs: list[Run] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # The lines that are not rows, by kind.
 
 
 class TableFile(ABC):
+    """One open file of a table."""
+
     name: str
     names: list[str] | None  # None without a header.
     width: int  # 0 if the file has nothing in it.
     keeps_empty_rows = False  # Where row i is node i, a row of empty cells is a node too.
 
     @abstractmethod
-    def pieces(self, run: Run, positions: Sequence[int], is_sample: bool = False) -> Iterator[Rows]:
-        """From the run to the end of the file. Other columns may be absent."""
+    def pieces(
+        self, segment: Segment, positions: Sequence[int], is_sample: bool = False
+    ) -> Iterator[Piece]:
+        """From the segment to the end of the file. Only the columns at `positions` must be read."""
 
     @abstractmethod
     def reader_bytes(self, positions: Sequence[int]) -> int:
-        """The most that reading a piece of these columns holds."""
+        """The peak memory of reading a piece of these columns."""
 
     @abstractmethod
-    def scan(self) -> Scan: ...
+    def scan(self) -> Scan:
+        """Count the rows exactly, and cut them into segments."""
 
     @abstractmethod
     def estimate_rows(self) -> float: ...
