@@ -17,8 +17,8 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.stage import Phase, Task
 from pipeline.kernels.ids import Hashes
 from pipeline.sources.tables.cells import are_missing, id_cells, is_integer_id, may_hold
+from pipeline.sources.tables.pieces import Piece
 from pipeline.sources.tables.records import matches
-from pipeline.sources.tables.rows import Rows
 from pipeline.sources.tables.schema import Columns
 from pipeline.stages.ingest.id_index import IdIndex, hashes_of, index_bytes
 from pipeline.stages.ingest.stored_text import StoredText
@@ -29,7 +29,7 @@ NO_IDS = ("", "\\N")  # The second is how databases export a null.
 TARGET_PREFIX = "target:"  # Keeps a bipartite graph's two kinds of nodes apart.
 
 
-def endpoints(edges: Columns, rows: Rows) -> list[pa.Array]:
+def endpoints(edges: Columns, rows: Piece) -> list[pa.Array]:
     sources, targets = (id_cells(rows, cells) for cells in rows.columns(edges.ends))
     if edges.spec.bipartite:
         if edges.spec.whole_ids:

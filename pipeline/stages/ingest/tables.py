@@ -23,7 +23,7 @@ from pipeline.sources.tables.cells import id_cells, is_integer_id, label_cells
 from pipeline.sources.tables.infer.header import Head
 from pipeline.sources.tables.labels import LabelScheme, find_scheme
 from pipeline.sources.tables.names import MASKS
-from pipeline.sources.tables.rows import Run
+from pipeline.sources.tables.pieces import Segment
 from pipeline.sources.tables.schema import Columns, Schema
 from pipeline.sources.tables.source import TableSource
 from pipeline.sources.tables.splits import split_codes
@@ -145,7 +145,7 @@ class TableIngest:
         for columns, group in tasks.items():
             results = [self._build.receipts[task.units[0]].result for task in group]
             by_file = (runs for result in results for runs in result["runs"])
-            columns.table.set_runs([[Run(*run) for run in runs] for runs in by_file])
+            columns.table.set_segments([[Segment(*run) for run in runs] for runs in by_file])
             self._skipped[columns.key] = sum((Counter(r["skipped"]) for r in results), Counter())
 
     def _text_tasks(self) -> list[Task]:
@@ -288,4 +288,6 @@ def _scan(unit: str, columns: Columns, files: Sequence[int]) -> Receipt:
         table.parts[index].file.check()
         scans.append(file.scan())
     skipped = sum((scan.skipped for scan in scans), Counter[str]())
-    return Receipt(unit=unit, result={"runs": [scan.runs for scan in scans], "skipped": skipped})
+    return Receipt(
+        unit=unit, result={"runs": [scan.segments for scan in scans], "skipped": skipped}
+    )
