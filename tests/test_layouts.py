@@ -191,7 +191,8 @@ def test_each_published_graph_in_the_docs(
     if least_score is None:
         assert "has no labels" in hopmill.trainer("fit", status=2)
         return
-    assert hopmill.trainer("fit", settings={"epochs": 3, "averaging": 0})["test"] > least_score
+    small = {"epochs": 3, "averaging": 0, "hidden": 64}
+    assert hopmill.trainer("fit", settings=small)["test"] > least_score
     hopmill.predict(tmp_path / "out.parquet")
     assert list(pd.read_parquet(tmp_path / "out.parquet").id) == list(
         by_id(hopmill.bundle(), "split").index

@@ -77,11 +77,12 @@ SAVED_FORMS = {
 
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
-def test_the_same_graph(hopmill, small_graph, tables, toy, form):
+def test_the_same_graph(hopmill, small_graph, tables, toy, form, monkeypatch):
     for path in tables.write(toy).iterdir():
         path.write_bytes(SAVED_FORMS[form](path.read_text()).encode())
     hopmill.run(toy, settings={"csr.direction": "in"})
     assert_tables_match(hopmill.bundle(), small_graph, direction="in")
+    monkeypatch.setattr(text_files, "TEXT_BYTES", 1 << 16)  # One piece must give the same too.
     assert_inspection_gives_the_same(hopmill, toy, settings={"csr.direction": "in"})
 
 
