@@ -13,13 +13,6 @@ def some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + more
 
 
-def aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
-    """A table. `sides` has < or > for each column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = (zip(row, sides, widths, strict=True) for row in rows)
-    return "\n".join("  ".join(f"{c:{s}{w}}" for c, s, w in row).rstrip() for row in cells)
-
-
 def as_typed(value: object) -> str:
     """A setting's value as --set takes it."""
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -21,6 +21,18 @@ def computing(cores: threading.Semaphore) -> Iterator[None]:
 
 
 @contextmanager
+def locked(lock: threading.Lock) -> Iterator[None]:
+    """Waits without a core, since the holder may have lent its own and needs one to go on."""
+    if not lock.acquire(blocking=False):
+        with waiting():
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
 def waiting() -> Iterator[None]:
     if cores := getattr(_thread, "cores", None):
         cores.release()

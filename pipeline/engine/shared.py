@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import DTypeLike, NDArray
 
+from pipeline.engine.cores import locked
 from pipeline.engine.direct import aligned_empty
 
 T = TypeVar("T", covariant=True)
@@ -35,7 +36,7 @@ class Shared(Generic[T]):
         self.__setstate__((uuid.uuid4().hex, partial(make, *args, **kwargs)))
 
     def get(self) -> T:
-        with self._slot.lock:
+        with locked(self._slot.lock):
             if not self._slot.values:
                 self._slot.values.append(self._make())
             value: T = self._slot.values[0]

@@ -23,7 +23,7 @@ from pipeline.sources.tables.cells import id_cells, is_integer_id, label_cells
 from pipeline.sources.tables.infer.header import Head
 from pipeline.sources.tables.labels import LabelScheme, find_scheme
 from pipeline.sources.tables.names import MASKS
-from pipeline.sources.tables.rows import Run
+from pipeline.sources.tables.pieces import Segment
 from pipeline.sources.tables.schema import Columns, Schema
 from pipeline.sources.tables.source import TableSource
 from pipeline.sources.tables.splits import split_codes
@@ -145,8 +145,8 @@ class TableIngest:
         yield Phase(title, work, Memory(work_bytes=self._work_bytes), writes=writes)
         for columns, each in scans.items():
             counts = [self._build.found(scan.units[0]) for scan in each]
-            by_file = (runs for found in counts for runs in found["runs"])
-            columns.table.set_runs([[Run(*run) for run in runs] for runs in by_file])
+            by_file = (segments for found in counts for segments in found["runs"])
+            columns.table.set_segments([[Segment(*each) for each in found] for found in by_file])
             self._skipped[columns.key] = sum((Counter(c["skipped"]) for c in counts), Counter())
 
     def _text_work(self) -> list[Work]:
@@ -289,4 +289,4 @@ def _scan(columns: Columns, count: int, first: int) -> Receipt:
         table.parts[index].file.check()
         scans.append(file.scan())
     skipped = sum((scan.skipped for scan in scans), Counter[str]())
-    return Receipt(found={"runs": [scan.runs for scan in scans], "skipped": skipped})
+    return Receipt(found={"runs": [scan.segments for scan in scans], "skipped": skipped})

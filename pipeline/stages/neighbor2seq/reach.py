@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.cores import locked
 from pipeline.engine.phases import Phase, Phases, units
 from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.csr import mark_neighbours
@@ -28,7 +29,7 @@ class _Depths:
         self._steps, self._lock = 0, threading.Lock()
 
     def after(self, marks: Sequence[StoredArray]) -> NDArray[np.uint8]:
-        with self._lock:
+        with locked(self._lock):
             for step, array in enumerate(marks[self._steps :], self._steps + 1):
                 reached = np.unpackbits(array.read_union(), None, len(self._values), "little")
                 np.minimum(self._values, step, out=self._values, where=reached.view(bool))
