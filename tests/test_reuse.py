@@ -9,13 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from hopmill import half
 from hopmill.bundle import Bundle
 from pipeline import metis
 from pipeline.engine import direct
-from pipeline.engine.bundle_files import BundleArray
-from pipeline.engine.shared import Shared
 from pipeline.stages.neighbor2seq import propagation
-from pipeline.stages.neighbor2seq.half import as_half
 from tests.support.commands import BOTH_BUNDLES, Hopmill, bundle_digests, digests, ran
 from tests.support.graphs import flip_byte
 from tests.support.oracle import assert_bundle_matches
@@ -89,10 +87,10 @@ def test_float16_halves_the_bundle_and_keeps_every_columns_precision(hopmill, gr
     chosen = {"neighbor2seq.operator": operator, "neighbor2seq.hops": 6, "neighbor2seq.rows": "all"}
     hopmill.run(raw := graph.write_binary(toy), settings=chosen)
     hopmill.run(raw, "--variant", "half", settings=chosen | HALF)
-    full, half = Bundle(hopmill.bundle()), Bundle(hopmill.bundle(variant="half"))
+    full, halved = Bundle(hopmill.bundle()), Bundle(hopmill.bundle(variant="half"))
     for hop in range(1, 7):
-        assert 2 * half.array(f"hop_{hop}").nbytes == full.array(f"hop_{hop}").nbytes
-        found = half.hop_reader(f"hop_{hop}")(np.arange(120))
+        assert 2 * halved.array(f"hop_{hop}").nbytes == full.array(f"hop_{hop}").nbytes
+        found = halved.hop_reader(f"hop_{hop}")(np.arange(120))
         np.testing.assert_allclose(found, full.array(f"hop_{hop}"), rtol=2**-11)
     assert hopmill.problems() == {}
     scores = [
@@ -130,12 +128,7 @@ def test_ordinary_float16_values_need_no_scaling(hopmill, raw):
     arrays("i2", 3, elements=st.integers(-148, 113)),
 )
 def test_no_float32_overflows_as_float16(values, by_column):
-    stored, by_row = (
-        np.concatenate(list(array.produce(0))).astype(array.dtype)
-        for array in as_half(
-            BundleArray.whole("f4", values.shape, values.copy), Shared(by_column.copy)
-        )
-    )
+    stored, by_row = half.encode(values, by_column)
     assert np.isfinite(stored).all()
     scaled = np.ldexp(values.astype(float), -by_column)
     errors = np.abs(np.ldexp(stored.astype(float), by_row[:, None]) - scaled)
