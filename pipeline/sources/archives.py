@@ -20,6 +20,7 @@ from typing import Any, cast
 from zlib_ng import zlib_ng
 
 from hopmill.errors import InputError
+from pipeline.engine.shared import Shared
 
 INPUT_BYTES = 1 << 15
 OUTPUT_BYTES = 1 << 20
@@ -76,7 +77,7 @@ class FileBytes(Bytes):
     def __init__(self, path: Path) -> None:
         status = path.stat()
         self.origin, self.name, self.size = path, str(path), status.st_size
-        self._path, self._signature = path, signature(status)
+        self._path, self._signature = path.absolute(), signature(status)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         with self._path.open("rb") as file:
@@ -143,40 +144,58 @@ class _Cursor:
         return forked
 
 
+class _Cursors:
+    """The places from which one member can be inflated further."""
+
+    def __init__(self, size: int) -> None:
+        self._kept: dict[int, _Cursor] = {}  # Where each read ended, for the read that follows it.
+        # Evenly spaced cursors. They make it cheap to seek back, as listing an inner zip does.
+        self._checkpoints = [_Cursor()]
+        self._checkpoint_bytes = max(size // MAX_CHECKPOINTS, 16 * OUTPUT_BYTES)
+        self._lock = threading.Lock()
+
+    def take(self, offset: int) -> _Cursor:
+        """The cursor at this offset, or else a copy of the nearest one before it."""
+        with self._lock:
+            if offset in self._kept:
+                return self._kept.pop(offset)
+            known = (*self._kept.values(), *self._checkpoints)
+            behind = (cursor for cursor in known if cursor.position <= offset)
+            return max(behind, key=lambda cursor: cursor.position).fork()
+
+    def keep(self, cursor: _Cursor) -> None:
+        with self._lock:
+            self._kept[cursor.position] = cursor
+
+    def checkpoint_if_due(self, cursor: _Cursor) -> None:
+        with self._lock:
+            if cursor.position >= self._checkpoints[-1].position + self._checkpoint_bytes:
+                self._checkpoints.append(cursor.fork())
+
+
 class _Deflated(_Member):
-    """A compressed member. A cursor is kept where each read ends, for the read that follows it."""
+    """A compressed member."""
 
     def __init__(self, archive: Bytes, info: zipfile.ZipInfo) -> None:
         super().__init__(archive, info)
-        self._cursors: dict[int, _Cursor] = {}
-        # Evenly spaced cursors. They make it cheap to seek back, as listing an inner zip does.
-        self._checkpoints = [_Cursor()]
-        self._checkpoint_bytes = max(self.size // MAX_CHECKPOINTS, 16 * OUTPUT_BYTES)
-        self._lock = threading.Lock()
+        self._cursors = Shared(_Cursors, self.size)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if not buffer:
             return
-        cursor = self._take_cursor(offset)
+        cursors = self._cursors.get()
+        cursor = cursors.take(offset)
         while cursor.position < offset:
             self._inflate(cursor, offset - cursor.position)
+            cursors.checkpoint_if_due(cursor)
         while (filled := cursor.position - offset) < len(buffer):
             data = self._inflate(cursor, len(buffer) - filled)
             buffer[filled : filled + len(data)] = data
+            cursors.checkpoint_if_due(cursor)
         if cursor.position == self.size:
             self._compare(cursor.crc32)
         else:
-            with self._lock:
-                self._cursors[cursor.position] = cursor
-
-    def _take_cursor(self, offset: int) -> _Cursor:
-        """The cursor at this offset, or else a copy of the nearest one before it."""
-        with self._lock:
-            if offset in self._cursors:
-                return self._cursors.pop(offset)
-            known = (*self._cursors.values(), *self._checkpoints)
-            behind = (cursor for cursor in known if cursor.position <= offset)
-            return max(behind, key=lambda cursor: cursor.position).fork()
+            cursors.keep(cursor)
 
     def _inflate(self, cursor: _Cursor, most: int) -> bytes:
         packed = cursor.inflater.unconsumed_tail
@@ -196,9 +215,6 @@ class _Deflated(_Member):
             )
         cursor.position += len(data)
         cursor.crc32 = zlib_ng.crc32(data, cursor.crc32)
-        with self._lock:
-            if cursor.position >= self._checkpoints[-1].position + self._checkpoint_bytes:
-                self._checkpoints.append(cursor.fork())
         return data
 
 

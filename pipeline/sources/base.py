@@ -105,7 +105,11 @@ class RawGraph:
 
 
 class Source(ABC):
-    """A dataset's raw files. Making one only finds them: they are opened on first use."""
+    """A dataset's raw files. Making one only finds them: they are opened on first use.
+
+    A source and its tables are pickled for a cluster's workers, so whatever is open or large is
+    held in a `Shared`, which each process fills for itself.
+    """
 
     name: str  # Where it is, for messages.
     contents: Mapping[str, Content]  # All that decides the graph. Stores keep its fingerprints.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.engine.shared import Shared
 from pipeline.sources.base import Table
 
 
@@ -15,20 +16,21 @@ class ArrayTable(Table):
     """An array that is loaded when it is first read, and then kept."""
 
     def __init__(self, name: str, columns: int, load: Callable[[], NDArray[Any]]) -> None:
-        self.name, self.columns, self._load = name, columns, load
+        self.name, self.columns, self.values = name, columns, Shared(load)
 
     @classmethod
     def of(cls, name: str, values: NDArray[Any]) -> "ArrayTable":
+        """For a small array, as it is pickled with the table."""
         return cls(name, (*values.shape, 1)[1], lambda: values)
 
     def read_bytes(self, rows: int) -> int:
         return 0
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        return self._load()[start:stop].reshape(-1, self.columns)
+        return self.values.get()[start:stop].reshape(-1, self.columns)
 
     def stream(self, row: int) -> str:
-        return self.name  # So that two threads do not both load it.
+        return self.name  # So that only one worker loads it.
 
 
 class Stacked(Table):

@@ -1,6 +1,7 @@
 """Reddit and PPI as DGL publishes them. Both graphs differ from GraphSAINT's of the same names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,24 +57,29 @@ def _open_ppi(files: Mapping[str, Bytes]) -> RawGraph:
     """Each split is a graph of its own, numbered from 0. Here they follow one another."""
     features = [NpyTable(files[f"{split}_feats.npy"]) for split in PPI_SPLITS]
     labels = [NpyTable(files[f"{split}_labels.npy"]) for split in PPI_SPLITS]
-    sizes, links = [table.rows for table in features], []
-    for index, split in enumerate(PPI_SPLITS):
+    sizes = [table.rows for table in features]
+    for index in range(len(PPI_SPLITS)):
         labels[index].check_rows(sizes[index], features[index].name)
         for tables in (features, labels):
             if tables[index].columns != tables[0].columns:
                 raise InputError(f"{tables[index].name} and {tables[0].name} differ in columns.")
-        links.append(_links(files[f"{split}_graph.json"], sizes[index]) + sum(sizes[:index]))
-    edges, nodes = np.vstack(links), sum(sizes)
+    graphs = [files[f"{split}_graph.json"] for split in PPI_SPLITS]
+    links = ArrayTable(graphs[0].name, 2, partial(_all_links, graphs, sizes))
+    edges, nodes = links.values.get(), sum(sizes)
     return RawGraph(
         GraphShape(nodes, len(edges), features[0].columns, nodes, labels[0].columns),
-        ArrayTable.of(files["train_graph.json"].name, edges),
+        links,
         [Stacked(features, sizes)],
         Stacked(labels, sizes),
-        ArrayTable.of("the files' names", np.repeat(list(PPI_SPLITS.values()), sizes)),
+        ArrayTable("the files' names", 1, lambda: np.repeat(list(PPI_SPLITS.values()), sizes)),
         counts_from="the files of features",
         checks={name: file.check for name, file in files.items()},
         held_bytes=3 * edges.nbytes,
     )
+
+
+def _all_links(graphs: Sequence[Bytes], sizes: Sequence[int]) -> NDArray[np.float64]:
+    return np.vstack([_links(each, sizes[at]) + sum(sizes[:at]) for at, each in enumerate(graphs)])
 
 
 def _links(graph: Bytes, nodes: int) -> NDArray[np.float64]:

@@ -4,7 +4,7 @@ adj_train.npz is not read: it holds the edges between training nodes, which the 
 """
 
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,18 +36,18 @@ def _open(files: Mapping[str, Bytes]) -> RawGraph:
     features.check_rows(nodes, edges.name)
     _, first_label = next(json_items(class_map, "", pairs=True), (None, 0))
     columns = len(first_label) if isinstance(first_label, list) else 1
-    members = {split: json_numbers(roles, f"{key}.item") for split, key in ROLES.items()}
-    if not (targets := sum(map(len, members.values()))):
+    members = {
+        split: ArrayTable(f"{roles.name}[{key!r}]", 1, partial(json_numbers, roles, f"{key}.item"))
+        for split, key in ROLES.items()
+    }
+    if not (targets := sum(len(table.values.get()) for table in members.values())):
         raise InputError(f"{roles.name} lists no node under tr, va or te.")
     return RawGraph(
         GraphShape(nodes, edges.rows, features.columns, targets, columns),
         edges,
         [features],
-        ArrayTable(class_map.name, columns, cache(partial(_labels, class_map, nodes, columns))),
-        {
-            split: ArrayTable.of(f"{roles.name}[{ROLES[split]!r}]", values)
-            for split, values in members.items()
-        },
+        ArrayTable(class_map.name, columns, partial(_labels, class_map, nodes, columns)),
+        members,
         counts_from=edges.name,
         checks={key: file.check for key, file in {**files, **edges.members}.items()},
         held_bytes=edges.held_bytes + nodes * (columns + 8) + 8 * targets,

@@ -1,10 +1,12 @@
 """OGB's node property layouts, CSV and binary."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import PurePosixPath
 
 from hopmill.bundle import Split
 from hopmill.errors import InputError
+from pipeline.engine.shared import Shared
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import GraphShape, RawGraph, Source, Table
 from pipeline.sources.combined import ArrayTable
@@ -77,12 +79,12 @@ def _open(files: Mapping[str, Bytes]) -> RawGraph:
     if (saved := files.get(SAVED_SPLIT)) is None:
         text = {split: CsvTable(files[f"{name}.csv"], 1) for name, split in SPLITS.items()}
         return open_layout(files, dict(text), sum(table.count_rows() for table in text.values()))
-    vectors = read_saved_split(saved, list(SPLITS))
+    vectors = Shared(read_saved_split, saved, list(SPLITS))
     tables: dict[Split, Table] = {
-        split: ArrayTable.of(f"{saved.name}[{name!r}]", vector)
-        for (name, split), vector in zip(SPLITS.items(), vectors, strict=True)
+        split: ArrayTable(f"{saved.name}[{name!r}]", 1, partial(lambda at: vectors.get()[at], at))
+        for at, (name, split) in enumerate(SPLITS.items())
     }
-    return open_layout(files, tables, sum(map(len, vectors)))
+    return open_layout(files, tables, sum(map(len, vectors.get())))
 
 
 def _open_csv(files: Mapping[str, Bytes], splits: dict[Split, Table], targets: int) -> RawGraph:

@@ -1,12 +1,12 @@
 """The entries of a matrix that `scipy.sparse.save_npz` wrote, as edges, a block at a time."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
+from pipeline.engine.shared import Shared
 from pipeline.sources.archives import Bytes, zip_members
 from pipeline.sources.base import Table
 from pipeline.sources.npy import NpyTable, npz_members
@@ -32,9 +32,9 @@ class SparseEdges(Table):
         # The format's name, such as csr or csc, ends that array's file, as bytes or as UTF-32.
         format_file = self.members["format"].read(0, 1024)
         self._is_by_columns = format_file.replace(b"\0", b"").endswith(b"csc")
+        self._indptr = Shared(self._read_indptr)
 
-    @cached_property
-    def _indptr(self) -> NDArray[Any]:
+    def _read_indptr(self) -> NDArray[Any]:
         indptr = self._first.read(0, self._first.rows)[:, 0]
         if indptr[0] != 0 or indptr[-1] != self.rows or (indptr[1:] < indptr[:-1]).any():
             raise self._inconsistent()
@@ -50,9 +50,9 @@ class SparseEdges(Table):
     def read(self, start: int, stop: int) -> NDArray[Any]:
         if not self._is_compressed:
             return np.hstack([self._first.read(start, stop), self._second.read(start, stop)])
-        others = self._second.read(start, stop)[:, 0]
-        entries = np.arange(start, start + len(others), dtype=self._indptr.dtype)
-        owners = np.searchsorted(self._indptr, entries, side="right") - 1
+        indptr, others = self._indptr.get(), self._second.read(start, stop)[:, 0]
+        entries = np.arange(start, start + len(others), dtype=indptr.dtype)
+        owners = np.searchsorted(indptr, entries, side="right") - 1
         return np.stack([others, owners] if self._is_by_columns else [owners, others], axis=1)
 
     def stream(self, row: int) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
+from pipeline.engine.shared import Shared
 from pipeline.sources.archives import Bytes, DamagedFileError
 from pipeline.sources.base import ArrayFile, ArraySource, GraphShape, RawGraph, Source
 from pipeline.sources.folders import Folder
@@ -112,18 +113,22 @@ class ZarrTable(ArrayFile):
     def __init__(self, name: str, files: Mapping[str, Bytes], transposed: bool) -> None:
         from pipeline.sources.zarr_store import open_array
 
+        self._opened = Shared(open_array, files)
         try:
             for metadata in filter(None, map(files.get, METADATA_NAMES)):
                 if other := set(_codecs(json.loads(metadata.read(0, metadata.size)))) - CODECS:
                     raise ValueError(f"it uses the codec {min(other)}, which is not allowed")
-            self._array = array = open_array(files)
-            self._packing = _read_packing(files)
+            array, self._packing = self._array, _read_packing(files)
         except InputError:
             raise
         except Exception as error:  # Zarr raises many kinds on metadata that it cannot use.
             raise InputError(f"{name} cannot be opened as a Zarr array: {error}.") from error
         super().__init__(name, array.shape, array.dtype, transposed)
         self.chunk_rows, self.chunk_columns = self._rows_and_columns(array.chunks)
+
+    @property
+    def _array(self) -> Any:
+        return self._opened.get()
 
     @property
     def file_grid(self) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.engine.shared import Shared
 from pipeline.sources.tables.cells import MISSING, is_number, is_text
 from pipeline.sources.tables.parquet import ParquetFile
 from pipeline.sources.tables.table import FileTable
@@ -23,18 +24,19 @@ class Sample:
     def __init__(self, table: FileTable) -> None:
         self._table, self.first_place = table, table.name
         self._types = table.first.types if isinstance(table.first, ParquetFile) else {}
-        self._cells: dict[int, pa.Array] = {}
+        self._cells = Shared(dict[int, pa.Array])
         self.rows, self.is_whole = self._read([0])
 
     def load(self, indices: Sequence[int]) -> None:
-        new = [index for index in indices if index not in self._cells]
+        loaded = self._cells.get()
+        new = [index for index in indices if index not in loaded]
         step = PARQUET_COLUMNS_AT_ONCE if self._types else max(len(new), 1)
         for start in range(0, len(new), step):
             self._read(new[start : start + step])
 
     def cells(self, index: int) -> pa.Array:
         self.load([index])
-        return self._cells[index]
+        return self._cells.get()[index]
 
     def texts(self, index: int, most: int = SAMPLE_ROWS) -> list[str]:
         if pa.types.is_temporal((cells := self.cells(index)[:most]).type):
@@ -49,7 +51,7 @@ class Sample:
         """
         typed = {at: pa.nulls(0, kind) for at, kind in self._types.items() if is_number(kind)}
         self.load(untyped := [index for index in indices if index not in typed])
-        found = {at: typed[at] if at in typed else _filled(self._cells[at]) for at in indices}
+        found = {at: typed[at] if at in typed else _filled(self.cells(at)) for at in indices}
         empty = [index for index in untyped if not len(found[index])]
         searched = 0
         for rows in self._table.pieces(empty, is_sample=True) if empty else ():
@@ -79,7 +81,7 @@ class Sample:
             # Files may differ in a column's type. The first file that has a value decides.
             kind = next((each for each in arrays if each.null_count < len(each)), arrays[0]).type
             cells = pa.concat_arrays([each for each in arrays if each.type == kind])
-            self._cells[index] = cells if _is_intact(cells) else cells.cast(pa.binary())
+            self._cells.get()[index] = cells if _is_intact(cells) else cells.cast(pa.binary())
         return count, is_whole
 
 

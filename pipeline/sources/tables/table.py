@@ -1,7 +1,6 @@
 """A table's files, one after another, as one sequence of rows."""
 
 import math
-import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from hopmill.errors import InputError
 from hopmill.layout import is_url
 from hopmill.wording import show, some
 from pipeline.engine.budget import KEPT_BYTES
+from pipeline.engine.shared import Shared
 from pipeline.sources.archives import Bytes, zip_members
 from pipeline.sources.tables.description import TableSpec
 from pipeline.sources.tables.files import PartFile
@@ -42,6 +42,17 @@ def find_format(file: Bytes) -> tuple[Bytes, type[TableFile]]:
     return file, MatrixFile if start == b"\x93NUMPY" or name.endswith(".npy") else TextFile
 
 
+def _open(part: PartFile, spec: TableSpec, holds_edges: bool, first: TableFile | None) -> TableFile:
+    source, kind = find_format(part.file)
+    if kind is ParquetFile:
+        return ParquetFile(source, first)
+    if kind is MatrixFile:
+        return MatrixFile(source, holds_edges)
+    if first is None or isinstance(first, TextFile):
+        return TextFile(source, spec, first)
+    raise InputError(f"{source.name} is not of the same format as {first.name}.")
+
+
 class FileTable:
     """Its columns are those of its first file, and then those that its folders' names give."""
 
@@ -50,10 +61,10 @@ class FileTable:
     ) -> None:
         """`spec` must give the dialect of any text."""
         self._spec, self._holds_edges, self.keeps_empty_rows = spec, holds_edges, False
-        self.parts = parts
-        while not (file := self._open(self.parts[0], None)).width and len(self.parts) > 1:
-            self.parts = self.parts[1:]  # Empty files may come first.
-        self.first: TableFile = file
+        for at, part in enumerate(parts):  # Empty files may come first.
+            self.parts, self._first = parts[at:], Shared(_open, part, spec, holds_edges, None)
+            if (file := self.first).width:
+                break
         self.name = file.name if len(parts) == 1 else f"{file.name} and the table's other files"
         self.has_header, self.is_array = file.names is not None, isinstance(file, MatrixFile)
         self._stored = file.names or [str(position) for position in range(file.width)]
@@ -64,11 +75,15 @@ class FileTable:
         self._segments: list[tuple[int, Segment]] = []  # Each with the number of its file.
         self._starts = [0]  # Each segment's first row, and then the number of rows.
         # Where reads have stopped, by row and columns, for the reads that follow them.
-        self._cursors: dict[tuple[int, tuple[int, ...]], _Cursor] = {}
-        self._lock = threading.Lock()
+        self._cursors = Shared(dict[tuple[int, tuple[int, ...]], _Cursor])
+
+    @property
+    def first(self) -> TableFile:
+        return self._first.get()
 
     def file(self, index: int) -> TableFile:
-        file = self._open(self.parts[index], self.first) if index else self.first
+        first = self.first
+        file = _open(self.parts[index], self._spec, self._holds_edges, first) if index else first
         file.keeps_empty_rows = self.keeps_empty_rows
         return file
 
@@ -80,7 +95,7 @@ class FileTable:
         return math.ceil(rows * sum(sizes) / sum(sizes[index] for index in sampled))
 
     def reader_bytes(self, columns: Sequence[int]) -> int:
-        stored = [index for index in columns if index < self.first.width]
+        stored = [index for index in columns if index < len(self._stored)]
         return self.first.reader_bytes(stored) + KEPT_BYTES
 
     def set_segments(self, segments_by_file: Sequence[Sequence[Segment]]) -> None:
@@ -103,8 +118,7 @@ class FileTable:
         stop, wanted = min(stop, self.rows), tuple(columns)
         if start >= stop:
             return
-        with self._lock:
-            cursor, row = self._cursors.pop((start, wanted), None), start
+        cursor, row = self._cursors.get().pop((start, wanted), None), start
         if cursor is None:
             at = self._segment_of(start)
             cursor, row = _Cursor(self.pieces(wanted, *self._segments[at])), self._starts[at]
@@ -115,8 +129,7 @@ class FileTable:
             row += len(piece)
         # Keep the cursor only if the next block is in the same stream, and so is sure to use it.
         if row >= stop and stop < self.rows and self.stream(stop) == self.stream(start):
-            with self._lock:
-                self._cursors[stop, wanted] = cursor
+            self._cursors.get()[stop, wanted] = cursor
 
     def place(self, row: int) -> str:
         segment = self._segment_of(row)
@@ -163,13 +176,3 @@ class FileTable:
 
     def _segment_of(self, row: int) -> int:
         return bisect_right(self._starts, row) - 1
-
-    def _open(self, part: PartFile, first: TableFile | None) -> TableFile:
-        source, kind = find_format(part.file)
-        if kind is ParquetFile:
-            return ParquetFile(source, first)
-        if kind is MatrixFile:
-            return MatrixFile(source, self._holds_edges)
-        if first is None or isinstance(first, TextFile):
-            return TextFile(source, self._spec, first)
-        raise InputError(f"{source.name} is not of the same format as {first.name}.")
