@@ -1,49 +1,50 @@
-# The pipeline's stages, what each needs, and every setting's default.
-# `--config FILE` lays a file of the same shape over this one, and `--set KEY=VALUE` goes over that.
+# The pipeline's stages, what each needs, and every setting's default. `pipeline settings` says what
+# each setting does. `--config FILE` lays a file of the same shape over this one, and
+# `--set KEY=VALUE` goes over that.
 
-inductive: false                # true: training nodes see only one another, in every stage
+inductive: false
 
 stages:
   ingest:
     needs: []
     settings:
-      unknown_endpoints: error  # or drop: leave such edges out, and count them
-      undirected_edges: false   # true: each stored edge stands for both directions
-      encode: false             # true: rank or rescale the columns that need it
-      missing_features: error   # or mean, over the training nodes; or a number
-      edge_counts: false        # true: add each node's counts of incoming and outgoing rows
-      random_features: 32       # how many, when the data has none
-      valid_share: 0.2          # of the nodes, when the data has no split
+      unknown_endpoints: error
+      undirected_edges: false
+      encode: false
+      missing_features: error
+      edge_counts: false
+      random_features: 32
+      valid_share: 0.2
       test_share: 0.2
-      seed: 0                   # of those random features and that split
+      seed: 0
 
   csr:
     needs: [ingest]
     settings:
-      direction: undirected     # or in: a node gathers from its edges' sources; or out
+      direction: undirected
 
   neighbor2seq:
     needs: [ingest, csr]
     settings:
       hops: 3
-      operator: walk            # or symmetric, or mean
+      operator: walk
       self_loops: true
-      rows: split               # the train, valid and test nodes; or all
-      label_hops: 0             # also take the training labels through so many hops
-      label_folds: 5            # a training node gets the labels of the folds that it is not in
-      dtype: float32            # or float16, which halves the bundle
+      rows: split
+      label_hops: 0
+      label_folds: 5
+      dtype: float32
 
   partition:
     needs: [ingest, csr]
     settings:
-      parts: auto               # 100, and fewer on a tiny graph; or a number
-      method: auto              # by the graph's size; or metis, or multilevel
+      parts: auto
+      method: auto
       seed: 0
 
   coarsen:
     needs: [ingest, csr, partition]
     settings:
-      enabled: true             # false: no coarse nodes
+      enabled: true
 
   ppr:
     needs: [ingest, csr, partition, coarsen]
@@ -51,13 +52,13 @@ stages:
       top_k: 32
       alpha: 0.15
       epsilon: 1.0e-4
-      rows: split               # the train, valid and test nodes; or all
+      rows: split
 
 store:
-  chunk_bytes: 16MiB            # the size that sets units and chunks; large graphs raise it
-  keep_bytes: 256MB             # used data that a later run might reuse is kept up to this size
-  check_disk: true              # false: run even if the plan says that the disk is too small
-  check_files: true             # false: ingest what is left, even if raw files have vanished
+  chunk_bytes: 16MiB
+  keep_bytes: 256MB
+  check_disk: true
+  check_files: true
 
 # What differs for a user's own tables or Zarr group, and for a known dataset. The latter are the
 # settings of the Neighbor2Seq and SEIGNN papers.

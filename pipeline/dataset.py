@@ -1,4 +1,4 @@
-"""From a value of --dataset to a folder under the root and the source that fills it."""
+"""A dataset's raw files as they are now, beside what its store was made from."""
 
 import shlex
 from collections.abc import Iterator, Mapping
@@ -7,73 +7,49 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from hopmill.errors import InputError
 from hopmill.layout import (
-    DESCRIPTION_NAMES,
-    SYNTHETIC_PREFIX,
     DatasetFolder,
     check_name,
     dataset_name,
     is_url,
-    user_path,
 )
-from hopmill.settings import check_known
 from pipeline.catalog import KNOWN_DATASETS
-from pipeline.engine.records import fingerprint, read_record, write_record
+from pipeline.engine.records import fingerprint, write_record
+from pipeline.origins import (
+    RECORD_NAME,
+    DatasetRecord,
+    EarlierData,
+    find_origin,
+    is_path,
+    open_origin,
+    read_dataset_record,
+)
 from pipeline.raw_hashes import RawHashes
-from pipeline.sources import find_source, remote
+from pipeline.sources import remote
 from pipeline.sources.base import GraphShape, Source
-from pipeline.sources.folders import open_path
-from pipeline.sources.synthetic import SyntheticSource
 from pipeline.vanished import VANISHED_DESCRIPTION, Vanished, vanished_by_name, vanished_files
 
-RECORD_NAME = "dataset.json"
 HASHES_NAME = "raw-hashes.json"
 OWN_DATA = "own-data"  # Its entry in stages.yaml.
 
 
-class Ingested(BaseModel):
-    contents: dict[str, str]
-    outputs: dict[str, str]
-
-
-class DatasetRecord(BaseModel):
-    """What was last ingested under a name."""
-
-    origin: str  # A synthetic graph, a URL, or a path: relative to the root when under it.
-    settings_name: str
-    settings: dict[str, Any]  # Those that came with the data.
-    library_bytes: int
-    contents: dict[str, str]
-    shape: GraphShape
-    outputs: dict[str, str]  # Ingest's fingerprints, which are the same for any layout.
-    # Stores of version 0.1 lack the rest.
-    files: dict[str, dict[str, str]] | None = None  # As `Source.files`, with hashes.
-    has_description: bool | None = None
-    # The data that the bundles are from, until a run on the newer data has succeeded.
-    earlier: Ingested | None = None
-
-
-def read_dataset_record(folder: DatasetFolder) -> DatasetRecord | None:
-    return read_record(folder.store / RECORD_NAME, DatasetRecord)
-
-
 class Dataset:
     def __init__(self, argument: str, root: Path, name: str | None) -> None:
-        own_name = dataset_name(argument)
+        plain_name = dataset_name(argument)
         self._root = root
-        self.folder = DatasetFolder(root / check_name(name or own_name, "--name"))
+        self.folder = DatasetFolder(root / check_name(name or plain_name, "--name"))
         self._record = read_dataset_record(self.folder)
         self.hashes = RawHashes(self.folder.store / HASHES_NAME)
-        self.settings_name = own_name
-        self._origin = self._find_origin(argument, own_name)
-        if self._record and self._record.origin == self._origin:
-            self.settings_name = self._record.settings_name
+        stored = self._record.origin if self._record else None
+        self._origin = find_origin(argument, self.folder, stored)
+        # With --name, the files may be known from the dataset that has their own name.
+        records = (self._record, read_dataset_record(DatasetFolder(root / plain_name)))
+        earlier = (each.settings_name for each in records if each and each.origin == self._origin)
+        self.settings_name = next(earlier, plain_name)
         # OGB's loader names its folders with an underscore.
-        names = (known.replace("_", "-") for known in (own_name, self.folder.name))
-        self._found = self._open(self._origin)
+        names = (known.replace("_", "-") for known in (plain_name, self.folder.name))
+        self._found = open_origin(self._origin, root)
         self.source = self._found if self._found and not self._found.missing else None
         self.is_remote = is_url(self._origin)
         # With some files gone, dataset.yaml may be among them, and its settings still hold.
@@ -86,7 +62,7 @@ class Dataset:
         if self._found.is_own if self._found else self.settings_name == OWN_DATA:
             self.settings_name = OWN_DATA  # Even in a folder that has a published dataset's name.
         else:
-            fallback = own_name if self.settings_name == OWN_DATA else self.settings_name
+            fallback = plain_name if self.settings_name == OWN_DATA else self.settings_name
             self.settings_name = next(filter(KNOWN_DATASETS.get, names), fallback)
 
     @property
@@ -183,7 +159,7 @@ class Dataset:
         old, self.shape = read_dataset_record(self.folder), shape
         earlier = old and old.earlier
         if old and not earlier and old.contents != self.contents:
-            earlier = Ingested(contents=old.contents, outputs=old.outputs)
+            earlier = EarlierData(contents=old.contents, outputs=old.outputs)
         files, has_description = (old.files, old.has_description) if old else (None, None)
         if self.source is not None:
             files, has_description = self._file_hashes, self.source.has_description
@@ -241,55 +217,8 @@ class Dataset:
             for name, files in self.require_source().files.items()
         }
 
-    def _find_origin(self, argument: str, own_name: str) -> str:
-        if argument.startswith(SYNTHETIC_PREFIX) or is_url(argument):
-            return argument.rstrip("/")
-        path, under_root = user_path(argument), self._root / own_name
-        is_elsewhere = path.exists() and path.resolve() != under_root.resolve()
-        # A folder that merely has the name of a dataset under the root does not hide it.
-        if is_elsewhere and (argument != own_name or not under_root.exists() or _holds_data(path)):
-            return self._origin_of(path)
-        if argument != own_name and not path.exists():
-            # A path that is gone is fine if it is the one that was ingested.
-            if self._record is None or self._record.origin != self._origin_of(path):
-                raise InputError(f"{argument} does not exist.")
-            return self._record.origin
-        if self._record and self._record.origin == self._origin_of(path):
-            return self._record.origin
-
-        for folder in (under_root, self.folder.path):
-            if _holds_data(folder):
-                return self._origin_of(folder)
-        record = read_dataset_record(DatasetFolder(under_root))
-        if record is not None:
-            self.settings_name = record.settings_name
-            return record.origin
-        if not under_root.exists():
-            names = [store.parent.name for store in self._root.glob("*/store")]
-            check_known(own_name, sorted({*KNOWN_DATASETS, *names}), "dataset or path")
-        return self._origin_of(under_root)
-
-    def _origin_of(self, path: Path) -> str:
-        if path.name in DESCRIPTION_NAMES:  # It and its folder are one dataset.
-            path = path.parent
-        # The dataset's own folder may be a link to another disk, and is under the root even so.
-        for candidate, root in (
-            (path.absolute(), self._root.absolute()),
-            (path.resolve(), self._root.resolve()),
-        ):
-            if candidate.is_relative_to(root) and ".." not in candidate.relative_to(root).parts:
-                return candidate.relative_to(root).as_posix()
-        return str(path.resolve())
-
-    def _open(self, origin: str) -> Source | None:
-        if origin.startswith(SYNTHETIC_PREFIX):
-            return SyntheticSource(origin)
-        location = remote.open_url(origin) if is_url(origin) else open_path(self._root / origin)
-        return find_source(location)
-
     def _show(self, origin: str) -> str:
-        is_path = not (origin.startswith(SYNTHETIC_PREFIX) or is_url(origin))
-        return str(self._root / origin) if is_path else origin
+        return str(self._root / origin) if is_path(origin) else origin
 
     def absent(self) -> InputError:
         if self._found is not None:
@@ -309,7 +238,3 @@ class Dataset:
             root = shlex.quote(str(self._root))
             message += f" To fetch them:\n  pipeline download {self._origin} --root {root}"
         return InputError(message)
-
-
-def _holds_data(path: Path) -> bool:
-    return find_source(open_path(path)) is not None

@@ -4,6 +4,7 @@ import os
 import re
 
 import pytest
+from pydantic import ByteSize, TypeAdapter
 
 from hopmill import files
 from pipeline import raw_hashes
@@ -86,7 +87,7 @@ def test_a_disk_too_small_is_refused_and_what_is_written_counts(hopmill, raw, mo
     monkeypatch.setattr(files, "free_bytes", lambda _: 1000)
     message = hopmill.run(raw, status=2)
     assert set(hopmill.states(raw).values()) == {"missing"}
-    needed_bytes = 1e6 * float(re.search(r"needs ([\d.]+)MB of disk", message)[1])
+    needed_bytes = TypeAdapter(ByteSize).validate_python(re.search(r"needs (\S+) of", message)[1])
     monkeypatch.setattr(files, "free_bytes", lambda _: needed_bytes)
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", failing_after(200, os.replace, OSError()))

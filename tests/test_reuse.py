@@ -44,6 +44,16 @@ def test_fewer_hops_and_other_labels_compute_nothing(
     assert digests(hopmill.bundle()) == digests(fresh.bundle())
 
 
+def test_other_features_keep_the_label_hops(hopmill, graph, raw, tmp_path):
+    chosen, fresh = FREE_ALL | {"neighbor2seq.label_hops": 2}, Hopmill(tmp_path / "fresh")
+    hopmill.run(raw, settings=chosen)
+    graph.features += 1
+    hopmill.run(graph.write_csv(raw), settings=chosen | {"neighbor2seq.label_hops": 1})
+    assert not any(hopmill.store().glob("neighbor2seq/receipts/labels-*"))
+    fresh.run(raw, settings=chosen | {"neighbor2seq.label_hops": 1})
+    assert digests(hopmill.bundle()) == digests(fresh.bundle())
+
+
 def test_more_hops_reuse_ingest_and_csr(hopmill, graph, raw):
     hopmill.run(raw, settings=FREE_ALL)
     assert ran(hopmill.run(raw, settings={"neighbor2seq.hops": 4})) == ["neighbor2seq"]

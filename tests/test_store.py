@@ -8,6 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
+import xarray
 import zarr
 
 from pipeline.stages.ingest import writing
@@ -48,6 +49,10 @@ def test_zarr_reads_the_store(hopmill, graph, raw):
     np.testing.assert_array_equal(ingested["edges"][:], graph.edges)
     np.testing.assert_array_equal(ingested["labels"][:], graph.labels[:, 0])
     np.testing.assert_array_equal(ingested["split"][:], graph.split_codes)
+
+    named = xarray.open_zarr(hopmill.store() / "ingest", consolidated=False)
+    np.testing.assert_array_equal(named.features.isel(node=7), graph.features[7])
+    assert named.labels.dims == named.split.dims == ("node",)
 
     expected = adjacency(graph, "undirected")
     expected.sort_indices()
@@ -216,16 +221,7 @@ def test_edges_are_not_freed_when_they_are_the_only_copy(hopmill, graph, raw):
 def test_scratch_is_freed_and_rebuilt_when_needed(hopmill, graph, raw):
     first = hopmill.run(raw, settings=FREE_ALL)
     holding = {path.parent.name for path in hopmill.store().glob("*/*/[0-9]*")}
-    assert holding == {
-        "features",
-        "labels",
-        "split",
-        "counts",
-        "indptr",
-        "indices",
-        "reach1",
-        "reach2",
-    }
+    assert holding == {"features", "labels", "split", "indptr", "indices"}
 
     again = hopmill.run(raw, settings=FREE_ALL | INWARDS)
     assert 0 < again["stages"]["ingest"]["units_run"] < first["stages"]["ingest"]["units_run"] / 2

@@ -5,8 +5,8 @@ from typing import Any
 
 from hopmill.layout import DatasetFolder
 from pipeline.catalog import KNOWN_DATASETS
-from pipeline.dataset import read_dataset_record
 from pipeline.download import is_downloaded
+from pipeline.origins import read_dataset_record
 
 
 def datasets(root: Path) -> dict[str, Any]:

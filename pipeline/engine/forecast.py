@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.budget import Memory
-from pipeline.engine.builds import Build, BuildRecord, Outcome, Receipt
+from pipeline.engine.builds import Build, BuildRecord, Identity, Outcome, Receipt
 from pipeline.engine.phases import Phase, Plan
 from pipeline.engine.spares import Spare, Spares
 from pipeline.engine.stage import Builds, Stage
@@ -40,7 +40,10 @@ class Forecast:
 
     def of(self, stage: Stage[Any]) -> Cost:
         """The stages that it needs must have a result, or have been forecast."""
-        record = BuildRecord(identity=stage.identity(self._builds), results=[*stage.kept_arrays])
+        # A stage that needs none reads raw files, which would take long to hash or may be absent.
+        unknown = Identity(stage=stage.build_name, format_version=0, settings={}, inputs={})
+        identity = stage.identity(self._builds) if stage.needs else unknown
+        record = BuildRecord(identity=identity, results=[*stage.kept_arrays])
         build, cost = Build(Path(GUESSED, stage.build_name), record), Cost()
         build.receipts = {}
         for phase in (plan := Plan(stage.forecast_phases(build, self._builds))):

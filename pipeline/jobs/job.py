@@ -68,7 +68,8 @@ class Job:
         wanted = request.stages or ([BUNDLE_STAGES[like.kind]] if like else list(config.needs))
         context = Context(dataset, config, self.budget, self.variant, like)
         self.stages = self.registry.stages(context, wanted)
-        self.spares = Spares(self.stages, config.store.keep_bytes, dataset.source is not None)
+        has_raw_files = dataset.source is not None or dataset.download_name is not None
+        self.spares = Spares(self.stages, config.store.keep_bytes, has_raw_files)
         self.presence = Presence(dataset.folder.store)
         self.scratch = _own_scratch(request, dataset.folder)
 

@@ -11,7 +11,7 @@ from hopmill.errors import InputError
 from hopmill.files import if_writable
 from hopmill.layout import BUNDLE_STAGES, outdated_marker
 from hopmill.progress import say
-from pipeline.dataset import HASHES_NAME, RECORD_NAME, DatasetRecord
+from pipeline.dataset import HASHES_NAME
 from pipeline.engine import builds
 from pipeline.engine.arrays import UnreadableChunksError
 from pipeline.engine.budget import Memory, keep_freed_memory
@@ -20,6 +20,7 @@ from pipeline.engine.records import read_record
 from pipeline.engine.store import CLAIMS_NAME, UNKNOWN_VARIANT, Claims, Store
 from pipeline.jobs.job import Job, Request, choose_budget
 from pipeline.jobs.only_copies import only_copies
+from pipeline.origins import RECORD_NAME, DatasetRecord
 from pipeline.raw_hashes import KnownHashes
 from pipeline.sources.base import ArraySource
 from pipeline.stages.graph import Graph

@@ -45,10 +45,12 @@ def expected_graph(dataset: Dataset, feature_names: list[str] | None) -> RawGrap
         return replace(source.graph, classes=source.graph.classes or list(range(count)))
     if feature_names is not None:
         shape = replace(shape, features=len(feature_names))
+    half = shape.features // 2
     return RawGraph(
         shape,
         edges=_Unread(2),
-        features=[_Unread(shape.features)] if shape.features else [],
+        # As if from two tables, since joining them takes more memory.
+        features=[_Unread(each) for each in (half, shape.features - half) if each],
         labels=_Unread(shape.label_columns),
         split=None,
         counts_from="an estimate",
