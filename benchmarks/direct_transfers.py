@@ -46,9 +46,7 @@ def main() -> None:
         processor.append(processor_s)
         print(f"{name:<20}{seconds:6.1f} s, and {processor_s:.1f} s of the processor")
     ratio = processor[0] / processor[1]
-    conclude(
-        {f"direct transfers take at most 0.9 of the processor's time: {ratio:.2f}": ratio <= 0.9}
-    )
+    conclude({f"direct: at most 0.9 of the processor's time: {ratio:.2f}": ratio <= 0.9})
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,6 @@ from pipeline.engine.arrays import UnreadableChunksError
 from pipeline.engine.builds import Build, Outcome, WritableBuild
 from pipeline.engine.bundle_writer import BundleWriter
 from pipeline.engine.execute import Executor
-from pipeline.engine.forecast import Forecast
 from pipeline.engine.peaks import watching_memory
 from pipeline.engine.phases import Plan
 from pipeline.engine.spares import Spare, Spares
@@ -31,6 +30,7 @@ MAX_DAMAGE_COUNT = 2
 class StageReport:
     """What one command has done to a stage, over all its attempts."""
 
+    units_expected: int = 0  # In all, by the latest forecast.
     units_run: set[str] = field(default_factory=set)
     seconds: float = 0.0
     peak_memory_bytes: int = 0
@@ -45,7 +45,7 @@ class Runner:
     spares: Spares  # It has the stages.
     store: Store
     executor: Executor
-    reports: dict[str, StageReport]
+    reports: Mapping[str, StageReport]
     on_ready: Callable[[Build, bool], None]  # Also told whether the stage had to run.
     wait: bool  # For another run that is writing a stage.
 
@@ -68,7 +68,7 @@ class Runner:
         if not _is_done(stage, self.store.find(identity)):
             stage.check_can_run()
         build = self._builds[name] = self.store.claim(identity, stage.kept_arrays)
-        report, has_run = self.reports.setdefault(name, StageReport()), False
+        report, has_run = self.reports[name], False
 
         if not _is_done(stage, build):
             with self.store.writing(build, self.wait):
@@ -90,7 +90,7 @@ class Runner:
         self.on_ready(build, has_run)
 
     def _write(self, stage: Stage[Any], build: WritableBuild, report: StageReport) -> None:
-        build.reopen(Forecast(self.spares, self._builds).of(stage).units)
+        build.reopen(report.units_expected or build.record.units_total)
         bundle = stage.bundle_path and BundleWriter(stage.bundle_path, build)
         for phase in (plan := Plan(stage.phases(build, self._builds))):
             build.declare(phase.writes)

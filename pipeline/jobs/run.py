@@ -2,6 +2,7 @@
 
 import errno
 import time
+from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,9 +37,11 @@ TRANSIENT_ERRORS = {
 }
 PAUSES_S = (1, 5, 20)  # Between failures with no finished unit between them.
 
+Reports = defaultdict[str, StageReport]  # By build name.
+
 
 def run(request: Request) -> dict[str, Any]:
-    started, reports, marked = time.monotonic(), dict[str, StageReport](), set[Path]()
+    started, reports, marked = time.monotonic(), Reports(StageReport), set[Path]()
     keep_freed_memory(False)
     try:
         # To try again from the top is to resume, which needs no state that may be spoilt.
@@ -56,9 +59,7 @@ def run(request: Request) -> dict[str, Any]:
     return report | {"seconds": round(time.monotonic() - started, 3)}
 
 
-def _attempt(
-    request: Request, reports: dict[str, StageReport], marked: set[Path]
-) -> dict[str, Any]:
+def _attempt(request: Request, reports: Reports, marked: set[Path]) -> dict[str, Any]:
     """Adds to `marked` each bundle that it marks as out of date."""
     with ExitStack() as stack:
         cluster = None
@@ -77,7 +78,7 @@ def _attempt(
         if job.dataset.source is None:
             _ = job.dataset.contents  # Refuses one that was never here, before making its folder.
         with job.presence.joined(), logged(job, request):
-            store = _prepare(job, marked)
+            store = _prepare(job, reports, marked)
             executor = cluster.executor(job) if cluster else Threads(job.budget)
             builds = _run_stages(job, store, executor, reports, request.wait)
             _commit(job, store, builds)
@@ -91,7 +92,7 @@ def _bundles(job: Job) -> dict[str, Path]:
     return {stage.build_name: stage.bundle_path for stage in job.stages if stage.bundle_path}
 
 
-def _prepare(job: Job, marked: set[Path]) -> Store:
+def _prepare(job: Job, reports: Reports, marked: set[Path]) -> Store:
     """Refuse what cannot work, and say what will be done."""
     for path in _bundles(job).values():
         with suppress(InputError):  # The survey sees what is wrong with that one.
@@ -100,7 +101,7 @@ def _prepare(job: Job, marked: set[Path]) -> Store:
     statuses = job.survey(store := job.open_store())
     if any(status.state != "done" for status in statuses.values()):
         _check_can_run(job, store, statuses)
-        _announce(job, statuses)
+        _announce(job, statuses, _check_ahead(job, statuses, reports))
     _ = job.dataset.contents
     job.dataset.save_hashes()
     if job.scratch:  # Other people may be able to read a node's disk.
@@ -117,9 +118,7 @@ def _prepare(job: Job, marked: set[Path]) -> Store:
     return store
 
 
-def _run_stages(
-    job: Job, store: Store, executor: Executor, reports: dict[str, StageReport], wait: bool
-) -> Builds:
+def _run_stages(job: Job, store: Store, executor: Executor, reports: Reports, wait: bool) -> Builds:
     def on_ready(build: Build, has_run: bool) -> None:
         if build.name == "ingest":
             ingested = Ingested.of(build)
@@ -129,7 +128,7 @@ def _run_stages(
             cost = _cost(reports[build.name])
             log_event(job.dataset.folder.log, "stage finished", stage=build.name, **cost)
             # What this stage has found, such as a hub, may change what the later ones need.
-            check_disk(job, plan_job(job, job.survey()))
+            _check_ahead(job, job.survey(), reports)
 
     try:
         return Runner(job.spares, store, executor, reports, on_ready, wait).run()
@@ -176,9 +175,15 @@ def _check_can_run(job: Job, store: Store, statuses: Statuses) -> None:
             )
 
 
-def _announce(job: Job, statuses: Statuses) -> None:
-    planned = plan_job(job, statuses)
-    check_disk(job, planned)
+def _check_ahead(job: Job, statuses: Statuses, reports: Reports) -> dict[str, Any]:
+    """Refuse a budget or a disk that is too small for the stages that are left."""
+    check_disk(job, planned := plan_job(job, statuses))
+    for name, fields in planned["stages"].items():
+        reports[name].units_expected = fields["units_total"] or 0
+    return planned
+
+
+def _announce(job: Job, statuses: Statuses, planned: dict[str, Any]) -> None:
     say(f"{job.dataset.folder.name}: needs {describe_cost(planned)}.")
     for name, status in statuses.items():
         if status.state != "done" and status.reasons:
