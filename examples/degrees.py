@@ -16,6 +16,7 @@ class NodeDegrees(Result, frozen=True):
 class Degrees(GraphStage[NodeDegrees]):
     name = "degrees"
     result_type = NodeDegrees
+    depends_on = ("graph",)
     kept_arrays = ("degrees",)
 
     def plan(self, build: Build, graph: Graph) -> Phases[NodeDegrees]:

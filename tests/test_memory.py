@@ -134,7 +134,7 @@ def test_the_trainers_private_memory_follows_the_batch_and_not_the_bundle(
 
 
 def test_a_budget_too_small_is_refused_before_any_work(hopmill, raw):
-    assert "The least that works is --memory" in hopmill.run(raw, "--memory", "1MB", status=2)
+    assert "The minimum that works is --memory" in hopmill.run(raw, "--memory", "1MB", status=2)
     assert set(hopmill.states(raw).values()) == {"missing"}
 
 

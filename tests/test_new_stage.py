@@ -1,6 +1,7 @@
 """examples/degrees.py and two lines of stages.yaml make a stage, which every command then knows."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import zarr
 import pipeline.stages
 from pipeline import config
 from pipeline.engine.builds import Build
+from pipeline.engine.phases import Plan
+from pipeline.stages.csr import Csr
 from pipeline.stages.stored_csr import StoredCsr
 from tests.support.cluster import running_cluster
 from tests.support.commands import Hopmill, digests, ran
@@ -105,3 +108,20 @@ def test_it_runs_on_a_cluster(hopmill, raw, tmp_path):
         cluster.add_worker("--preload", installed)
         hopmill.run(raw, "--scheduler", cluster.address)
     assert digests(hopmill.store() / "degrees") == digests(threads.store() / "degrees")
+
+
+def test_scratch_that_is_freed_too_early_is_an_error_and_not_a_loop(hopmill, raw, monkeypatch):
+    plan = Csr.plan
+
+    def hasty(*arguments):
+        for phase in (planned := Plan(plan(*arguments))):
+            yield replace(phase, frees=phase.writes)
+        return planned.value
+
+    monkeypatch.setattr(Csr, "plan", hasty)
+    assert "csr/counts is always freed before it is read" in hopmill.run(raw, status=1)
+
+
+def test_a_misspelt_output_is_refused(hopmill, raw, monkeypatch):
+    monkeypatch.setattr(Csr, "depends_on", ["edge"])
+    assert "Did you mean edges?" in hopmill.run(raw, status=2)

@@ -95,3 +95,9 @@ def test_a_disk_too_small_is_refused_and_what_is_written_counts(hopmill, raw, mo
     assert hopmill.pipeline("plan", raw)["peak_disk_bytes"] < 0.8 * needed_bytes
     monkeypatch.setattr(files, "free_bytes", lambda _: 0)
     hopmill.run(raw, settings={"store.check_disk": False})
+
+
+def test_a_guess_is_no_ground_for_a_refusal(hopmill, tables, toy):
+    tables.nodes["split"] = ["train"] * 39 + ["valid"]
+    chosen = {"inductive": True, "partition.parts": 39}
+    assert hopmill.run(tables.write(toy), "--stage", "partition", settings=chosen)

@@ -50,6 +50,8 @@ def test_a_copy_of_stages_yaml_is_a_valid_config():
         (["--set", "neighbor2seq.hops=-1", "--stage", "ingest"], "neighbor2seq.hops cannot be"),
         (["--set", "hops"], "KEY=VALUE"),
         (["--stage", "neighbour2seq"], "Did you mean neighbor2seq?"),
+        (["--stage", "neighbor2seq_train"], "Unknown stage"),
+        (["--stage", "ingest_undirected"], "Unknown stage"),
         (["--memory", "lots"], "such as 8GB"),
         (["--variant", "../up"], "--variant"),
         (["--name", ".."], "--name"),

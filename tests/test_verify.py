@@ -265,3 +265,12 @@ def test_clean_removes_a_named_stage_of_one_variant(hopmill, graph, raw):
     assert (ran(hopmill.run(raw)), hopmill.problems()) == ([], {})
     assert ran(hopmill.run(raw, "--variant", "mean", settings=mean)) == ["neighbor2seq"]
     assert np.load(hopmill.bundle(variant="mean") / "hop_mass.npy") == pytest.approx(1)
+
+
+def test_rows_are_recomputed_on_their_own_training_graph(hopmill, graph, raw):
+    inductive = {"inductive": True, "neighbor2seq.hops": 1}
+    hopmill.run(raw, settings=inductive)
+    for variant in "ab":  # Only the edges tell these ingests apart.
+        graph.edges = graph.edges[:-150]
+        hopmill.run(graph.write_csv(raw), "--variant", variant, settings=inductive)
+    assert "wrong" not in hopmill.problems().values()

@@ -17,7 +17,7 @@ DEFAULT_SHARE = 0.75
 
 class BudgetError(InputError):
     def __init__(self, memory_bytes: int, needed_bytes: int, advice: str | None = None) -> None:
-        advice = advice or f"The least that works is --memory {format_bytes(needed_bytes)}."
+        advice = advice or f"The minimum that works is --memory {format_bytes(needed_bytes)}."
         super().__init__(
             f"A memory budget of {format_bytes(memory_bytes)} is too small for this graph. {advice}"
         )

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, BaseModel, Field
 
+from hopmill.errors import HopmillError
 from hopmill.files import TEMPORARY_SUFFIX, allocated_bytes, flush_path, write_text
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
 from pipeline.engine.records import fingerprint, read_record, write_record
@@ -66,6 +67,8 @@ class BuildRecord(BaseModel):
 
 class Build:
     """A build as a stage sees it, which cannot be changed on disk."""
+
+    is_guess = False  # It exists only in a forecast.
 
     def __init__(self, path: Path, record: BuildRecord, scratch: Path | None = None) -> None:
         self.path, self.record = path, record
@@ -194,11 +197,17 @@ class WritableBuild(Build):
 
     def declare(self, arrays: Sequence[StoredArray]) -> None:
         """Create the arrays that do not exist yet."""
-        new = [array for array in arrays if self.record.arrays.get(array.name) != array.layout]
+        known = self.record.arrays
+        if any(known.get(array.name, array.layout) != array.layout for array in arrays):
+            raise HopmillError(
+                f"{self.path} was begun by code that cut its arrays in another way. To start it "
+                f"again, run `pipeline clean --stage {self.name}`."
+            )
+        new = [array for array in arrays if array.name not in known]
         for array in new:
             write_text(array.path / METADATA_NAME, array.layout.zarr_metadata(array.dimensions))
         self._update(
-            arrays=self.record.arrays | {array.name: array.layout for array in new},
+            arrays=known | {array.name: array.layout for array in new},
             dimensions=self.record.dimensions | {array.name: [*array.dimensions] for array in new},
         )
 

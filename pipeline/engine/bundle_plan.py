@@ -17,6 +17,7 @@ import numpy as np
 from hopmill.bundle import MANIFEST_NAME, FileRecord, read_manifest
 from hopmill.errors import InputError
 from hopmill.files import replacing
+from hopmill.progress import say
 from pipeline.engine.arrays import UnreadableChunksError
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build
@@ -39,7 +40,7 @@ def staging_path(bundle: Path, fingerprint: str) -> Path:
 class ExistingFile(BundleFile):
     """A link to another bundle's file or, if that has more columns, a copy of the first ones."""
 
-    origin: Path
+    original: Path
     stated: FileRecord
     unusable: set[Path]
 
@@ -56,9 +57,10 @@ class ExistingFile(BundleFile):
     def create(self, path: Path) -> None:
         # The link comes before the check, as another run may replace that bundle at any time.
         with suppress(FileNotFoundError):
-            link_or_copy(self.origin, path)
+            link_or_copy(self.original, path)
         if not path.exists() or not measure(path).items() <= self.stated.model_dump().items():
-            self.unusable.add(self.origin)
+            say(f"{self.original} is missing or damaged, so it is not reused.")
+            self.unusable.add(self.original)
             raise UnreadableChunksError([])  # The plan is made again, without that file.
         if self.shape != self.stated.shape:
             self._keep_first_columns(path)
@@ -110,24 +112,24 @@ class BundlePlan:
 
     def _resolved(self, name: str, file: BundleFile) -> BundleFile:
         found = self._existing.get((file.fingerprint or self._build.fingerprint, name), [])
-        for origin, stated in sorted(found, key=lambda each: each[1].shape):
-            if origin not in self._unusable and stated.shape >= file.shape:
+        for original, stated in sorted(found, key=lambda each: each[1].shape):
+            if original not in self._unusable and stated.shape >= file.shape:
                 return ExistingFile(
                     dtype=file.dtype,
                     shape=file.shape,
-                    origin=origin,
+                    original=original,
                     stated=stated,
                     unusable=self._unusable,
                 )
         return file
 
 
-def link_or_copy(original: Path, path: Path) -> None:
+def link_or_copy(originalal: Path, path: Path) -> None:
     """A hard link takes no room. Where there can be none, a copy."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     try:
-        os.link(original, path)
+        os.link(originalal, path)
     except OSError:
-        with original.open("rb") as source, replacing(path) as file:
+        with originalal.open("rb") as source, replacing(path) as file:
             shutil.copyfileobj(source, file)

@@ -19,7 +19,7 @@ from pipeline.engine.bundle_plan import (
     link_or_copy,
     staging_path,
 )
-from pipeline.engine.published import bundle_problem, note_intact
+from pipeline.engine.published import note_intact
 
 
 class BundleWriter:
@@ -40,9 +40,6 @@ class BundleWriter:
             self._records[name] = file.record(self._staging / name, self._build.receipts)
 
     def publish(self, manifest_fields: Mapping[str, Any]) -> None:
-        if bundle_problem(self._path, self._build.fingerprint) is None:  # Only scratch was amiss.
-            shutil.rmtree(self._staging)
-            return
         files = dict(sorted(self._records.items()))
         manifest = Manifest(fingerprint=self._build.fingerprint, files=files, **manifest_fields)
         for stray in self._staging.iterdir():

@@ -40,12 +40,12 @@ class Forecast:
 
     def of(self, stage: Stage[Any]) -> Cost:
         """The stages that it needs must have a result, or have been forecast."""
-        # A stage that needs none reads raw files, which would take long to hash or may be absent.
+        # A stage with no parents reads raw files, which would take long to hash or may be absent.
         unknown = Identity(stage=stage.build_name, format_version=0, settings={}, inputs={})
-        identity = stage.identity(self._builds) if stage.needs else unknown
+        identity = stage.identity(self._builds) if stage.parents else unknown
         record = BuildRecord(identity=identity, results=[*stage.kept_arrays])
         build, cost = Build(Path(GUESSED, stage.build_name), record), Cost()
-        build.receipts = {}
+        build.receipts, build.is_guess = {}, True
         for phase in (plan := Plan(stage.forecast_phases(build, self._builds))):
             self._pretend(phase, build, cost)
             if phase.is_last_to_read_inputs:

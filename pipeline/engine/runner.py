@@ -1,5 +1,6 @@
 """Carries out the stages' plans, in order, and repairs what they find unreadable on the way."""
 
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,8 +23,7 @@ from pipeline.engine.stage import Stage
 from pipeline.engine.store import Store
 from pipeline.engine.survey import unfinished_reason
 
-# Scratch can be wanted, freed and wanted again by successive repairs. Damage must not repeat.
-MAX_DAMAGE_COUNT = 2
+MAX_REPAIRS = 2  # Of the same thing, in one command.
 
 
 @dataclass
@@ -52,6 +52,7 @@ class Runner:
     def __post_init__(self) -> None:
         self._builds: dict[str, WritableBuild] = {}
         self._damage: Counter[Path] = Counter()
+        self._wanted: Counter[tuple[Path, int]] = Counter()
 
     def run(self) -> dict[str, WritableBuild]:
         while True:
@@ -59,9 +60,11 @@ class Runner:
                 for stage in self.spares.stages:
                     self._ensure(stage)
             except UnreadableChunksError as error:
-                self._revoke_writers(error.chunks)
+                unreadable = error.chunks
             else:
                 return self._builds
+            gc.collect()  # Dask's frames and the error refer to one another, and may hold a slab.
+            self._revoke_writers(unreadable)
 
     def _ensure(self, stage: Stage[Any]) -> None:
         name, identity = stage.build_name, stage.identity(self._builds)
@@ -119,7 +122,7 @@ class Runner:
     def _announce_repair(self, build: Build, chunks: Sequence[Path]) -> None:
         damaged = [chunk for chunk in chunks if chunk.parent.name not in build.record.freed]
         self._damage.update(damaged)
-        if worn := [chunk for chunk in damaged if self._damage[chunk] > MAX_DAMAGE_COUNT]:
+        if worn := [chunk for chunk in damaged if self._damage[chunk] > MAX_REPAIRS]:
             raise HopmillError(f"{worn[0]} is damaged again after it was rebuilt. Check the disk.")
         is_scratch = all(chunk.parent.name not in build.record.results for chunk in damaged)
         if damaged and is_scratch and build.record.has_scratch_elsewhere:
@@ -128,6 +131,14 @@ class Runner:
             more = f", and so are {len(damaged) - 1:,} more" if len(damaged) > 1 else ""
             say(f"{damaged[0]} is missing or damaged{more}. Rebuilding.")
         else:
+            # Scratch may be wanted, freed and wanted again, but only while other units get done.
+            key = chunks[0].parent, sum(len(each.units_run) for each in self.reports.values())
+            self._wanted[key] += 1
+            if self._wanted[key] > MAX_REPAIRS:
+                raise HopmillError(
+                    f"{key[0]} is always freed before it is read. A stage must list it under "
+                    "kept_arrays if another reads it, and under frees only after its last use."
+                )
             say(f"{build.name}: rebuilding scratch data that was freed and is needed again.")
 
 

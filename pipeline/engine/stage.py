@@ -34,9 +34,9 @@ class Stage(ABC, Generic[ResultT]):
     result_type: type[ResultT]
     format_version: int = 1  # Raise it when the same settings and inputs give another result.
     kept_arrays: ClassVar[Sequence[str]] = ()  # Any other array is scratch.
-    outputs: Sequence[str]  # The things that it makes, each of which has a fingerprint.
+    outputs: ClassVar[Sequence[str]]  # The things that it makes, each of which has a fingerprint.
     build_name: str  # In the store and in messages.
-    needs: Sequence[str]  # The names of the builds that it reads.
+    parents: Sequence[str]  # The names of the builds that it reads.
     bundle_path: Path | None = None
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Stage(ABC, Generic[ResultT]):
 
     @abstractmethod
     def phases(self, build: Build, builds: Builds) -> Phases[ResultT]:
-        """The plan. It changes nothing, and reads nothing but results and receipts.
+        """The plan. It changes nothing on disk, and reads records but no data.
 
         After a crash or a repair it is made again from the top, and must name the same units.
         """
@@ -58,7 +58,7 @@ class Stage(ABC, Generic[ResultT]):
         return self.phases(build, builds)
 
     def outputs_read(self, builds: Builds) -> Iterator[tuple[Build, str]]:
-        for build in (builds[name] for name in self.needs):
+        for build in (builds[name] for name in self.parents):
             made = build.outcome.outputs
             yield from ((build, output) for output in made if self.would_read(build.name, output))
 

@@ -74,7 +74,9 @@ class Store:
             if not self._holds(identity):
                 claim = self.variant_claims.setdefault(identity.stage, Claim())
                 claim.is_pending = key != claim.current
-                claim.started = [*filter(key.__ne__, claim.started), *[key] * claim.is_pending]
+                claim.started = [other for other in claim.started if other != key]
+                if claim.is_pending:
+                    claim.started.append(key)
                 self.save_claims()
             if key not in self.builds:
                 path = self.path / identity.stage

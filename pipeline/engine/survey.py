@@ -43,7 +43,7 @@ def _status(
     if not store.has_any(stage.build_name):
         return StageStatus("missing")
     previous = store.previous(stage.build_name)
-    if waiting := [name for name in stage.needs if name not in builds]:
+    if waiting := [name for name in stage.parents if name not in builds]:
         if previous is None:
             return StageStatus("missing")
         reasons = _setting_changes(previous.record.identity.settings, stage.identity_settings())

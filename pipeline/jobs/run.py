@@ -1,6 +1,7 @@
 """`pipeline run`."""
 
 import errno
+import gc
 import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
@@ -61,6 +62,8 @@ def run(request: Request) -> dict[str, Any]:
 
 def _attempt(request: Request, reports: Reports, marked: set[Path]) -> dict[str, Any]:
     """Adds to `marked` each bundle that it marks as out of date."""
+    if reports:  # A failed attempt's error may still hold its slab.
+        gc.collect()
     with ExitStack() as stack:
         cluster = None
         if request.scheduler is not None:

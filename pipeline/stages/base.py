@@ -1,7 +1,7 @@
 """What a stage of the pipeline is. docs/design.md shows how to add one."""
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -31,22 +31,31 @@ class Context:
     budget: Budget
     variant: str | None
     like: Preparation | None
+    stage_types: Mapping[str, "type[GraphStage[Any]]"]
     unusable_files: set[Path] = field(default_factory=set)  # See `BundlePlan`.
 
 
 class GraphStage(Stage[ResultT]):
-    name: ClassVar[str]  # Its entry in stages.yaml.
+    name: ClassVar[str] = ""  # Its entry in stages.yaml.
     settings_type: ClassVar[type[Settings]] = Settings
     # The outputs of its needs that decide its result. Default: all of them.
-    reads: ClassVar[Collection[str] | None] = None
+    depends_on: ClassVar[Collection[str] | None] = None
     reads_undirected: ClassVar[bool] = False  # Whatever `csr.direction` is.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.outputs = vars(cls).get("outputs", [cls.name])  # By default one, named as it is.
 
     def __init__(self, view: View, context: Context) -> None:
         self.view, self.context = view, context
         self.settings = context.config.section(self.name, self.settings_type)
         self.build_name = view.build_name(self.name)
-        self.outputs = getattr(self, "outputs", [self.name])
-        self.needs = [need_view.build_name(need) for need, need_view in self.inputs]
+        self.parents = [need_view.build_name(need) for need, need_view in self.inputs]
+
+    @classmethod
+    def view_for(cls, wanted: View) -> View:
+        """Its own view, when a stage that needs it works on that one."""
+        return View(training=wanted.training)
 
     @classmethod
     def on(cls, view: View, context: Context) -> "GraphStage[Any]":
@@ -67,10 +76,8 @@ class GraphStage(Stage[ResultT]):
     def needs_on(self, view: View) -> dict[str, View]:
         config = self.context.config
         both_ways = self.reads_undirected and configured_direction(config) != "undirected"
-        return {
-            need: View(undirected=both_ways and need == "csr", training=view.training)
-            for need in config.needs[self.name]
-        }
+        wanted, types = View(both_ways, view.training), self.context.stage_types
+        return {need: types[need].view_for(wanted) for need in config.needs[self.name]}
 
     def graph(self, view: View, builds: Builds) -> Graph:
         needs = {need: builds[each.build_name(need)] for need, each in self.needs_on(view).items()}
@@ -79,7 +86,7 @@ class GraphStage(Stage[ResultT]):
     def would_read(self, build_name: str, output: str) -> bool:
         # Any other view that it reads follows from this one.
         needs = (view.build_name(need) for need, view in self.needs_on(self.view).items())
-        return build_name in needs and (self.reads is None or output in self.reads)
+        return build_name in needs and (self.depends_on is None or output in self.depends_on)
 
     def identity_settings(self) -> dict[str, Any]:
         settings = {

@@ -83,6 +83,10 @@ class BundleStage(GraphStage[ResultT]):
         super().__init__(view, context)
         self.bundle_path = context.dataset.folder.bundle(self.bundle_kind, context.variant)
 
+    @classmethod
+    def view_for(cls, wanted: View) -> View:
+        return WHOLE
+
     @abstractmethod
     def plan_bundle(
         self, build: Build, bundle: BundlePlan, row_sets: Sequence[RowSet]
@@ -124,7 +128,7 @@ class BundleStage(GraphStage[ResultT]):
     def manifest_fields(self, build: Build, builds: Builds) -> dict[str, Any]:
         graph = self.graph(WHOLE, builds)
         whole, name = graph.ingested, self.context.dataset.settings_name
-        makers = [*(builds[need] for need in self.needs), build]
+        makers = [*(builds[need] for need in self.parents), build]
         settings = {k: v for each in makers for k, v in each.record.identity.settings.items()}
         settings.pop(LIKE, None)
         single_label = "binary" if len(whole.classes) == 2 else "multiclass"

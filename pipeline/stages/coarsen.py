@@ -55,7 +55,7 @@ class Coarsen(GraphStage[CoarseNodes]):
     settings_type = CoarsenSettings
     settings: CoarsenSettings
     result_type = CoarseNodes
-    reads = ("parts", "features")
+    depends_on = ("parts", "features")
     reads_undirected = True
     outputs = ("coarse nodes",)
     kept_arrays = ("features", "edges")

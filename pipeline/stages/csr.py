@@ -35,9 +35,13 @@ class Csr(GraphStage[StoredCsr]):
     name = "csr"
     settings_type = CsrSettings
     result_type = StoredCsr
-    reads = ("edges",)
+    depends_on = ("edges",)
     outputs = ("graph",)
     kept_arrays = ("indptr", "indices")
+
+    @classmethod
+    def view_for(cls, wanted: View) -> View:
+        return wanted
 
     @property
     def direction(self) -> Direction:
@@ -70,13 +74,14 @@ class Csr(GraphStage[StoredCsr]):
         usual, worst = _guess_cuts(geometry, bins)
         work = [unit("cut", partial(_cut, geometry, bins, counts))]
         yield Phase("cutting", work, edge_memory, reads=[counts], guess=usual, worst_guess=worst)
-        first_bins, entries, largest = map(build.found("cut").__getitem__, usual)
-        row_starts = np.minimum(np.array(first_bins) << bins.bits, graph.nodes)
+        cut = build.found("cut")
+        first_bins, entries, largest = np.array(cut["first_bins"]), cut["entries"], cut["largest"]
+        row_starts = np.minimum(first_bins << bins.bits, graph.nodes)
         blocks = len(row_starts) - 1
 
         layout = ArrayLayout.ragged("int64", edge_blocks, 2 * edges.layout.block_rows)
         buckets = build.new_array("buckets", layout, entries)
-        group = partial(_group, bins, np.array(first_bins), edges, buckets, Workspace())
+        group = partial(_group, bins, first_bins, edges, buckets, Workspace())
         yield Phase(
             "grouping",
             units("group", range(edge_blocks), group),

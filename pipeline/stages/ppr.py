@@ -51,7 +51,7 @@ class PprSettings(Settings):
 class PprLists(Result, frozen=True):
     targets: int
     top_k: int
-    lists_with_coarse_nodes: int
+    lists_with_coarse_nodes: int | None  # Unknown if the lists came from another bundle.
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,10 @@ class Ppr(BundleStage[PprLists]):
     settings_type = PprSettings
     settings: PprSettings
     result_type = PprLists
-    reads = ("coarse nodes", *ROW_OUTPUTS)  # The graph and the features decide the coarse nodes.
+    depends_on = (
+        "coarse nodes",
+        *ROW_OUTPUTS,
+    )  # The graph and the features decide the coarse nodes.
     reads_undirected = True
     outputs = ("subgraphs",)
     bundle_kind = "subgraphs"
@@ -134,15 +137,16 @@ class Ppr(BundleStage[PprLists]):
             build=build,
             targets=row_sets[-1].targets.total,
             top_k=self.settings.top_k,
-            lists_with_coarse_nodes=build.total("with_coarse"),
+            lists_with_coarse_nodes=build.total("with_coarse")
+            if build.all_found("with_coarse")
+            else None,
         )
 
     def describe(self, result: PprLists) -> str:
-        share = result.lists_with_coarse_nodes / result.targets
-        return (
-            f"The top {result.top_k} of {result.targets:,} nodes, {share:.0%} with a coarse node "
-            f"among them, in {self.bundle_path}."
-        )
+        count, coarse = result.lists_with_coarse_nodes, ""
+        if count is not None:
+            coarse = f" {count / result.targets:.0%} with a coarse node among them,"
+        return f"The top {result.top_k} of {result.targets:,} nodes,{coarse} in {self.bundle_path}."
 
     def _pushing(
         self,

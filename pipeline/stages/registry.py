@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from graphlib import TopologicalSorter
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
+from hopmill.errors import InputError
 from hopmill.settings import check_known
 from pipeline.config import Config
 from pipeline.stages.base import Context, GraphStage
@@ -16,41 +18,53 @@ class Registry:
 
     def __init__(self, config: Config) -> None:
         self.types = {name: _find(name) for name in TopologicalSorter(config.needs).static_order()}
-        # Each comes after those that it can need.
-        self.builds = {view.build_name(name): (name, view) for name in self.types for view in VIEWS}
-        for name, stage in self.types.items():  # A bad setting is refused, whichever are wanted.
+        # Every build that there can be, each after those that it can need.
+        self.builds = {
+            view.build_name(name): (name, view)
+            for name, stage in self.types.items()
+            for view in map(stage.view_for, VIEWS)
+        }
+        for name, stage in self.types.items():  # A mistake is refused, whichever stages are wanted.
             config.section(name, stage.settings_type)
+            if name != "ingest" and "ingest" not in config.needs[name]:
+                raise InputError(f"In stages.yaml, {name} must have ingest among its needs.")
+            made = [output for need in config.needs[name] for output in self.types[need].outputs]
+            for output in stage.depends_on or ():
+                check_known(output, made, f"output in {name}'s depends_on:")
 
     def build_names(self, name: str) -> list[str]:
-        """All that a value of --stage stands for: a stage on every view, or one build."""
+        """All that a value of --stage stands for: a stage on each of its views, or one build."""
         if name not in self.builds:
             check_known(name, self.types, "stage")
-        return [view.build_name(name) for view in VIEWS] if name in self.types else [name]
+        return [build for build, (stage, _) in self.builds.items() if name in (stage, build)]
 
     def stages(self, context: Context, wanted: Iterable[str]) -> list[GraphStage[Any]]:
         """Those wanted and all that they need, in order."""
         found: dict[str, GraphStage[Any]] = {}
 
         def add(name: str, view: View) -> None:
-            if view.build_name(name) in found:
-                return
-            stage = found[view.build_name(name)] = self.types[name].on(view, context)
-            for need, need_view in stage.inputs:
-                add(need, need_view)
-                add(need, WHOLE)
+            if view.build_name(name) not in found:
+                stage = found[view.build_name(name)] = self.types[name].on(view, context)
+                for need, need_view in stage.inputs:
+                    add(need, need_view)
+                    add(need, WHOLE)
 
         for name, view in (self.builds[self.build_names(each)[0]] for each in wanted):
             add(name, view)
-            if view == WHOLE and context.config.inductive and not found[name].bundle_path:
-                add(name, TRAINING)
+            if view == WHOLE and context.config.inductive:
+                add(name, self.types[name].view_for(TRAINING))
         return [found[name] for name in self.builds if name in found]
 
 
 def _find(name: str) -> type[GraphStage[Any]]:
-    module = import_module(f"pipeline.stages.{name}")
-    if hasattr(module, "__path__"):
-        module = import_module(f"{module.__name__}.stage")
-    classes = (each for each in vars(module).values() if isinstance(each, type))
-    stages = [c for c in classes if issubclass(c, GraphStage) and getattr(c, "name", "") == name]
-    assert stages, f"{module.__file__} has no GraphStage with name = {name!r}"
-    return next(stage for stage in stages if stage.__module__ == module.__name__)
+    path = f"pipeline.stages.{name}"
+    if spec := find_spec(path):
+        module = import_module(f"{path}.stage" if spec.submodule_search_locations else path)
+        for each in vars(module).values():
+            is_defined_here = isinstance(each, type) and each.__module__ == module.__name__
+            if is_defined_here and issubclass(each, GraphStage) and each.name == name:
+                return each  # type: ignore[no-any-return]
+    raise InputError(
+        f"stages.yaml has the stage {name}, so pipeline/stages/{name}.py must define a GraphStage "
+        f"with name = {name!r}."
+    )

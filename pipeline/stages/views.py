@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class View:
     undirected: bool = False  # Every edge goes both ways, though `csr.direction` says otherwise.
     training: bool = False  # Only the training nodes and the edges between them, renumbered.
 
     def build_name(self, stage: str) -> str:
         """For folders and messages. Nothing ever takes it apart."""
-        return "_".join([stage, *["undirected"] * self.undirected, *["train"] * self.training])
+        words = [stage, self.undirected and "undirected", self.training and "train"]
+        return "_".join(word for word in words if word)
 
 
 WHOLE, TRAINING = View(), View(training=True)

@@ -166,8 +166,8 @@ class _Verifier:
     def _recompute_hops(
         self, bundle: Bundle, build: Build, wrong: dict[str, list[int]]
     ) -> Iterator[Problem]:
-        ingest = self._find("ingest", build.is_made_from)
         csr = self._find("csr", build.is_made_from)
+        ingest = self._find("ingest", lambda b: build.is_made_from(b) and csr.is_made_from(b))
         chunk_bytes, source = bundle.manifest.settings["store.chunk_bytes"], self._dataset.source
         whole = Graph(WHOLE, {"ingest": ingest, "csr": csr}, self._dataset, chunk_bytes)
         memory = Memory(hops.BYTES_PER_NODE * whole.nodes, 5 * whole.geometry.chunk_bytes)

@@ -65,7 +65,7 @@ class TrainingIngest(GraphStage[Ingested]):
     settings_type = IngestSettings
     settings: IngestSettings
     result_type = Ingested
-    reads = ("edges", "features", "split")
+    depends_on = ("edges", "features", "split")
     outputs = ARRAYS
     kept_arrays = KEPT_ARRAYS
 

@@ -101,7 +101,9 @@ class GraphWriter:
         self._build, self._graph, self._geometry = build, graph, geometry
         self._fitting, self._settings, self._id_hashes = fitting, fitting.settings, id_hashes
         self.arrays = {
-            name: build.new_array(name, getattr(geometry, name), row="node" * (name != "edges"))
+            name: build.new_array(
+                name, getattr(geometry, name), row="edge" if name == "edges" else "node"
+            )
             for name in ARRAYS
         }
 

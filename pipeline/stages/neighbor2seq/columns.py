@@ -10,7 +10,7 @@ from pipeline.engine.shared import Workspace
 from pipeline.stages.neighbor2seq.slab import Slab
 
 
-class Columns(ABC):
+class ColumnSource(ABC):
     layout: ArrayLayout  # How the matrix is cut into lanes.
     blocks: int  # `load` is called for each.
     reads: Sequence[StoredArray] = ()
@@ -30,7 +30,7 @@ class Columns(ABC):
         """Put one block of rows into each of the slab's lanes."""
 
 
-class StoredColumns(Columns):
+class StoredColumns(ColumnSource):
     def __init__(self, array: StoredArray) -> None:
         self.layout, self.blocks, self.reads = array.layout, array.layout.blocks, [array]
 
@@ -40,7 +40,7 @@ class StoredColumns(Columns):
             slab.put(lane, nodes, self.reads[0].read(block, lane, space=space))
 
 
-class Ones(Columns):
+class Ones(ColumnSource):
     """Its hops are the mass."""
 
     title = "the mass, column"

@@ -1,5 +1,6 @@
 """Hops of the features, and the mass: the hops of a column of ones."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,15 @@ class FeatureHops:
         )
 
     def phases(self, budget: Budget) -> Phases[None]:
-        mass = self._mass
+        mass, features = self._mass, self._features
         reach = Reach(mass.build, mass.graph, mass.prefix, mass.bundle_rows, mass.hops)
         yield from reach.phases(shared_bytes=0)
         # The mass is quick, and under `walk` the likeliest to overflow.
         yield from mass.phases(reach, budget)
-        yield from self._features.phases(reach, budget)
+        columns = features.lanes_per_slab(budget) * features.lane_columns
+        notes = {"slab_columns": min(columns, features.graph.ingested.shape.features)}
+        for phase in features.phases(reach, budget):
+            yield replace(phase, notes=notes)
 
     def arrays(self) -> dict[str, BundleArray]:
         graph, targets, hops = self._mass.graph, self._mass.bundle_rows, self._mass.hops

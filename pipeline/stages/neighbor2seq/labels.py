@@ -24,7 +24,7 @@ from pipeline.engine.phases import Phases
 from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.hashing import fill_folds
 from pipeline.stages.bundling import RowSet
-from pipeline.stages.neighbor2seq.columns import Columns
+from pipeline.stages.neighbor2seq.columns import ColumnSource
 from pipeline.stages.neighbor2seq.propagation import SEGMENTS_PER_BLOCK, Propagation
 from pipeline.stages.neighbor2seq.reach import Reach
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
@@ -69,7 +69,7 @@ def _groups(rows: RowSet, training: Targets, by_rank: Shared[NDArray[np.int8]]) 
     return groups
 
 
-class LabelColumns(Columns):
+class LabelColumns(ColumnSource):
     """The labels that one group's rows may see."""
 
     hops_setting = "neighbor2seq.label_hops"

@@ -5,7 +5,7 @@ the slab. A unit is one hop of one lane of one row block. It writes the target r
 the bundle, apart from the other rows, which only the next hop reads and which are then freed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.csr import Indices, copy_rows
 from pipeline.kernels.hops import LINE_BYTES, aligned_zeros, padded_width, propagate
 from pipeline.stages.graph import Graph
-from pipeline.stages.neighbor2seq.columns import Columns, Ones
+from pipeline.stages.neighbor2seq.columns import ColumnSource, Ones
 from pipeline.stages.neighbor2seq.reach import Reach
 from pipeline.stages.neighbor2seq.slab import Operator, Slab
 from pipeline.stages.targets import Targets
@@ -43,7 +43,7 @@ class Propagation:
     build: Build
     graph: Graph
     prefix: str  # Of its arrays' and its units' names.
-    columns: Columns
+    columns: ColumnSource
     operator: Operator
     hops: int
     bundle_rows: Targets  # Its own targets are these, or some of them.
@@ -62,15 +62,12 @@ class Propagation:
         per_slab, width = self.lanes_per_slab(budget), self.columns.layout.columns or 1
         buffer = Shared(aligned_zeros, nodes * padded_width(per_slab * self.lane_columns))
         node_scale = Shared(self.operator.node_scale, self.graph.csr)
-        is_features = self.columns.title == Columns.title
-        notes = {"slab_columns": min(per_slab * self.lane_columns, width)} if is_features else {}
         for first in lanes[::per_slab]:
             slab = Slab(buffer, node_scale, nodes, [*lanes[first:][:per_slab]], self.lane_columns)
             last = min((first + per_slab) * self.lane_columns, width) - 1
             for hop in range(1, self.hops + 1):
                 title = f"hop {hop} of {self.columns.title} {first * self.lane_columns}-{last}"
-                phase = self._phase(title, hop, slab, reach, self._memory(per_slab))
-                yield replace(phase, notes=notes)
+                yield self._phase(title, hop, slab, reach, self._memory(per_slab))
 
     def lanes_per_slab(self, budget: Budget) -> int:
         """As few slabs as leave room for every worker that fits, and those of even width."""
@@ -83,7 +80,7 @@ class Propagation:
     def target_rows(self, hop: int) -> BundleArray:
         """Each piece that it produces is one segment."""
         lanes, width = range(self.columns.layout.lanes), self.columns.layout.columns or 1
-        arrays = [self.arrays(lane, hop, [0])[0] for lane in lanes]
+        arrays = [self._array(lane, hop, "targets") for lane in lanes]
 
         def produce(block: int) -> Iterator[NDArray[Any]]:
             sizes = np.diff(arrays[0].offsets(block))
@@ -94,38 +91,44 @@ class Propagation:
         blocks = self.bundle_rows.cut_at(self.graph.csr.row_starts)
         return BundleArray.of("float32", (width,), blocks, produce, arrays)
 
-    def name(self, lane: int, hop: int) -> str:
+    def _name(self, lane: int, hop: int) -> str:
         return f"{self.prefix}hop{hop}-{self.columns.lane_name(lane)}"
 
-    def arrays(self, lane: int, hop: int, expected_rows: Sequence[float]) -> list[StoredArray]:
-        """One for each kind of rows that is expected."""
+    def _array(self, lane: int, hop: int, kind: str, expected_rows: float = 0) -> StoredArray:
         blocks = len(self.graph.csr.blocks)
         layout = ArrayLayout.ragged("float32", blocks, self.graph.block_rows, self.lane_columns)
-        return [
-            self.build.new_array(f"{self.name(lane, hop)}-{kind}", layout, rows)
-            for kind, rows in zip(KINDS_OF_ROWS, expected_rows, strict=False)
-        ]
+        return self.build.new_array(f"{self._name(lane, hop)}-{kind}", layout, expected_rows)
 
     def _phase(self, title: str, hop: int, slab: Slab, reach: Reach, memory: Memory) -> Phase:
         csr, expected = self.graph.csr, reach.expected_rows(hop)
-        written = {lane: self.arrays(lane, hop, expected) for lane in slab.lanes}
-        before = {lane: self.arrays(lane, hop - 1, [0, 0]) for lane in slab.lanes if hop > 1}
+        written = {
+            lane: [
+                self._array(lane, hop, *each) for each in zip(KINDS_OF_ROWS, expected, strict=False)
+            ]
+            for lane in slab.lanes
+        }
+        before = {
+            lane: [self._array(lane, hop - 1, kind) for kind in KINDS_OF_ROWS]
+            for lane in slab.lanes
+            if hop > 1
+        }
         # A run under another budget may have left these lanes at different hops.
         pending = [
             {
                 n: u
                 for n in slab.lanes
-                if (u := f"{self.name(n, hop)}-{b}") not in self.build.receipts
+                if (u := f"{self._name(n, hop)}-{b}") not in self.build.receipts
             }
             for b in csr.blocks
         ]
         slab = replace(slab, lanes=sorted({lane for units in pending for lane in units}))
         step = _Hop(self, hop, slab, reach, before, written)
+        load: Callable[[int], None]
         if hop == 1:
             load, blocks = partial(self.columns.load, slab, step.space), self.columns.blocks
             reads = self.columns.reads
         else:
-            load, blocks = partial(step.load_hop_before), len(csr.blocks)
+            load, blocks = step.load_hop_before, len(csr.blocks)
             reads = [array for lane in slab.lanes for array in before[lane]]
         entry_s = CORE_SECONDS_PER_ENTRY * (1 + 3 * (self.graph.nodes > CACHED_NODES))
         entry_s += len(slab.lanes) * self.lane_columns * CORE_SECONDS_PER_ENTRY_COLUMN
@@ -155,7 +158,7 @@ class Propagation:
 class _Hop:
     """What the threads do for one hop of one slab."""
 
-    of: Propagation
+    propagation: Propagation
     hop: int
     slab: Slab
     reach: Reach
@@ -165,22 +168,26 @@ class _Hop:
 
     def load_hop_before(self, block: int) -> None:
         for kind, rows in enumerate(self.reach.rows(self.hop - 1, block)):
-            nodes = rows + self.of.graph.csr.row_starts[block]
+            nodes = rows + self.propagation.graph.csr.row_starts[block]
             for lane in self.slab.lanes:
                 self.slab.put(lane, nodes, self.before[lane][kind].read(block, space=self.space))
 
     def compute(self, block: int, pending_lanes: Sequence[int]) -> list[Receipt]:
-        csr, operator, slab = self.of.graph.csr, self.of.operator, self.slab
+        csr, operator, slab = self.propagation.graph.csr, self.propagation.operator, self.slab
         row_sets = self.reach.rows(self.hop, block)
         # Unless nodes are scaled, the first hop of ones is a row's count, which needs no entries.
-        is_count = self.hop == 1 and isinstance(self.of.columns, Ones) and not operator.scales_nodes
+        is_count = (
+            self.hop == 1
+            and isinstance(self.propagation.columns, Ones)
+            and not operator.scales_nodes
+        )
         entries = csr.read(block, self.space) if any(map(len, row_sets)) and not is_count else None
         chunks: dict[int, dict[str, ChunkRecord]] = {lane: {} for lane in pending_lanes}
         for kind, rows in enumerate(row_sets):
             # Each lane starts where it can go to the disk without a copy.
             aligned_rows = ceil_div(len(rows), ALIGNED_ROWS) * ALIGNED_ROWS
             shape = len(slab.lanes), aligned_rows, slab.lane_columns
-            most = self.of.graph.block_rows * slab.values.shape[1]
+            most = self.propagation.graph.block_rows * slab.values.shape[1]
             out = self.space.empty("out", shape, np.float32, most)
             if entries is not None:
                 self._multiply(block, *entries, rows, out)
@@ -197,8 +204,14 @@ class _Hop:
 
     def _segment_offsets(self, block: int, rows: NDArray[np.int64]) -> list[int]:
         """Propagations for the same bundle rows cut at the same nodes, so they can be merged."""
-        every = np.flatnonzero(self.of.bundle_rows.mask.get()[self.of.graph.csr.rows(block)])
-        return [0, *np.searchsorted(rows, every[:: self.of.segment_rows][1:]).tolist(), len(rows)]
+        every = np.flatnonzero(
+            self.propagation.bundle_rows.mask.get()[self.propagation.graph.csr.rows(block)]
+        )
+        return [
+            0,
+            *np.searchsorted(rows, every[:: self.propagation.segment_rows][1:]).tolist(),
+            len(rows),
+        ]
 
     def _multiply(
         self,
@@ -208,7 +221,11 @@ class _Hop:
         rows: NDArray[np.int64],
         out: NDArray[np.float32],
     ) -> None:
-        graph, operator, degrees = self.of.graph, self.of.operator, np.diff(indptr)[rows]
+        graph, operator, degrees = (
+            self.propagation.graph,
+            self.propagation.operator,
+            np.diff(indptr)[rows],
+        )
         if len(rows) < len(indptr) - 1:
             # The kernel prefetches along `indices`, which must then hold only what it will read.
             kept = self.space.empty("kept", (degrees.sum(),), indices.dtype, graph.block_entries)
@@ -217,7 +234,7 @@ class _Hop:
         nodes, scale = rows + graph.csr.row_starts[block], operator.row_scale(degrees)
         if not propagate(indptr, indices, nodes, operator.self_loops, scale, self.slab.values, out):
             node = nodes[np.isfinite(out[:, : len(rows)]).all(axis=(0, 2)).argmin()]
-            fewer = f"{self.of.columns.hops_setting}={self.hop - 1}"
+            fewer = f"{self.propagation.columns.hops_setting}={self.hop - 1}"
             advice = (
                 f"Counts of walks grow with every hop: use --set {fewer}, or "
                 "--set neighbor2seq.operator=symmetric or mean, which stay in range."

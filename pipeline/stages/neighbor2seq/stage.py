@@ -35,7 +35,7 @@ class Neighbor2Seq(BundleStage[Hops]):
     settings_type = Neighbor2SeqSettings
     settings: Neighbor2SeqSettings
     result_type = Hops
-    reads = ("graph", "features", *ROW_OUTPUTS)
+    depends_on = ("graph", "features", *ROW_OUTPUTS)
     outputs = ("hops",)
     bundle_kind = "hops"
     repeats_training_rows = False

@@ -68,7 +68,7 @@ class Partition(GraphStage[Parts]):
     settings_type = PartitionSettings
     settings: PartitionSettings
     result_type = Parts
-    reads = ("graph",)
+    depends_on = ("graph",)
     reads_undirected = True
     outputs = ("parts",)
     kept_arrays = ("part",)
@@ -80,7 +80,7 @@ class Partition(GraphStage[Parts]):
         metis.check_installed()
 
     def plan(self, build: Build, graph: Graph) -> Phases[Parts]:
-        parts, method, seed = self._parts(graph.nodes), self._method(graph), self.settings.seed
+        parts, method, seed = self._parts(graph), self._method(graph), self.settings.seed
         labelling, entries = Labelling(build, graph), graph.csr.entries
         if method == "multilevel":
             yield from multilevel(labelling, graph, parts, seed)
@@ -127,14 +127,15 @@ class Partition(GraphStage[Parts]):
             "times the mean."
         )
 
-    def _parts(self, nodes: int) -> int:
+    def _parts(self, graph: Graph) -> int:
+        nodes = graph.nodes
         if (parts := self.settings.parts) is None:
             return min(DEFAULT_PARTS, max(nodes // MIN_DEFAULT_PART_NODES, 1))
-        if parts > nodes:
+        if parts > nodes and not graph.ingested.build.is_guess:
             raise InputError(
                 f"partition.parts is {parts:,}, and the graph has only {nodes:,} nodes."
             )
-        return parts
+        return min(parts, nodes)
 
     def _method(self, graph: Graph) -> Literal["metis", "multilevel"]:
         """By the raw counts, so that a forecast knows it, and never by the budget."""
