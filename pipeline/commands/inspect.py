@@ -57,7 +57,7 @@ def _table(columns: Columns) -> Iterator[str]:
     yield f"{columns.key}:"
     files = spec.files[0] if isinstance(spec.files, list) and len(spec.files) == 1 else spec.files
     about = "" if columns.sample.is_whole else "about "
-    rows = columns.sample.rows if columns.sample.is_whole else columns.table.estimate_rows()
+    rows = columns.sample.rows if columns.sample.is_whole else columns.table.estimated_rows
     yield f"  files: {_inline(files)}  # {about}{rows:,} rows"
     if [part.path for part in parts] != [files]:
         yield from (f"  #   {part.path!r}" for part in parts[:SHOWN_FILES])

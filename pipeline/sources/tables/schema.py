@@ -136,9 +136,9 @@ class Schema:
         return next((columns for columns in self.node_tables if columns.find(role)), None)
 
     def estimate_shape(self) -> GraphShape:
-        edges, sample = self.edges.table.estimate_rows(), self.edges.sample
+        edges, sample = self.edges.table.estimated_rows, self.edges.sample
         if self.nodes is not None:
-            nodes = self.nodes.table.estimate_rows()
+            nodes = self.nodes.table.estimated_rows
         else:
             seen = {cell for end in self.edges.ends for cell in sample.texts(end)}
             nodes = max(len(seen), edges // GUESSED_EDGES_PER_NODE * (not sample.is_whole))

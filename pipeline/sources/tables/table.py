@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 
 from hopmill.errors import InputError
@@ -87,7 +88,8 @@ class FileTable:
         file.keeps_empty_rows = self.keeps_empty_rows
         return file
 
-    def estimate_rows(self) -> int:
+    @cached_property
+    def estimated_rows(self) -> int:
         """From a few files, scaled by the sizes of all."""
         sizes = [part.file.size for part in self.parts]
         sampled = sorted(range(len(sizes)), key=sizes.__getitem__)[-MAX_SAMPLED_FILES:]

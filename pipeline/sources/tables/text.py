@@ -23,6 +23,7 @@ TEXT_BYTES = 3 << 20
 # Each column of a piece has a fixed cost, so a very wide table's pieces may be this much larger.
 TEXT_BYTES_PER_COLUMN = 256
 PIECES_PER_SEGMENT = 4
+COUNTED_BYTES = 1 << 22  # An estimate counts the rows in so much text.
 MAX_TITLE_LINES = 20
 # The kinds of record. EMPTY has separators but no values. MARKED starts with # or % and no space,
 # so it may be a comment or a row that starts with a hashtag.
@@ -86,10 +87,9 @@ class TextFile(TableFile):
         self._dialect = dialect = Dialect(
             spec.separator or ",", spec.quotes or "doubled", spec.comments is not False
         )
-        text, self._share = self._stream.sample()
-        sample = Records.split(text, dialect, self._share == 1)
-        content = content_of(sample, dialect, spec.skip_lines)
-        self._sampled_rows, top = len(content), content[:MAX_TITLE_LINES]
+        text, is_whole = self._stream.sample()
+        sample = Records.split(text, dialect, is_whole)
+        top = content_of(sample, dialect, spec.skip_lines)[:MAX_TITLE_LINES]
         self.top = [Line.of(sample, at, dialect) for at in top]
         self.width: int = first.width if first else commonest_width(self.top)
 
@@ -108,7 +108,12 @@ class TextFile(TableFile):
         self._piece_bytes = max(TEXT_BYTES, TEXT_BYTES_PER_COLUMN * (self.width - 1000))
 
     def estimate_rows(self) -> float:
-        return max(self._sampled_rows - bool(self.names), 0) / self._share
+        rows = 0
+        for position, records in self._stream.records(self._dialect, COUNTED_BYTES // 8):
+            if position >= COUNTED_BYTES:
+                return rows / self._stream.share_of_lines(position)
+            rows += len(self._rows(records, Counter()))
+        return rows
 
     def reader_bytes(self, positions: Sequence[int]) -> int:
         """The worst case is one-digit fields: each has an offset, and parsing copies them."""

@@ -47,8 +47,8 @@ def infer_dialect(
         source, kind = find_format(part.file)
         if kind is not TextFile:
             return spec
-        text, share = TextStream(source, spec.encoding).sample()
-        sample = _Text(source.name, text, share == 1, spec)
+        text, is_whole = TextStream(source, spec.encoding).sample()
+        sample = _Text(source.name, text, is_whole, spec)
         is_published = key == "edges" and (KONECT.match(text) or MATRIX_MARKET.match(text))
         if text.startswith(b"%%MatrixMarket") and not is_published:
             raise InputError(
@@ -65,7 +65,7 @@ def infer_dialect(
                 head = Head(source.name, dialect.separator, lines, key, spec, ids)
                 found |= head.infer(sample.comment_above(dialect, lines), part.is_header)
             break
-        if share < 1:
+        if not is_whole:
             raise InputError(
                 f"{source.name} has no whole row in its first {len(text):,} bytes. Look for a "
                 "quote that is never closed."

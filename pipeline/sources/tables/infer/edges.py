@@ -47,10 +47,10 @@ def infer_edges(edges: Columns, stated: TableSpec) -> None:
 
 
 def _refuse_a_matrix(edges: Columns, others: list[int]) -> None:
-    rows, width = edges.table.estimate_rows(), len(others)
-    cells = [cell for index in others[:2] for cell in edges.sample.texts(index)]
-    if width < 3 or not all(map(looks_numeric, edges.sample.texts(others[-1]))):
+    if len(others) < 3 or not all(map(looks_numeric, edges.sample.texts(others[-1]))):
         return
+    rows, width = edges.table.estimated_rows, len(others)
+    cells = [cell for index in others[:2] for cell in edges.sample.texts(index)]
     # Unlike ids, the first two columns of a matrix have few distinct values, or have fractions.
     values = {
         cell.lower().removesuffix(".0").removesuffix(".000000000000000000e+00") for cell in cells
