@@ -21,6 +21,7 @@ from hopmill.files import rename, replacing, write_text
 from hopmill.layout import SYNTHETIC_PREFIX
 from hopmill.progress import progress
 from pipeline.sources.base import RawGraph, Table
+from pipeline.sources.ogb import CSV_FILES
 from pipeline.sources.synthetic import SyntheticSource
 
 BLOCK_VALUES = 1 << 21
@@ -102,34 +103,27 @@ def _write_ogb(
 ) -> None:
     assert graph.labels is not None
     assert isinstance(graph.split, Mapping)
+    shape, raw = graph.shape, folder / "raw"
+    features, labels = read(graph.features[0]), read(graph.labels)
+    nodes, edges = [np.array([[shape.nodes]])], [np.array([[shape.edges]])]
     if is_binary:
-        _write_binary(folder / "raw", graph, read(graph.labels), read, compress)
+        # All the sources, and then all the targets.
+        endpoints = (block[:, side] for side in (0, 1) for block in read(graph.edges))
+        _write_npz(
+            raw / "data.npz",
+            compress,
+            edge_index=("<i8", (2, shape.edges), endpoints),
+            node_feat=("<f4", (shape.nodes, shape.features), features),
+            num_nodes_list=("<i8", (1,), nodes),
+            num_edges_list=("<i8", (1,), edges),
+        )
+        _write_npz(raw / "node-label.npz", compress, node_label=("<f4", (shape.nodes, 1), labels))
     else:
-        _write_text(folder / "raw", graph, read(graph.labels), read)
+        contents = read(graph.edges), features, labels, nodes, edges
+        for name, blocks in zip(CSV_FILES, contents, strict=True):
+            _write_csv(raw / f"{name}.gz", blocks)
     for split, table in graph.split.items():
         _write_csv(folder / "split" / "random" / f"{split.name.lower()}.csv.gz", read(table))
-
-
-def _write_text(raw: Path, graph: RawGraph, labels: Blocks, read: Reader) -> None:
-    _write_csv(raw / "edge.csv.gz", read(graph.edges))
-    _write_csv(raw / "node-feat.csv.gz", read(graph.features[0]))
-    _write_csv(raw / "node-label.csv.gz", labels)
-    _write_csv(raw / "num-node-list.csv.gz", [np.array([[graph.shape.nodes]])])
-    _write_csv(raw / "num-edge-list.csv.gz", [np.array([[graph.shape.edges]])])
-
-
-def _write_binary(raw: Path, graph: RawGraph, labels: Blocks, read: Reader, compress: bool) -> None:
-    shape = graph.shape
-    # All the sources, and then all the targets.
-    endpoints = (block[:, side] for side in (0, 1) for block in read(graph.edges))
-    arrays = {
-        "edge_index": ("<i8", (2, shape.edges), endpoints),
-        "node_feat": ("<f4", (shape.nodes, shape.features), read(graph.features[0])),
-        "num_nodes_list": ("<i8", (1,), [np.array([shape.nodes])]),
-        "num_edges_list": ("<i8", (1,), [np.array([shape.edges])]),
-    }
-    _write_npz(raw / "data.npz", arrays, compress)
-    _write_npz(raw / "node-label.npz", {"node_label": ("<f4", (shape.nodes, 1), labels)}, compress)
 
 
 def _write_csv(path: Path, blocks: Blocks) -> None:
@@ -142,9 +136,7 @@ def _write_csv(path: Path, blocks: Blocks) -> None:
             packed.write(text.getvalue())
 
 
-def _write_npz(
-    path: Path, arrays: Mapping[str, tuple[str, tuple[int, ...], Blocks]], compress: bool
-) -> None:
+def _write_npz(path: Path, compress: bool, **arrays: tuple[str, tuple[int, ...], Blocks]) -> None:
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     with replacing(path) as file, zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:
         for key, (dtype, shape, blocks) in arrays.items():

@@ -5,14 +5,13 @@ the start again after every backward seek, and cannot be copied. Ingest needs co
 of an array that is stored by columns, it keeps one position in the stream for each column.
 """
 
-import copy
 import io
 import os
 import struct
 import threading
 import zipfile
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -139,9 +138,7 @@ class _Cursor:
     crc32: int = 0  # Of everything before `position`, so whichever cursor ends can check it all.
 
     def fork(self) -> "_Cursor":
-        forked = copy.copy(self)
-        forked.inflater = self.inflater.copy()
-        return forked
+        return replace(self, inflater=self.inflater.copy())
 
 
 class _Cursors:
@@ -206,13 +203,11 @@ class _Deflated(_Member):
         try:
             data: bytes = cursor.inflater.decompress(packed, min(most, OUTPUT_BYTES))
         except InflateError as error:
-            raise DamagedFileError(
-                self.name, f"is damaged after byte {cursor.position:,}"
-            ) from error
+            problem = f"is damaged after byte {cursor.position:,}"
+            raise DamagedFileError(self.name, problem) from error
         if not data and (not packed or cursor.inflater.eof):
-            raise DamagedFileError(
-                self.name, f"is cut off at byte {cursor.position:,} of {self.size:,}"
-            )
+            problem = f"is cut off at byte {cursor.position:,} of {self.size:,}"
+            raise DamagedFileError(self.name, problem)
         cursor.position += len(data)
         cursor.crc32 = zlib_ng.crc32(data, cursor.crc32)
         return data
@@ -221,19 +216,13 @@ class _Deflated(_Member):
 def zip_members(archive: Bytes) -> dict[str, Bytes]:
     try:
         with zipfile.ZipFile(archive.open()) as listing:
-            infos = listing.infolist()
+            infos = [info for info in listing.infolist() if not info.is_dir()]
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
         raise DamagedFileError(
             archive.name,
             f"is cut off or is no zip file: its {archive.size:,} bytes do not end in an index",
         ) from error
-    return {
-        info.filename: (_Stored if info.compress_type == zipfile.ZIP_STORED else _Deflated)(
-            archive, info
-        )
-        for info in infos
-        if not info.is_dir()
-    }
+    return {i.filename: (_Deflated if i.compress_type else _Stored)(archive, i) for i in infos}
 
 
 class _Reader(io.RawIOBase):

@@ -1,8 +1,9 @@
 """What ingest asks of a source. A source parses; ingest checks what the numbers mean."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -12,11 +13,18 @@ from numpy.typing import NDArray
 
 from hopmill.bundle import Split
 from hopmill.errors import InputError
+from pipeline.engine.shared import Shared
+from pipeline.sources.archives import Bytes
+from pipeline.sources.folders import Folder
 
 # What a fingerprint is made from: a Path is a local file to hash, and text is hashed as it is.
 Content = Sequence[Path | str]
 Classes = list[int] | list[str]
 ARROW_BYTES = 55_000_000  # The memory that importing Arrow takes.
+
+SLOW_BYTES = 10**9  # A larger .npz that is compressed again is slow to list.
+
+Opener = Callable[[Mapping[str, Bytes]], "RawGraph"]
 
 
 class RowError(InputError):
@@ -79,6 +87,27 @@ class ArrayFile(Table):
         return (width, height) if self._transposed else (height, width)
 
 
+class ArrayTable(Table):
+    """An array that is loaded when it is first read, and then kept."""
+
+    def __init__(self, name: str, columns: int, load: Callable[[], NDArray[Any]]) -> None:
+        self.name, self.columns, self.values = name, columns, Shared(load)
+
+    @classmethod
+    def of(cls, name: str, values: NDArray[Any]) -> "ArrayTable":
+        """For a small array, as it is pickled with the table."""
+        return cls(name, (*values.shape, 1)[1], lambda: values)
+
+    def read_bytes(self, rows: int) -> int:
+        return 0
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self.values.get()[start:stop].reshape(-1, self.columns)
+
+    def stream(self, row: int) -> str:
+        return self.name  # So that only one worker loads it.
+
+
 @dataclass(frozen=True)
 class GraphShape:
     nodes: int
@@ -120,25 +149,15 @@ class Source(ABC):
     library_bytes = 0  # The memory of the libraries that read it, which is never given back.
     known_features: Collection[str] = ()  # The feature columns of the run that --like names.
     settings: Mapping[str, Any] = MappingProxyType({})  # Pipeline settings that it comes with.
+    unused: Sequence[str] = ()  # Files or arrays beside its own, which may be meant to be read.
+    # For each key of `contents`, its files: each one's path in the dataset, and its origin. This
+    # shows that a file has vanished, so a source that needs all its files need not list them.
+    files: Mapping[str, Mapping[str, Path | str]] = MappingProxyType({})
 
     @property
     @abstractmethod
     def shape(self) -> GraphShape:
         """From headers alone, and so for some sources an estimate."""
-
-    @property
-    def unused(self) -> Sequence[str]:
-        """Files or arrays beside its own, which the user may have meant it to read."""
-        return ()
-
-    @property
-    def files(self) -> Mapping[str, Mapping[str, Path | str]]:
-        """For each key of `contents`, its files: each one's path in the dataset, and its origin.
-
-        This shows that a file has vanished, so a source that cannot be read without all its files
-        need not list them.
-        """
-        return {}
 
     def would_read(self, name: str, path: str | None) -> bool:
         """Whether `contents[name]` would include this file if it existed. None means any file."""
@@ -160,3 +179,28 @@ class ArraySource(Source):
     @property
     def shape(self) -> GraphShape:
         return self.graph.shape
+
+
+class NamedFiles(ArraySource):
+    """A source that is a few files with fixed names, as the published datasets are."""
+
+    def __init__(self, name: str, found: Mapping[str, Bytes | str], open_graph: Opener) -> None:
+        """In place of a file that is absent, `found` has the path where it should be."""
+        files = {key: file for key, file in found.items() if isinstance(file, Bytes)}
+        self.name, self._open = name, partial(open_graph, files)
+        self.missing = next((f"{found[key]} is missing" for key in found if key not in files), None)
+        self.contents = {name: [file.origin] for name, file in files.items()}
+        self.library_bytes = ARROW_BYTES * any(name.endswith((".csv", ".index")) for name in files)
+        self.is_slow_to_open = any(
+            name.endswith(".npz") and file.sequential and file.size > SLOW_BYTES
+            for name, file in files.items()
+        )
+
+    @classmethod
+    def find(cls, folder: Folder, names: Iterable[str], open_graph: Opener) -> "NamedFiles":
+        found = {name: folder.file(name) or f"{folder.name}/{name}" for name in names}
+        return cls(folder.name, found, open_graph)
+
+    @cached_property
+    def graph(self) -> RawGraph:
+        return self._open()

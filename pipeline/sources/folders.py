@@ -5,14 +5,14 @@ takes minutes for a zipped Zarr array, and its local one would add nothing to pa
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
 from hopmill.errors import InputError
-from pipeline.sources.archives import Bytes, FileBytes, zip_members
+from pipeline.sources.archives import Bytes, FileBytes
 
 Entry: TypeAlias = "Folder | Bytes"
 
@@ -28,9 +28,8 @@ class Folder(ABC):
     @abstractmethod
     def child(self, name: str) -> "Entry | None": ...
 
-    @property
     @abstractmethod
-    def parents(self) -> list["Folder"]:
+    def parents(self) -> Sequence["Folder"]:
         """The folder that holds it. A link has two: its own, and its target's."""
 
     def require(self, name: str) -> Entry:
@@ -80,24 +79,19 @@ class LocalFolder(Folder):
     def child(self, name: str) -> "Entry | None":
         return open_path(self.path / name)
 
-    @property
-    def parents(self) -> list[Folder]:
+    def parents(self) -> Sequence[Folder]:
         return [LocalFolder(self.path.absolute().parent), LocalFolder(self.path.resolve().parent)]
 
 
 class ZipFolder(Folder):
     """Nothing is unpacked, so a member's name is never used as a path on the disk."""
 
-    def __init__(self, name: str, members: Mapping[str, Bytes], parent: Folder | None) -> None:
-        self.name, self._parent = name, parent
+    def __init__(self, name: str, members: Mapping[str, Bytes], *parents: Folder) -> None:
+        self.name, self._parents = name, parents
         self._children: dict[str, dict[str, Bytes]] = {}
         for path, member in members.items():
             first, _, rest = path.partition("/")
             self._children.setdefault(first, {})[rest] = member
-
-    @classmethod
-    def of(cls, archive: Bytes) -> "ZipFolder":
-        return cls(archive.name, zip_members(archive), None)
 
     @cached_property
     def names(self) -> list[str]:
@@ -108,6 +102,5 @@ class ZipFolder(Folder):
             return None
         return below.get("") or ZipFolder(f"{self.name}/{name}", below, self)
 
-    @property
-    def parents(self) -> list[Folder]:
-        return [self._parent] if self._parent else []
+    def parents(self) -> Sequence[Folder]:
+        return self._parents

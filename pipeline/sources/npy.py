@@ -1,4 +1,4 @@
-"""A .npy array as a table. It may be in C or Fortran order, and inside an archive."""
+"""Arrays as NumPy and SciPy save them, in C or Fortran order, and perhaps inside an archive."""
 
 import math
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from numpy.lib.format import read_array_header_1_0, read_array_header_2_0, read_
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
+from pipeline.engine.shared import Shared
 from pipeline.sources.archives import (
     CURSOR_BYTES,
     MAX_CHECKPOINTS,
@@ -17,7 +18,7 @@ from pipeline.sources.archives import (
     DamagedFileError,
     zip_members,
 )
-from pipeline.sources.base import ArrayFile
+from pipeline.sources.base import ArrayFile, Table
 
 
 def npz_members(npz: Bytes, keys: Iterable[str]) -> dict[str, Bytes]:
@@ -71,3 +72,53 @@ class NpyTable(ArrayFile):
         offset = self._data_offset + first_element * self._dtype.itemsize
         self._source.read_into(offset, out.reshape(-1).view(np.uint8).data)
         return out
+
+
+class SparseEdges(Table):
+    """A matrix from `scipy.sparse.save_npz`. Each stored entry is an edge, whatever its value."""
+
+    columns = 2
+
+    def __init__(self, npz: Bytes) -> None:
+        self.name, present = npz.name, zip_members(npz)
+        pair = ("indptr", "indices") if "indptr.npy" in present else ("row", "col")
+        self.members = npz_members(npz, ("shape", "format", *pair))
+        shape = NpyTable(self.members["shape"]).read(0, 3).ravel().tolist()
+        if len(shape) != 2 or shape[0] != shape[1]:
+            raise InputError(f"{npz.name} must be a square matrix, and has shape {tuple(shape)}.")
+        self._first, self._second = (NpyTable(self.members[key]) for key in pair)
+        self.nodes, self.rows = int(shape[0]), self._second.rows
+        self._is_compressed = pair[0] == "indptr"
+        if self._first.rows != (self.nodes + 1 if self._is_compressed else self.rows):
+            raise self._inconsistent()
+        # The format's name, such as csr or csc, ends that array's file, as bytes or as UTF-32.
+        format_file = self.members["format"].read(0, 1024)
+        self._is_by_columns = format_file.replace(b"\0", b"").endswith(b"csc")
+        self._indptr = Shared(self._read_indptr)
+        self.held_bytes = 9 * self.nodes * self._is_compressed
+
+    def _read_indptr(self) -> NDArray[Any]:
+        indptr = self._first.read(0, self._first.rows)[:, 0]
+        if indptr[0] != 0 or indptr[-1] != self.rows or (indptr[1:] < indptr[:-1]).any():
+            raise self._inconsistent()
+        return indptr
+
+    def read_bytes(self, rows: int) -> int:
+        return self._first.read_bytes(rows) + self._second.read_bytes(rows) + 32 * rows
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        if not self._is_compressed:
+            return np.hstack([self._first.read(start, stop), self._second.read(start, stop)])
+        indptr, others = self._indptr.get(), self._second.read(start, stop)[:, 0]
+        entries = np.arange(start, start + len(others), dtype=indptr.dtype)
+        owners = np.searchsorted(indptr, entries, side="right") - 1
+        return np.stack([others, owners] if self._is_by_columns else [owners, others], axis=1)
+
+    def stream(self, row: int) -> str | None:
+        return self._second.stream(row)
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, entry {row}"
+
+    def _inconsistent(self) -> InputError:
+        return InputError(f"{self.name} is not a valid sparse matrix: its arrays disagree.")

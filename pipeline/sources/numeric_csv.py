@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from hopmill.errors import InputError
 from pipeline.sources.archives import Bytes
 from pipeline.sources.base import RowError, Table
-from pipeline.sources.tables.description import TableSpec
-from pipeline.sources.tables.files import PartFile
+from pipeline.sources.tables.description import PartFile, TableSpec
 
 SPEC = TableSpec(separator=",", quotes="doubled", header=False, comments=False)
 FORM = "This layout has only numbers, separated by commas, and no header."

@@ -8,22 +8,16 @@ from hopmill.bundle import Split
 from hopmill.errors import InputError
 from pipeline.engine.shared import Shared
 from pipeline.sources.archives import Bytes
-from pipeline.sources.base import GraphShape, RawGraph, Source, Table
-from pipeline.sources.combined import ArrayTable
+from pipeline.sources.base import ArrayTable, GraphShape, NamedFiles, RawGraph, Source, Table
 from pipeline.sources.folders import Folder
-from pipeline.sources.named_files import NamedFiles
 from pipeline.sources.npy import NpyTable, npz_members
 from pipeline.sources.numeric_csv import CsvTable
-from pipeline.sources.saved_split import read_saved_split
+from pipeline.sources.pickles import read_saved_split
 
 BINARY_FILES = ("data.npz", "node-label.npz")
-CSV_FILES = (
-    "edge.csv",
-    "node-feat.csv",
-    "node-label.csv",
-    "num-node-list.csv",
-    "num-edge-list.csv",
-)
+BINARY_COUNTS = ("num_nodes_list", "num_edges_list")
+COUNTS = ("num-node-list.csv", "num-edge-list.csv")
+CSV_FILES = ("edge.csv", "node-feat.csv", "node-label.csv", *COUNTS)
 SPLITS = {"train": Split.TRAIN, "valid": Split.VALID, "test": Split.TEST}
 SPLIT_FILES = tuple(f"{name}.csv" for name in SPLITS)
 SAVED_SPLIT = "split_dict.pt"
@@ -38,13 +32,13 @@ def find_ogb(raw: Folder) -> Source | None:
         _find(splits, SAVED_SPLIT, "train.csv")  # Refuses both forms of the split.
         names = [SAVED_SPLIT] if SAVED_SPLIT in splits.names else SPLIT_FILES
         needed |= dict.fromkeys(names, splits)
-    found = {name: _find(folder, name) for name, folder in needed.items()}
-    absent = [f"{needed[name].name}/{name}" for name in found if found[name] is None]
+    found = {
+        name: _find(folder, name) or f"{folder.name}/{name.replace('.csv', '.csv.gz')}"
+        for name, folder in needed.items()
+    }
     if splits is None:
-        absent.append(f"{PurePosixPath(raw.name).parent}/split/*/train.csv")
-    missing = (f"{name}{'.gz' if name.endswith('.csv') else ''} is missing" for name in absent)
-    files = {name: file for name, file in found.items() if file is not None}
-    return NamedFiles(raw.name, files, next(missing, None), _open)
+        found["split"] = f"{PurePosixPath(raw.name).parent}/split/*/train.csv.gz"
+    return NamedFiles(raw.name, found, _open)
 
 
 def _holds_any(folder: Folder, names: tuple[str, ...]) -> bool:
@@ -63,7 +57,7 @@ def _find(folder: Folder, *forms: str) -> Bytes | None:
 
 def _split_folder(raw: Folder) -> Folder | None:
     """The one folder under split/, which lies beside the raw folder or else inside it."""
-    for place in (*raw.parents, raw):
+    for place in (*raw.parents(), raw):
         folders = (entry for _, entry in place.glob("split/*") if isinstance(entry, Folder))
         schemes = [each for each in folders if _holds_any(each, (SAVED_SPLIT, *SPLIT_FILES))]
         if len(schemes) > 1:
@@ -75,61 +69,57 @@ def _split_folder(raw: Folder) -> Folder | None:
 
 
 def _open(files: Mapping[str, Bytes]) -> RawGraph:
-    open_layout = _open_binary if BINARY_FILES[0] in files else _open_csv
-    if (saved := files.get(SAVED_SPLIT)) is None:
-        text = {split: CsvTable(files[f"{name}.csv"], 1) for name, split in SPLITS.items()}
-        return open_layout(files, dict(text), sum(table.count_rows() for table in text.values()))
-    vectors = Shared(read_saved_split, saved, list(SPLITS))
-    tables: dict[Split, Table] = {
-        split: ArrayTable(f"{saved.name}[{name!r}]", 1, partial(lambda at: vectors.get()[at], at))
-        for at, (name, split) in enumerate(SPLITS.items())
-    }
-    return open_layout(files, tables, sum(map(len, vectors.get())))
-
-
-def _open_csv(files: Mapping[str, Bytes], splits: dict[Split, Table], targets: int) -> RawGraph:
-    counts = [CsvTable(files[name], 1) for name in ("num-node-list.csv", "num-edge-list.csv")]
-    features, labels = CsvTable(files["node-feat.csv"]), CsvTable(files["node-label.csv"])
-    nodes, edges = map(_read_count, counts)
+    split, targets = _open_split(files)
+    if "data.npz" in files:
+        checked = npz_members(files["data.npz"], ("edge_index", "node_feat", *BINARY_COUNTS))
+        checked |= npz_members(files["node-label.npz"], ["node_label"])
+        counts: dict[str, Table] = {key: NpyTable(checked[key]) for key in BINARY_COUNTS}
+        nodes, num_edges = map(_read_count, counts.values())
+        edges, features, labels = _open_arrays(checked, nodes, num_edges)
+    else:
+        checked = {name: file for name, file in files.items() if file.name.endswith(".csv")}
+        counts = {PurePosixPath(files[key].name).name: CsvTable(files[key], 1) for key in COUNTS}
+        nodes, num_edges = map(_read_count, counts.values())
+        edges = CsvTable(files["edge.csv"], columns=2)
+        features, labels = CsvTable(files["node-feat.csv"]), CsvTable(files["node-label.csv"])
     return RawGraph(
-        GraphShape(nodes, edges, features.columns, targets, labels.columns),
-        CsvTable(files["edge.csv"], columns=2),
-        [features],
-        labels,
-        splits,
-        counts_from=" and ".join(PurePosixPath(table.name).name for table in counts),
-        checks={name: file.check for name, file in files.items() if file.name.endswith(".csv")},
-        held_bytes=32 * targets * (SAVED_SPLIT in files),
-    )
-
-
-def _open_binary(files: Mapping[str, Bytes], splits: dict[Split, Table], targets: int) -> RawGraph:
-    keys = ("edge_index", "node_feat", "num_nodes_list", "num_edges_list")
-    members = npz_members(files["data.npz"], keys)
-    members |= npz_members(files["node-label.npz"], ["node_label"])
-    edges = NpyTable(members["edge_index"], transposed=True)
-    if edges.columns != 2 or len(edges.shape) != 2:
-        raise InputError(f"{edges.name} has shape {edges.shape}, and must have shape (2, edges).")
-    features, labels = NpyTable(members["node_feat"]), NpyTable(members["node_label"])
-    nodes, num_edges = (_read_count(NpyTable(members[key])) for key in keys[2:])
-    graph = RawGraph(
         GraphShape(nodes, num_edges, features.columns, targets, labels.columns),
         edges,
         [features],
         labels,
-        splits,
-        counts_from="num_nodes_list and num_edges_list",
-        checks={key: member.check for key, member in members.items()},
+        split,
+        counts_from=" and ".join(counts),
+        checks={key: file.check for key, file in checked.items()},
         held_bytes=32 * targets * (SAVED_SPLIT in files),
     )
+
+
+def _open_split(files: Mapping[str, Bytes]) -> tuple[Mapping[Split, Table], int]:
+    """Each split's nodes, and how many they have in all."""
+    if (saved := files.get(SAVED_SPLIT)) is None:
+        text = {split: CsvTable(files[f"{name}.csv"], 1) for name, split in SPLITS.items()}
+        return text, sum(table.count_rows() for table in text.values())
+    vectors = Shared(read_saved_split, saved, list(SPLITS))
+    tables = {
+        split: ArrayTable(f"{saved.name}[{name!r}]", 1, partial(lambda at: vectors.get()[at], at))
+        for at, (name, split) in enumerate(SPLITS.items())
+    }
+    return tables, sum(map(len, vectors.get()))
+
+
+def _open_arrays(members: Mapping[str, Bytes], nodes: int, num_edges: int) -> list[Table]:
+    edges = NpyTable(members["edge_index"], transposed=True)
+    if edges.columns != 2 or len(edges.shape) != 2:
+        raise InputError(f"{edges.name} has shape {edges.shape}, and must have shape (2, edges).")
+    features, labels = NpyTable(members["node_feat"]), NpyTable(members["node_label"])
     # The arrays' headers show a mismatch now, long before ingest would reach the last block.
     for table, rows in ((edges, num_edges), (features, nodes), (labels, nodes)):
         if table.rows != rows:
             raise InputError(
-                f"{table.name} has shape {table.shape}, and {graph.counts_from} give "
+                f"{table.name} has shape {table.shape}, and {' and '.join(BINARY_COUNTS)} give "
                 f"{nodes:,} nodes and {num_edges:,} edges."
             )
-    return graph
+    return [edges, features, labels]
 
 
 def _read_count(table: Table) -> int:

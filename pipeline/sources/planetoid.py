@@ -10,10 +10,8 @@ from hopmill.bundle import NO_LABEL, Split
 from hopmill.errors import InputError
 from pipeline.catalog import PLANETOID_ENDINGS as ENDINGS
 from pipeline.sources.archives import Bytes
-from pipeline.sources.base import GraphShape, RawGraph, Source
-from pipeline.sources.combined import ArrayTable
+from pipeline.sources.base import ArrayTable, GraphShape, NamedFiles, RawGraph, Source
 from pipeline.sources.folders import Folder
-from pipeline.sources.named_files import NamedFiles
 from pipeline.sources.numeric_csv import CsvTable
 from pipeline.sources.pickles import SafeUnpickler, SparseMatrix, numbers, unpickling
 

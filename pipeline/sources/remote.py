@@ -4,6 +4,7 @@ import copy
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -37,11 +38,12 @@ def open_url(url: str) -> "Entry | None":
     except (ImportError, ValueError) as error:
         advice = "Install the extra hopmill[s3]" if parts.scheme.startswith("s3") else error
         raise InputError(f"{url} cannot be opened. {advice}.") from error
-    return _open(system, path.rstrip("/"), url.rstrip("/"), None)
+    return _open(system, path.rstrip("/"), url.rstrip("/"))
 
 
-def parent_url(url: str) -> str:
-    return url.rstrip("/").rpartition("/")[0]
+def folder_around(entry: "RemoteFolder | RemoteBytes") -> "RemoteFolder":
+    """A web server need not be able to list it."""
+    return RemoteFolder(entry.system, entry.path.rpartition("/")[0], entry.name.rpartition("/")[0])
 
 
 @contextmanager
@@ -67,40 +69,35 @@ def _details(system: Any, path: str, url: str) -> dict[str, Any] | None:
             return None
 
 
-def _open(system: Any, path: str, url: str, parent: Folder | None) -> "Entry | None":
+def _open(system: Any, path: str, url: str) -> "Entry | None":
     if (details := _details(system, path, url)) is None:
         return None
     if details["type"] == "directory" or details.get("mimetype") == "text/html":
-        return RemoteFolder(system, path, url, parent)
+        return RemoteFolder(system, path, url)
     return RemoteBytes(system, path, url, details)
 
 
+@dataclass
 class RemoteFolder(Folder):
-    def __init__(self, system: Any, path: str, url: str, parent: Folder | None) -> None:
-        self._system, self._path, self.name, self._parent = system, path, url, parent
-
-    @classmethod
-    def around(cls, file: "RemoteBytes") -> "RemoteFolder":
-        """The folder of a file. A web server need not be able to list it."""
-        return cls(file.system, parent_url(file.path), parent_url(file.name), None)
+    system: Any
+    path: str
+    name: str  # Its URL.
 
     @cached_property
     def names(self) -> list[str]:
         with _explained(self.name):
             try:
-                paths = self._system.ls(f"{self._path}/", detail=False)
+                paths = self.system.ls(f"{self.path}/", detail=False)
             except FileNotFoundError:
                 return []
-        names = {path.removeprefix(self._path).strip("/") for path in paths}
+        names = {path.removeprefix(self.path).strip("/") for path in paths}
         return sorted(name for name in names if name and not set(name) & set("/?"))
 
     def child(self, name: str) -> "Entry | None":
-        return _open(self._system, f"{self._path}/{name}", f"{self.name}/{name}", self)
+        return _open(self.system, f"{self.path}/{name}", f"{self.name}/{name}")
 
-    @property
     def parents(self) -> list[Folder]:
-        above = RemoteFolder(self._system, parent_url(self._path), parent_url(self.name), None)
-        return [self._parent or above]
+        return [folder_around(self)]
 
 
 class RemoteBytes(Bytes):

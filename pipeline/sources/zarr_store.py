@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import zarr
-from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, SuffixByteRequest
-from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
+from zarr.abc.store import OffsetByteRequest, RangeByteRequest, SuffixByteRequest
+from zarr.core.buffer import Buffer, default_buffer_prototype
 from zarr.storage import MemoryStore
 
 from pipeline.sources.archives import Bytes
-
-CHUNKS_AT_ONCE = 2
 
 
 class _FilesStore(MemoryStore):
@@ -18,13 +16,7 @@ class _FilesStore(MemoryStore):
         super().__init__(read_only=True)
         self._files = files
 
-    def get_sync(
-        self,
-        key: str,
-        *,
-        prototype: BufferPrototype | None = None,
-        byte_range: ByteRequest | None = None,
-    ) -> Buffer | None:
+    def get_sync(self, key: str, *, prototype: Any = None, byte_range: Any = None) -> Buffer | None:
         if (file := self._files.get(key)) is None:
             return None
         start, stop = 0, file.size
@@ -35,14 +27,13 @@ class _FilesStore(MemoryStore):
                 start = byte_range.offset
             case SuffixByteRequest():
                 start = max(stop - byte_range.suffix, 0)
-        return (prototype or default_buffer_prototype()).buffer.from_bytes(
-            file.read(start, stop - start)
-        )
+        buffer = (prototype or default_buffer_prototype()).buffer
+        return buffer.from_bytes(file.read(start, stop - start))
 
     async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Buffer | None:
         return self.get_sync(key, prototype=prototype, byte_range=byte_range)
 
 
-def open_array(files: Mapping[str, Bytes]) -> Any:
-    zarr.config.set({"async.concurrency": CHUNKS_AT_ONCE})
+def open_array(files: Mapping[str, Bytes], chunks_at_once: int) -> Any:
+    zarr.config.set({"async.concurrency": chunks_at_once})
     return zarr.open_array(_FilesStore(files), mode="r")

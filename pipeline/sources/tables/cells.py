@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from hopmill.wording import show
+from pipeline.kernels.text import find_byte
 from pipeline.sources.tables.pieces import Piece
-from pipeline.sources.tables.records import holds, matches
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?")
 LIST_MARK = "\x1f"  # Comes before each item of a cell that was a list.
@@ -21,6 +21,12 @@ WHOLE_ID = rf"(?:-?\d+(?:[.,]0+)?|{SCIENTIFIC})$"
 ROUNDED = r"\d(\.\d{1,10})?[eE]\+[1-9]\d$"  # A long number, as a spreadsheet saves it.
 
 Place = Callable[[int], str]  # Where a cell is, for messages.
+Text = bytes | memoryview
+
+
+def matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    """Which cells start with a match of the pattern."""
+    return np.asarray(pc.match_substring_regex(cells, f"^(?:{pattern})").fill_null(False))
 
 
 def is_missing(cell: str) -> bool:
@@ -63,6 +69,12 @@ def text_buffers(cells: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]
     return offsets, text
 
 
+def holds(text: Text, some_bytes: bytes) -> bool:
+    """Whether the text has any of these bytes. It is far quicker than a regular expression."""
+    values = np.frombuffer(text, np.uint8)
+    return any(find_byte(values, byte, 0) < len(values) for byte in some_bytes)
+
+
 def may_hold(cells: pa.Array, some_bytes: bytes) -> bool:
     """False if no cell has any of these bytes. For a slice, the cells around it count too."""
     return holds(text_buffers(cells)[1].data, some_bytes)
@@ -88,9 +100,8 @@ def id_cells(piece: Piece, cells: pa.Array) -> pa.Array:
             row = int(is_rounded.argmax())
             problem = f"the id {show(ids[row].as_py())} has been rounded"
             raise InputError(f"{piece.place(row)}: {problem}. Export the ids as text.")
-        values = (
-            pc.if_else(matches(ids, f"{SCIENTIFIC}$"), ids, "nan").cast(pa.float64()).to_numpy()
-        )
+        scientific = pc.if_else(matches(ids, f"{SCIENTIFIC}$"), ids, "nan")
+        values = scientific.cast(pa.float64()).to_numpy()
         is_whole = _is_whole(values, 1e15)
         digits = pa.array(np.where(is_whole, values, 0).astype(np.int64)).cast(pa.string())
         return pc.if_else(is_whole, digits, ids)

@@ -1,4 +1,4 @@
-"""What the cells of a label column mean: the classes, and which of them each cell names."""
+"""What the cells of a label or a split column mean: the class or the split that each one names."""
 
 import ast
 import re
@@ -12,10 +12,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from hopmill.bundle import NO_LABEL
+from hopmill.bundle import NO_LABEL, Split
 from hopmill.errors import InputError
 from hopmill.wording import show
-from pipeline.sources.tables.cells import LIST_MARK, MISSING
+from pipeline.sources.tables.cells import LIST_MARK, MISSING, Place
 from pipeline.sources.tables.description import NONE, Description
 from pipeline.sources.tables.numbers import looks_numeric
 
@@ -26,7 +26,14 @@ WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,14})(?:[.,]0{1,2}|\.0+)?")
 SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{15,}e\+[0-9]{2}")  # As numpy.savetxt writes them.
 STRAY_SHARE = 0.25  # Among numbers, fewer words than this are taken for mistakes.
 
-Place = Callable[[str], str]  # Where a cell with this text is.
+Finder = Callable[[str], str]  # Says where a cell with this text is.
+
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "tr"), Split.TRAIN),
+    **dict.fromkeys(("valid", "validation", "validate", "val", "va", "dev"), Split.VALID),
+    **dict.fromkeys(("test", "testing", "te"), Split.TEST),
+    **dict.fromkeys((*MISSING, "unlabelled", "unlabeled", "predict"), Split.NONE),
+}
 
 
 class LabelScheme(BaseModel, frozen=True):
@@ -66,7 +73,7 @@ class LabelScheme(BaseModel, frozen=True):
         return [unicodedata.normalize("NFC", name) for name in names if name]
 
 
-def find_scheme(cells: Mapping[str, int], description: Description, place: Place) -> LabelScheme:
+def find_scheme(cells: Mapping[str, int], description: Description, place: Finder) -> LabelScheme:
     """`cells` counts the rows that have each text."""
     filled = [cell for cell in cells if cell and cell.lower() not in MISSING]
     separator = description.label_separator or _find_separator(filled)
@@ -144,7 +151,7 @@ def _find_separator(cells: Collection[str]) -> str | None:
     return None
 
 
-def _find_unlabelled(names: Collection[str], place: Place) -> list[str]:
+def _find_unlabelled(names: Collection[str], place: Finder) -> list[str]:
     """The names that mean that there is no label. Raises if one of them could be a class."""
     doubtful = [name for name in names if name.lower() in DOUBTFUL]
     numbers = {name: _whole_number(name) for name in names if name not in doubtful}
@@ -167,7 +174,7 @@ def _find_unlabelled(names: Collection[str], place: Place) -> list[str]:
     return doubtful
 
 
-def _check_spelling(sizes: Mapping[str, int], place: Place) -> None:
+def _check_spelling(sizes: Mapping[str, int], place: Finder) -> None:
     """Refuse names that are more likely typing mistakes than classes."""
 
     def refuse(name: str, problem: str) -> InputError:
@@ -190,3 +197,16 @@ def _check_spelling(sizes: Mapping[str, int], place: Place) -> None:
                 raise refuse(name, "looks like a measurement, and Hopmill predicts classes")
     elif sum(sizes[name] for name in words) < STRAY_SHARE * sum(sizes.values()):
         raise refuse(words[0], "is a word among numbers. Mend it, or list it under `unlabelled`")
+
+
+def split_codes(cells: pa.Array, place: Place) -> NDArray[np.int8]:
+    coded = cells.dictionary_encode()
+    rows, names = coded.indices.to_numpy(), coded.dictionary.to_pylist()
+    by_name = np.array([SPLIT_WORDS.get(name.strip().lower(), -1) for name in names], np.int8)
+    codes: NDArray[np.int8] = by_name[rows]
+    if len(wrong := np.flatnonzero(codes < 0)):
+        raise InputError(
+            f"{place(int(wrong[0]))}: the split is {show(names[rows[wrong[0]]])}, and must be "
+            "train, valid, test or empty."
+        )
+    return codes

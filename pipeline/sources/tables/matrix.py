@@ -51,6 +51,3 @@ class MatrixFile(TableFile):
         rows = self._table.rows
         size = max(rows, 1) if self._table.stream(0) else PIECES_PER_SEGMENT * self._piece_rows
         return Scan([Segment(at, at + 1, min(size, rows - at)) for at in range(0, rows, size)])
-
-    def estimate_rows(self) -> float:
-        return self._table.rows

@@ -153,9 +153,6 @@ class ParquetFile(TableFile):
         firsts = np.cumsum([1, *self._group_rows]).tolist()
         return Scan([Segment(g, firsts[g], rows) for g, rows in enumerate(self._group_rows)])
 
-    def estimate_rows(self) -> float:
-        return sum(self._group_rows)
-
     def _is_like(self, other: "ParquetFile") -> bool:
         has_same_ranges = self._ranges.keys() == other._ranges.keys()
         return has_same_ranges and self._file.schema.equals(other._file.schema)

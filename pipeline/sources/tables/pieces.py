@@ -3,6 +3,7 @@
 An index numbers a column of the table, and a position numbers a column of one of its files.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,23 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pipeline.sources import arrow
 
-arrow.set_up()
+class _WithoutPandas:
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+# Arrow's own pool keeps what it frees, which the memory budget could not account for.
+pa.set_memory_pool(pa.system_memory_pool())
+# On its first use Arrow imports pandas, which takes 50 MB and longer than reading a small graph.
+# So pandas is hidden for that first use. Arrow still finds it for a data frame.
+sys.meta_path.insert(0, _finder := _WithoutPandas())
+try:
+    pa.array([])
+finally:
+    sys.meta_path.remove(_finder)
 
 
 @dataclass(frozen=True)
@@ -103,5 +118,6 @@ class TableFile(ABC):
     def scan(self) -> Scan:
         """Count the rows exactly, and cut them into segments."""
 
-    @abstractmethod
-    def estimate_rows(self) -> float: ...
+    def estimate_rows(self) -> float:
+        """A format whose scan reads the whole file must do better than this."""
+        return sum(segment.rows for segment in self.scan().segments)

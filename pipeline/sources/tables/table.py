@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -13,8 +13,7 @@ from hopmill.wording import show, some
 from pipeline.engine.budget import KEPT_BYTES
 from pipeline.engine.shared import Shared
 from pipeline.sources.archives import Bytes, zip_members
-from pipeline.sources.tables.description import TableSpec
-from pipeline.sources.tables.files import PartFile
+from pipeline.sources.tables.description import PartFile, TableSpec
 from pipeline.sources.tables.matrix import MatrixFile
 from pipeline.sources.tables.names import plain
 from pipeline.sources.tables.parquet import ParquetFile
@@ -23,11 +22,7 @@ from pipeline.sources.tables.text import TextFile
 
 MAX_SAMPLED_FILES = 4
 
-
-@dataclass
-class _Cursor:
-    pieces: Iterator[Piece]
-    piece: Piece | None = None  # The unread end of the latest piece.
+_Cursor = tuple[Piece | None, Iterator[Piece]]  # The unread end of a piece, and those after it.
 
 
 def find_format(file: Bytes) -> tuple[Bytes, type[TableFile]]:
@@ -123,15 +118,16 @@ class FileTable:
         cursor, row = self._cursors.get().pop((start, wanted), None), start
         if cursor is None:
             at = self._segment_of(start)
-            cursor, row = _Cursor(self.pieces(wanted, *self._segments[at])), self._starts[at]
-        while row < stop and (piece := cursor.piece or next(cursor.pieces, None)):
+            cursor, row = (None, self.pieces(wanted, *self._segments[at])), self._starts[at]
+        rest, pieces = cursor
+        while row < stop and (piece := rest or next(pieces, None)):
             if len(in_range := piece[max(start - row, 0) : stop - row]):
                 yield in_range
-            cursor.piece = piece[stop - row :] if stop - row < len(piece) else None
+            rest = piece[stop - row :] if stop - row < len(piece) else None
             row += len(piece)
         # Keep the cursor only if the next block is in the same stream, and so is sure to use it.
         if row >= stop and stop < self.rows and self.stream(stop) == self.stream(start):
-            self._cursors.get()[stop, wanted] = cursor
+            self._cursors.get()[stop, wanted] = rest, pieces
 
     def place(self, row: int) -> str:
         segment = self._segment_of(row)

@@ -1,23 +1,56 @@
 """A file of delimited text. Each of its lines is a row, is counted as skipped, or is an error."""
 
+import bz2
+import io
+import lzma
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from zlib_ng import gzip_ng
 
+from hopmill.errors import InputError
 from hopmill.wording import show
-from pipeline.sources.archives import Bytes
+from pipeline.sources.archives import Bytes, DamagedFileError, InflateError
 from pipeline.sources.base import RowError
+from pipeline.sources.tables.cells import Text, matches
 from pipeline.sources.tables.description import TableSpec
-from pipeline.sources.tables.fields import TextPiece
 from pipeline.sources.tables.names import plain
 from pipeline.sources.tables.pieces import Piece, Scan, Segment, TableFile
-from pipeline.sources.tables.records import LINE_END, Dialect, Records, matches
-from pipeline.sources.tables.stream import TextStream
+from pipeline.sources.tables.records import (
+    DATA,
+    EMPTY,
+    MARKED,
+    Dialect,
+    Line,
+    Records,
+    TextPiece,
+    commonest_width,
+)
+
+SAMPLE_BYTES = 1 << 16
+SAMPLE_LINES = 40
+MAX_RECORD_BYTES = 1 << 23
+SIP_BYTES = 1 << 10
+UNPACKERS: dict[str, Any] = {
+    "gz": gzip_ng.open,
+    "gzip": gzip_ng.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": lambda file: pa.CompressedInputStream(file, "zstd"),
+    "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
+    "lz4": lambda file: pa.CompressedInputStream(file, "lz4"),
+}
+# How zips (.npz, .pt, .xlsx), pickles, HDF5, Arrow, ORC, Avro, SQLite, .xls and gzip begin.
+BINARY_START = re.compile(
+    rb"PK\x03|\x80[\x02-\x05]|\x89HDF|ARROW1|ORC[\x00-\x1f]|Obj\x01|SQLite f|\xd0\xcf\x11|\x1f\x8b"
+)
+BINARY_BYTES = re.compile(rb"\0\0\0\0")  # No text has these, even in UTF-16.
 
 TEXT_BYTES = 3 << 20
 # Each column of a piece has a fixed cost, so a very wide table's pieces may be this much larger.
@@ -25,58 +58,120 @@ TEXT_BYTES_PER_COLUMN = 256
 PIECES_PER_SEGMENT = 4
 COUNTED_BYTES = 1 << 22  # An estimate counts the rows in so much text.
 MAX_TITLE_LINES = 20
-# The kinds of record. EMPTY has separators but no values. MARKED starts with # or % and no space,
-# so it may be a comment or a row that starts with a hashtag.
-DATA, BLANK, EMPTY, COMMENT, MARKED = range(5)
 
 
-class Line(NamedTuple):
-    number: int
-    cells: list[str]
-    is_quoted: bool = False  # Whether its first field is.
+class _Sips(io.RawIOBase):
+    """Gives a decompressor so little at a time that it cannot read far ahead."""
 
-    @classmethod
-    def of(cls, records: Records, at: int, dialect: Dialect) -> "Line":
-        text = records.texts[at].as_py()
-        return cls(int(records.lines[at]), dialect.cells(text), text.startswith(b'"'))
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = file
 
+    def readable(self) -> bool:
+        return True
 
-def commonest_width(lines: Sequence[Line]) -> int:
-    """On a tie the last line decides, since titles come first. It is 0 if there are no lines."""
-    widths = Counter(len(line.cells) for line in reversed(lines))
-    return max(widths, key=widths.__getitem__, default=0)
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto(memoryview(buffer)[:SIP_BYTES])
 
 
-def content_of(records: Records, dialect: Dialect, skip_lines: int) -> list[int]:
-    """Which records are neither blank, comments, nor skipped."""
-    is_content = (kinds_of(records, dialect) == DATA) & (records.lines > skip_lines)
-    return list(np.flatnonzero(is_content).tolist())
+class TextStream:
+    """A file's text, as UTF-8."""
 
+    def __init__(self, source: Bytes, encoding: str | None) -> None:
+        self.name, self._source, self._encoding = source.name, source, encoding
+        self._unpack = UNPACKERS.get(source.name.rpartition(".")[2].lower())
+        self.is_seekable = not (self._unpack or encoding or source.sequential)
 
-def kinds_of(records: Records, dialect: Dialect) -> NDArray[np.uint8]:
-    """For speed, patterns are tried only on records whose first byte could start another kind."""
-    kinds, is_suspect = np.full(len(records.lines), DATA, np.uint8), np.zeros(256, bool)
-    is_suspect[list(b' \t\r\n"#%-' + dialect.separator.encode())] = True
-    if len(suspects := np.flatnonzero(is_suspect.take(records.first_bytes))):
-        texts, spaces = records.texts.take(suspects), r"[ \t]*"
-        for kind, pattern in {
-            MARKED: dialect.comment,
-            COMMENT: rf"{dialect.comment}(?:[\x00- #%]|$)",
-            EMPTY: rf'(?:[ \t{dialect.between}]|"")*{LINE_END}',
-            # A database's client may rule a line under the header.
-            BLANK: rf"(?:{dialect.padding or spaces}|--+(?:[+{dialect.between}]+--+)+){LINE_END}",
-        }.items():
-            kinds[suspects[matches(texts, pattern)]] = kind
-    return kinds
+    def sample(self, size_bytes: int = SAMPLE_BYTES) -> tuple[bytes, bool]:
+        """The first whole lines, and whether they are all that there are."""
+        with self._open(0) as (stream, _):
+            text = stream.read(size_bytes)
+        if BINARY_START.match(text) or BINARY_BYTES.search(text, 0, 1000):
+            raise InputError(
+                f"{self.name} is not text, Parquet or a .npy array, which are the formats of a "
+                "table. Save it as one of those: a compressed file needs its ending, such as "
+                ".gz, and each array of an .npz a file of its own."
+            )
+        if not (is_whole := len(text) < size_bytes):
+            text = text[: max(text.rfind(b"\n"), text.rfind(b"\r")) + 1]
+            lines = sum(not line.startswith((b"#", b"%")) for line in text.splitlines())
+            if lines < SAMPLE_LINES and size_bytes < MAX_RECORD_BYTES:
+                return self.sample(4 * size_bytes)
+            if not text:
+                raise InputError(f"{self.name}, line 1: the line is over 8 MiB, the limit.")
+        self._check(text, len(text), 1)
+        return text, is_whole
 
+    def share_of_lines(self, text_bytes: int) -> float:
+        """Roughly what share of the file's lines are in the first so many bytes of its text."""
+        source = self._source
+        if self.is_seekable:  # Lines often grow as ids do, so those at the end are measured too.
+            size = text_bytes // 4
+            ends = source.read(text_bytes - size, size), source.read(source.size - size, size)
+            early, late = (1 + max(map(text.count, b"\r\n")) for text in ends)
+            return text_bytes / (text_bytes + (source.size - text_bytes) * (1 + late / early) / 2)
+        # A decompressor takes a whole block before it gives any of it. So its input matches its
+        # output only at the moments when it asks for more.
+        with self._open(0, in_sips=True) as (stream, packed):
+            given, taken, ratio = 0, 0, 0.0
+            while given <= text_bytes and (text := stream.read(SAMPLE_BYTES)):
+                if given and packed.tell() > taken:
+                    ratio = taken / given
+                given, taken = given + len(text), packed.tell()
+        return min(text_bytes * (ratio or taken / given) / source.size, 1.0)
 
-def header_names(record: bytes, dialect: Dialect, width: int | None = None) -> list[str]:
-    """A header may be a comment, as in `# source target`."""
-    first, *rest = dialect.cells(record) or [""]
-    if not re.match(dialect.comment.encode(), record):
-        return [first, *rest]
-    first = first.lstrip("#% \t")
-    return [first, *rest] if first or len(rest) < (width or 0) else rest
+    def records(
+        self, dialect: Dialect, piece_bytes: int, position: int = 0, line: int = 1
+    ) -> Iterator[tuple[int, Records]]:
+        """The records from this byte and line on, a piece at a time, with each piece's offset."""
+        with self._open(position) as (stream, _):
+            rest, is_last = b"", False
+            while not is_last:
+                room = np.empty(len(rest) + piece_bytes, np.uint8).data
+                room[: len(rest)], added = rest, stream.readinto(room[len(rest) :])
+                text, is_last = room[: len(rest) + added].toreadonly(), not added
+                records = Records.split(text, dialect, is_last, line)
+                self._check(text, records.size_bytes, line)
+                if records.size_bytes:
+                    yield position, records
+                rest, line = bytes(text[records.size_bytes :]), records.next_line
+                position += records.size_bytes
+                if len(rest) > MAX_RECORD_BYTES:
+                    raise InputError(
+                        f"{self.name}, line {line}: the line is over 8 MiB, the limit, or has a "
+                        "quote that is never closed."
+                    )
+
+    def _check(self, text: Text, size_bytes: int, first_line: int) -> None:
+        try:
+            if np.frombuffer(text, np.uint8).max(initial=0) > 127:  # ASCII needs no decoding.
+                str(text[:size_bytes], "utf-8")
+        except UnicodeDecodeError as error:
+            line = first_line + len((bytes(text[: error.start]) + b".").splitlines()) - 1
+            raise InputError(
+                f"{self.name}, line {line}: this is not UTF-8 text. Save the file as CSV in "
+                "UTF-8, or give its encoding in dataset.yaml, such as `encoding: cp1252` or, "
+                "for Excel's Unicode Text, `encoding: utf-16`."
+            ) from error
+
+    @contextmanager
+    def _open(self, position: int, in_sips: bool = False) -> Iterator[tuple[Any, Any]]:
+        try:
+            with self._source.open() as packed:
+                packed.seek(position)
+                stream: Any = packed
+                if self._unpack:
+                    stream = self._unpack(_Sips(packed) if in_sips else packed)
+                if self._encoding:
+                    stream = pa.transcoding_input_stream(
+                        pa.input_stream(stream, compression=None), self._encoding, "utf-8"
+                    )
+                yield stream, packed
+        except UnicodeError as error:
+            raise InputError(f"{self.name} is not {self._encoding} text: {error}.") from error
+        except (EOFError, OSError, InflateError, lzma.LZMAError) as error:
+            if getattr(error, "errno", None):  # The disk failed, and not the decompressor.
+                raise
+            raise DamagedFileError(self.name, f"is cut off or damaged ({error})") from error
 
 
 class TextFile(TableFile):
@@ -89,21 +184,20 @@ class TextFile(TableFile):
         )
         text, is_whole = self._stream.sample()
         sample = Records.split(text, dialect, is_whole)
-        top = content_of(sample, dialect, spec.skip_lines)[:MAX_TITLE_LINES]
-        self.top = [Line.of(sample, at, dialect) for at in top]
+        top = sample.content(spec.skip_lines)[:MAX_TITLE_LINES]
+        self.top = list(map(sample.line, top))
         self.width: int = first.width if first else commonest_width(self.top)
 
         self.names, self.header_line = None, 0
         if first is None and spec.header and top:
             records_up_to_it = int(np.count_nonzero(sample.lines <= (spec.header_line or 1)))
-            self._take_header(sample, records_up_to_it - 1)
+            self._take_header(sample.header(records_up_to_it - 1, self.width))
         elif first and first.names:
             expected = sorted(filter(None, map(plain, first.names)))
             just_above = [top[0] - 1] if top and top[0] else []  # A header may be a comment.
             for at in just_above + top:
-                names = header_names(sample.texts[at].as_py(), dialect)
-                if sorted(filter(None, map(plain, names))) == expected:
-                    self._take_header(sample, at)
+                if sorted(filter(None, map(plain, sample.header(at).cells))) == expected:
+                    self._take_header(sample.header(at, self.width))
                     break
         self._piece_bytes = max(TEXT_BYTES, TEXT_BYTES_PER_COLUMN * (self.width - 1000))
 
@@ -136,13 +230,13 @@ class TextFile(TableFile):
             scan.segments[-1] = scan.segments[-1]._replace(rows=rows)
         return scan
 
-    def _take_header(self, sample: Records, record: int) -> None:
-        self._header = header_names(sample.texts[record].as_py(), self._dialect, self.width)
-        self.names = [""] * bool(self._spec.row_names) + self._header
-        self.width, self.header_line = len(self.names), int(sample.lines[record])
+    def _take_header(self, header: Line) -> None:
+        self._header, self.header_line = header.cells, header.number
+        self.names = [""] * bool(self._spec.row_names) + header.cells
+        self.width = len(self.names)
 
     def _rows(self, records: Records, skipped: Counter[str]) -> TextPiece:
-        kinds, lines = kinds_of(records, self._dialect), records.lines
+        kinds, lines = records.kinds, records.lines
         last_title = max(self.header_line, self._spec.skip_lines)
         if malformed := [line for line in records.malformed if line > last_title]:
             raise RowError(
@@ -154,8 +248,8 @@ class TextFile(TableFile):
         is_row = is_body & (kinds == DATA)
         if not is_row.all():
             is_unclear = is_body & (kinds == MARKED) & (self._spec.comments is not True)
-            for at in np.flatnonzero(is_unclear):
-                if len(cells := self._dialect.cells(records.texts[at].as_py())) == self.width:
+            for at in np.flatnonzero(is_unclear).tolist():
+                if len(cells := records.line(at).cells) == self.width:
                     raise RowError(
                         f"{self.name}, line {lines[at]}: "
                         f"{show(self._dialect.separator.join(cells))} could be a comment, or a row",
@@ -186,5 +280,4 @@ class TextFile(TableFile):
         escaped = "".join(rf"\x{byte:02x}" for byte in first.encode())
         start = rf' *"?{escaped}"? *[{self._dialect.between}]'
         same = suspects[matches(records.texts.take(suspects), start)] if len(suspects) else suspects
-        cells = self._dialect.cells
-        return [at for at in same.tolist() if cells(records.texts[at].as_py()) == self._header]
+        return [at for at in same.tolist() if records.line(at).cells == self._header]

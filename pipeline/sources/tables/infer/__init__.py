@@ -7,11 +7,9 @@ and `kinds` which of them hold numbers.
 from collections.abc import Collection, Mapping, Sequence
 
 from hopmill.errors import InputError
-from pipeline.sources.tables.description import TableSpec
-from pipeline.sources.tables.files import PartFile
+from pipeline.sources.tables.description import PartFile, TableSpec
 from pipeline.sources.tables.infer import kinds, roles
 from pipeline.sources.tables.infer.dialect import infer_dialect
-from pipeline.sources.tables.infer.edges import infer_edges
 from pipeline.sources.tables.schema import Columns, Schema
 from pipeline.sources.tables.table import FileTable
 
@@ -28,7 +26,7 @@ def infer_schema(
         if not ids and columns.id is not None:
             ids = columns.sample.texts(columns.id)
     edges = _open("edges", *tables["edges"], ids)
-    infer_edges(edges, tables["edges"][0])
+    roles.infer_edges(edges, tables["edges"][0])
     schema = Schema(edges, node_tables)
     if edges.spec.bipartite and schema.nodes:
         raise InputError(

@@ -3,25 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from hopmill.errors import InputError
-from pipeline.sources.tables.description import Quotes, TableSpec
-from pipeline.sources.tables.files import PartFile
+from pipeline.sources.tables.description import PartFile, Quotes, TableSpec
 from pipeline.sources.tables.infer.header import Head
 from pipeline.sources.tables.numbers import looks_numeric
-from pipeline.sources.tables.records import WHITESPACE, Dialect, Records
-from pipeline.sources.tables.stream import TextStream
+from pipeline.sources.tables.records import COMMENT, MARKED, WHITESPACE, Dialect, Line, Records
 from pipeline.sources.tables.table import find_format
-from pipeline.sources.tables.text import (
-    COMMENT,
-    MARKED,
-    Line,
-    TextFile,
-    content_of,
-    header_names,
-    kinds_of,
-)
+from pipeline.sources.tables.text import TextFile, TextStream
 
 SEPARATORS = {
     "\t": "tabs",
@@ -63,7 +54,7 @@ def infer_dialect(
                 found |= _published(text, lines)
             else:
                 head = Head(source.name, dialect.separator, lines, key, spec, ids)
-                found |= head.infer(sample.comment_above(dialect, lines), part.is_header)
+                found |= head.infer(sample.comment_above(dialect, lines[0]), part.is_header)
             break
         if not is_whole:
             raise InputError(
@@ -88,30 +79,29 @@ def _published(text: bytes, lines: list[Line]) -> dict[str, Any]:
     return found | {"skip_lines": number, "bipartite": sizes[:1] != sizes[1:2]}
 
 
+@dataclass
 class _Text:
-    def __init__(self, name: str, text: bytes, is_whole: bool, spec: TableSpec) -> None:
-        self._name, self._text, self._is_whole, self._spec = name, text, is_whole, spec
+    name: str
+    text: bytes
+    is_whole: bool
+    spec: TableSpec
 
     def lines(self, dialect: Dialect, malformed_too: bool = True) -> list[Line]:
         """The first lines that are neither blank nor comments."""
-        records = Records.split(self._text, dialect, self._is_whole)
-        content = content_of(records, dialect, self._spec.skip_lines)[:MAX_LINES]
+        records = Records.split(self.text, dialect, self.is_whole)
+        content = records.content(self.spec.skip_lines)[:MAX_LINES]
         unwanted = set() if malformed_too else set(records.malformed)
-        return [
-            Line.of(records, at, dialect) for at in content if records.lines[at] not in unwanted
-        ]
+        return [records.line(at) for at in content if records.lines[at] not in unwanted]
 
-    def comment_above(self, dialect: Dialect, lines: list[Line]) -> Line | None:
-        records = Records.split(self._text, dialect, self._is_whole)
-        kinds = kinds_of(records, dialect)[records.lines < lines[0].number]
-        if not (above := [at for at, kind in enumerate(kinds) if kind in (COMMENT, MARKED)]):
-            return None
-        names = header_names(records.texts[above[-1]].as_py(), dialect, len(lines[0].cells))
-        return Line(int(records.lines[above[-1]]), names)
+    def comment_above(self, dialect: Dialect, line: Line) -> Line | None:
+        records = Records.split(self.text, dialect, self.is_whole)
+        kinds = records.kinds[records.lines < line.number]
+        above = [at for at, kind in enumerate(kinds) if kind in (COMMENT, MARKED)]
+        return records.header(above[-1], len(line.cells)) if above else None
 
     def dialect(self, known: str | None, holds_edges: bool) -> Dialect:
         """The dialect that cuts the most lines into the same number of fields."""
-        spec, text = self._spec, self._text
+        spec, text = self.spec, self.text
         both: list[Quotes] = ["doubled", "backslash"]
         quotings = [spec.quotes] if spec.quotes else both[: 1 + (b'\\"' in text)]
         given = spec.separator or known
@@ -139,7 +129,7 @@ class _Text:
             return fits[controls[-1]][1]
         if len(best) > 1:
             raise InputError(
-                f"{self._name}, line 1: the fields could be separated by {SEPARATORS[best[0]]} or "
+                f"{self.name}, line 1: the fields could be separated by {SEPARATORS[best[0]]} or "
                 f"by {SEPARATORS[best[1]]}. Say which in dataset.yaml, such as "
                 f'`separator: "{best[0]}"`.'
             )

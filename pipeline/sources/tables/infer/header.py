@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from hopmill.errors import InputError
@@ -10,37 +11,35 @@ from pipeline.sources.tables.cells import is_missing
 from pipeline.sources.tables.description import NONE, TableSpec
 from pipeline.sources.tables.names import names_columns, plain
 from pipeline.sources.tables.numbers import looks_numeric
-from pipeline.sources.tables.text import MAX_TITLE_LINES, Line, TextFile, commonest_width
+from pipeline.sources.tables.records import Line, commonest_width
+from pipeline.sources.tables.text import MAX_TITLE_LINES, TextFile
 
 MAX_WIDE_TITLES = 2  # Titles that have as many fields as the table.
 BODY_CELLS = 20_000  # How many cells below a line are compared with it.
 
 
+@dataclass
 class Head:
     """A file's first lines. A line's rank is its place among them, from 0."""
 
-    def __init__(
-        self,
-        name: str,
-        separator: str,
-        lines: list[Line],
-        key: str,
-        spec: TableSpec,
-        ids: Collection[str] = (),
-    ) -> None:
-        """`key` names the table. `ids` are some node ids: a line with one of them is a row."""
-        self._name, self._separator, self._lines = name, separator, lines
-        self._key, self._spec, self._ids = key, spec, ids
+    name: str
+    separator: str
+    lines: list[Line]
+    key: str  # Names the table.
+    spec: TableSpec
+    ids: Collection[str] = ()  # Some node ids: a line with one of them is a row.
+
+    def __post_init__(self) -> None:
+        spec, self._width = self.spec, commonest_width(self.lines)
         given = [spec.id, spec.source, spec.target, *(spec.label or []), *(spec.split or [])]
         self._given = [name for name in given if name and not re.fullmatch(rf"-?\d+|{NONE}", name)]
-        self._width = commonest_width(lines)
 
     def infer(self, comment: Line | None, is_header_file: bool) -> dict[str, Any]:
         """The spec's keys that say where the header and the rows are.
 
         `comment` is the last comment above the lines, which may be the header.
         """
-        spec, ranks = self._spec, range(len(self._lines))[:MAX_TITLE_LINES]
+        spec, ranks = self.spec, range(len(self.lines))[:MAX_TITLE_LINES]
         if spec.header is False or spec.header_line:
             return {"header": bool(spec.header_line)}
         if named := list(filter(self._is_named_header, ranks)):
@@ -48,23 +47,23 @@ class Head:
         if (is_header_file and len(ranks) == 1) or spec.row_names or self._has_row_names(0):
             return self._with_header(0)
         is_above = spec.header is None and comment and len(comment.cells) == self._width
-        if comment and is_above and names_columns(comment.cells, self._key, self._given):
+        if comment and is_above and names_columns(comment.cells, self.key, self._given):
             return {"header": True, "header_line": comment.number}
 
         rank = next((rank for rank in ranks if self._is_full(rank, padding_counts=False)), 0)
         if (is_header := spec.header or self._is_header(rank)) is None:
             raise self._error(
-                self._lines[rank],
+                self.lines[rank],
                 "could be a header or a row. If a word has strayed into it, mend it. Otherwise say "
                 "`header: true` or `header: false` in dataset.yaml.",
             )
         if is_header:
             return self._with_header(rank)
         # Without a header, only a line of words above rows of numbers is surely a title.
-        if not rank or not all(map(looks_numeric, self._lines[rank].cells)):
+        if not rank or not all(map(looks_numeric, self.lines[rank].cells)):
             return {"header": False}
-        self._check_titles(self._lines[:rank])
-        return {"header": False, "skip_lines": self._lines[rank - 1].number}
+        self._check_titles(self.lines[:rank])
+        return {"header": False, "skip_lines": self.lines[rank - 1].number}
 
     @classmethod
     def check_later(cls, file: TextFile, first: TextFile, key: str, spec: TableSpec) -> None:
@@ -90,15 +89,15 @@ class Head:
             )
 
     def _with_header(self, rank: int) -> dict[str, Any]:
-        self._check_titles(self._lines[:rank])
-        found = {"header": True, "header_line": self._lines[rank].number}
+        self._check_titles(self.lines[:rank])
+        found = {"header": True, "header_line": self.lines[rank].number}
         return found | {"row_names": self._has_row_names(rank)}
 
     def _has_row_names(self, rank: int) -> bool:
         """R's write.table starts each row with its number, in quotes, and has no name for those."""
-        header, *rows = self._lines[rank:]
+        header, *rows = self.lines[rank:]
         names = [row.cells[0] for row in rows if len(row.cells) == len(header.cells) + 1]
-        if self._key == "edges":  # Its sources may all differ too, so only numbers count.
+        if self.key == "edges":  # Its sources may all differ too, so only numbers count.
             names = list(filter(str.isdecimal, names))
         return len(set(names)) == len(rows) > 0 and all(line.is_quoted for line in (header, *rows))
 
@@ -110,8 +109,8 @@ class Head:
             is_like_a_row = 2 * numbers >= len(cells) or not any(" " in cell for cell in cells)
             is_wide = len(cells) == self._width > 1
             # Spaces cut any title into fields, so it is suspect only if its words come again below.
-            if is_wide and self._separator == " ":
-                below = (other for other in self._lines if other.number > line.number)
+            if is_wide and self.separator == " ":
+                below = (other for other in self.lines if other.number > line.number)
                 is_wide = any(cell in cells for other in below for cell in other.cells)
             if numbers == len(cells) or (is_wide and is_like_a_row):
                 raise self._error(
@@ -122,23 +121,23 @@ class Head:
 
     def _is_full(self, rank: int, padding_counts: bool = True) -> bool:
         """Whether the line is as wide as the table. A spreadsheet pads its titles to be so."""
-        first, *rest = self._lines[rank].cells
+        first, *rest = self.lines[rank].cells
         is_padded = bool(rest) and not any(rest) and not looks_numeric(first)
         return 1 + len(rest) == self._width and (padding_counts or not is_padded)
 
     def _is_named_header(self, rank: int) -> bool:
         """Whether the line has known column names, and is not just a row with a cell such as ID."""
-        cells = self._lines[rank].cells
+        cells = self.lines[rank].cells
         wide = (self._is_full(above, padding_counts=False) for above in range(rank))
-        if not names_columns(cells, self._key, self._given) or sum(wide) > MAX_WIDE_TITLES:
+        if not names_columns(cells, self.key, self._given) or sum(wide) > MAX_WIDE_TITLES:
             return False
-        below = self._lines[rank + 1].cells[0] if rank + 1 < len(self._lines) else ""
+        below = self.lines[rank + 1].cells[0] if rank + 1 < len(self.lines) else ""
         return not (re.search(r"\d", cells[0]) and _shape(cells[0]) == _shape(below))
 
     def _below(self, rank: int) -> list[list[str]]:
         """The values of each column under this line."""
-        width = len(self._lines[rank].cells)
-        lines = self._lines[rank + 1 :][: max(BODY_CELLS // width, 20)]
+        width = len(self.lines[rank].cells)
+        lines = self.lines[rank + 1 :][: max(BODY_CELLS // width, 20)]
         columns = zip(*(line.cells for line in lines if len(line.cells) == width), strict=True)
         return [[cell for cell in column if not is_missing(cell)] for column in columns]
 
@@ -146,22 +145,22 @@ class Head:
         """Whether the line has a number, for each column that has only numbers below it."""
         return {
             looks_numeric(cell)
-            for cell, column in zip(self._lines[rank].cells, self._below(rank), strict=False)
+            for cell, column in zip(self.lines[rank].cells, self._below(rank), strict=False)
             if column and all(map(looks_numeric, column)) and not is_missing(cell)
         }
 
     def _is_header(self, rank: int) -> bool | None:
         """Judges a line with no known names by how it differs from those below. None if unclear."""
-        cells, values = self._lines[rank].cells, [c for each in self._below(rank) for c in each]
+        cells, values = self.lines[rank].cells, [c for each in self._below(rank) for c in each]
         has_index = not cells[0]
         if cells[has_index:] == [str(number) for number in range(len(cells) - has_index)]:
             # pandas names columns 0, 1, 2 and so on, after an empty name for its index.
             whole = sum(cell.lstrip("-").isdigit() for cell in values)
             if has_index or (values and not whole):
                 return True
-            if len(cells) > 2 and self._key != "edges":
+            if len(cells) > 2 and self.key != "edges":
                 return 2 * whole < len(values) or None
-        if any(cell in self._ids for cell in cells[:2]):
+        if any(cell in self.ids for cell in cells[:2]):
             return False
         if on_top := self._numbers_on_top(rank):
             return None if len(on_top) > 1 else False in on_top
@@ -175,8 +174,8 @@ class Head:
         return (is_words_above_codes and not re.search(r"\d\d", " ".join(cells))) or None
 
     def _error(self, line: Line, problem: str) -> InputError:
-        text = show(self._separator.join(line.cells))
-        return InputError(f"{self._name}, line {line.number}: {text} {problem}")
+        text = show(self.separator.join(line.cells))
+        return InputError(f"{self.name}, line {line.number}: {text} {problem}")
 
 
 def _shape(text: str) -> str:

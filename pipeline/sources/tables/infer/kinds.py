@@ -10,13 +10,12 @@ import pyarrow as pa
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.tables import numbers
-from pipeline.sources.tables.cells import is_missing, is_number, is_text
+from pipeline.sources.tables.cells import is_missing, is_number, is_text, matches
 from pipeline.sources.tables.description import NONE
 from pipeline.sources.tables.infer.roles import free_columns, settle
 from pipeline.sources.tables.names import role_name
-from pipeline.sources.tables.records import matches
+from pipeline.sources.tables.numbers import BITS, as_vectors
 from pipeline.sources.tables.schema import Columns, Schema
-from pipeline.sources.tables.vectors import BITS, as_vectors
 
 MAX_TYPING_CELLS = 200
 MAX_TYPING_ITEMS = 2000

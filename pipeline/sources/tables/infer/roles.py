@@ -1,13 +1,20 @@
-"""Which columns of a table of nodes give the ids, the labels and the split."""
+"""Which columns give a node's id, label and split, and which give an edge's ends."""
 
 import re
 from collections.abc import Collection, Sequence
 
+from hopmill.errors import InputError
+from hopmill.wording import show
 from pipeline.sources.tables import names as known
-from pipeline.sources.tables.description import NONE
+from pipeline.sources.tables.cells import WHOLE_ID, is_missing
+from pipeline.sources.tables.description import NONE, TableSpec
+from pipeline.sources.tables.numbers import looks_numeric
 from pipeline.sources.tables.schema import Columns
 
 BINARY = {"0", "1", "0.0", "1.0", "True", "False", ""}
+
+PAIRS = "An edge table has a row for each pair."
+FIX = "source: COLUMN, target: COLUMN"
 
 
 def settle(columns: Columns, **roles: Sequence[int]) -> None:
@@ -17,7 +24,7 @@ def settle(columns: Columns, **roles: Sequence[int]) -> None:
         columns.update_spec(**{role: names[0] if role in ("id", "source", "target") else names})
 
 
-def one(columns: Columns, role: str, names: Sequence[str]) -> list[int]:
+def _one(columns: Columns, role: str, names: Sequence[str]) -> list[int]:
     """The role's columns in dataset.yaml, or else the column with the first of these names."""
     if getattr(columns.spec, role) is not None:
         return columns.find(role)
@@ -27,7 +34,7 @@ def one(columns: Columns, role: str, names: Sequence[str]) -> list[int]:
     return found
 
 
-def index_columns(columns: Columns) -> list[int]:
+def _index_columns(columns: Columns) -> list[int]:
     """The row numbers that pandas and R add, and the empty column after a trailing separator."""
     found = []
     for index, name in enumerate(columns.table.names):
@@ -43,7 +50,7 @@ def index_columns(columns: Columns) -> list[int]:
 
 def free_columns(columns: Columns) -> list[int]:
     """The columns that have no use yet, and whose names are not those of labels or splits."""
-    reserved = {*columns.find("ignore"), *index_columns(columns)}
+    reserved = {*columns.find("ignore"), *_index_columns(columns)}
     reserved.update(columns.named((*known.LABEL, *known.SPLIT, *known.MASKS)))
     return [index for index in columns.unused if index not in reserved]
 
@@ -51,17 +58,17 @@ def free_columns(columns: Columns) -> list[int]:
 def infer_roles(columns: Columns, keys: Collection[str], first: Columns, ids: list[str]) -> None:
     """`keys` name the dataset's tables. `ids` are some node ids, from its `first` node table."""
     key, table, stated = columns.key, columns.table, columns.spec
-    label, split = one(columns, "label", known.LABEL), one(columns, "split", known.SPLIT)
+    label, split = _one(columns, "label", known.LABEL), _one(columns, "split", known.SPLIT)
     if stated.split is None and not split:
         split = columns.named(known.MASKS)
     free = free_columns(columns)
     if key in ("labels", "split"):  # A column from a folder's name counts only if named as one.
         free = [index for index in free if index < table.first.width]
 
-    id_ = one(columns, "id", known.ID)
+    id_ = _one(columns, "id", known.ID)
     if not id_ and stated.id is None:
         id_ = _unnamed_id(columns, sorted({*free, *columns.find("features")}), bool(label or split))
-        if id_ and id_[0] in index_columns(columns) and first is not columns:
+        if id_ and id_[0] in _index_columns(columns) and first is not columns:
             id_ = id_ if _index_holds_ids(columns, id_[0], first, ids) else []
     settle(columns, id=id_)
     table.keeps_empty_rows = not id_
@@ -95,7 +102,7 @@ def _unnamed_id(columns: Columns, free: list[int], has_named: bool) -> list[int]
     if len(set(cells)) == len(cells) > 2 and not _is_fractional(cells):
         problem = "could be ids. If not, and row i is node i, say `id: none`."
         raise columns.error(f"{columns.show(free[:1])} {problem}", fix)
-    filled = [index for index in index_columns(columns) if any(texts(index))]
+    filled = [index for index in _index_columns(columns) if any(texts(index))]
     if key == "nodes" and not filled:
         raise columns.error("no column is named id. If row i is node i, say `id: none`.", fix)
     return filled[:1]
@@ -110,7 +117,7 @@ def _index_holds_ids(columns: Columns, index: int, first: Columns, ids: list[str
     """A pandas index may hold the ids, or only say where each row was in some data frame."""
     cells = columns.sample.texts(index)
     shared = min(len(cells), len(ids))
-    is_index_too = first.id is None or first.id in index_columns(first)
+    is_index_too = first.id is None or first.id in _index_columns(first)
     if is_index_too or cells[:shared] == ids[:shared] or not all(map(str.isdecimal, cells)):
         return True
     if any(map(str.isdecimal, ids)):
@@ -119,3 +126,83 @@ def _index_holds_ids(columns: Columns, index: int, first: Columns, ids: list[str
         )
         raise columns.error(problem, f"id: {index}")
     return False
+
+
+def infer_edges(edges: Columns, stated: TableSpec) -> None:
+    """Find each edge's ends, and refuse a table that is not a list of edges at all."""
+    source, target = _one(edges, "source", known.SOURCE), _one(edges, "target", known.TARGET)
+    unwanted = {*_index_columns(edges), *edges.find("ignore"), *source, *target}
+    others = [index for index in range(len(edges.table.names)) if index not in unwanted]
+    if not source and not target:
+        _refuse_a_matrix(edges, others)
+        if len(others) > 2 and not edges.table.has_header:
+            cells, lasts = (edges.sample.texts(others[at]) for at in (0, -1))
+            others, is_distinct = others[:2], len(set(cells)) == len(cells) > 2
+            if is_distinct and all(map(str.isdecimal, cells)) and edges.spec.bipartite is None:
+                raise edges.error("the first column could be sources, or count the rows.", FIX)
+            if is_distinct and not all(map(str.isdecimal, lasts)) and {*lasts} & {*cells}:
+                raise edges.error(f"each row could be a node and its neighbours. {PAIRS}", FIX)
+    if len(source + target + others) == 2:
+        source, target = source or others[:1], target or others[-1:]
+    if len({*source, *target}) != 2:
+        advice = " If its fields have another separator, give `separator`." * (len(others) == 1)
+        raise edges.error(f"two columns must give each edge's source and target.{advice}", FIX)
+    settle(edges, source=source, target=target)
+
+    ends = [edges.sample.texts(end) for end in edges.ends]
+    if edges.spec.separator and not stated.separator:
+        _refuse_joined_ids(edges, ends)
+    if edges.spec.separator and not (stated.source or stated.target):
+        _refuse_lists(edges, ends)
+    ids = (id_ for end in ends for id_ in end if not is_missing(id_))
+    if stated.whole_ids is None:
+        are_whole = {bool(re.fullmatch(WHOLE_ID, id_)) for id_ in ids} == {True}
+        edges.update_spec(whole_ids=are_whole)
+
+
+def _refuse_a_matrix(edges: Columns, others: list[int]) -> None:
+    if len(others) < 3 or not all(map(looks_numeric, edges.sample.texts(others[-1]))):
+        return
+    rows, width = edges.table.estimated_rows, len(others)
+    cells = [cell for index in others[:2] for cell in edges.sample.texts(index)]
+    # Unlike ids, the first two columns of a matrix have few distinct values, or have fractions.
+    values = {
+        cell.lower().removesuffix(".0").removesuffix(".000000000000000000e+00") for cell in cells
+    }
+    is_marks = values <= {"0", "1", "true", "false"} and rows > 2
+    is_square = abs(rows - width) <= 1 and (width > 6 or 4 * cells.count("0") >= len(cells))
+    has_fractions = rows == width and any(re.fullmatch(r"-?\d*\.\d*[1-9].*", c) for c in cells)
+    is_counts = width > max(len(values), 4) and rows > 2 * len(values)
+    if is_marks or is_square or has_fractions or is_counts or width > max(rows, 6):
+        raise InputError(
+            f"{edges.table.name} has {rows:,} rows of {width:,} numbers, as an adjacency matrix or "
+            "an edge_index has, and an edge table has a row for each edge. Save the pairs, such as "
+            "numpy.argwhere(matrix) or edge_index.T. If each row is an edge after all, say "
+            "`edges: {source: 0, target: 1}` in dataset.yaml."
+        )
+
+
+def _refuse_lists(edges: Columns, ends: list[list[str]]) -> None:
+    def share(ids: list[str], pattern: str) -> float:
+        return sum(bool(re.fullmatch(pattern, id_)) for id_ in ids) / max(len(ids), 1)
+
+    several = r"[\[{].*[\]}]|(?!\d{1,3}(,\d{3})+$|\d+,0+$)\d+([;|, ]+\d+)+"  # Not 1,000 or 7,0.
+    if share(ends[1], several) > 0.5 and not share(ends[0], several):
+        example = show(next(id_ for id_ in ends[1] if re.fullmatch(several, id_)))
+        raise edges.error(f"the targets are lists, such as {example}. {PAIRS}", FIX)
+    if max(share(ids, r"[^(\[{]*[(\[{][^)\]}]*") for ids in ends) > 0.5:
+        problem = "most ids have a bracket that is not closed, so `separator` may cut through them."
+        raise edges.error(problem, FIX)
+
+
+def _refuse_joined_ids(edges: Columns, ends: list[list[str]]) -> None:
+    """As in `a,b<tab>0.5`, where one column holds both ends and the other is a weight."""
+    if edges.table.has_header or not ends[0] or not all(map(looks_numeric, ends[1])):
+        return
+    for mark in set(" ,;|\t") - {edges.spec.separator}:
+        if all(mark in id_ for id_ in ends[0]) and not any(mark in id_ for id_ in ends[1]):
+            raise InputError(
+                f"{edges.sample.first_place}: every source has a {mark!r} in it, as "
+                f"{show(ends[0][0])} has, so the file may mix two separators. Give the right one "
+                "in dataset.yaml: `separator: whitespace` is for both spaces and tabs."
+            )
