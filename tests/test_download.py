@@ -6,7 +6,6 @@ import zipfile
 import pytest
 
 from hopmill import files
-from pipeline.download import fetch
 from tests.support.graphs import flip_byte, random_graph
 from tests.support.layouts import write_graphsaint
 from tests.support.oracle import assert_bundle_matches
@@ -18,7 +17,7 @@ NAME = "ogbn-arxiv"
 
 @pytest.fixture
 def server(tmp_path, raw, monkeypatch):
-    monkeypatch.setattr(fetch, "PAUSES_S", (0, 0))
+    monkeypatch.setattr("pipeline.download.PAUSES_S", (0, 0))
     with serving(tmp_path / "mirror") as server:
         server.archive = zip_up(raw, tmp_path / "mirror" / NAME / "arxiv.zip")
         monkeypatch.setenv("HOPMILL_MIRROR", server.url)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.sources.tables import sample
+from pipeline.sources.tables import schema
 from tests.support.tables import by_id, manifest_of, write_files
 
 VECTORS = np.array([[1.5, 0, 10], [0, 0, -2.25], [3.5, 4, 0], [0.5, 0, 1]])
@@ -127,7 +127,7 @@ def test_truths_as_databases_write_them(hopmill, toy, yes, no):
 def test_a_column_that_one_file_has_no_value_of(
     hopmill, toy, values, suffix, order, sampled_rows, monkeypatch
 ):
-    monkeypatch.setattr(sample, "SAMPLE_ROWS", sampled_rows)
+    monkeypatch.setattr(schema, "SAMPLE_ROWS", sampled_rows)
     (write_files(toy, edges_csv=EDGES) / "nodes").mkdir()
     for name, ids, cells in zip(order, ("ab", "cd"), ([None, None], values), strict=True):
         frame = pd.DataFrame({"id": [*ids], "g": cells})

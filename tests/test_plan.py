@@ -8,7 +8,7 @@ import pytest
 from hopmill import files
 from pipeline import raw_hashes
 from pipeline.jobs import plan
-from pipeline.sources import archives, named_files
+from pipeline.sources import archives, base
 from tests.support.graphs import set_line
 from tests.test_resume import failing_after
 from tests.test_sources import zip_up
@@ -43,7 +43,7 @@ def test_a_plan_reads_no_large_file(hopmill, graph, raw, tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "PLAN_HASHES_MEGABYTES", 0)
     monkeypatch.setattr(raw_hashes, "_hash", None)
     assert hopmill.pipeline("plan", raw)["stages"]["ingest"]["state"] == "stale"
-    monkeypatch.setattr(named_files, "SLOW_BYTES", 0)
+    monkeypatch.setattr(base, "SLOW_BYTES", 0)
     monkeypatch.setattr(archives._Deflated, "_inflate", None)
     assert hopmill.pipeline("plan", PAPERS)["graph"]["nodes"] == 111_059_956
 

@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.sources.tables import text as text_files
-from pipeline.sources.tables.fields import TextPiece
-from pipeline.sources.tables.records import Dialect, Records
+from pipeline.sources.tables.records import Dialect, Records, TextPiece
 from tests.support.tables import (
     assert_inspection_gives_the_same,
     assert_tables_match,

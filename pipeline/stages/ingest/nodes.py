@@ -18,9 +18,8 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.phases import Phase, Phases, units
 from pipeline.engine.shared import Shared
 from pipeline.kernels.ids import Hashes
-from pipeline.sources.tables.cells import are_missing, id_cells, is_integer_id, may_hold
+from pipeline.sources.tables.cells import are_missing, id_cells, is_integer_id, matches, may_hold
 from pipeline.sources.tables.pieces import Piece
-from pipeline.sources.tables.records import matches
 from pipeline.sources.tables.schema import Columns
 from pipeline.stages.ingest.id_index import IdIndex, hashes_of, index_bytes
 from pipeline.stages.ingest.stored_text import StoredText

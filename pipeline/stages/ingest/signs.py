@@ -18,8 +18,7 @@ from hopmill.wording import show
 from pipeline.engine.builds import Build, Receipt
 from pipeline.kernels.ids import ABSENT
 from pipeline.sources.tables import names as known
-from pipeline.sources.tables.cells import WHOLE_ID, are_missing
-from pipeline.sources.tables.records import matches
+from pipeline.sources.tables.cells import WHOLE_ID, are_missing, matches
 from pipeline.sources.tables.schema import Columns
 from pipeline.stages.ingest.nodes import NO_IDS, TARGET_PREFIX, Nodes, endpoints
 from pipeline.stages.ingest.values import is_many

@@ -21,12 +21,11 @@ from pipeline.engine.phases import Phase, Phases, Work, unit, units
 from pipeline.sources.base import Classes, GraphShape, RawGraph, Table
 from pipeline.sources.tables.cells import id_cells, is_integer_id, label_cells
 from pipeline.sources.tables.infer.header import Head
-from pipeline.sources.tables.labels import LabelScheme, find_scheme
+from pipeline.sources.tables.labels import LabelScheme, find_scheme, split_codes
 from pipeline.sources.tables.names import MASKS
 from pipeline.sources.tables.pieces import Segment
 from pipeline.sources.tables.schema import Columns, Schema
 from pipeline.sources.tables.source import TableSource
-from pipeline.sources.tables.splits import split_codes
 from pipeline.sources.tables.text import TextFile
 from pipeline.stages.ingest import signs
 from pipeline.stages.ingest.blocks import block_units
