@@ -99,10 +99,7 @@ class Ppr(BundleStage[PprLists]):
     settings_type = PprSettings
     settings: PprSettings
     result_type = PprLists
-    depends_on = (
-        "coarse nodes",
-        *ROW_OUTPUTS,
-    )  # The graph and the features decide the coarse nodes.
+    depends_on = ("coarse nodes", *ROW_OUTPUTS)  # The first follows from graph and features.
     reads_undirected = True
     outputs = ("subgraphs",)
     bundle_kind = "subgraphs"
@@ -133,13 +130,12 @@ class Ppr(BundleStage[PprLists]):
             if bundle.needs_computing(copies):
                 yield self._pushing(rows, bundle.staging, prefix, lists, shared_bytes, list_bytes)
             yield bundle.phase(copies, memory)
+        counts = build.all_found("with_coarse")
         return PprLists(
             build=build,
             targets=row_sets[-1].targets.total,
             top_k=self.settings.top_k,
-            lists_with_coarse_nodes=build.total("with_coarse")
-            if build.all_found("with_coarse")
-            else None,
+            lists_with_coarse_nodes=sum(counts) if counts else None,
         )
 
     def describe(self, result: PprLists) -> str:
