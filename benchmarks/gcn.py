@@ -20,15 +20,14 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import remove_self_loops, sort_edge_index, to_undirected
 
 from hopmill.files import write_json
-from trainer.data.loaders.graph import Adjacency
-from trainer.experiments.proposals import next_settings
-from trainer.models.dropout import Dropout
+from trainer.data.subgraph_loader import Adjacency
+from trainer.experiments.tune import next_settings
+from trainer.models.base import Dropout
 from trainer.models.seignn import spread
 from trainer.settings import Range
 from trainer.tasks import task_of
 from trainer.tasks.classification import WEIGHT_POWERS
-from trainer.training.history import History
-from trainer.training.learner import on_cpu
+from trainer.training.learner import History, on_cpu
 
 EPOCHS, PATIENCE = 500, 60  # The most that Hopmill's models get, though theirs have several steps.
 # The first trial is Kipf and Welling's model, made wider.

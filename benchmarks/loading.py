@@ -21,8 +21,7 @@ from benchmarks.harness import conclude, papers_bundle, scratch
 from hopmill.bundle import Bundle, Split
 from hopmill.limits import core_limit
 from trainer.api import HopDataset
-from trainer.data.loaders.hop_files import HopFiles
-from trainer.data.loaders.hops import hop_loader
+from trainer.data.hop_loader import HopFiles, hop_loader
 
 BATCH_SIZE, HOPS, ROUNDS = 12_288, range(5), 3
 SCARCE_BYTES, SCARCE_SECONDS = 2 * 10**9, 30

@@ -11,9 +11,8 @@ from hopmill.bundle import Bundle
 from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph, tiny_graph
 from tests.support.oracle import adjacency, transition, with_coarse_nodes
-from trainer.data.loaders import graph as graph_module
-from trainer.data.loaders.graph import Graph
-from trainer.data.loaders.subgraphs import SubgraphLoader
+from trainer.data import subgraph_loader
+from trainer.data.subgraph_loader import Graph, SubgraphLoader
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["coarse", "plain"])
@@ -40,9 +39,9 @@ def nodes_of(batch, bundle):
 @pytest.mark.parametrize(("seed", "loading"), [(None, "auto"), (0, "foreground"), (0, "device")])
 @pytest.mark.parametrize("sampler", ["ppr", "cluster", "neighbor", "full"])
 def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monkeypatch):
-    monkeypatch.setattr(graph_module, "PIECE_ENTRIES", 37)  # Pieces end inside rows.
-    monkeypatch.setattr(graph_module, "DEVICE_PIECE_ENTRIES", 37)
-    monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 64)  # Nodes share their low bits.
+    monkeypatch.setattr(subgraph_loader, "PIECE_ENTRIES", 37)  # Pieces end inside rows.
+    monkeypatch.setattr(subgraph_loader, "DEVICE_PIECE_ENTRIES", 37)
+    monkeypatch.setattr(subgraph_loader, "MAX_FILTER_SIZE", 64)  # Nodes share their low bits.
     bundle, graph, matrix = built
     rows, part, covered = np.arange(5, 90), bundle.array("part"), []
     rng = None if seed is None else np.random.default_rng(seed)
@@ -89,8 +88,8 @@ def test_a_hub_costs_a_batch_no_memory(subgraphs, tmp_path, monkeypatch):
     star.splits = {"train": [0], "valid": [1], "test": []}
     chosen = {"partition.parts": 1, "store.chunk_bytes": "16MiB"}
     subgraphs.run(star.write_binary(tmp_path / "toy"), settings=chosen)
-    monkeypatch.setattr(graph_module, "PIECE_ENTRIES", 2000)
-    monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 4096)
+    monkeypatch.setattr(subgraph_loader, "PIECE_ENTRIES", 2000)
+    monkeypatch.setattr(subgraph_loader, "MAX_FILTER_SIZE", 4096)
     graph = Graph(Bundle(subgraphs.bundle()))
     tracemalloc.start()
     *_, indptr, _, _ = graph.subgraph(np.array([0]), np.array([5, 299_999]))

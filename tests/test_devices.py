@@ -20,9 +20,8 @@ from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments
 from tests.support.graphs import random_graph
 from tests.test_resume import failing_after
 from trainer import devices
-from trainer.data.loaders.hop_files import HopFiles
-from trainer.data.loaders.hops import hop_loader
-from trainer.data.loaders.subgraphs import SubgraphLoader
+from trainer.data.hop_loader import HopFiles, hop_loader
+from trainer.data.subgraph_loader import SubgraphLoader
 from trainer.runs.folder import Run
 from trainer.training.catalog import MODELS
 from trainer.training.loop import Loop

@@ -13,7 +13,7 @@ from tests.support.commands import BOTH_BUNDLES, Hopmill
 from tests.support.tables import Tables
 from tests.test_fixtures import ARCHIVE, AS_MADE
 from trainer.api import HopDataset
-from trainer.runs.training_data import drift
+from trainer.runs import drift
 
 ONE_BLOCK = {"store.chunk_bytes": "1MB"}
 DRAWS = {

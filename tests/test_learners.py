@@ -16,8 +16,7 @@ from trainer.tasks import TASKS
 from trainer.tasks.base import Task
 from trainer.tasks.scoring import RowScorer, Scores
 from trainer.training.catalog import MODELS, Model
-from trainer.training.history import History
-from trainer.training.learner import Learner
+from trainer.training.learner import History, Learner
 
 
 class RidgeSettings(HopSettings):

@@ -23,10 +23,9 @@ from tests.test_fixtures import ARCHIVE, AS_MADE
 from tests.test_trainer import predictions
 from trainer.api import HopDataset, fit
 from trainer.data import inputs
-from trainer.data.loaders.hop_files import HopFiles
-from trainer.data.loaders.subgraphs import SubgraphLoader
-from trainer.models.conv import Conv
-from trainer.results import prediction_files
+from trainer.data.hop_loader import HopFiles
+from trainer.data.subgraph_loader import SubgraphLoader
+from trainer.models.neighbor2seq import Conv
 
 ONE_BLOCK = {"store.chunk_bytes": "1MB"}
 QUICK = {"epochs": 2, "hidden": 8, "batch_size": 25}
@@ -257,7 +256,7 @@ def test_batches_and_writes_are_sized_by_bytes(hopmill, tmp_path, monkeypatch):
     gather = HopFiles.gather
     monkeypatch.setattr(HopFiles, "gather", lambda *a: gathered.append(len(a[1])) or gather(*a))
     monkeypatch.setattr(inputs, "SCORED_BYTES", 20_000)
-    monkeypatch.setattr(prediction_files, "WRITE_BYTES", 50_000)
+    monkeypatch.setattr("trainer.results.predict.WRITE_BYTES", 50_000)
     found = predictions(hopmill, tmp_path / "out.parquet", "--embeddings")
     hopmill.trainer("evaluate")
     np.testing.assert_allclose(found.probability, expected.probability, atol=1e-6)

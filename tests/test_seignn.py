@@ -9,10 +9,10 @@ from hopmill.bundle import Bundle, Split
 from tests.support.graphs import paths_graph, random_graph
 from tests.support.oracle import adjacency, transition
 from tests.test_trainer import predictions, weights_of
-from trainer.data.loaders.graph import Adjacency
-from trainer.models import solvers
+from trainer.data.subgraph_loader import Adjacency
+from trainer.models import seignn
 from trainer.models.seignn import ImplicitLayer, SeignnSettings
-from trainer.training.training_set import scored_rows
+from trainer.training.learner import scored_rows
 
 QUICK = {"epochs": 2, "hidden": 8, "batch_size": 7}
 
@@ -62,15 +62,15 @@ def test_the_stochastic_mean_converges_where_the_truncated_series_stays_biased()
         def step(z):
             return small.dense @ z @ weight
 
-        draws = torch.stack([solvers.stochastic(step, f, 3, 0.8, 73) for _ in range(6400)])
+        draws = torch.stack([seignn.stochastic(step, f, 3, 0.8, 73) for _ in range(6400)])
         few, many = (
             np.mean([small.error(group.mean(0)) for group in draws.split(size)])
             for size in (4, 400)
         )
         assert many < few / 5  # Ten times smaller in expectation.
         assert small.error(draws.mean(0)) < 0.005
-        assert small.error(solvers.neumann(step, f, 3)) > 0.1
-        torch.testing.assert_close(solvers.neumann(step, f, 2), f + step(f) + step(step(f)))
+        assert small.error(seignn.neumann(step, f, 3)) > 0.1
+        torch.testing.assert_close(seignn.neumann(step, f, 2), f + step(f) + step(step(f)))
 
 
 def test_the_layer_is_unbiased_with_the_stochastic_solver_and_biased_with_neumann():

@@ -15,9 +15,9 @@ from trainer.api import fit
 from trainer.runs.folder import Run
 from trainer.tasks import task_of
 from trainer.training import self_training
+from trainer.training.learner import TrainingSet
 from trainer.training.loop import Loop
 from trainer.training.self_training import unlabelled_rows
-from trainer.training.training_set import TrainingSet
 
 ALL_ROWS = {"neighbor2seq.rows": "all"}
 # The teacher is then sure of some nodes within a few steps.

@@ -14,7 +14,7 @@ from sklearn import metrics
 from tests.support.commands import Hopmill
 from tests.support.graphs import flip_byte, random_graph, real_folder
 from tests.test_resume import failing_after
-from trainer.training import torch_learner
+from trainer.training import loop
 from trainer.training.loop import Loop
 
 QUICK = {"epochs": 4, "hidden": 16}
@@ -149,7 +149,7 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(ready, tmp_path, monkeyp
     expected = ready.trainer("fit", "--seeds", 2, settings=QUICK)
     command = ["fit", "--seeds", 2, "--out", tmp_path / "run"]
     with monkeypatch.context() as patch:
-        patch.setattr(torch_learner, "SAVE_INTERVAL_S", 0)
+        patch.setattr(loop, "SAVE_INTERVAL_S", 0)
         patch.setattr(Loop, "_validate", failing_after(6, Loop._validate, OSError()))
         ready.trainer(*command, settings=QUICK, status=1)
     for name in ([], [tmp_path / "run"]):  # An earlier run does not stand in for the latest.

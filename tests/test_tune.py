@@ -16,7 +16,7 @@ from tests.support.graphs import random_graph
 from tests.test_resume import failing_after
 from tests.test_trainer import QUICK
 from trainer.experiments import recipes
-from trainer.experiments.proposals import next_settings
+from trainer.experiments.tune import next_settings
 from trainer.settings import Range
 from trainer.training.catalog import MODELS
 from trainer.training.loop import Loop

@@ -19,23 +19,47 @@ from hopmill.bundle import Bundle, Split
 from hopmill.errors import InputError
 from hopmill.settings import check_known, validate
 from trainer import MAX_SEED
-from trainer.data.hop_inputs import HopInputs
-from trainer.data.loaders import Batch, Loader
+from trainer.data.batches import Batch, Loader
+from trainer.data.hop_inputs import HopInputs, LabelHops
+from trainer.data.inputs import InputShape
 from trainer.devices import choose_device
-from trainer.models.user_module import UserModule, UserSettings
-from trainer.results.scoring import node_counts, score_splits, scored_splits
-from trainer.runs.training_data import TrainingData
-from trainer.runs.training_data.seen import held_out
+from trainer.models.hop_network import HopNetwork, HopNetworkSettings
+from trainer.results.evaluate import node_counts, score_splits, scored_splits
+from trainer.runs.training_data import TrainingData, held_out
 from trainer.tasks import task_of
-from trainer.training.catalog import Model
+from trainer.training.catalog import Model, Setup, train
 from trainer.training.control import Control
-from trainer.training.torch_learner import TorchLearner
-from trainer.training.train import Setup, train
+from trainer.training.loop import TorchLearner
 
 __all__ = ["HopDataset", "fit"]
 
 Device = str | torch.device | None
 Item = tuple[Tensor, ...]
+
+
+class UserSettings(HopNetworkSettings):
+    label_hops: LabelHops = 0  # Only if asked for, as they are one more argument to the module.
+
+
+class UserModule(HopNetwork):
+    """outputs = module(hops), or module(hops, label hops)."""
+
+    def __init__(
+        self, module: nn.Module, settings: UserSettings, shape: InputShape, num_outputs: int
+    ) -> None:
+        super().__init__(settings, shape)
+        self.module, self.classifier, self._num_outputs = module, nn.Identity(), num_outputs
+
+    def embed(self, *tensors: Tensor) -> Tensor:
+        # In evaluation they may be views of the rows that are kept, and the module may change them.
+        hops, *label_hops = tensors if self.training else (x.clone() for x in tensors)
+        outputs: Tensor = self.module(self.input_dropout(hops), *label_hops)
+        if outputs.shape != (expected := (len(hops), self._num_outputs)):
+            raise InputError(
+                f"The module returned the shape {tuple(outputs.shape)}. It must return a logit for "
+                f"each node and class, which for this batch is {expected}."
+            )
+        return outputs
 
 
 class _UserInputs(HopInputs):

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from trainer.cli import main
-from trainer.training import torch_learner
+from trainer.training import loop
 
 _setup_privateuseone_for_python_backend("other")
 DEVICE, aten = torch.device("other", 0), torch.ops.aten
@@ -75,6 +75,6 @@ if __name__ == "__main__":
         register_factory(library, factory)
     library.impl(aten._copy_from.default, copy_from, "PrivateUse1")
     torch.other.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
-    torch_learner.SAVE_INTERVAL_S = float("inf")  # Its tensors cannot be saved.
+    loop.SAVE_INTERVAL_S = float("inf")  # Its tensors cannot be saved.
     for line in sys.stdin:
         main(shlex.split(line), standalone_mode=False)

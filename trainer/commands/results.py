@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from hopmill.cli import json_option, print_json, root_option
-from trainer.commands import text
-from trainer.commands.options import bundle_option, device_option, require_extra
+from trainer.commands import bundle_option, device_option, require_extra, text
 
 run_argument = click.argument("run_name", metavar="[RUN]", required=False)
 

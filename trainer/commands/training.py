@@ -10,8 +10,7 @@ import click
 
 from hopmill.cli import config_option, json_option, print_json, root_option, set_option
 from trainer import MAX_SEED
-from trainer.commands import text
-from trainer.commands.options import bundle_option, device_option, require_extra
+from trainer.commands import bundle_option, device_option, require_extra, text
 
 TRIALS = 30
 SEED = click.IntRange(0, MAX_SEED)

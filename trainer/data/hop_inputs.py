@@ -11,11 +11,10 @@ from torch.nn import functional
 from hopmill.bundle import Bundle, Manifest
 from hopmill.errors import InputError
 from hopmill.wording import show, some
+from trainer.data.batches import Batch, Loader, Tensors
+from trainer.data.hop_loader import HopFiles, Shuffle, hop_loader
 from trainer.data.inputs import Inputs, InputShape
-from trainer.data.loaders import Batch, Loader, Tensors
-from trainer.data.loaders.hop_files import HopFiles
-from trainer.data.loaders.hops import Shuffle, hop_loader
-from trainer.data.names import missing_from, places_of
+from trainer.data.matching import missing_from, places_of
 from trainer.data.rows import Rows, fixed_sample
 from trainer.data.scaling import (
     EXACT_ERROR,

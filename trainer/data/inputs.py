@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from hopmill.bundle import Bundle, Manifest
-from trainer.data.compatibility import UnsuitableBundleError, column_differences
-from trainer.data.loaders import Loader
-from trainer.data.names import places_of
+from trainer.data.batches import Loader
+from trainer.data.matching import UnsuitableBundleError, column_differences, places_of
 from trainer.data.rows import Rows
 
 MAX_SCORED_ROWS = 2048  # In one batch.

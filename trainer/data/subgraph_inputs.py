@@ -8,11 +8,11 @@ from pydantic import Field
 from torch import Tensor
 
 from hopmill.bundle import Bundle, Manifest, Split
+from trainer.data.batches import Loader, Tensors
 from trainer.data.inputs import Inputs, InputShape
-from trainer.data.loaders import Loader, Tensors
-from trainer.data.loaders.subgraphs import SubgraphLoader
 from trainer.data.rows import Rows, fixed_sample
 from trainer.data.scaling import NodeScaling
+from trainer.data.subgraph_loader import SubgraphLoader
 from trainer.settings import ModelSettings
 
 MEMORY_ADVICE = {

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hopmill.bundle import Bundle
 from hopmill.errors import InputError
 from hopmill.files import replacing
-from trainer.data.names import places_of
+from trainer.data.matching import places_of
 from trainer.data.rows import Rows
 
 

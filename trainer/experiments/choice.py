@@ -11,8 +11,7 @@ from trainer.devices import choose_device
 from trainer.experiments import recipes
 from trainer.experiments.datasets import find_bundle, find_dataset, owner_of
 from trainer.tasks import task_of
-from trainer.training.catalog import DEFAULT_MODELS, MODELS
-from trainer.training.train import Setup
+from trainer.training.catalog import DEFAULT_MODELS, MODELS, Setup
 
 
 class Choice:

@@ -14,8 +14,8 @@ from trainer.results.evaluate import evaluate
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
 from trainer.runs.training_data import TrainingData
+from trainer.training.catalog import Setup, train
 from trainer.training.control import Control
-from trainer.training.train import Setup, train
 
 
 def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any]:

@@ -1,9 +1,10 @@
-"""What the torch loop needs of a network, and the settings that several networks share."""
+"""What the torch loop needs of a network, and what several networks share."""
 
 import math
 from abc import ABC, abstractmethod
 from typing import Annotated
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ DropoutShare = Annotated[
     float | None,
     Field(ge=0, lt=1, description="The layers' dropout. Unset, it falls with more training nodes."),
 ]
+LEVELS = 1 << 16  # Of one draw for dropout.
 
 
 class Network(nn.Module, ABC):
@@ -53,3 +55,19 @@ def widths_around(width: int) -> tuple[int, ...]:
 def dropout_for(num_train: int) -> float:
     """Falls with the training set: from 0.85 at 140 nodes to 0.27 at a million."""
     return round(min(max(0.85 - 0.15 * math.log10(num_train / 140), 0.25), 0.85), 2)
+
+
+class Dropout(nn.Dropout):
+    """Torch's draws a random number for each value, which on a CPU is a quarter of a step.
+
+    This one cuts each draw into four, so its probability is rounded down to a multiple of 2^-16.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.device.type != "cpu" or not self.training or not self.p:
+            return super().forward(input)
+        dropped = int(self.p * LEVELS)
+        draws = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        levels = draws.view(torch.int16)[: input.numel()].view(input.shape)
+        factors = levels.float().ge_(dropped - LEVELS // 2).mul_(LEVELS / (LEVELS - dropped))
+        return input * factors.to(input.dtype)

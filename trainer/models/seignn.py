@@ -1,6 +1,11 @@
-"""SEIGNN. Liu et al., "Scalable and Effective Implicit Graph Neural Networks on Large Graphs"."""
+"""SEIGNN. Liu et al., "Scalable and Effective Implicit Graph Neural Networks on Large Graphs".
+
+Its solvers find Z = operator(Z) + f, where `operator` is linear and shrinks its input. That fixed
+point is the sum of the terms T_0 = f and T_i = operator(T_(i-1)).
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -10,9 +15,8 @@ from torch.nn import functional
 
 from hopmill.bundle import Manifest
 from trainer.data.inputs import InputShape
-from trainer.data.loaders.graph import Adjacency
 from trainer.data.subgraph_inputs import SubgraphSettings
-from trainer.models import solvers
+from trainer.data.subgraph_loader import Adjacency
 from trainer.models.base import (
     INITIAL_SCALE,
     DropoutShare,
@@ -30,6 +34,10 @@ from trainer.settings import (
     Range,
     SearchSpace,
 )
+
+LinearMap = Callable[[Tensor], Tensor]
+
+NEGLIGIBLE = 1e-7  # A term this much smaller than the first is lost in float32.
 
 
 class SeignnSettings(SubgraphSettings, LoopSettings):
@@ -139,20 +147,18 @@ class ImplicitLayer(nn.Module):
         def operator(z: Tensor) -> Tensor:
             return spread(adjacency, z) @ weight
 
-        most_terms = solvers.terms_to_shrink(settings.gamma, solvers.NEGLIGIBLE)
+        most_terms = terms_to_shrink(settings.gamma, NEGLIGIBLE)
         with torch.no_grad():
             if settings.solver == "neumann":
-                z = solvers.neumann(operator, f, settings.terms)
+                z = neumann(operator, f, settings.terms)
             elif settings.solver == "stochastic" and self.training:
                 assert settings.continuation is not None, "settings must be adapted first"
-                z = solvers.stochastic(
-                    operator, f, settings.terms, settings.continuation, most_terms
-                )
+                z = stochastic(operator, f, settings.terms, settings.continuation, most_terms)
             else:
-                z = solvers.iterative(operator, f, settings.tolerance, most_terms)
+                z = iterative(operator, f, settings.tolerance, most_terms)
         # At the fixed point damping changes nothing. A truncated series was trained with it.
         if self.training or settings.solver == "neumann":
-            return solvers.damped(operator, f, z, settings.phantom_steps, settings.damping)
+            return damped(operator, f, z, settings.phantom_steps, settings.damping)
         return z
 
 
@@ -194,3 +200,51 @@ class Seignn(Network):
         for layer, norm in zip(self.layers, self.norms, strict=True):
             x = h = self.dropout(h + norm(layer(x, adjacency)).relu())
         return h[targets]
+
+
+def terms_to_shrink(contraction: float, factor: float) -> int:
+    return math.ceil(math.log(factor) / math.log(contraction))
+
+
+def iterative(operator: LinearMap, f: Tensor, tolerance: float, most_terms: int) -> Tensor:
+    """Repeat the equation until it changes Z by less than `tolerance`, relative to Z."""
+    z, term = f.clone(), f
+    for _ in range(most_terms):
+        term = operator(term)
+        z += term
+        if term.norm() <= tolerance * z.norm():
+            break
+    return z
+
+
+def neumann(operator: LinearMap, f: Tensor, terms: int) -> Tensor:
+    """T_0 + ... + T_terms."""
+    return stochastic(operator, f, terms, continuation=1.0, most_terms=terms)
+
+
+def stochastic(
+    operator: LinearMap, f: Tensor, terms: int, continuation: float, most_terms: int
+) -> Tensor:
+    """The truncated series, and then each next term with probability `continuation`.
+
+    A term is divided by the chance of getting to it, so the mean is the fixed point itself. The
+    variance is finite if `continuation` is above the square of the operator's norm.
+    """
+    z, term = f.clone(), f
+    for index in range(1, most_terms + 1):
+        if index > terms and torch.rand(()) >= continuation:
+            break
+        term = operator(term)
+        z.add_(term, alpha=continuation ** -max(index - terms, 0))
+    return z
+
+
+def damped(operator: LinearMap, f: Tensor, z: Tensor, iterations: int, damping: float) -> Tensor:
+    """Z <- (1 - damping) Z + damping (operator(Z) + f), a few times.
+
+    From a solution found without autograd, the gradient of these iterations alone is the phantom
+    gradient (Geng et al. 2021). Its memory does not grow with the solver's terms.
+    """
+    for _ in range(iterations):
+        z = torch.lerp(z, operator(z) + f, damping)
+    return z

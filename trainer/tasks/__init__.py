@@ -2,8 +2,7 @@
 
 from hopmill.bundle import Manifest
 from trainer.tasks.base import Task
-from trainer.tasks.classification import Binary, Multiclass
-from trainer.tasks.multilabel import Multilabel
+from trainer.tasks.classification import Binary, Multiclass, Multilabel
 
 TASKS: dict[str, type[Task]] = {
     "multiclass": Multiclass,

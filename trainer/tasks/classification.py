@@ -1,4 +1,4 @@
-"""One class a node, out of two or more. The outputs are a logit for each class."""
+"""Labels that are classes: one a node, out of two or more, or any number a node."""
 
 from abc import abstractmethod
 from functools import partial
@@ -10,20 +10,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from hopmill.bundle import NO_LABEL, Bundle, Manifest
 from hopmill.errors import InputError
 from hopmill.wording import show, some
-from trainer.data.names import missing_from, places_of
-from trainer.data.rows import Rows
+from trainer.data.matching import class_columns, missing_from, places_of
+from trainer.data.rows import Rows, even_batches
 from trainer.data.tables import class_lists
 from trainer.tasks.base import Task
-from trainer.tasks.scoring import ClassCounts, RowScorer, Scorer, Scores
-from trainer.tasks.thresholds import ThresholdCounts, probability_of
+from trainer.tasks.scoring import (
+    ClassCounts,
+    Loss,
+    RowScorer,
+    Scorer,
+    Scores,
+    ThresholdCounts,
+    probability_of,
+)
 
 WEIGHT_POWERS = {"sqrt": 0.5, "balanced": 1.0}
 # The least probability of a pseudo-label. With no such bar, every node drifted into a few classes.
 CONFIDENT = 0.8
+COUNTED_ROWS = 1 << 14  # At a time.
 
 
 class Classification(Task):
@@ -68,7 +77,7 @@ class Classification(Task):
 
 
 class Multiclass(Classification):
-    """A label is a class's number. The likeliest class is predicted."""
+    """A label is a class's number, and the outputs are logits. The likeliest is predicted."""
 
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1")
 
@@ -184,3 +193,67 @@ def _ranking_scores(margins: NDArray[np.float32], positive: NDArray[np.bool_]) -
         "roc_auc": float(negatives @ (found - positives / 2) / (found[-1] * negatives.sum())),
         "average_precision": float(positives @ precision / found[-1]),
     }
+
+
+class Multilabel(Classification):
+    """A label is a 0 or 1 for each class, and the outputs are margins, with one threshold."""
+
+    metrics = ("micro_f1", "macro_f1")
+    has_threshold = True
+
+    def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        targets = self.targets(labels)
+        return binary_cross_entropy_with_logits(outputs.float(), targets, pos_weight=weights)
+
+    def pseudo_label_loss(self, outputs: Tensor, teacher_outputs: Tensor) -> Tensor:
+        confidence, labels = teacher_outputs.abs().sigmoid(), (teacher_outputs > 0).float()
+        losses = binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+        return (losses * (confidence > CONFIDENT)).mean()
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def scorer(self, metric: str, threshold: float | None) -> Scorer:
+        return _CountingScorer(self.loss, metric, threshold)
+
+    def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
+        by_class = zip(self.classes, self.probabilities(outputs).T.numpy(), strict=True)
+        return {"prediction": class_lists(self._names, (outputs > threshold).numpy())} | {
+            f"probability_{name}": probabilities for name, probabilities in by_class
+        }
+
+    def label_column(self, labels: NDArray[Any], manifest: Manifest) -> pa.Array:
+        classes = manifest.classes or self.classes
+        return super().label_column(class_columns(labels, classes, classes), manifest)
+
+    def prediction_notes(self, threshold: float) -> list[str]:
+        return [f"Predicting a class above a probability of {probability_of(threshold):.3g}."]
+
+    def _balanced_weights(self, labels: NDArray[Any], train_rows: Rows) -> NDArray[Any]:
+        """The weight of each class's ones, against its zeros."""
+        counts = sum(labels[rows].sum(axis=0) for rows in even_batches(train_rows, COUNTED_ROWS))
+        return np.asarray(np.maximum(len(train_rows) - counts, 1) / np.maximum(counts, 1))
+
+    def _renumbered(self, bundle: Bundle) -> NDArray[Any]:
+        return class_columns(bundle.array("labels"), bundle.manifest.classes, self.classes)
+
+
+class _CountingScorer(Scorer):
+    """Keeps only counts, since a margin for every row and class might not fit in memory."""
+
+    def __init__(self, loss: Loss, metric: str, threshold: float | None) -> None:
+        super().__init__(loss)
+        self._metric, self._tried = metric, ThresholdCounts(threshold)
+
+    def _add(self, outputs: Tensor, labels: Tensor) -> None:
+        self._tried.add(outputs, labels)
+
+    def _scores(self) -> Scores:
+        counts = self._tried.counts()
+        by_threshold = {"micro_f1": counts.micro_f1, "macro_f1": counts.macro_f1}
+        best = self._tried.best(by_threshold[self._metric])
+        return Scores(
+            {name: float(scores[best]) for name, scores in by_threshold.items()},
+            float(self._tried.candidates[best]),
+            ClassCounts(*(x[best] for x in counts)),
+        )

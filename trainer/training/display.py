@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hopmill.progress import describe_pace, progress, say
-from trainer.training.history import History
+from trainer.training.learner import History
 
 LOG_INTERVAL_S = 5.0
 SPARKS = "▁▂▃▄▅▆▇█"

@@ -2,26 +2,145 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hopmill.bundle import Bundle
-from hopmill.errors import HopmillError
-from trainer.data.extremes import extreme_value_advice
+from hopmill.bundle import Bundle, Split
+from hopmill.errors import HopmillError, InputError
+from hopmill.progress import Track, progress
+from trainer.data.batches import Loader
 from trainer.data.inputs import Inputs
-from trainer.data.loaders import Loader
-from trainer.data.rows import Rows
+from trainer.data.rows import Rows, extreme_value_advice, fixed_sample
 from trainer.tasks import task_of
-from trainer.tasks.thresholds import margin_of
+from trainer.tasks.scoring import Scorer, Scores, margin_of
 from trainer.training.control import Control
-from trainer.training.history import Epoch, History
-from trainer.training.outputs import Outputs, outputs_of, score
-from trainer.training.training_set import TrainingSet
 
+# Its keys: train_loss, seconds and waiting_seconds, and those of `Learner.validate`.
+Epoch = dict[str, float]
 Weights = dict[str, Tensor]  # Only tensors, so that loading a checkpoint runs no pickled code.
+
+
+class TrainingSet(NamedTuple):
+    """The rows that a model learns from and is chosen on. No test row is among them."""
+
+    train_bundle: Bundle  # In inductive mode, it may be a graph of the training nodes alone.
+    train_rows: Rows
+    valid_bundle: Bundle
+    valid_rows: Rows
+
+    @classmethod
+    def of(cls, bundle: Bundle, scored_nodes: int | None) -> Self:
+        """Refuses a bundle that a model could not be trained or chosen on."""
+        task, train_bundle = task_of(bundle.manifest), bundle.for_training()
+        if not task.num_outputs:
+            raise InputError(
+                f"{bundle.path} has no labels. Name their column `label`, or give its name in "
+                "dataset.yaml, and repeat `pipeline run`."
+            )
+        if not len(train_rows := train_bundle.labelled_rows(Split.TRAIN)):
+            raise InputError(
+                f"{bundle.path} has no labelled training node. Label more nodes, or change the "
+                "split."
+            )
+        if not task.can_train(train_bundle.array("labels"), train_rows):
+            raise InputError(
+                f"The training nodes in {bundle.path} are all of one class. Note that a label "
+                "of -1 means no label."
+            )
+        if len(valid_rows := scored_rows(bundle, Split.VALID, scored_nodes)):
+            return cls(train_bundle, train_rows, bundle, valid_rows)
+        if len(scored_rows(bundle, Split.VALID, None)):
+            raise InputError(
+                "The sample of validation nodes has only one class. Raise scored_nodes."
+            )
+        raise InputError(
+            f"{bundle.path} has no labelled validation nodes, or they are all of one class "
+            "out of two. They are needed to choose the model: change the split or, if the "
+            "pipeline made it, ingest.seed or ingest.valid_share."
+        )
+
+
+def scored_rows(bundle: Bundle, split: Split, most: int | None) -> Rows:
+    """The split's labelled rows, or a fixed sample of them, if they can be scored."""
+    return if_scorable(bundle, fixed_sample(bundle.labelled_rows(split), most))
+
+
+def if_scorable(bundle: Bundle, rows: Rows) -> Rows:
+    """These labelled rows, or none if they do not define the task's metrics."""
+    return rows if task_of(bundle.manifest).can_score(bundle.array("labels"), rows) else rows[:0]
+
+
+@dataclass
+class History:
+    """What one seed's epochs scored, and when its training is to stop."""
+
+    epochs: list[Epoch] = field(default_factory=list)
+    best_epoch: int = 0  # Counted from 0.
+    remark: str = ""  # For the user, once the training has ended.
+
+    @property
+    def best(self) -> Epoch:
+        return self.epochs[self.best_epoch]
+
+    def add(self, epoch: Epoch) -> bool:
+        """Returns whether it is now the best."""
+        self.epochs.append(epoch)
+        if is_best := _rank(epoch) >= _rank(self.best):
+            self.best_epoch = len(self.epochs) - 1
+        return is_best
+
+    def epochs_left(self, most: int, patience: int) -> int:
+        """How many more to run, if none of them validates better."""
+        scores = [epoch["valid"] for epoch in self.epochs]
+        # After a perfect score the loss alone could go on improving for ever.
+        last_gain = scores.index(1.0) if 1.0 in scores else self.best_epoch
+        return max(min(most, last_gain + 1 + patience) - len(scores), 0)
+
+
+def _rank(epoch: Epoch) -> tuple[float, float]:
+    # A small validation set often ties on the metric.
+    return epoch["valid"], -epoch["valid_loss"]
+
+
+class Outputs(NamedTuple):
+    """Of one batch. The tensors are on the model's device."""
+
+    rows: Rows
+    values: Tensor  # (rows, num_outputs)
+    embeddings: Tensor
+    labels: Tensor
+
+    def only(self, rows: Rows) -> "Outputs":
+        """Those of its rows that are among `rows`, which are in ascending order."""
+        is_kept = rows.take(rows.searchsorted(self.rows), mode="clip") == self.rows
+        places = torch.from_numpy(np.flatnonzero(is_kept)).to(self.values.device)
+        return Outputs(self.rows[is_kept], *(tensor.index_select(0, places) for tensor in self[1:]))
+
+
+@torch.no_grad()
+def outputs_of(
+    infer: Callable[..., tuple[Tensor, Tensor]],
+    loader: Loader,
+    rows: Rows,
+    batch_size: int,
+    track: Track = progress,
+) -> Iterator[Outputs]:
+    """`infer` maps a batch's tensors to its outputs and embeddings."""
+    with track("predicting", len(rows), "nodes") as advance:
+        for batch in loader(rows, batch_size):
+            yield Outputs(batch.rows, *infer(*batch.tensors), batch.labels)
+            advance(len(batch.rows))
+
+
+def score(scorer: Scorer, outputs: Iterable[Outputs]) -> Scores:
+    for batch in outputs:
+        scorer.add(batch.values, batch.labels)
+    return scorer.scores()
 
 
 class DivergedError(HopmillError):

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from hopmill.bundle import Split
 from hopmill.errors import InputError
-from trainer.data.loaders import Batch
+from trainer.data.batches import Batch
 from trainer.data.rows import Rows, fixed_sample
 from trainer.models.base import Network
-from trainer.training.learner import Learner
-from trainer.training.training_set import TrainingSet
+from trainer.training.learner import Learner, TrainingSet
 
 ROWS_PER_LABEL = 3  # In each step.
 POOL_PER_LABEL = 30  # So that memory follows the training set, and not the graph.

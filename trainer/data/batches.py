@@ -1,4 +1,4 @@
-"""Makes the next batches on other threads, and copies them over, while the model works."""
+"""Batches, and how the next ones are made and copied over while the model works."""
 
 import math
 import warnings
@@ -8,16 +8,33 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.data.loaders import Batch
+from trainer.data.rows import Rows
 
+Tensors = tuple[Tensor, ...]
+Prepare = Callable[..., Tensors]  # Scales what the bundle stores into what a model reads.
 Plan = TypeVar("Plan")  # Says which rows or nodes a batch is to hold.
+
+
+class Batch(NamedTuple):
+    rows: Rows  # The bundle row behind each row of the model's output.
+    tensors: Tensors
+    labels: Tensor
+
+
+class Loader(Protocol):
+    description: str  # Where the batches come from, for the user.
+
+    def __call__(
+        self, rows: Rows, batch_size: int, rng: np.random.Generator | None = None
+    ) -> Iterator[Batch]:
+        """Cover `rows` once: shuffled when `rng` is given, otherwise in a fixed order."""
 
 
 def prefetch(

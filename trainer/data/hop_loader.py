@@ -1,0 +1,192 @@
+"""Batches of hop sequences: streamed from the mapped files, or kept on the device."""
+
+import mmap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+
+from hopmill import half
+from hopmill.bundle import Bundle
+from hopmill.limits import available_memory_bytes, core_limit
+from trainer.data.batches import Batch, Buffers, Loader, Prepare, Tensors, prefetch
+from trainer.data.rows import Rows, even_batches
+from trainer.devices import Loading, should_keep
+
+Shuffle = Literal["auto", "rows", "blocks"]
+
+CACHED_SHARE_OF_MEMORY = 0.75  # Files that need more than this would evict one another's pages.
+MAX_THREADS = 4
+UPLOAD_BYTES = 1 << 23
+BLOCK_BYTES = 1 << 17  # In the widest file. Linux may read no more than this ahead at a time.
+WINDOW_BYTES = 1 << 28  # Two are cached at once: the one in use, and the next.
+
+
+class HopFiles:
+    """The files stay mapped, as mapping their pages again would cost as much as reading them."""
+
+    def __init__(
+        self, bundle: Bundle, hops: Sequence[int], label_hops: int, device: torch.device
+    ) -> None:
+        names = [f"hop_{hop}" for hop in hops], [f"label_hop_{n + 1}" for n in range(label_hops)]
+        stacks = {"hops": names[0], "label_hops": names[1], "mass": ["hop_mass"]}
+        if "column_exponent.npy" in bundle.manifest.files:
+            for key, files in zip(("hops", "label_hops"), names, strict=True):
+                stacks[f"{key}_exponent"] = [f"{name}_exponent" for name in files]
+            self._by_column = torch.tensor(bundle.array("column_exponent"), device=device)
+        self._stacks = {
+            key: list(map(bundle.mapped, files)) for key, files in stacks.items() if files
+        }
+        self._files = [file for stack in self._stacks.values() for file in stack]
+        self.device, self._hops = device, slice(hops[0], hops[-1] + 1)
+        self._labels, self._buffers = bundle.array("labels"), Buffers(device)
+        self.row_bytes = sum(file.values.strides[0] for file in self._files)
+        self.widest_row_bytes = max(file.values.strides[0] for file in self._files)
+        # As float32, with a column more for each hop.
+        self.decoded_row_bytes = sum(4 * (file.values[0].size + 1) for file in self._files)
+
+    def gather(self, rows: Rows) -> Batch:
+        """The rows as stored, on the host, by one read a file. `decode` takes it from there."""
+        stacks = [[file.values for file in stack] for stack in self._stacks.values()]
+        tensors = []
+        for arrays in (*stacks, [self._labels]):
+            shape = (len(arrays), len(rows), *arrays[0].shape[1:])
+            tensors.append(self._buffers.empty(shape, arrays[0].dtype))
+            for array, out in zip(arrays, tensors[-1].numpy(), strict=True):
+                # With mode="raise", take goes through a buffer of the same size.
+                array.take(rows, axis=0, out=out, mode="clip")
+        return Batch(rows, tuple(tensors[:-1]), tensors[-1][0])
+
+    def decode(self, gathered: Tensors) -> Tensors:
+        """The hops, (batch, hops, features); their mass, (batch, hops); and any label hops."""
+        stored = dict(zip(self._stacks, gathered, strict=True))
+        hops, label_hops = stored["hops"], stored.get("label_hops")
+        if "hops_exponent" in stored:
+            hops = half.decode(hops, stored["hops_exponent"], self._by_column, torch)
+            if label_hops is not None:
+                label_hops = half.decode(label_hops, stored["label_hops_exponent"], None, torch)
+        labels = () if label_hops is None else (label_hops.transpose(0, 1),)
+        return hops.transpose(0, 1), stored["mass"][0, :, self._hops], *labels
+
+    def paged_bytes(self, rows: Rows) -> int:
+        """About what the system must cache to serve these rows, whose pages hold others too."""
+        page_rows = max(mmap.PAGESIZE // self.widest_row_bytes, 1)
+        return len(np.unique(rows // page_rows)) * page_rows * self.row_bytes
+
+    def read_ahead(self, start_row: int, stop_row: int) -> None:
+        for file in self._files:
+            file.read_ahead(start_row, stop_row)
+
+    def release(self) -> None:
+        """Unmap the pages that were read. They stay in the system's cache, while it has room."""
+        for file in self._files:
+            file.memory.madvise(mmap.MADV_DONTNEED)
+
+
+def hop_loader(
+    files: HopFiles,
+    prepare: Prepare,
+    reused: Rows | None = None,
+    loading: Loading = "auto",
+    shuffle: Shuffle = "auto",
+) -> Loader:
+    """`reused` are the only rows that will be asked for, again and again.
+
+    Every way of loading gives the same batches.
+    """
+    in_blocks = shuffle == "blocks"
+    if shuffle == "auto" and reused is not None:
+        in_blocks = files.paged_bytes(reused) > CACHED_SHARE_OF_MEMORY * available_memory_bytes()
+    threads = 0 if loading == "foreground" else min(core_limit(), MAX_THREADS)
+    streamed = StreamedHops(files, prepare, threads, in_blocks, is_read_once=reused is None)
+    if reused is None:
+        return streamed
+    is_kept = should_keep(len(reused) * files.decoded_row_bytes, files.device, loading)
+    return KeptHops(streamed, reused) if is_kept else streamed
+
+
+class StreamedHops:
+    def __init__(
+        self, files: HopFiles, prepare: Prepare, threads: int, in_blocks: bool, is_read_once: bool
+    ) -> None:
+        self.files, self._prepare, self._threads = files, prepare, threads
+        self._in_blocks, self._is_read_once = in_blocks, is_read_once
+        self.description = "read from the files" + (" in shuffled blocks" if in_blocks else "")
+
+    def __call__(
+        self, rows: Rows, batch_size: int, rng: np.random.Generator | None = None
+    ) -> Iterator[Batch]:
+        plans = self.plan(rows, batch_size, rng)
+        for batch in prefetch(plans, self.files.gather, self.files.device, self._threads):
+            if self._is_read_once and rng is None:  # Or the process would grow to the files' size.
+                self.files.release()
+            yield batch._replace(tensors=self._prepare(*self.files.decode(batch.tensors)))
+
+    def plan(self, rows: Rows, batch_size: int, rng: np.random.Generator | None) -> Iterator[Rows]:
+        if self._in_blocks and rng is not None:
+            return block_batches(self.files, rows, batch_size, rng)
+        return even_batches(rows, batch_size, rng)
+
+
+class KeptHops:
+    """Holds the rows as the model reads them, so that scaling too is done only once."""
+
+    def __init__(self, streamed: StreamedHops, rows: Rows) -> None:
+        self._plan, self._device = streamed.plan, streamed.files.device
+        self.description = "kept in memory" if self._device.type == "cpu" else "kept on the device"
+        self._places = np.argsort(rows)  # They are held in the order given.
+        self._sorted_rows = rows[self._places]
+        self._tensors: list[torch.Tensor] = []
+        for batch in streamed(self._sorted_rows, max(UPLOAD_BYTES // streamed.files.row_bytes, 1)):
+            pieces, places = (*batch.tensors, batch.labels), self._places_of(batch.rows)
+            self._tensors = self._tensors or [p.new_empty(len(rows), *p.shape[1:]) for p in pieces]
+            for whole, piece in zip(self._tensors, pieces, strict=True):
+                whole.index_copy_(0, torch.from_numpy(places).to(self._device), piece)
+
+    def __call__(
+        self, rows: Rows, batch_size: int, rng: np.random.Generator | None = None
+    ) -> Iterator[Batch]:
+        plans = list(self._plan(rows, batch_size, rng))
+        places, sizes = np.concatenate([*map(self._places_of, plans)]), [*map(len, plans)]
+        batches: Iterable[Sequence[torch.Tensor]]
+        if rng is None and (np.diff(places) == 1).all():  # So a split is scored without a copy.
+            stretch = slice(places[0], places[-1] + 1)
+            batches = zip(*(whole[stretch].split(sizes) for whole in self._tensors), strict=True)
+        else:  # One copy of the places an epoch, as each would wait for the device.
+            by_batch = torch.from_numpy(places).to(self._device).split(sizes)
+            batches = ([whole.index_select(0, at) for whole in self._tensors] for at in by_batch)
+        for plan, (*tensors, labels) in zip(plans, batches, strict=True):
+            yield Batch(plan, tuple(tensors), labels)
+
+    def _places_of(self, rows: Rows) -> Rows:
+        return self._places[self._sorted_rows.searchsorted(rows)]
+
+
+def block_batches(
+    files: HopFiles, rows: Rows, batch_size: int, rng: np.random.Generator
+) -> Iterator[Rows]:
+    """Shuffling for files that are larger than memory, where a random row would cost a disk read.
+
+    Blocks of consecutive rows are taken in a random order, a window of them at a time, and the rows
+    are shuffled within the window. Each block is then read once an epoch, in one request.
+    """
+    block_rows = max(BLOCK_BYTES // files.widest_row_bytes, 1)
+    window_blocks = max(WINDOW_BYTES // (block_rows * files.row_bytes), 1)
+
+    rows = np.sort(rows)
+    in_order = np.split(rows, np.flatnonzero(np.diff(rows // block_rows)) + 1)
+    blocks = [in_order[index] for index in rng.permutation(len(in_order))]
+    windows = [
+        rng.permutation(np.concatenate([blocks[index] for index in window]))
+        for window in np.array_split(np.arange(len(blocks)), -(-len(blocks) // window_blocks))
+    ]
+    starts = np.cumsum([0, *map(len, blocks[:-1])])
+    position, fetched = max(map(len, windows)), 0
+    for batch in even_batches(np.concatenate(windows), batch_size):
+        position += len(batch)
+        due = int(np.searchsorted(starts, position))
+        for block in blocks[fetched:due]:
+            files.read_ahead(int(block[0]), int(block[-1]) + 1)
+        fetched = due
+        yield batch
