@@ -20,7 +20,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import remove_self_loops, sort_edge_index, to_undirected
 
 from hopmill.files import write_json
-from trainer.data.subgraph_loader import Adjacency
+from trainer.data.graph import Adjacency
 from trainer.experiments.tune import next_settings
 from trainer.models.base import Dropout
 from trainer.models.seignn import spread

@@ -21,7 +21,7 @@ from benchmarks.harness import conclude, papers_bundle, scratch
 from hopmill.bundle import Bundle, Split
 from hopmill.limits import core_limit
 from trainer.api import HopDataset
-from trainer.data.hop_loader import HopFiles, hop_loader
+from trainer.data.hop_loader import HopFiles, HopLoader
 
 BATCH_SIZE, HOPS, ROUNDS = 12_288, range(5), 3
 SCARCE_BYTES, SCARCE_SECONDS = 2 * 10**9, 30
@@ -46,7 +46,7 @@ class Stock(Dataset):
 
 
 def ours(bundle: Bundle, **options: str):
-    return hop_loader(HopFiles(bundle, HOPS, 0, CPU), lambda *stored: stored, **options)
+    return HopLoader(HopFiles(bundle, HOPS, 0, CPU), lambda *stored: stored, **options)
 
 
 def rows_per_second(batches: Iterable, most_seconds: float = float("inf")) -> float:

@@ -11,8 +11,9 @@ from hopmill.bundle import Bundle
 from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph, tiny_graph
 from tests.support.oracle import adjacency, transition, with_coarse_nodes
-from trainer.data import subgraph_loader
-from trainer.data.subgraph_loader import Graph, SubgraphLoader
+from trainer.data import graph as graph_module
+from trainer.data.graph import Graph
+from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["coarse", "plain"])
@@ -25,8 +26,8 @@ def built(request, tmp_path_factory):
     return bundle, graph, with_coarse_nodes(graph, bundle.array("part") if request.param else None)
 
 
-def subgraph_batches(bundle, sampler, fanouts, loading="auto"):
-    return SubgraphLoader(bundle, lambda *x: x, torch.device("cpu"), sampler, fanouts, loading)
+def subgraph_batches(bundle, **settings):
+    return SubgraphLoader(bundle, lambda *x: x, torch.device("cpu"), SubgraphSettings(**settings))
 
 
 def nodes_of(batch, bundle):
@@ -39,13 +40,14 @@ def nodes_of(batch, bundle):
 @pytest.mark.parametrize(("seed", "loading"), [(None, "auto"), (0, "foreground"), (0, "device")])
 @pytest.mark.parametrize("sampler", ["ppr", "cluster", "neighbor", "full"])
 def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monkeypatch):
-    monkeypatch.setattr(subgraph_loader, "PIECE_ENTRIES", 37)  # Pieces end inside rows.
-    monkeypatch.setattr(subgraph_loader, "DEVICE_PIECE_ENTRIES", 37)
-    monkeypatch.setattr(subgraph_loader, "MAX_FILTER_SIZE", 64)  # Nodes share their low bits.
+    monkeypatch.setattr(graph_module, "PIECE_ENTRIES", 37)  # Pieces end inside rows.
+    monkeypatch.setattr(graph_module, "DEVICE_PIECE_ENTRIES", 37)
+    monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 64)  # Nodes share their low bits.
     bundle, graph, matrix = built
     rows, part, covered = np.arange(5, 90), bundle.array("part"), []
     rng = None if seed is None else np.random.default_rng(seed)
-    for batch in subgraph_batches(bundle, sampler, (3,), loading)(rows, 20, rng):
+    batches = subgraph_batches(bundle, sampler=sampler, fanout=3, sampled_hops=1, loading=loading)
+    for batch in batches(rows, 20, rng):
         _, is_coarse, places, indptr, indices, weights = (x.numpy() for x in batch.tensors)
         nodes, targets = nodes_of(batch, bundle), bundle.array("node_index")[batch.rows]
         np.testing.assert_array_equal(nodes[places], targets)
@@ -76,7 +78,8 @@ def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monke
 @pytest.mark.parametrize("sampler", ["ppr", "cluster", "neighbor"])
 def test_batches_are_fixed_without_a_generator_and_vary_with_one(built, sampler):
     def first(rng):
-        return next(subgraph_batches(built[0], sampler, (2, 2))(np.arange(90), 20, rng)).tensors[0]
+        batches = subgraph_batches(built[0], sampler=sampler, fanout=2, sampled_hops=2)
+        return next(batches(np.arange(90), 20, rng)).tensors[0]
 
     assert torch.equal(first(None), first(None))
     assert not torch.equal(*(first(np.random.default_rng(seed)) for seed in (0, 1)))
@@ -88,8 +91,8 @@ def test_a_hub_costs_a_batch_no_memory(subgraphs, tmp_path, monkeypatch):
     star.splits = {"train": [0], "valid": [1], "test": []}
     chosen = {"partition.parts": 1, "store.chunk_bytes": "16MiB"}
     subgraphs.run(star.write_binary(tmp_path / "toy"), settings=chosen)
-    monkeypatch.setattr(subgraph_loader, "PIECE_ENTRIES", 2000)
-    monkeypatch.setattr(subgraph_loader, "MAX_FILTER_SIZE", 4096)
+    monkeypatch.setattr(graph_module, "PIECE_ENTRIES", 2000)
+    monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 4096)
     graph = Graph(Bundle(subgraphs.bundle()))
     tracemalloc.start()
     *_, indptr, _, _ = graph.subgraph(np.array([0]), np.array([5, 299_999]))

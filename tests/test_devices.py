@@ -20,8 +20,8 @@ from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments
 from tests.support.graphs import random_graph
 from tests.test_resume import failing_after
 from trainer import devices
-from trainer.data.hop_loader import HopFiles, hop_loader
-from trainer.data.subgraph_loader import SubgraphLoader
+from trainer.data.hop_loader import HopFiles, HopLoader
+from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
 from trainer.runs.folder import Run
 from trainer.training.catalog import MODELS
 from trainer.training.loop import Loop
@@ -208,9 +208,9 @@ def test_cuda_batches_are_the_cpus(built, kind, loading):
     def batches(device):
         if kind == "hops":
             files = HopFiles(bundle, range(4), 2, device)
-            source = hop_loader(files, lambda *x: x, rows, loading)
+            source = HopLoader(files, lambda *x: x, rows, loading)
         else:
-            source = SubgraphLoader(bundle, lambda *x: x, device, "ppr", (), loading)
+            source = SubgraphLoader(bundle, lambda *x: x, device, SubgraphSettings(loading=loading))
         copies = []
         for batch in source(rows, 7, np.random.default_rng(0)):
             tensors = *batch.tensors, batch.labels

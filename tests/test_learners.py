@@ -35,9 +35,8 @@ class Ridge(Learner):
         x, y = batch.tensors[0].flatten(1).numpy(), np.eye(self.task.num_outputs)[batch.labels]
         self.matrix = np.linalg.solve(x.T @ x + self.settings.penalty * np.eye(x.shape[1]), x.T @ y)
         loss, seconds = float(np.mean((x @ self.matrix - y) ** 2)), time.perf_counter() - started
-        outputs = self.outputs(self.inputs.loader(data.valid_bundle), data.valid_rows)
         epoch = {"train_loss": loss, "seconds": seconds, "waiting_seconds": 0}
-        return History([epoch | self.validate(outputs, data.valid_bundle)])
+        return History([epoch | self.validate(self.inputs.loader(data.valid_bundle), data)])
 
     def infer(self, hops):
         return torch.tensor(hops.flatten(1).numpy() @ self.matrix).float(), hops.flatten(1)

@@ -31,7 +31,7 @@ def built(tmp_path_factory):
 
 
 def source(bundle, reused=None, **options):
-    return hops.hop_loader(HopFiles(bundle, range(1, 3), 2, CPU), lambda *x: x, reused, **options)
+    return hops.HopLoader(HopFiles(bundle, range(1, 3), 2, CPU), lambda *x: x, reused, **options)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from tests.test_trainer import predictions
 from trainer.api import HopDataset, fit
 from trainer.data import inputs
 from trainer.data.hop_loader import HopFiles
-from trainer.data.subgraph_loader import SubgraphLoader
+from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
 from trainer.models.neighbor2seq import Conv
 
 ONE_BLOCK = {"store.chunk_bytes": "1MB"}
@@ -214,7 +214,8 @@ def test_no_test_label_changes_a_prediction_of_seignn(trained, tmp_path):
 @pytest.mark.parametrize("sampler", ["ppr", "neighbor"])
 def test_the_batches_that_are_scored_do_not_follow_the_file(trained, sampler):
     bundle = Bundle(trained.own / "subgraphs")
-    batches = SubgraphLoader(bundle, lambda *x: x, torch.device("cpu"), sampler, (2,))
+    settings = SubgraphSettings(sampler=sampler, fanout=2, sampled_hops=1)
+    batches = SubgraphLoader(bundle, lambda *x: x, torch.device("cpu"), settings)
     labelled = np.flatnonzero(bundle.array("labels") >= 0)
     assert np.count_nonzero(np.diff(bundle.array("labels")[labelled])) == 1  # It is sorted.
     assert all(0 < batch.labels.float().mean() < 1 for batch in batches(labelled, 40))

@@ -9,7 +9,7 @@ from hopmill.bundle import Bundle, Split
 from tests.support.graphs import paths_graph, random_graph
 from tests.support.oracle import adjacency, transition
 from tests.test_trainer import predictions, weights_of
-from trainer.data.subgraph_loader import Adjacency
+from trainer.data.graph import Adjacency
 from trainer.models import seignn
 from trainer.models.seignn import ImplicitLayer, SeignnSettings
 from trainer.training.learner import scored_rows

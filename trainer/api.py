@@ -27,11 +27,13 @@ from trainer.models.hop_network import HopNetwork, HopNetworkSettings
 from trainer.results.evaluate import node_counts, score_splits, scored_splits
 from trainer.runs.training_data import TrainingData, held_out
 from trainer.tasks import task_of
-from trainer.training.catalog import Model, Setup, train
-from trainer.training.control import Control
+from trainer.training.catalog import Model, Setup
+from trainer.training.learner import Control
 from trainer.training.loop import TorchLearner
 
 __all__ = ["HopDataset", "fit"]
+
+LIKE_ADVICE = "Build it with `pipeline run --like` and the model's own bundle, or train on it."
 
 Device = str | torch.device | None
 Item = tuple[Tensor, ...]
@@ -93,7 +95,7 @@ class HopDataset(Dataset[Item]):
             self._inputs: HopInputs = _fitted_inputs(opened, settings)
         else:
             self._inputs = copy.deepcopy(like._inputs)
-            self._inputs.match(opened)
+            self._inputs.match(opened, lambda: LIKE_ADVICE)
         trained_on, shape = self._inputs.trained_on, self._inputs.shape
         self._task = task_of(trained_on)
         self._attach(opened)
@@ -145,7 +147,7 @@ class HopDataset(Dataset[Item]):
     def _attach(self, bundle: Bundle) -> None:
         # A new class need not stop predictions, but a score without its rows would mislead.
         self._bundle = self._task.relabelled(bundle, drop_unknown=self._split == "all")
-        self._gather = self._inputs.gatherer(self._bundle)
+        self._gather = self._inputs.loader(self._bundle).gather
         self._loaders: dict[torch.device, Loader] = {}
 
     def _compare_with(self, training_data: TrainingData) -> None:
@@ -190,7 +192,7 @@ def fit(
         raise InputError("The module has no parameters to train.")
     model = Model(UserSettings, _UserInputs, partial(TorchLearner, partial(UserModule, module)))
     setup = Setup(model, settings, _open(bundle), choose_device(device))
-    learner, history = train(setup, seed, Control(type(module).__name__))
+    learner, history = setup.train(seed, Control(type(module).__name__))
     splits = scored_splits(setup.bundle, setup.settings.scored_nodes)
     scores = score_splits(learner, setup.bundle, splits, history.best["threshold"])
     result = {"metric": setup.metric, "valid": None, "test": None, **scores, **node_counts(splits)}

@@ -107,11 +107,6 @@ class LoopSettings(ModelSettings):
         "auto", description="The arithmetic of training: auto, float32, bfloat16 or float16."
     )
 
-    @property
-    def unlabelled_weight(self) -> float:
-        """The weight of the loss on unlabelled nodes, for the networks that can self-train."""
-        return 0.0
-
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
         # The batch grows with the square root of the set, so a larger set takes both larger and
         # more steps. Patience is a roughly constant number of steps, counted in epochs.

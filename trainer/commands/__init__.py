@@ -3,14 +3,18 @@
 Heavy imports wait inside each command, so that --help is instant.
 """
 
-from importlib.util import find_spec
+import math
+import time
+from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import click
 
-from hopmill.errors import HopmillError
-
-EXTRA_MODULES = ("torch", "array_api_compat", "jinja2", "optuna")
+from hopmill.cli import config_option, json_option, print_json, root_option, set_option
+from trainer import MAX_SEED
+from trainer.commands import text
 
 bundle_option = click.option(
     "--bundle",
@@ -20,11 +24,180 @@ bundle_option = click.option(
     help="A bundle's folder, wherever it is.",
 )
 device_option = click.option("--device", help="Such as cpu or cuda:1. Default: CUDA when present.")
+Decorator = Callable[[Any], Any]
+
+TRIALS = 30
+SEED = click.IntRange(0, MAX_SEED)
+FILE = click.Path(dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+run_argument = click.argument("run_name", metavar="[RUN]", required=False)
 
 
-def require_extra() -> None:
-    if missing := [name for name in EXTRA_MODULES if find_spec(name) is None]:
-        raise HopmillError(
-            f"The trainer needs {', '.join(missing)}. Install Hopmill with its extra, "
-            f"hopmill[trainer], or run:\n  pip install {' '.join(missing)}"
-        )
+def stacked(*options: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+run_options = stacked(run_argument, bundle_option, root_option, device_option)  # Of `open_run`.
+choice_options = stacked(  # Of a `Choice`.
+    click.option("--dataset", metavar="NAME", help="Default: the one most recently finished."),
+    click.option("--variant", metavar="V", help="Use the bundle of `pipeline run --variant V`."),
+    bundle_option,
+    root_option,
+    click.option(
+        "--model",
+        metavar="M",
+        help="conv, attn, mlp, sgc, sign, gamlp or seignn. "
+        "Default: conv if there is a hops bundle, else seignn.",
+    ),
+    click.option(
+        "--recipe",
+        metavar="NAME",
+        help="One of `trainer recipes`, or none. Default: the dataset's own, if it has one.",
+    ),
+    config_option,
+    set_option,
+    device_option,
+)
+
+
+@click.command()
+@choice_options
+@click.option("--seed", type=SEED, default=0, metavar="N", help="The first seed.")
+@click.option(
+    "--seeds", type=click.IntRange(1), default=1, metavar="COUNT", help="How many to train."
+)
+@click.option(
+    "--out",
+    type=FOLDER,
+    metavar="RUN",
+    help="The run's folder; give it again to resume. Default: a new one in the dataset's runs/.",
+)
+@json_option
+def fit(seed: int, seeds: int, out: Path | None, as_json: bool, **options: Any) -> None:
+    """Train a model, choose its epoch on the validation split, and score it."""
+    from trainer.experiments.choice import Choice
+    from trainer.experiments.fit import fit
+
+    result = fit(Choice(**options), range(seed, seed + seeds), out)
+    print_json(result) if as_json else click.echo(text.of_scores(result))
+
+
+@click.command()
+@choice_options
+@click.option(
+    "--trials",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"Stop when the search has so many. Default: {TRIALS}, unless --minutes is given.",
+)
+@click.option(
+    "--minutes",
+    type=click.FloatRange(0, min_open=True),
+    metavar="M",
+    help="Stop when this command has run so long. The trial under way is saved.",
+)
+@click.option("--seed", type=SEED, default=0, metavar="N", help="Of the search and its trainings.")
+@click.option(
+    "--out", type=FOLDER, metavar="DIR", help="Default: a folder in the dataset's searches/."
+)
+@json_option
+def tune(
+    trials: int | None,
+    minutes: float | None,
+    seed: int,
+    out: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Search settings on the validation split, and write the best for `fit --config`.
+
+    Those given with --config or --set stay fixed. Repeat the command to resume it.
+    """
+    deadline = time.monotonic() + 60 * minutes if minutes else math.inf
+    from trainer.experiments.choice import Choice
+    from trainer.experiments.tune import Search
+
+    search = Search(Choice(**options), seed, out)
+    result = search.run(trials or (None if minutes else TRIALS), deadline)
+    print_json(result) if as_json else click.echo(text.of_search(result))
+
+
+@click.command()
+@click.option("--model", metavar="M", default="conv", help="Whose settings. Default: conv.")
+@json_option
+def settings(model: str, as_json: bool) -> None:
+    """List a model's settings, which --set and --config can change."""
+    from hopmill.settings import check_known
+    from hopmill.settings_listing import listing, render
+    from trainer.training.catalog import MODELS
+
+    check_known(model, MODELS, "model")
+    rows = listing({"": MODELS[model].settings_type}, {})
+    print_json({"model": model, "settings": rows}) if as_json else click.echo(render(rows))
+
+
+@click.command()
+def recipes() -> None:
+    """List the papers' settings, which --recipe can name."""
+    from trainer.experiments.recipes import every_recipe
+
+    click.echo("\n\n".join(map(text.of_recipe, every_recipe().values())))
+
+
+@click.command()
+@run_options
+@click.option("--by-degree", is_flag=True, help="Also score five equal groups of the test nodes.")
+@json_option
+def evaluate(by_degree: bool, as_json: bool, **options: Any) -> None:
+    """Score RUN, by default the latest, on the validation and test splits."""
+    from trainer.results.evaluate import evaluate
+    from trainer.runs.checkpoint import open_run
+
+    result, details = evaluate(*open_run(**options))
+    if by_degree:
+        result["by_degree"] = details["by_degree"] if details["split"] == "test" else []
+    print_json(result) if as_json else click.echo(text.of_scores(result))
+
+
+@click.command()
+@run_options
+@click.option("--output", required=True, type=FILE, help="A .parquet or .csv file.")
+@click.option(
+    "--embeddings", is_flag=True, help="Add each node's embedding: the classifier's input."
+)
+def predict(output: Path, embeddings: bool, **options: Any) -> None:
+    """Write the prediction of RUN, by default the latest, for each node of the bundle."""
+    from trainer.results.predict import predict
+    from trainer.runs.checkpoint import open_run
+
+    run, bundle, device = open_run(**options)
+    predict(run, bundle, device, output, embeddings)
+    click.echo(f"Wrote {bundle.num_rows:,} predictions of {run.path} to {output}.")
+
+
+@click.command()
+@click.argument("run_names", metavar="[RUN]...", nargs=-1)
+@click.option("--dataset", metavar="NAME", help="Only this dataset's runs.")
+@root_option
+@json_option
+def runs(run_names: tuple[str, ...], dataset: str | None, root: Path, as_json: bool) -> None:
+    """Compare runs, by default all under the root, with the best on validation first."""
+    from trainer.experiments.datasets import find_dataset
+    from trainer.runs.folder import compare_runs
+
+    rows = compare_runs(root, run_names, find_dataset(root, dataset).name if dataset else None)
+    print_json({"runs": rows}) if as_json else click.echo(text.of_runs(rows, root))
+
+
+@click.command()
+@run_argument
+@root_option
+@click.option(
+    "--output", type=FILE, help="An .html file. Default: report.html in the run's folder."
+)
+def report(run_name: str | None, root: Path, output: Path | None) -> None:
+    """Write one self-contained HTML page about RUN, by default the latest."""
+    from trainer.results.report import write_report
+    from trainer.runs.folder import find_finished_run
+
+    click.echo(f"Wrote {write_report(find_finished_run(root, run_name), output)}.")

@@ -92,9 +92,7 @@ def _moved(batch: Batch, device: torch.device) -> Batch:
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """A mapped file as a tensor on the device, with no whole copy of it on the way."""
-    with warnings.catch_warnings(
-        action="ignore", category=UserWarning
-    ):  # It warns of read-only data.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of read-only data.
         return torch.from_numpy(array).to(device)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Annotated, ClassVar, Literal
 
-import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
@@ -11,21 +10,13 @@ from torch.nn import functional
 from hopmill.bundle import Bundle, Manifest
 from hopmill.errors import InputError
 from hopmill.wording import show, some
-from trainer.data.batches import Batch, Loader, Tensors
-from trainer.data.hop_loader import HopFiles, Shuffle, hop_loader
+from trainer.data.batches import Tensors
+from trainer.data.hop_loader import HopFiles, HopLoader, Shuffle
 from trainer.data.inputs import Inputs, InputShape
 from trainer.data.matching import missing_from, places_of
-from trainer.data.rows import Rows, fixed_sample
-from trainer.data.scaling import (
-    EXACT_ERROR,
-    NODE_SAMPLE_SIZE,
-    ROUNDING_ERRORS,
-    HopScaling,
-    Moments,
-    means_and_log_mass,
-    sparse_sizes,
-)
-from trainer.settings import ModelSettings, Range, SearchSpace
+from trainer.data.rows import Rows
+from trainer.data.scaling import HopScaling, Moments, means_and_log_mass
+from trainer.settings import ModelSettings
 
 FIT_BATCH_BYTES = 1 << 22
 
@@ -35,6 +26,8 @@ LabelHops = Annotated[
 
 
 class HopSettings(ModelSettings):
+    ONLY_LAST_HOP: ClassVar[bool] = False  # Of the features. Any label hops are still read.
+
     hops: int | None = Field(
         None, ge=0, description="Read hops 0 to this one. Unset: all in the bundle."
     )
@@ -45,14 +38,6 @@ class HopSettings(ModelSettings):
     shuffle: Shuffle = Field(
         "auto", description="rows; or blocks of rows, for a bundle larger than memory; or auto."
     )
-
-    def hop_ranges(self, manifest: Manifest) -> SearchSpace:
-        """The counts of hops that `trainer tune` may try."""
-        return {
-            key: Range(least, most)
-            for key, least in (("hops", 1), ("label_hops", 0))
-            if getattr(self, key) != 0 and (most := getattr(manifest, key)) > least
-        }
 
 
 class HopInputs(Inputs):
@@ -65,8 +50,8 @@ class HopInputs(Inputs):
 
     def __init__(self, settings: HopSettings, manifest: Manifest) -> None:
         super().__init__(settings, manifest)
-        self._settings = settings
-        self._hops = self._hops_up_to(_count(settings.hops, "hops", manifest))
+        last = _count(settings.hops, "hops", manifest)
+        self._hops = range(last if settings.ONLY_LAST_HOP else 0, last + 1)
         label_hops = _count(settings.label_hops, "label_hops", manifest)
         length, width, classes = len(self._hops), len(manifest.feature_names), len(manifest.classes)
         self.scaling = self.label_scaling = None
@@ -90,43 +75,23 @@ class HopInputs(Inputs):
         if not self.needs_fitting:
             return
         files, moments = self._files(bundle), (Moments(), Moments())
-        loader = hop_loader(files, self._unscaled, loading=self._settings.loading)
+        loader = HopLoader(files, self._unscaled, loading=self.settings.loading)
         for batch in loader(train_rows, max(FIT_BATCH_BYTES // files.row_bytes, 1)):
             for running, values in zip(moments, batch.tensors, strict=False):
                 running.add(values)
         if self.scaling is not None:
-            error = ROUNDING_ERRORS[bundle.array("hop_0").dtype.name]
-            errors = torch.tensor(
-                [[error if hop else EXACT_ERROR] * self.shape.width for hop in self._hops]
-            )
-            errors[:, -1] = ROUNDING_ERRORS["float32"]  # The mass is always stored as float32.
-            sample = bundle.feature_batches(fixed_sample(train_rows, NODE_SAMPLE_SIZE))
-            self.scaling.fit(moments[0], errors, sparse_sizes(sample))
+            self.scaling.measure(moments[0], bundle, train_rows, self._hops)
         if self.label_scaling is not None:
             self.label_scaling.fit(moments[1])
 
-    def loader(self, bundle: Bundle, reused: Rows | None = None) -> Loader:
-        loading, shuffle = self._settings.loading, self._settings.shuffle
-        return hop_loader(self._files(bundle), self._scaled, reused, loading, shuffle)
+    def loader(self, bundle: Bundle, reused: Rows | None = None) -> HopLoader:
+        loading, shuffle = self.settings.loading, self.settings.shuffle
+        return HopLoader(self._files(bundle), self._scaled, reused, loading, shuffle)
 
-    def gatherer(self, bundle: Bundle) -> Callable[[Rows], Batch]:
-        """A function from any rows, in any order, to their batch. Only for inputs on the CPU."""
-        files = self._files(bundle)
-
-        def gather(rows: Rows) -> Batch:
-            batch = files.gather(rows)
-            return batch._replace(tensors=self._scaled(*files.decode(batch.tensors)))
-
-        return gather
-
-    def match(self, bundle: Bundle) -> None:
-        super().match(bundle)
+    def match(self, bundle: Bundle, advice: Callable[[], str]) -> None:
+        super().match(bundle, advice)
         classes, offered = self.trained_on.classes, bundle.manifest.classes
         self._class_order = None if classes == offered else places_of(classes, offered)
-
-    def _hops_up_to(self, last: int) -> range:
-        """The hops that it reads."""
-        return range(last + 1)
 
     def _differences(self, offered: Manifest) -> list[str]:
         if differences := super()._differences(offered):
@@ -160,13 +125,6 @@ class HopInputs(Inputs):
         if self._class_order is not None:  # A class that this bundle lacks takes the added zeros.
             by_class = functional.pad(by_class, (0, 1))[..., self._class_order]
         return means_and_log_mass(by_class, total)
-
-
-class LastHopInputs(HopInputs):
-    """Reads only the last hop, and any label hops."""
-
-    def _hops_up_to(self, last: int) -> range:
-        return range(last, last + 1)
 
 
 def _count(asked: int | None, key: str, manifest: Manifest) -> int:

@@ -1,15 +1,16 @@
 """What a model reads of a bundle, apart from what it then computes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hopmill.bundle import Bundle, Manifest
+from hopmill.errors import InputError
 from trainer.data.batches import Loader
-from trainer.data.matching import UnsuitableBundleError, column_differences, places_of
+from trainer.data.matching import column_differences, places_of
 from trainer.data.rows import Rows
 
 MAX_SCORED_ROWS = 2048  # In one batch.
@@ -46,7 +47,7 @@ class Inputs(nn.Module, ABC):
 
     def __init__(self, settings: Any, manifest: Manifest) -> None:
         super().__init__()
-        self.trained_on = manifest
+        self.settings, self.trained_on = settings, manifest
         self._feature_order: list[int] | None = None  # In a bundle that has another order.
         self.register_buffer("_placed", torch.empty(0), persistent=False)
 
@@ -66,10 +67,10 @@ class Inputs(nn.Module, ABC):
         """By split, the rows that must be scored together. Empty if a batch's rows are apart."""
         return {}
 
-    def match(self, bundle: Bundle) -> None:
+    def match(self, bundle: Bundle, advice: Callable[[], str]) -> None:
         """Find its columns in another bundle by name, or say why that bundle cannot be read."""
-        if differences := self._differences(bundle.manifest):
-            raise UnsuitableBundleError(bundle.path, differences)
+        if differences := "; ".join(self._differences(bundle.manifest)):
+            raise InputError(f"{bundle.path} does not suit this model: {differences}. {advice()}")
         names, offered = self.trained_on.feature_names, bundle.manifest.feature_names
         self._feature_order = None if names == offered else places_of(names, offered)
 

@@ -4,7 +4,6 @@ They are matched by name. One export's 7 is another's "7".
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 
 from hopmill.bundle import NO_LABEL, Manifest
 from hopmill.columns import MISSING_FEATURES, Column
-from hopmill.errors import InputError
 from hopmill.wording import show, some
 
 Names = Sequence[int | str]
@@ -36,15 +34,6 @@ def class_columns(labels: NDArray[Any], classes: Names, wanted: Names) -> NDArra
     else:
         first, has_class = labels[:, 0], (labels[:, places] == 1) & (places >= 0)
     return np.where(first[:, None] == NO_LABEL, np.int8(NO_LABEL), has_class)
-
-
-class UnsuitableBundleError(InputError):
-    def __init__(self, path: Path, differences: Sequence[str]) -> None:
-        self.problem = f"{path} does not suit this model: {'; '.join(differences)}."
-        super().__init__(
-            f"{self.problem} Build it with `pipeline run --like` and the model's own bundle, or "
-            "train on it."
-        )
 
 
 def column_differences(trained_on: Manifest, offered: Manifest) -> list[str]:

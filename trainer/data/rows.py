@@ -1,4 +1,4 @@
-"""Sets of a bundle's rows, and what names them to the user."""
+"""Sets of a bundle's rows: choosing them, and reading their ids and values."""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from hopmill.bundle import IDS_NAME, Bundle
 from hopmill.half import FLOAT32_MAX
 from hopmill.wording import show
+from trainer.data.matching import places_of
 
 Rows = NDArray[np.int64]  # Row numbers in a bundle. They are not the numbers of the rows' nodes.
 EXTREME_SIZE = FLOAT32_MAX**0.5 / 1000  # A sum of such values' squares can overflow.
@@ -25,10 +26,13 @@ def even_batches(rows: Rows, most: int, rng: np.random.Generator | None = None) 
 
 
 def fixed_sample(rows: Rows, most: int | None) -> Rows:
-    """At most so many of the rows: the same ones in every run, whatever its seed."""
-    if most is None or len(rows) <= most:
-        return rows
-    return np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+    """At most so many of these ascending rows: the same ones in every run, whatever its seed."""
+    return rows if most is None or len(rows) <= most else rows[fixed_places(len(rows), most)]
+
+
+def fixed_places(count: int, most: int) -> Rows:
+    """The same, of the numbers below `count`."""
+    return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
 
 
 def read_ids(bundle: Bundle) -> pa.Array:
@@ -84,3 +88,24 @@ def extreme_value_advice(bundle: Bundle) -> str | None:
 
 def describe_row(bundle: Bundle, row: int) -> str:
     return f"node {show(str(read_ids(bundle)[row].as_py()))} (row {row:,})"
+
+
+def read_columns(bundle: Bundle, rows: Rows, names: list[str]) -> NDArray[np.float32]:
+    """These features of these rows, before any hop, as (rows, features)."""
+    every = bundle.manifest.feature_names
+    columns = slice(None) if names == every else places_of(names, every)
+    values, start = np.empty((len(rows), len(names)), np.float32), 0
+    for batch in bundle.feature_batches(rows):
+        values[start : start + len(batch)] = batch[:, columns]
+        start += len(batch)
+    return values
+
+
+def as_lists(matrix: NDArray[Any]) -> pa.Array:
+    """A list for each row."""
+    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+
+
+def as_matrix(lists: pa.ChunkedArray) -> NDArray[Any]:
+    values = lists.combine_chunks().flatten().to_numpy()
+    return np.asarray(values).reshape(len(lists), lists.type.list_size)

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.data.rows import even_batches
+from hopmill.bundle import Bundle
+from trainer.data.rows import Rows, even_batches, fixed_places, fixed_sample
 
 # A sum whose deviation is this small beside its mean varies by rounding alone, in each stored type.
 ROUNDING_ERRORS = {"float32": 1e-6, "float16": 3e-4}
@@ -101,6 +102,15 @@ class HopScaling(Standardising):
     def __init__(self, length: int, columns: int, are_shares: bool) -> None:
         super().__init__((length, columns + 1), columns if are_shares else 0)
 
+    def measure(self, moments: Moments, bundle: Bundle, train_rows: Rows, hops: range) -> None:
+        """Fits it to these hops of the features, which may be sparse, or stored as float16."""
+        errors = torch.full(self.mean.shape, ROUNDING_ERRORS[bundle.array("hop_0").dtype.name])
+        if 0 in hops:
+            errors[0] = EXACT_ERROR
+        errors[:, -1] = ROUNDING_ERRORS["float32"]  # The mass is always stored as float32.
+        sample = bundle.feature_batches(fixed_sample(train_rows, NODE_SAMPLE_SIZE))
+        self.fit(moments, errors, sparse_sizes(sample))
+
 
 class NodeScaling(Standardising):
     """Also stretches each coarse node's features to the mean length of the non-zero real rows.
@@ -122,20 +132,17 @@ class NodeScaling(Standardising):
         return features.mul_(torch.where(is_coarse, stretch, 1.0).unsqueeze(1))
 
     def measure(self, features: NDArray[np.float32]) -> None:
-        def stored_rows(nodes: NDArray[np.int64]) -> Iterable[NDArray[np.float32]]:
-            return (features[batch] for batch in even_batches(nodes, FIT_BATCH_SIZE))
-
-        def rows_of(nodes: NDArray[np.int64]) -> Iterable[Tensor]:
-            return (torch.from_numpy(rows).to(self.mean.device) for rows in stored_rows(nodes))
-
         # Not the training rows alone: the nodes around them are inputs too.
-        rng, size = np.random.default_rng(0), min(len(features), NODE_SAMPLE_SIZE)
-        sample = np.sort(rng.choice(len(features), size, replace=False))
-        moments = Moments()
-        for rows in rows_of(sample):
-            moments.add(rows)
-        self.fit(moments, EXACT_ERROR, sparse_sizes(stored_rows(sample)))
-        lengths = torch.cat([self.standardise_(rows).norm(dim=1) for rows in rows_of(sample)])
+        sample = fixed_places(len(features), NODE_SAMPLE_SIZE)
+        batches, moments = list(even_batches(sample, FIT_BATCH_SIZE)), Moments()
+
+        def rows_of(nodes: Rows) -> Tensor:
+            return torch.from_numpy(features[nodes]).to(self.mean.device)
+
+        for nodes in batches:
+            moments.add(rows_of(nodes))
+        self.fit(moments, EXACT_ERROR, sparse_sizes(features[nodes] for nodes in batches))
+        lengths = torch.cat([self.standardise_(rows_of(nodes)).norm(dim=1) for nodes in batches])
         if lengths.any():
             self.row_length.copy_(lengths[lengths > 0].mean())
 

@@ -14,8 +14,8 @@ from trainer.results.evaluate import evaluate
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
 from trainer.runs.training_data import TrainingData
-from trainer.training.catalog import Setup, train
-from trainer.training.control import Control
+from trainer.training.catalog import Setup
+from trainer.training.learner import Control
 
 
 def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any]:
@@ -59,9 +59,8 @@ def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any
 
 def _train_seed(setup: Setup, model: str, run: Run, seed: int, title: str) -> None:
     advice = f"To go on from it, give --out {run.path}."
-    learner, history = train(
-        setup, seed, Control(title, run.resume_path(seed), resume_advice=advice)
-    )
+    control = Control(title, run.resume_path(seed), resume_advice=advice)
+    learner, history = setup.train(seed, control)
     checkpoint = Checkpoint(
         model=model,
         settings=setup.settings.recorded(),

@@ -13,7 +13,7 @@ import optuna
 import xxhash
 import yaml
 from optuna import distributions
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from hopmill import locks
 from hopmill.errors import HopmillError, InputError
@@ -22,11 +22,9 @@ from hopmill.progress import say
 from hopmill.wording import assigned
 from trainer.devices import DeviceMemoryError
 from trainer.experiments.choice import Choice
-from trainer.runs.folder import changes_between, check_unused
+from trainer.runs.folder import changes_between, check_unused, read_record
 from trainer.settings import Range, SearchSpace
-from trainer.training.catalog import train
-from trainer.training.control import Control, OutOfTimeError
-from trainer.training.learner import DivergedError
+from trainer.training.learner import Control, DivergedError, OutOfTimeError
 
 RECORD_NAME = "trials.json"
 RANDOM_TRIALS = 6
@@ -51,13 +49,6 @@ class SearchRecord(BaseModel):
     def best(self) -> Trial | None:
         scored = [trial for trial in self.trials if trial.valid is not None]
         return max(scored, key=lambda t: (t.valid, -(t.valid_loss or 0)), default=None)
-
-
-def _read_record(path: Path) -> SearchRecord:
-    try:
-        return SearchRecord.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        raise InputError(f"{path} is not the record of a search.") from error
 
 
 class Search:
@@ -95,14 +86,14 @@ class Search:
         searches, model = self._choice.folder.searches, self._choice.model
         for path in sorted(searches.glob(f"{model}-*/{RECORD_NAME}")):
             with suppress(InputError):
-                if _read_record(path).identity == self._record.identity:
+                if read_record(SearchRecord, path, "search").identity == self._record.identity:
                     return path.parent
         digest = xxhash.xxh32_hexdigest(self._record.model_dump_json().encode())
         return searches / f"{model}-{digest}"
 
     def _begin(self) -> None:
         if self._record_path.exists():
-            earlier = _read_record(self._record_path)
+            earlier = read_record(SearchRecord, self._record_path, "search")
             if changes := changes_between(earlier.identity, self._record.identity):
                 raise InputError(
                     f"{self._path} holds another search: {'; '.join(changes)}. Give another --out."
@@ -129,7 +120,7 @@ class Search:
         title = f"trial {number}" + (f" of {trials}" if trials else "")
         try:
             setup = self._choice.setup_with(trial.settings)
-            _, history = train(setup, self._seed, Control(title, resume_path, deadline))
+            _, history = setup.train(self._seed, Control(title, resume_path, deadline))
             trial.valid, trial.valid_loss = history.best["valid"], history.best["valid_loss"]
             trial.epochs = len(history.epochs)
         except (DivergedError, DeviceMemoryError) as error:

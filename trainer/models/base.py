@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Annotated
 
 import torch
@@ -27,7 +28,7 @@ class Network(nn.Module, ABC):
     A network is made as `Network(settings, input_shape, num_outputs)`, with adapted settings.
     """
 
-    classifier: nn.Module
+    classifier: Callable[[Tensor], Tensor]
     scoring_batch_size: int
 
     @abstractmethod
@@ -35,13 +36,7 @@ class Network(nn.Module, ABC):
         """The classifier's input, (batch, width)."""
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        outputs: Tensor = self.classifier(self.embed(*tensors))
-        return outputs
-
-    def infer(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs and the embeddings, without dropout."""
-        embeddings = self.eval().embed(*tensors)
-        return self.classifier(embeddings), embeddings
+        return self.classifier(self.embed(*tensors))
 
     def attention(self, *tensors: Tensor) -> Tensor | None:
         """The weight that each node gives each hop, (batch, length), if the network has one."""
@@ -62,6 +57,8 @@ class Dropout(nn.Dropout):
 
     This one cuts each draw into four, so its probability is rounded down to a multiple of 2^-16.
     """
+
+    __call__: Callable[..., Tensor]
 
     def forward(self, input: Tensor) -> Tensor:
         if input.device.type != "cpu" or not self.training or not self.p:

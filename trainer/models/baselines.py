@@ -45,12 +45,12 @@ class Mlp(EncoderNetwork):
         self.encoder = HopEncoder(1, shape.width, settings)
 
     def pool(self, hops: Tensor) -> Tensor:
-        encoded: Tensor = self.encoder(self.input_dropout(hops))
-        return encoded.squeeze(1)
+        return self.encoder(self.input_dropout(hops)).squeeze(1)
 
 
 class SgcSettings(HopNetworkSettings):
     MEMORY_SETTINGS = ("batch_size",)
+    ONLY_LAST_HOP = True
 
     label_hops: LabelHops = 0
     learning_rate: LearningRate = 1e-2
@@ -81,8 +81,7 @@ class Sign(EncoderNetwork):
 
     def pool(self, hops: Tensor) -> Tensor:
         side_by_side = self.encoder(self.input_dropout(hops)).flatten(1)
-        joined: Tensor = self.joint(side_by_side.unsqueeze(1))
-        return joined.squeeze(1)
+        return self.joint(side_by_side.unsqueeze(1)).squeeze(1)
 
 
 class Gamlp(EncoderNetwork):
@@ -106,5 +105,4 @@ class Gamlp(EncoderNetwork):
 
     def pool(self, hops: Tensor) -> Tensor:
         mixed = self.attention(hops).unsqueeze(1) @ hops
-        encoded: Tensor = self.encoder(self.input_dropout(mixed))
-        return encoded.squeeze(1)
+        return self.encoder(self.input_dropout(mixed)).squeeze(1)

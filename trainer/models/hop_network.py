@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -34,10 +35,6 @@ class HopNetworkSettings(HopSettings, LoopSettings):
         0.0, ge=0, description="The weight of the loss on unlabelled nodes; 0 is off."
     )
 
-    @property
-    def unlabelled_weight(self) -> float:
-        return self.self_training
-
     def adapted(self, num_train: int) -> Self:
         # Raw inputs are counts of walks, which are far past float16's range.
         is_raw = self.inputs == "raw" and self.precision == "auto"
@@ -46,7 +43,10 @@ class HopNetworkSettings(HopSettings, LoopSettings):
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
         space = super().search_space(manifest) | {"input_dropout": Range(0.0, 0.7)}
-        return space | self.hop_ranges(manifest)
+        for key, least in (("hops", 1), ("label_hops", 0)):
+            if getattr(self, key) != 0 and (most := getattr(manifest, key)) > least:
+                space[key] = Range(least, most)
+        return space
 
 
 class HopNetwork(Network):
@@ -91,6 +91,8 @@ class LayeredSettings(EncoderSettings):
 class HopEncoder(nn.Module):
     """h_l = dropout(relu(LayerNorm_l(z_l W_l + b_l))), as (batch, length, hidden)."""
 
+    __call__: Callable[..., Tensor]
+
     def __init__(self, length: int, width: int, settings: EncoderSettings) -> None:
         super().__init__()
         assert settings.dropout is not None, "settings must be adapted first"
@@ -106,8 +108,7 @@ class HopEncoder(nn.Module):
         mapped = torch.baddbmm(self.bias, hops.transpose(0, 1), self.weight)
         normal = functional.layer_norm(mapped, mapped.shape[-1:])
         active = torch.addcmul(self.norm_bias, normal, self.norm_gain).relu_()
-        encoded: Tensor = self.dropout(active)
-        return encoded.transpose(0, 1)
+        return self.dropout(active).transpose(0, 1)
 
 
 class Residual(nn.Module):
@@ -122,8 +123,7 @@ class Residual(nn.Module):
         nn.init.constant_(self.norm.weight, INITIAL_SCALE)
 
     def forward(self, h: Tensor) -> Tensor:
-        change: Tensor = self.dropout(self.norm(self.linear(h)).relu())
-        return h + change
+        return h + self.dropout(self.norm(self.linear(h)).relu())
 
 
 class EncoderNetwork(HopNetwork):

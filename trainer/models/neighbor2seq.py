@@ -58,8 +58,7 @@ class Conv(EncoderNetwork):
 
     def pool(self, hops: Tensor) -> Tensor:
         channels = self.encoder(self.input_dropout(hops)).transpose(1, 2)  # (batch, hidden, length)
-        convolved: Tensor = self.convolutions(channels)
-        return convolved.mean(dim=2)
+        return torch.mean(self.convolutions(channels), dim=2)
 
 
 class AttnSettings(EncoderSettings):
@@ -79,20 +78,15 @@ class Attn(EncoderNetwork):
         self.query = nn.Parameter(torch.zeros(settings.hidden))  # All hops start equal.
 
     def pool(self, hops: Tensor) -> Tensor:
-        keys = self._keys(hops)
+        keys = self.encoder(self.input_dropout(hops)) + self.positions
         return (self._weights(keys).unsqueeze(-1) * keys).sum(dim=1)
 
     def attention(self, *tensors: Tensor) -> Tensor:
-        return self._weights(self._keys(tensors[0]))
-
-    def _keys(self, hops: Tensor) -> Tensor:
-        keys: Tensor = self.encoder(self.input_dropout(hops)) + self.positions
-        return keys
+        return self._weights(self.encoder(tensors[0]) + self.positions)
 
     def _weights(self, keys: Tensor) -> Tensor:
         # Unscaled, the softmax settles on one hop before the others have learned anything.
-        scores: Tensor = keys @ (self.query * len(self.query) ** -0.5)
-        return scores.softmax(dim=1)
+        return torch.softmax(keys @ (self.query * len(self.query) ** -0.5), dim=1)
 
 
 def sinusoidal_encoding(length: int, width: int) -> Tensor:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hopmill.bundle import Manifest
+from trainer.data.graph import Adjacency
 from trainer.data.inputs import InputShape
 from trainer.data.subgraph_inputs import SubgraphSettings
-from trainer.data.subgraph_loader import Adjacency
 from trainer.models.base import (
     INITIAL_SCALE,
     DropoutShare,
@@ -129,9 +129,8 @@ class ImplicitLayer(nn.Module):
         is_spectral = self.settings.norm == "spectral"
         weight = self.weight if is_spectral else self.weight.T @ self.weight
         # The SVD would raise on NaN. This way the loss shows that training has diverged.
-        norm: Tensor = torch.linalg.matrix_norm(
-            weight.nan_to_num(0, 0, 0), 2 if is_spectral else "fro"
-        )
+        finite = weight.nan_to_num(0, 0, 0)
+        norm: Tensor = torch.linalg.matrix_norm(finite, 2 if is_spectral else "fro")
         return weight / (norm + 1e-12)
 
     def forward(self, x: Tensor, adjacency: Adjacency) -> Tensor:
@@ -147,7 +146,7 @@ class ImplicitLayer(nn.Module):
         def operator(z: Tensor) -> Tensor:
             return spread(adjacency, z) @ weight
 
-        most_terms = terms_to_shrink(settings.gamma, NEGLIGIBLE)
+        most_terms = math.ceil(math.log(NEGLIGIBLE) / math.log(settings.gamma))
         with torch.no_grad():
             if settings.solver == "neumann":
                 z = neumann(operator, f, settings.terms)
@@ -200,10 +199,6 @@ class Seignn(Network):
         for layer, norm in zip(self.layers, self.norms, strict=True):
             x = h = self.dropout(h + norm(layer(x, adjacency)).relu())
         return h[targets]
-
-
-def terms_to_shrink(contraction: float, factor: float) -> int:
-    return math.ceil(math.log(factor) / math.log(contraction))
 
 
 def iterative(operator: LinearMap, f: Tensor, tolerance: float, most_terms: int) -> Tensor:

@@ -15,8 +15,7 @@ from hopmill.bundle import Bundle, Split
 from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.progress import say
-from trainer.data.rows import read_ids
-from trainer.data.tables import as_lists
+from trainer.data.rows import as_lists, read_ids
 from trainer.devices import INFERENCE_ADVICE, explaining_memory
 from trainer.results.evaluate import finite_outputs
 from trainer.runs.checkpoint import Checkpoint

@@ -5,8 +5,6 @@ It reads only what `fit` wrote, so it needs no bundle and scores nothing again.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +18,7 @@ from trainer.runs.folder import Run
 
 MARK = b'<meta name="generator" content="Hopmill">'
 METRIC_NAMES = {"roc_auc": "ROC-AUC", "f1": "F1", "micro_f1": "micro-F1", "macro_f1": "macro-F1"}
+# Of very many classes, the tables show the largest.
 MOST_ROWS = 500
 MOST_IN_MATRIX = 40
 MOST_WITH_NUMBERS = 16
@@ -58,46 +57,27 @@ def write_report(run: Run, output: Path | None) -> Path:
         "duration": format_duration,
         "typed": as_typed,
     }
-    write_text(output, environment.get_template("page.html").render(_content(run)))
+    metrics, details = run.read(run.metrics_path), run.read(run.details_path)
+    page = environment.get_template("page.html").render(
+        name=run.path.resolve().name,  # The page gets passed on, so it names no path.
+        record=run.record(),
+        metrics=metrics,
+        details=details,
+        metric=METRIC_NAMES.get(metrics["metric"], metrics["metric"].replace("_", " ")),
+        split={"test": "test", "valid": "validation"}[details["split"]],
+        loss_chart=_chart(run, metrics["seeds"], {"train": "train_loss", "valid": "valid_loss"}),
+        score_chart=_chart(run, metrics["seeds"], {"valid": "valid"}, scale=100),
+        classes=class_rows(details, metrics[f"{details['split']}_nodes"]),
+        matrix=confusion_matrix(details),
+    )
+    write_text(output, page)
     return output
-
-
-def _content(run: Run) -> dict[str, Any]:
-    record, metrics, details = run.record(), run.read(run.metrics_path), run.read(run.details_path)
-    histories = {entry["seed"]: run.history(entry["seed"]) for entry in metrics["seeds"]}
-
-    def curves(key: str, kind: str, scale: float = 1) -> list[Series]:
-        return [
-            Series(
-                kind,
-                seed["seed"],
-                [scale * epoch[key] for epoch in histories[seed["seed"]]],
-                seed["best_epoch"],
-            )
-            for seed in metrics["seeds"]
-        ]
-
-    return {
-        "name": run.path.resolve().name,  # The page gets passed on, so it names no path.
-        "record": record,
-        "metrics": metrics,
-        "details": details,
-        "metric": METRIC_NAMES.get(metrics["metric"], metrics["metric"].replace("_", " ")),
-        "split": {"test": "test", "valid": "validation"}[details["split"]],
-        "loss_chart": line_chart(curves("train_loss", "train") + curves("valid_loss", "valid")),
-        "score_chart": line_chart(curves("valid", "valid", scale=100)),
-        "classes": class_rows(details, metrics[f"{details['split']}_nodes"]),
-        "matrix": confusion_matrix(details),
-    }
 
 
 class Matrix(NamedTuple):
     names: list[str | None]  # None stands for all the classes that are not shown.
     rows: list[list[tuple[float, float]]]  # Nodes, and their share of the true class.
-
-    @property
-    def has_numbers(self) -> bool:
-        return len(self.names) <= MOST_WITH_NUMBERS
+    has_numbers: bool
 
 
 def class_rows(details: dict[str, Any], nodes: int) -> list[dict[str, Any]]:
@@ -124,6 +104,7 @@ def confusion_matrix(details: dict[str, Any]) -> Matrix | None:
     return Matrix(
         [None if index == OTHERS else str(details["classes"][index]) for index in shown],
         [[(nodes, nodes / (sum(row) or 1)) for nodes in row] for row in rows],
+        has_numbers=len(shown) <= MOST_WITH_NUMBERS,
     )
 
 
@@ -133,47 +114,31 @@ def _largest(details: dict[str, Any], most: int) -> list[int]:
     return sorted(sorted(range(len(by_class)), key=lambda index: -by_class[index]["nodes"])[:most])
 
 
-class Series(NamedTuple):
-    kind: str
-    seed: int
-    values: Sequence[float]  # From epoch 1.
-    kept_epoch: int
-
-
-class Line(NamedTuple):
-    series: Series
-    points: str
-    kept: tuple[float, float]
-
-
-@dataclass(frozen=True)
-class Chart:
-    lines: list[Line]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    size = WIDTH, HEIGHT
-    frame = LEFT, RIGHT, BOTTOM
-
-
-def line_chart(every: Sequence[Series]) -> Chart:
-    values = [value for series in every for value in series.values]
-    x_ticks = round_ticks(0, max(len(series.values) for series in every), least_step=1)
-    y_ticks = round_ticks(min(values), max(values))
+def _chart(run: Run, seeds: list[Any], keys: dict[str, str], scale: float = 1) -> dict[str, Any]:
+    """Learning curves, in an SVG's coordinates. `keys` has an epoch's key for each kind of line."""
+    curves = [
+        (kind, seed, [scale * epoch[key] for epoch in run.history(seed["seed"])])
+        for kind, key in keys.items()
+        for seed in seeds
+    ]
+    every = [value for *_, values in curves for value in values]
+    x_ticks = round_ticks(0, max(len(values) for *_, values in curves), least_step=1)
+    y_ticks = round_ticks(min(every), max(every))
 
     def place(epoch: float, value: float) -> tuple[float, float]:
         across, up = epoch / x_ticks[-1], (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
         return round(LEFT + across * (RIGHT - LEFT), 1), round(BOTTOM - up * (BOTTOM - TOP), 1)
 
-    lines = []
-    for series in every:
-        points = [place(epoch, value) for epoch, value in enumerate(series.values, start=1)]
-        text = " ".join(f"{x},{y}" for x, y in points)
-        lines.append(Line(series, text, points[series.kept_epoch - 1]))
-    return Chart(
-        lines,
-        [(place(tick, 0)[0], f"{tick:g}") for tick in x_ticks],
-        [(place(0, tick)[1], f"{tick:g}") for tick in y_ticks],
-    )
+    return {
+        "size": (WIDTH, HEIGHT),
+        "frame": (LEFT, RIGHT, BOTTOM),
+        "x_ticks": [(place(tick, 0)[0], f"{tick:g}") for tick in x_ticks],
+        "y_ticks": [(place(0, tick)[1], f"{tick:g}") for tick in y_ticks],
+        "lines": [
+            (kind, seed, [place(epoch, value) for epoch, value in enumerate(values, start=1)])
+            for kind, seed, values in curves
+        ],
+    }
 
 
 def round_ticks(low: float, high: float, least_step: float = 1e-3) -> list[float]:

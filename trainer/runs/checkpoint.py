@@ -3,19 +3,20 @@
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
+
+import torch
 
 from hopmill.bundle import Bundle, Manifest
 from hopmill.columns import MISSING_FEATURES
-from hopmill.errors import InputError
 from hopmill.layout import BUNDLE_STAGES, DatasetFolder
-from hopmill.wording import assigned
-from trainer.data.matching import UnsuitableBundleError
-from trainer.devices import Loading
-from trainer.runs.folder import Run
+from hopmill.wording import as_typed
+from trainer.devices import Loading, choose_device
+from trainer.runs.folder import Run, find_finished_run
 from trainer.training.catalog import MODELS
-from trainer.training.control import load_state, save_state
-from trainer.training.learner import Learner, Weights
+from trainer.training.learner import Learner, Weights, load_state, save_state
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,16 @@ class Checkpoint:
         settings = model.settings_type(**self.settings, loading=loading)
         learner = model.new_learner(settings, trained_on, self.seed)
         learner.load_state_dict(self.weights)
-        try:
-            learner.inputs.match(bundle)
-        except UnsuitableBundleError as error:
-            raise InputError(f"{error.problem} {like_advice(run, trained_on, bundle)}") from error
+        learner.inputs.match(bundle, partial(like_advice, run, trained_on, bundle))
         return learner
+
+
+def open_run(
+    run_name: str | None, bundle_path: Path | None, root: Path, device: str | None
+) -> tuple[Run, Bundle, torch.device]:
+    """From the options that `evaluate` and `predict` share."""
+    run = find_finished_run(root, run_name)
+    return run, run.open_bundle(bundle_path), choose_device(device)
 
 
 def like_advice(run: Run, trained_on: Manifest, bundle: Bundle) -> str:
@@ -62,8 +68,16 @@ def like_advice(run: Run, trained_on: Manifest, bundle: Bundle) -> str:
         with suppress(OSError):
             run.keep_preparation(trained_on.preparation())
     options = ["--like", str(run.path.absolute())]
-    for assignment in assigned(_settings_to_keep(trained_on, bundle.manifest)):
-        options += ["--set", assignment]
+    # It keeps the settings that this export needed, or its user chose, if no row changes meaning.
+    old, new = trained_on.settings, bundle.manifest.settings
+    strict_values = {
+        "ingest.unknown_endpoints": "error",
+        MISSING_FEATURES: "error",
+        f"{BUNDLE_STAGES[trained_on.kind]}.rows": "split",
+    }
+    for key, strict in strict_values.items():
+        if old.get(key) == strict and new.get(key, strict) != strict:
+            options += ["--set", f"{key}={as_typed(new[key])}"]
 
     path = bundle.path.absolute()
     folder = DatasetFolder(path.parent.parent)
@@ -77,18 +91,3 @@ def like_advice(run: Run, trained_on: Manifest, bundle: Bundle) -> str:
         f"To prepare it for this run, as {folder.bundle(trained_on.kind, variant)}:\n"
         f"  {shlex.join(['pipeline', 'run', *where, *options])}"
     )
-
-
-def _settings_to_keep(trained_on: Manifest, offered: Manifest) -> dict[str, object]:
-    """Those that this export needed, or its user chose, and that change no row's meaning."""
-    old, new = trained_on.settings, offered.settings
-    strict_values = {
-        "ingest.unknown_endpoints": "error",
-        MISSING_FEATURES: "error",
-        f"{BUNDLE_STAGES[trained_on.kind]}.rows": "split",
-    }
-    return {
-        key: new[key]
-        for key, strict in strict_values.items()
-        if old.get(key) == strict and new.get(key, strict) != strict
-    }

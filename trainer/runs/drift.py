@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from hopmill.bundle import Bundle, Split
 from hopmill.wording import show, some
-from trainer.data.rows import Rows, fixed_sample
-from trainer.data.tables import as_lists, as_matrix, read_columns
+from trainer.data.rows import Rows, as_lists, as_matrix, fixed_places, fixed_sample, read_columns
 
 MOST_ROWS, LEAST_ROWS = 20_000, 256
 SAMPLE_BYTES = 1 << 26
@@ -78,8 +77,7 @@ def _groups(bundle: Bundle) -> dict[str, Rows]:
     row_bytes = 4 * len(bundle.manifest.feature_names)
     most = min(max(SAMPLE_BYTES // row_bytes, LEAST_ROWS), MOST_ROWS)
     if len(split) == bundle.manifest.num_nodes:
-        rng = np.random.default_rng(0)
-        groups["all"] = np.sort(rng.choice(len(split), min(most, len(split)), replace=False))
+        groups["all"] = fixed_places(len(split), most)
     if 0 < np.count_nonzero(split != Split.NONE) < bundle.manifest.num_nodes:
         groups["split"] = fixed_sample(np.flatnonzero(split != Split.NONE), most)
     return groups
@@ -134,8 +132,8 @@ def _summarise_columns(bundle: Bundle, name: str, rows: Rows) -> pa.Table:
             "count": np.full(len(values), len(rows)),
             "rounding": np.full(len(values), _rounding(bundle)),
             "cuts": as_lists(cuts),
-            "below": as_lists(_count_up_to(values, cuts, inclusive=False)),
-            "up_to": as_lists(_count_up_to(values, cuts, inclusive=True)),
+            "below": as_lists(_count(values, cuts, "left")),
+            "up_to": as_lists(_count(values, cuts, "right")),
         }
     )
 
@@ -151,8 +149,7 @@ def _column_moves(summary: pa.Table, bundle: Bundle, rows: Rows) -> list[Moved]:
     # Each is (2, columns, cuts): the share of nodes below each cut, and the share above it.
     below, up_to = as_matrix(summary["below"]), as_matrix(summary["up_to"])
     then = np.stack([below, then_count - up_to]) / then_count
-    below = _count_up_to(values, cuts - slack, inclusive=False)
-    up_to = _count_up_to(values, cuts + slack, inclusive=True)
+    below, up_to = _count(values, cuts - slack, "left"), _count(values, cuts + slack, "right")
     now = np.stack([below, len(rows) - up_to]) / len(rows)
 
     # A move leaves more nodes on one side of some cut. In a sparse column few nodes can move at
@@ -170,10 +167,9 @@ def _column_moves(summary: pa.Table, bundle: Bundle, rows: Rows) -> list[Moved]:
             f"{now[side, column, cut]:.1%} of its stored values are {('below', 'above')[side]} "
             f"{cuts[column, cut]:.6g}, against {then[side, column, cut]:.1%} in training"
         )
-        is_constant = values[column, 0] == values[column, -1]
-        moves.append(
-            Moved(names[column], "its values are now all the same" if is_constant else how)
-        )
+        if values[column, 0] == values[column, -1]:
+            how = "its values are now all the same"
+        moves.append(Moved(names[column], how))
     return moves
 
 
@@ -200,12 +196,10 @@ def _sorted_columns(bundle: Bundle, rows: Rows, names: list[str]) -> NDArray[Any
     return values
 
 
-def _count_up_to(values: NDArray[Any], cuts: NDArray[Any], inclusive: bool) -> NDArray[np.int32]:
-    counts = [
-        column.searchsorted(column_cuts, "right" if inclusive else "left")
-        for column, column_cuts in zip(values, cuts, strict=True)
-    ]
-    return np.array(counts, np.int32)
+def _count(values: NDArray[Any], cuts: NDArray[Any], side: Any) -> NDArray[np.int32]:
+    """Each column's values below each of its cuts. With the side "right", those equal to it too."""
+    pairs = zip(values, cuts, strict=True)
+    return np.array([column.searchsorted(at, side) for column, at in pairs], np.int32)
 
 
 def _rounding(bundle: Bundle) -> float:

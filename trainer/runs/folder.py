@@ -1,33 +1,30 @@
-"""A run's folder: its settings, one checkpoint a seed, and its metrics."""
+"""Runs' folders. Each has the run's settings, one checkpoint a seed, and its metrics."""
 
 import json
+import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from hopmill import runs
 from hopmill.bundle import Bundle
 from hopmill.columns import Preparation
 from hopmill.errors import InputError
 from hopmill.files import write_text
 from hopmill.layout import DatasetFolder
-from hopmill.runs import (
-    ELSEWHERE_NAME,
-    LATEST_RUN_NAME,
-    PREPARATION_NAME,
-    RECORD_NAME,
-    RUNS_PATTERN,
-    BundleReference,
-    find_run_path,
-)
+from hopmill.progress import say
+
+Record = TypeVar("Record", bound=BaseModel)
 
 
-class RunRecord(BundleReference):
+class RunRecord(runs.BundleReference):
     model: str
     settings: dict[str, Any]
     changed_settings: dict[str, Any]  # Those that differ from the defaults, or the recipe's.
@@ -46,8 +43,8 @@ class Run:
         self.path = path
         self.metrics_path = path / "metrics.json"
         self.details_path = path / "details.json"
-        self._record_path = path / RECORD_NAME
-        self.preparation_path = path / PREPARATION_NAME
+        self._record_path = path / runs.RECORD_NAME
+        self.preparation_path = path / runs.PREPARATION_NAME
 
     def checkpoint_path(self, seed: int) -> Path:
         return self.path / f"seed-{seed}" / "checkpoint.pt"
@@ -75,23 +72,35 @@ class Run:
                 f"repeat the run's `trainer fit` with --out {self.path}."
             ) from error
 
-    def exists(self) -> bool:
-        return self._record_path.is_file()
-
     def is_scored(self) -> bool:
         """Whether its metrics cover all its seeds. A later `fit` may have added some."""
         scored = self.read(self.metrics_path)["seeds"] if self.metrics_path.exists() else []
         return [entry["seed"] for entry in scored] == self.record().seeds
 
     def record(self) -> RunRecord:
-        try:
-            return RunRecord.model_validate_json(self._record_path.read_bytes())
-        except ValidationError as error:
-            raise InputError(f"{self._record_path} is not the record of a run.") from error
+        return read_record(RunRecord, self._record_path, "run")
+
+    def summary(self) -> dict[str, Any]:
+        """Its line of `trainer runs`, which needs neither torch nor the bundle."""
+        record, metrics = self.record(), self.read(self.metrics_path) if self.is_scored() else {}
+        scores = "valid", "valid_deviation", "test", "test_deviation"
+        return {
+            "run": str(self.path),
+            "dataset": record.dataset,
+            "bundle": Path(record.bundle).name,
+            "model": record.model,
+            "recipe": record.recipe,
+            "metric": record.settings["metric"],
+            **{k: metrics.get(k) for k in (*scores, "parameters", "valid_nodes", "test_nodes")},
+            "training_seconds": metrics["speed"]["training_seconds"] if metrics else None,
+            "seeds": len(record.seeds),
+            "finished": bool(metrics),
+            "settings": {key: v for key, v in record.changed_settings.items() if key != "metric"},
+        }
 
     def begin(self, record: RunRecord) -> None:
         """Start the run or take it up again. Never writes over anything else."""
-        if not self.exists():
+        if not runs.is_run(self.path):
             check_unused(self.path)
         elif not any(self.path.glob("seed-*/*.pt")):  # It holds no work, so it can be replaced.
             self.metrics_path.unlink(missing_ok=True)
@@ -129,11 +138,17 @@ class Run:
     def mark_latest(self, root: Path) -> None:
         # A run with --bundle and --out has no need of a root that it can write to.
         with suppress(OSError):
-            write_text(root / LATEST_RUN_NAME, place := reference(self.path, root, root))
-            if self.path.resolve() not in map(Path.resolve, root.glob(RUNS_PATTERN)):
-                write_text(
-                    root / ELSEWHERE_NAME / xxhash.xxh64_hexdigest(os.fsencode(place)), place
-                )
+            write_text(root / runs.LATEST_RUN_NAME, place := reference(self.path, root, root))
+            if self.path.resolve() not in map(Path.resolve, root.glob(runs.RUNS_PATTERN)):
+                name = xxhash.xxh64_hexdigest(os.fsencode(place))
+                write_text(root / runs.ELSEWHERE_NAME / name, place)
+
+
+def read_record(kind: type[Record], path: Path, of: str) -> Record:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        raise InputError(f"{path} is not the record of a {of}.") from error
 
 
 def changes_between(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -165,19 +180,34 @@ def new_run(folder: DatasetFolder, model: str) -> Run:
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{model}"
     for attempt in count(1):
         path = folder.runs / (name if attempt == 1 else f"{name}-{attempt}")
-        try:
+        with suppress(FileExistsError):
             path.mkdir(parents=True)
             break
-        except FileExistsError:
-            continue
     return Run(path)
 
 
 def find_finished_run(root: Path, name: str | None) -> Run:
-    run = Run(find_run_path(root, name))
+    run = Run(runs.find_run_path(root, name))
     if not all(run.checkpoint_path(seed).is_file() for seed in run.record().seeds):
         raise InputError(
             f"{run.path} has not finished. Repeat its `trainer fit` with --out {run.path}, or "
             "name one of `trainer runs`."
         )
     return run
+
+
+def compare_runs(root: Path, names: Sequence[str], dataset: str | None) -> list[dict[str, Any]]:
+    """Their summaries, by dataset and metric, and then from the best on validation down."""
+    rows = [Run(runs.find_run_path(root, name)).summary() for name in names]
+    if not names:
+        for path in runs.known_runs(root):
+            try:
+                rows.append(Run(path).summary())
+            except InputError as error:  # One bad folder should not hide the others.
+                say(f"Left out: {error}")
+
+    def place(row: dict[str, Any]) -> tuple[Any, ...]:
+        rank = math.inf if row["valid"] is None else -row["valid"]
+        return row["dataset"], row["metric"], rank, row["run"]
+
+    return sorted((row for row in rows if dataset in (None, row["dataset"])), key=place)

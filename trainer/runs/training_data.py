@@ -6,22 +6,30 @@ A run keeps this in its own folder, since its bundle may be replaced by the next
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from hopmill.bundle import IDS_NAME, NO_LABEL, Bundle, Split
 from hopmill.errors import InputError
+from hopmill.files import replacing
 from hopmill.wording import show
-from trainer.data.matching import class_columns
-from trainer.data.rows import Rows, fixed_sample, read_ids
-from trainer.data.tables import as_lists, as_matrix, read_columns, read_table, write_table
+from trainer.data.matching import Names, class_columns
+from trainer.data.rows import (
+    Rows,
+    as_lists,
+    as_matrix,
+    fixed_places,
+    fixed_sample,
+    read_columns,
+    read_ids,
+)
 from trainer.runs import drift
-from trainer.runs.drift import Moved
 from trainer.runs.folder import Run
 
 # Bundles that agree in these files have the same nodes, labels and split, row for row.
@@ -37,6 +45,7 @@ LEAST_NODES_FOR_SWAPS = 30
 ALIKE, SAME = 0.5, 0.9  # Rank correlations.
 
 Matrix = NDArray[Any]  # (nodes, columns)
+Traits = dict[str, Matrix]  # The features, degree and labels of some nodes.
 
 
 class Comparison(NamedTuple):
@@ -50,30 +59,63 @@ class Comparison(NamedTuple):
 class TrainingData(NamedTuple):
     """Each table is a Parquet file of its name."""
 
-    nodes: pa.Table
-    sample: pa.Table
+    nodes: pa.Table  # Those whose labels the model has seen: `id` and `used_for`.
+    sample: pa.Table  # Some of them. Its metadata names the entries of `features` and `labels`.
     columns: pa.Table
     degrees: pa.Table
 
     @classmethod
     def of(cls, bundle: Bundle, scored_nodes: int | None) -> Self:
-        return cls(*summarise(bundle, scored_nodes), *drift.summarise(bundle))
+        uses, ids = uses_in_training(bundle, scored_nodes), read_ids(bundle)
+        rows = np.flatnonzero(uses)
+        nodes = pa.table({"id": ids.take(rows), "used_for": SPLIT_NAMES.take(uses[rows])})
+
+        rows, manifest = fixed_sample(rows, MOST_NODES), bundle.manifest
+        columns, classes = _some_of(manifest.feature_names), _some_of(manifest.classes)
+        traits = _traits(bundle, rows, columns, classes)
+        sample = pa.table(
+            {"id": _as_text(ids.take(rows)), "degree": traits["degree"][:, 0]}
+            | {key: as_lists(traits[key]) for key in ("features", "labels")},
+            metadata={"features": json.dumps(columns), "labels": json.dumps(classes)},
+        )
+        return cls(nodes, sample, *drift.summarise(bundle))
 
     def save(self, run: Run) -> None:
         for name, table in self._asdict().items():
-            write_table(run.training_data_path(name), table)
+            with replacing(run.training_data_path(name)) as file:
+                pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
     @classmethod
     def recall(cls, run: Run) -> Self | None:
         """From the run's folder or, if its record is missing or damaged, from its bundle."""
-        with suppress(InputError):
-            return cls(*(read_table(run.training_data_path(name)) for name in cls._fields))
+        with suppress(OSError, pa.ArrowException):
+            return cls(*(_read_table(run.training_data_path(name)) for name in cls._fields))
         with suppress(InputError):
             return cls.of(run.open_bundle(None), run.record().settings["scored_nodes"])
         return None
 
     def compare(self, bundle: Bundle) -> Comparison:
-        uses, swapped, notes = find_in(bundle, self.nodes, self.sample)
+        """The seen nodes are found again by id, and the sample shows if they are the same ones."""
+        ids, uses = read_ids(bundle), np.zeros(bundle.num_rows, np.int8)
+        rows, places = _matches(ids, self.nodes["id"])
+        uses[rows] = pc.index_in(self.nodes["used_for"].take(places), SPLIT_NAMES).to_numpy()
+
+        sampled, places = _matches(ids.take(rows), self.sample["id"])
+        sample, names = self.sample.take(places), self.sample.schema.metadata
+        columns, classes = json.loads(names[b"features"]), json.loads(names[b"labels"])
+        then = {key: as_matrix(sample[key]) for key in ("features", "labels")}
+        then["degree"] = sample["degree"].to_numpy()[:, None]
+        now = _traits(bundle, rows[sampled], columns, classes)
+        has_ids, swapped, notes = IDS_NAME in bundle.manifest.files, [], []
+        if _are_mere_numbers(ids.take(rows), bundle) and _are_other_nodes(then, now, has_ids):
+            uses[:] = Split.NONE
+            notes.append(
+                f"The nodes of {bundle.path} are numbered like those of training, but are unlike "
+                "them, so they count as new nodes. If they are the same ones in another order, "
+                "give both exports ids that stay with their nodes."
+            )
+        else:
+            swapped = _swapped_columns(then["features"], now["features"], columns)
         # A swap explains whatever else has moved in its two columns.
         moves = *drift.moves_in(bundle, self.columns, self.degrees), *swapped
         if moved := list({move.column: move for move in moves}.values()):
@@ -114,36 +156,6 @@ def uses_in_training(bundle: Bundle, scored_nodes: int | None) -> Uses:
     return uses
 
 
-def summarise(bundle: Bundle, scored_nodes: int | None) -> tuple[pa.Table, pa.Table]:
-    """The seen nodes, as `id` and `used_for`; and a sample of them, with their values."""
-    uses, ids = uses_in_training(bundle, scored_nodes), read_ids(bundle)
-    rows = np.flatnonzero(uses)
-    nodes = pa.table({"id": ids.take(rows), "used_for": SPLIT_NAMES.take(uses[rows])})
-    sampled = fixed_sample(rows, MOST_NODES)
-    return nodes, sample_table(bundle, sampled, _as_text(ids.take(sampled)))
-
-
-def find_in(
-    bundle: Bundle, nodes: pa.Table, sample: pa.Table
-) -> tuple[Uses, list[Moved], list[str]]:
-    """Each row's use; any columns that the sample shows to be swapped; notes for the user."""
-    ids, uses = read_ids(bundle), np.zeros(bundle.num_rows, np.int8)
-    rows, places = _matches(ids, nodes["id"])
-    uses[rows] = pc.index_in(nodes["used_for"].take(places), SPLIT_NAMES).to_numpy()
-
-    sampled, places = _matches(ids.take(rows), sample["id"])
-    pairs = pair_up(sample.take(places), bundle, rows[sampled])
-    has_ids = IDS_NAME in bundle.manifest.files
-    if _are_mere_numbers(ids.take(rows), bundle) and pairs.are_other_nodes(has_ids):
-        note = (
-            f"The nodes of {bundle.path} are numbered like those of training, but are unlike "
-            "them, so they count as new nodes. If they are the same ones in another order, "
-            "give both exports ids that stay with their nodes."
-        )
-        return np.zeros_like(uses), [], [note]
-    return uses, pairs.swapped_columns(), []
-
-
 def held_out(
     splits: dict[str, Rows], uses: Uses, bundle: Bundle, tell: Callable[[str], None]
 ) -> dict[str, Rows]:
@@ -173,6 +185,11 @@ def held_out(
     return kept
 
 
+def _read_table(path: Path) -> pa.Table:
+    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        return file.read()
+
+
 def _matches(ids: pa.Array, wanted: pa.ChunkedArray) -> tuple[Rows, Rows]:
     """Which of `ids` are among `wanted`, and where. One export's 7 is another's "7"."""
     wanted, found, places = _as_text(wanted), [np.arange(0)], [np.arange(0)]
@@ -195,77 +212,46 @@ def _as_text(ids: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(ids.cast(pa.large_string()), r"^(-?\d+)\.0+$", r"\1")
 
 
-@dataclass(frozen=True)
-class Pairs:
-    """Each of these is (in training, now), with a row for each node that both have."""
-
-    column_names: list[str]
-    features: tuple[Matrix, Matrix]
-    degrees: tuple[Matrix, Matrix]
-    labels: tuple[Matrix, Matrix]
-
-    def are_other_nodes(self, has_ids: bool) -> bool:
-        """Features, degrees and labels each have a vote, as a later export may change any one.
-
-        A tie says that they are the same nodes: a score is safer on too few than on seen ones.
-        Ids that the user gave are doubted only if the labels speak against them too.
-        """
-        by_label = _likeness(*self.labels)
-        if has_ids and (by_label is None or by_label >= ALIKE):
-            return False
-        likenesses = _likeness(*self.features), _likeness(*self.degrees), by_label
-        votes = [likeness < ALIKE for likeness in likenesses if likeness is not None]
-        return 2 * sum(votes) > len(votes)
-
-    def swapped_columns(self) -> list[Moved]:
-        """Two columns with one distribution can change places, and leave no other trace."""
-        then, now = self.features
-        if len(then) < LEAST_NODES_FOR_SWAPS:
-            return []
-        # In a column that is nearly all one value, the few other nodes could agree by chance.
-        is_varied = (then != np.median(then, axis=0)).sum(axis=0) >= LEAST_NODES_FOR_SWAPS
-        likeness = _unit_ranks(now).T @ _unit_ranks(then)
-        took_over = (likeness > SAME) & is_varied & (likeness.diagonal() < ALIKE)[:, None]
-        # Both ways round, since "last week's sum" rightly holds what "this week's sum" held.
-        names = self.column_names
-        return [
-            Moved(names[column], f"it has changed places with {show(names[other])}")
-            for column, other in np.argwhere(took_over & took_over.T)
-        ]
+def _some_of(names: Names) -> list[str]:
+    return [str(names[place]) for place in fixed_places(len(names), MOST_COLUMNS)]
 
 
-def sample_table(bundle: Bundle, rows: Rows, ids: pa.Array) -> pa.Table:
-    """Its metadata names the entries of `features` and of `labels`."""
-    columns = _some_of(bundle.manifest.feature_names)
-    classes = _some_of([str(name) for name in bundle.manifest.classes])
-    labels = class_columns(bundle.array("labels")[rows], bundle.manifest.classes, classes)
-    values = {
-        "id": ids,
-        "degree": bundle.array("degree")[rows],
-        "features": as_lists(read_columns(bundle, rows, columns)),
-        "labels": as_lists(labels),
+def _traits(bundle: Bundle, rows: Rows, columns: list[str], classes: list[str]) -> Traits:
+    return {
+        "features": read_columns(bundle, rows, columns),
+        "degree": bundle.array("degree")[rows, None],
+        "labels": class_columns(bundle.array("labels")[rows], bundle.manifest.classes, classes),
     }
-    return pa.table(
-        values, metadata={"features": json.dumps(columns), "labels": json.dumps(classes)}
-    )
 
 
-def pair_up(sample: pa.Table, bundle: Bundle, rows: Rows) -> Pairs:
-    """The bundle's `rows` have the ids of the sample's nodes, in order."""
-    names = sample.schema.metadata
-    columns, classes = json.loads(names[b"features"]), json.loads(names[b"labels"])
-    labels = class_columns(bundle.array("labels")[rows], bundle.manifest.classes, classes)
-    has_label = labels[:, 0] != NO_LABEL
-    return Pairs(
-        columns,
-        features=(as_matrix(sample["features"]), read_columns(bundle, rows, columns)),
-        degrees=(sample["degree"].to_numpy()[:, None], bundle.array("degree")[rows, None]),
-        labels=(as_matrix(sample["labels"])[has_label], labels[has_label]),
-    )
+def _are_other_nodes(then: Traits, now: Traits, has_ids: bool) -> bool:
+    """Features, degrees and labels each have a vote, as a later export may change any one.
+
+    A tie says that they are the same nodes: a score is safer on too few than on seen ones.
+    Ids that the user gave are doubted only if the labels speak against them too.
+    """
+    has_label = now["labels"][:, 0] != NO_LABEL
+    by_label = _likeness(then["labels"][has_label], now["labels"][has_label])
+    if has_ids and (by_label is None or by_label >= ALIKE):
+        return False
+    likenesses = *(_likeness(then[key], now[key]) for key in ("features", "degree")), by_label
+    votes = [likeness < ALIKE for likeness in likenesses if likeness is not None]
+    return 2 * sum(votes) > len(votes)
 
 
-def _some_of(names: list[str]) -> list[str]:
-    return [names[place] for place in fixed_sample(np.arange(len(names)), MOST_COLUMNS)]
+def _swapped_columns(then: Matrix, now: Matrix, names: list[str]) -> list[drift.Moved]:
+    """Two columns with one distribution can change places, and leave no other trace."""
+    if len(then) < LEAST_NODES_FOR_SWAPS:
+        return []
+    # In a column that is nearly all one value, the few other nodes could agree by chance.
+    is_varied = (then != np.median(then, axis=0)).sum(axis=0) >= LEAST_NODES_FOR_SWAPS
+    likeness = _unit_ranks(now).T @ _unit_ranks(then)
+    took_over = (likeness > SAME) & is_varied & (likeness.diagonal() < ALIKE)[:, None]
+    # Both ways round, since "last week's sum" rightly holds what "this week's sum" held.
+    return [
+        drift.Moved(names[column], f"it has changed places with {show(names[other])}")
+        for column, other in np.argwhere(took_over & took_over.T)
+    ]
 
 
 def _likeness(then: Matrix, now: Matrix) -> float | None:

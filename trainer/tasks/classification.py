@@ -17,7 +17,6 @@ from hopmill.errors import InputError
 from hopmill.wording import show, some
 from trainer.data.matching import class_columns, missing_from, places_of
 from trainer.data.rows import Rows, even_batches
-from trainer.data.tables import class_lists
 from trainer.tasks.base import Task
 from trainer.tasks.scoring import (
     ClassCounts,
@@ -65,7 +64,7 @@ class Classification(Task):
         if self._names.type == pa.string():
             names = names.cast(pa.string())
         if labels.ndim == 2:
-            return class_lists(names, labels == 1, is_null=labels[:, 0] == NO_LABEL)
+            return _class_lists(names, labels == 1, is_null=labels[:, 0] == NO_LABEL)
         return names.take(pa.array(labels, mask=labels == NO_LABEL))
 
     @abstractmethod
@@ -218,7 +217,7 @@ class Multilabel(Classification):
 
     def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
         by_class = zip(self.classes, self.probabilities(outputs).T.numpy(), strict=True)
-        return {"prediction": class_lists(self._names, (outputs > threshold).numpy())} | {
+        return {"prediction": _class_lists(self._names, (outputs > threshold).numpy())} | {
             f"probability_{name}": probabilities for name, probabilities in by_class
         }
 
@@ -257,3 +256,12 @@ class _CountingScorer(Scorer):
             float(self._tried.candidates[best]),
             ClassCounts(*(x[best] for x in counts)),
         )
+
+
+def _class_lists(
+    names: pa.Array, has_class: NDArray[np.bool_], is_null: NDArray[np.bool_] | None = None
+) -> pa.Array:
+    """A list of class names for each row of (rows, classes)."""
+    offsets = np.concatenate([[0], has_class.sum(axis=1).cumsum()])
+    mask = None if is_null is None else pa.array(is_null)
+    return pa.ListArray.from_arrays(offsets, names.take(has_class.nonzero()[1]), mask=mask)

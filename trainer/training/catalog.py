@@ -9,7 +9,7 @@ import torch
 from hopmill.bundle import Bundle, Manifest
 from hopmill.errors import InputError
 from hopmill.settings import validate
-from trainer.data.hop_inputs import HopInputs, LastHopInputs
+from trainer.data.hop_inputs import HopInputs
 from trainer.data.inputs import Inputs
 from trainer.data.subgraph_inputs import SubgraphInputs
 from trainer.devices import as_current, explaining_memory
@@ -19,8 +19,7 @@ from trainer.models.neighbor2seq import Attn, AttnSettings, Conv, ConvSettings
 from trainer.models.seignn import Seignn, SeignnSettings
 from trainer.settings import ModelSettings
 from trainer.tasks import task_of
-from trainer.training.control import Control
-from trainer.training.learner import History, Learner, TrainingSet
+from trainer.training.learner import Control, History, Learner, TrainingSet
 from trainer.training.loop import TorchLearner
 
 
@@ -40,7 +39,7 @@ MODELS = {
     "conv": Model(ConvSettings, HopInputs, partial(TorchLearner, Conv)),
     "attn": Model(AttnSettings, HopInputs, partial(TorchLearner, Attn)),
     "mlp": Model(MlpSettings, HopInputs, partial(TorchLearner, Mlp)),
-    "sgc": Model(SgcSettings, LastHopInputs, partial(TorchLearner, Sgc)),
+    "sgc": Model(SgcSettings, HopInputs, partial(TorchLearner, Sgc)),
     "sign": Model(LayeredSettings, HopInputs, partial(TorchLearner, Sign)),
     "gamlp": Model(LayeredSettings, HopInputs, partial(TorchLearner, Gamlp)),
     "seignn": Model(SeignnSettings, SubgraphInputs, partial(TorchLearner, Seignn)),
@@ -75,10 +74,10 @@ class Setup:
         self.description, self.precision = learner.describe(self.data), learner.precision(device)
         self.input_shape = learner.inputs.shape
 
-
-def train(setup: Setup, seed: int, control: Control) -> tuple[Learner, History]:
-    device, data = setup.device, setup.data
-    with explaining_memory(device, setup.settings.memory_advice(device)), as_current(device):
-        learner = setup.model.new_learner(setup.settings, setup.bundle.manifest, seed).to(device)
-        learner.inputs.fit(data.train_bundle, data.train_rows)
-        return learner, learner.fit(data, control)
+    def train(self, seed: int, control: Control) -> tuple[Learner, History]:
+        """`fit`, `tune` and the Python API all come here."""
+        device, data = self.device, self.data
+        with explaining_memory(device, self.settings.memory_advice(device)), as_current(device):
+            learner = self.model.new_learner(self.settings, self.bundle.manifest, seed).to(device)
+            learner.inputs.fit(data.train_bundle, data.train_rows)
+            return learner, learner.fit(data, control)

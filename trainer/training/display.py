@@ -3,8 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Self
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 from rich.console import Console, Group
@@ -26,30 +25,20 @@ class Display:
         self._title, self._metric, self._said = title, metric, time.monotonic()
         self._work, self._total, self._done, self._started = "starting", 0, 0, time.monotonic()
         self._scores: list[Text] = []
-        self._live = None
-        if sys.stderr.isatty():
-            self._live = Live(
-                console=Console(stderr=True),
-                get_renderable=self._render,
-                transient=True,
-                redirect_stdout=False,
+        self._is_live = sys.stderr.isatty()
+        self.live: AbstractContextManager[object] = nullcontext()  # Enter it while training.
+        if self._is_live:
+            console = Console(stderr=True)
+            self.live = Live(
+                console=console, get_renderable=self._render, transient=True, redirect_stdout=False
             )
-
-    def __enter__(self) -> Self:
-        if self._live:
-            self._live.start()
-        return self
-
-    def __exit__(self, *_error: object) -> None:
-        if self._live:
-            self._live.stop()
 
     @contextmanager
     def track(self, work: str, total: int, noun: str) -> Iterator[Callable[[int], None]]:
         def advance(count: int) -> None:
             self._done += count
 
-        if self._live:
+        if self._is_live:
             self._work, self._total, self._done, self._started = work, total, 0, time.monotonic()
             yield advance
         else:
@@ -59,7 +48,7 @@ class Display:
     def show(self, history: History, epochs_left: int) -> None:
         last, count = history.epochs[-1], len(history.epochs)
         loss, score = f"loss {last['train_loss']:.4f}", f"valid {self._metric} {last['valid']:.4f}"
-        if self._live:
+        if self._is_live:
             best = f"best {history.best['valid']:.4f} in epoch {history.best_epoch + 1}"
             lines = (
                 f"{_curve([epoch['train_loss'] for epoch in history.epochs])} {loss}",

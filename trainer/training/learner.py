@@ -1,9 +1,12 @@
 """What `fit`, `tune`, `evaluate` and `predict` ask of a model, however it learns."""
 
+import io
 import math
+import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,14 +15,18 @@ from torch import Tensor
 
 from hopmill.bundle import Bundle, Split
 from hopmill.errors import HopmillError, InputError
+from hopmill.files import replacing
 from hopmill.progress import Track, progress
 from trainer.data.batches import Loader
 from trainer.data.inputs import Inputs
 from trainer.data.rows import Rows, extreme_value_advice, fixed_sample
 from trainer.tasks import task_of
-from trainer.tasks.scoring import Scorer, Scores, margin_of
-from trainer.training.control import Control
+from trainer.tasks.scoring import Scores, margin_of
 
+FORMAT_VERSION = 1  # Of the files of `save_state`.
+POOL_PER_LABEL = 30  # Unlabelled rows. So memory follows the training set, and not the graph.
+
+State = dict[str, Any]  # Tensors and plain values.
 # Its keys: train_loss, seconds and waiting_seconds, and those of `Learner.validate`.
 Epoch = dict[str, float]
 Weights = dict[str, Tensor]  # Only tensors, so that loading a checkpoint runs no pickled code.
@@ -63,6 +70,22 @@ class TrainingSet(NamedTuple):
             "out of two. They are needed to choose the model: change the split or, if the "
             "pipeline made it, ingest.seed or ingest.valid_share."
         )
+
+    def unlabelled_rows(self) -> Rows:
+        """For self-training. Never validation or test rows, which must say how new nodes fare."""
+        bundle = self.train_bundle
+        is_inductive = bundle.manifest.settings["inductive"]
+        splits = [Split.TRAIN] if is_inductive else [Split.TRAIN, Split.NONE]
+        is_free = np.isin(bundle.array("split"), splits)
+        is_free[self.train_rows] = False
+        if len(rows := np.flatnonzero(is_free)):
+            return fixed_sample(rows, POOL_PER_LABEL * len(self.train_rows))
+        advice = "Put some unlabelled nodes in the training split."
+        if is_inductive:
+            advice += " In inductive mode, no others may be used."
+        elif bundle.manifest.settings["neighbor2seq.rows"] != "all":
+            advice += " For those in no split, run the pipeline with --set neighbor2seq.rows=all."
+        raise InputError(f"{bundle.path} has no node for self_training. {advice}")
 
 
 def scored_rows(bundle: Bundle, split: Split, most: int | None) -> Rows:
@@ -122,25 +145,17 @@ class Outputs(NamedTuple):
         return Outputs(self.rows[is_kept], *(tensor.index_select(0, places) for tensor in self[1:]))
 
 
-@torch.no_grad()
-def outputs_of(
-    infer: Callable[..., tuple[Tensor, Tensor]],
-    loader: Loader,
-    rows: Rows,
-    batch_size: int,
-    track: Track = progress,
-) -> Iterator[Outputs]:
-    """`infer` maps a batch's tensors to its outputs and embeddings."""
-    with track("predicting", len(rows), "nodes") as advance:
-        for batch in loader(rows, batch_size):
-            yield Outputs(batch.rows, *infer(*batch.tensors), batch.labels)
-            advance(len(batch.rows))
+class Control(NamedTuple):
+    """Lets a training be stopped, and go on later. A learner that is quick may ignore it."""
+
+    title: str  # For messages.
+    resume_path: Path | None = None  # For `save_state`. With none, nothing is saved.
+    deadline: float = math.inf  # On the monotonic clock. After it, `fit` raises OutOfTimeError.
+    resume_advice: str = ""
 
 
-def score(scorer: Scorer, outputs: Iterable[Outputs]) -> Scores:
-    for batch in outputs:
-        scorer.add(batch.values, batch.labels)
-    return scorer.scores()
+class OutOfTimeError(Exception):
+    pass
 
 
 class DivergedError(HopmillError):
@@ -194,23 +209,29 @@ class Learner(ABC):
     def num_parameters(self) -> int:
         return sum(tensor.numel() for tensor in self.weights().values())
 
-    def outputs(self, loader: Loader, rows: Rows) -> Iterator[Outputs]:
+    @torch.no_grad()
+    def outputs(self, loader: Loader, rows: Rows, track: Track = progress) -> Iterator[Outputs]:
         """`loader` is from its inputs."""
-        return outputs_of(self.infer, loader, rows, self.scoring_batch_size)
+        with track("predicting", len(rows), "nodes") as advance:
+            for batch in loader(rows, self.scoring_batch_size):
+                yield Outputs(batch.rows, *self.infer(*batch.tensors), batch.labels)
+                advance(len(batch.rows))
 
-    def validate(self, outputs: Iterable[Outputs], bundle: Bundle) -> Epoch:
-        """An epoch's validation entries, from its outputs for the validation rows."""
-        metric, chosen = self.settings.metric, self.settings.threshold
-        threshold = None if chosen == "validation" else margin_of(chosen)
-        scores = score(self.task.scorer(metric, threshold), outputs)
+    def score(self, outputs: Iterable[Outputs], threshold: float | None) -> Scores:
+        scorer = self.task.scorer(self.settings.metric, threshold)
+        for batch in outputs:
+            scorer.add(batch.values, batch.labels)
+        return scorer.scores()
+
+    def validate(self, loader: Loader, data: TrainingSet, track: Track = progress) -> Epoch:
+        """An epoch's validation entries. `loader` is of the validation bundle."""
+        chosen, outputs = self.settings.threshold, self.outputs(loader, data.valid_rows, track)
+        scores = self.score(outputs, None if chosen == "validation" else margin_of(chosen))
         if not math.isfinite(loss := scores.by_metric["loss"]):
-            advice = extreme_value_advice(bundle) or "Lower learning_rate."
+            advice = extreme_value_advice(data.valid_bundle) or "Lower learning_rate."
             raise DivergedError(f"The validation loss is no longer finite. {advice}")
-        return {
-            "valid_loss": loss,
-            "valid": scores.by_metric[metric],
-            "threshold": scores.threshold,
-        }
+        valid = scores.by_metric[self.settings.metric]
+        return {"valid_loss": loss, "valid": valid, "threshold": scores.threshold}
 
     def state_dict(self) -> Weights:
         """Its weights and its inputs' statistics, for a checkpoint."""
@@ -228,3 +249,28 @@ def on_cpu(weights: Weights) -> Weights:
 def load_from(state: Weights, module: torch.nn.Module) -> None:
     """Give the module its own entries of a state that may hold others."""
     module.load_state_dict({name: state[name] for name in module.state_dict()})
+
+
+def save_state(path: Path, state: State) -> None:
+    content = io.BytesIO()  # Torch would hide a failed write behind an error of its own.
+    torch.save({"format_version": FORMAT_VERSION, **state}, content)
+    with replacing(path) as file:
+        file.write(content.getbuffer())
+
+
+def load_state(path: Path) -> State:
+    try:
+        # torch.load reads the zip without checking its checksums.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        state: State = torch.load(path, map_location="cpu", weights_only=True)
+        version = state.pop("format_version")
+    except Exception as error:  # A damaged zip or pickle can raise anything.
+        raise InputError(
+            f"{path} is damaged, or is not a Hopmill checkpoint. Delete it and repeat "
+            "the `trainer fit` that made it."
+        ) from error
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has a newer format, version {version}. Upgrade Hopmill.")
+    return state

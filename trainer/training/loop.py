@@ -13,79 +13,55 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from hopmill.progress import Track, say
+from hopmill.progress import say
 from hopmill.stopping import uninterrupted
 from trainer.data.batches import Batch
 from trainer.data.inputs import Inputs, InputShape
 from trainer.data.rows import extreme_value_advice
 from trainer.devices import choose_precision, random_states, set_random_states
 from trainer.models.base import Network
-from trainer.settings import LoopSettings
-from trainer.training.control import Control, State
 from trainer.training.display import Display
 from trainer.training.learner import (
+    Control,
     DivergedError,
     Epoch,
     History,
     Learner,
+    OutOfTimeError,
+    State,
     TrainingSet,
     Weights,
     load_from,
+    load_state,
     on_cpu,
-    outputs_of,
+    save_state,
 )
-from trainer.training.self_training import SelfTraining, unlabelled_rows
 
 SAVE_INTERVAL_S = 5.0
 MID_EPOCH_SAVE_INTERVAL_S = 60.0
 
-NetworkType = Callable[[Any, InputShape, int], Network]
 OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
 FIRST_LOSS_SCALE = 1024.0  # From torch's 65,536 the first steps overflow, and are skipped.
+ROWS_PER_LABEL = 3  # Unlabelled ones, in each step of self-training.
 
+NetworkType = Callable[[Any, InputShape, int], Network]
 BatchPair = tuple[Batch, Batch | None]  # Labelled rows and, for self-training, unlabelled ones.
 
 
 class TorchLearner(Learner):
-    settings: LoopSettings
-
-    def __init__(
-        self, network_type: NetworkType, settings: LoopSettings, inputs: Inputs, seed: int
-    ) -> None:
+    def __init__(self, network_type: NetworkType, settings: Any, inputs: Inputs, seed: int) -> None:
         super().__init__(settings, inputs, seed)
         torch.manual_seed(seed)
         self.network = network_type(settings, inputs.shape, self.task.num_outputs)
         self.scoring_batch_size = self.network.scoring_batch_size
+        self.self_training: float = getattr(settings, "self_training", 0)  # Not every network can.
 
     def fit(self, data: TrainingSet, control: Control) -> History:
-        loop = Loop(self, self.network, data)
-        if state := control.saved_state():
-            loop.load_state_dict(state)
-            say(f"{control.title}: resuming after epoch {len(loop.history.epochs)}")
-            del state  # Or this copy of the weights would stay in memory throughout.
-
-        def after_step() -> None:
-            control.check_deadline()
-            control.save(loop.state_dict, MID_EPOCH_SAVE_INTERVAL_S)
-
-        display = Display(control.title, str(self.settings.metric))
-        with control.saving_if_stopped(loop.state_dict), display:
-            while loop.epochs_left:
-                loop.run_epoch(after_step, display.track)
-                display.show(loop.history, loop.epochs_left)
-                control.save(loop.state_dict, SAVE_INTERVAL_S)
-
-        self.load_weights(loop.best_weights)
-        loop.history.remark = f"Batches were {loop.loader.description}."
-        if loop.history.best_epoch + 1 == self.settings.epochs:
-            loop.history.remark += (
-                f"\n{control.title}: it was still improving at the last epoch. "
-                "Try a run with more `epochs`."
-            )
-        return loop.history
+        return Loop(self, data, control).run()
 
     def infer(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        return self.network.infer(*tensors)
+        embeddings = self.network.eval().embed(*tensors)
+        return self.network.classifier(embeddings), embeddings
 
     def weights(self) -> Weights:
         return self.network.state_dict()
@@ -100,8 +76,8 @@ class TorchLearner(Learner):
 
     def describe(self, data: TrainingSet) -> str:
         nodes = super().describe(data)
-        if self.settings.unlabelled_weight:
-            nodes += f" and {len(unlabelled_rows(data)):,} unlabelled ones"
+        if self.self_training:
+            nodes += f" and {len(data.unlabelled_rows()):,} unlabelled ones"
         return f"{nodes}, in batches of {self.settings.batch_size:,}"
 
     def precision(self, device: torch.device) -> str:
@@ -124,15 +100,20 @@ class Position:
 
 
 class Loop:
-    def __init__(self, learner: Learner, network: Network, data: TrainingSet) -> None:
-        settings: LoopSettings = learner.settings
-        self._learner, self._network, self._data, self._settings = learner, network, data, settings
-        self._device = device = learner.inputs.device
-        self.history, self.best_weights, self._position = History(), Weights(), Position()
+    """One training, in a state that can be saved and resumed wherever a stop interrupts it."""
+
+    def __init__(self, learner: TorchLearner, data: TrainingSet, control: Control) -> None:
+        self._learner, self._data, self._control = learner, data, control
+        settings, network, device = learner.settings, learner.network, learner.inputs.device
+        self._settings, self._network, self._device = settings, network, device
+        self._history, self._best_weights, self._position = History(), Weights(), Position()
+        self._display = Display(control.title, settings.metric)
 
         # A moving average of the weights is what gets validated and kept: it has less of the
         # steps' noise, so that the best epoch is less often just the luckiest.
         self._averaged = copy.deepcopy(network).to(device)  # `to` packs an RNN's weights again.
+        self._validator = copy.copy(learner)
+        self._validator.network = self._averaged
         self._average = get_ema_multi_avg_fn(settings.averaging)
         self._parameters = [*self._averaged.parameters()], [*network.parameters()]
         self._optimizer = OPTIMIZERS[settings.optimizer](
@@ -151,28 +132,50 @@ class Loop:
 
         if data.train_bundle is data.valid_bundle:
             both = np.concatenate([data.train_rows, data.valid_rows])
-            self.loader = self._valid_loader = learner.inputs.loader(data.train_bundle, both)
+            self._loader = self._valid_loader = learner.inputs.loader(data.train_bundle, both)
         else:
-            self.loader = learner.inputs.loader(data.train_bundle, data.train_rows)
+            self._loader = learner.inputs.loader(data.train_bundle, data.train_rows)
             self._valid_loader = learner.inputs.loader(data.valid_bundle, data.valid_rows)
-        self._self_training = None
-        if settings.unlabelled_weight:
-            self._self_training = SelfTraining(learner, network, self._averaged, data)
+        if learner.self_training:
+            self._pool = data.unlabelled_rows()
+            self._pool_loader = learner.inputs.loader(data.train_bundle, self._pool)
+        self._saved_at = time.monotonic()
 
-    @property
-    def epochs_left(self) -> int:
-        assert self._settings.patience is not None, "settings must be adapted first"
-        return self.history.epochs_left(self._settings.epochs, self._settings.patience)
+    def run(self) -> History:
+        """Leaves the network with the weights that validated best."""
+        title, path = self._control.title, self._control.resume_path
+        if path and path.exists():
+            self._resume(load_state(path))
+            say(f"{title}: resuming after epoch {len(self._history.epochs)}")
+        history, limits = self._history, (self._settings.epochs, self._settings.patience)
+        try:
+            with self._display.live:
+                while history.epochs_left(*limits):
+                    self.run_epoch()
+                    self._display.show(history, history.epochs_left(*limits))
+                    self._save(SAVE_INTERVAL_S)
+        except (KeyboardInterrupt, OutOfTimeError):  # SIGTERM too is raised as the first.
+            if path:
+                self._save()
+                say(f"{title}: saved a checkpoint. {self._control.resume_advice}".rstrip())
+            raise
+        self._learner.load_weights(self._best_weights)
+        history.remark = f"Batches were {self._loader.description}."
+        if history.best_epoch + 1 == self._settings.epochs:
+            history.remark += (
+                f"\n{title}: it was still improving at the last epoch. "
+                "Try a run with more `epochs`."
+            )
+        return history
 
-    def run_epoch(self, after_step: Callable[[], None], track: Track) -> None:
-        """Wherever a stop interrupts it, `state_dict` can be saved and resumed from."""
-        epoch = self._train(len(self.history.epochs), after_step, track) | self._validate(track)
+    def run_epoch(self) -> None:
+        epoch = self._train(len(self._history.epochs)) | self._validate()
         with uninterrupted():
-            if self.history.add(epoch):
-                self.best_weights = on_cpu(self._averaged.state_dict())
+            if self._history.add(epoch):
+                self._best_weights = on_cpu(self._averaged.state_dict())
             self._position = Position()
 
-    def _train(self, epoch: int, after_step: Callable[[], None], track: Track) -> Epoch:
+    def _train(self, epoch: int) -> Epoch:
         # Seeded for each epoch, so that a resumed run sees the same batches and dropout.
         rng, position = np.random.default_rng([self._learner.seed, epoch]), self._position
         with uninterrupted():
@@ -182,14 +185,16 @@ class Loop:
                 position.random_states = []
         rows, started, waits = self._data.train_rows, time.perf_counter(), list[float]()
         self._network.train()
-        with track(f"epoch {epoch + 1}", len(rows), "nodes") as advance:
+        with self._display.track(f"epoch {epoch + 1}", len(rows), "nodes") as advance:
             for step, (batch, unlabelled) in enumerate(_timed(self._batches(rng), waits)):
                 if step == position.steps:  # Those before it were taken by an earlier command.
                     with uninterrupted():
                         loss = self._step(batch, unlabelled, is_first=epoch == step == 0)
                         position.loss = position.loss + loss * len(batch.rows)
                         position.steps += 1
-                    after_step()
+                    if time.monotonic() >= self._control.deadline:
+                        raise OutOfTimeError
+                    self._save(MID_EPOCH_SAVE_INTERVAL_S)
                 advance(len(batch.rows))
         if not math.isfinite(total := position.loss.item()):
             advice = extreme_value_advice(self._data.valid_bundle) or (
@@ -203,21 +208,21 @@ class Loop:
         }
 
     def _batches(self, rng: np.random.Generator) -> Iterator[BatchPair]:
-        size = self._settings.batch_size
-        assert size is not None, "settings must be adapted first"
-        batches = self.loader(self._data.train_rows, size, rng)
-        if self._self_training is None:
+        rows, size = self._data.train_rows, self._settings.batch_size
+        batches = self._loader(rows, size, rng)
+        if not self._learner.self_training:
             return zip(batches, repeat(None))
-        # A generator each, as the two loaders draw on threads of their own.
-        return zip(batches, self._self_training.batches(size, *rng.spawn(1)), strict=True)
+        (other_rng,) = rng.spawn(1)  # The two loaders draw on threads of their own.
+        rows = np.resize(other_rng.permutation(self._pool), ROWS_PER_LABEL * len(rows))
+        return zip(batches, self._pool_loader(rows, ROWS_PER_LABEL * size, other_rng), strict=True)
 
     def _step(self, batch: Batch, unlabelled: Batch | None, is_first: bool) -> Tensor:
         is_mixed = self._dtype != torch.float32
         with torch.autocast(self._device.type, self._dtype if is_mixed else None, is_mixed):
             outputs = self._network(*batch.tensors)
             total = loss = self._learner.task.loss(outputs, batch.labels, self._class_weights)
-            if self._self_training and unlabelled:
-                total = loss + self._self_training.loss(unlabelled)
+            if unlabelled:
+                total = loss + self._learner.self_training * self._unlabelled_loss(unlabelled)
         self._optimizer.zero_grad()
         self._scaler.scale(total).backward()
         self._scaler.step(self._optimizer)
@@ -226,40 +231,54 @@ class Loop:
             self._averaged.load_state_dict(self._network.state_dict())
         else:
             self._average(*self._parameters, None)
-        if self._self_training:  # The average is its teacher, which predicts in every step.
+        if unlabelled:  # The average is its teacher, which predicts in every step.
             self._copy_buffers()
         return loss.detach()
+
+    def _unlabelled_loss(self, batch: Batch) -> Tensor:
+        """FixMatch (Sohn et al. 2020), with the moving average as the teacher.
+
+        That predicts without dropout, and the network must agree with it despite dropout. A node
+        that it is unsure of counts as zero in the mean, which so grows only as the teacher learns.
+        """
+        with torch.no_grad():
+            taught = self._averaged.eval()(*batch.tensors).float()
+        return self._learner.task.pseudo_label_loss(self._network(*batch.tensors).float(), taught)
 
     def _copy_buffers(self) -> None:
         """Buffers, such as a batch norm's statistics, are not averaged."""
         for averaged, latest in zip(self._averaged.buffers(), self._network.buffers(), strict=True):
             averaged.copy_(latest)
 
-    def _validate(self, track: Track) -> Epoch:
+    def _validate(self) -> Epoch:
         self._copy_buffers()
-        rows, size = self._data.valid_rows, self._learner.scoring_batch_size
-        outputs = outputs_of(self._averaged.infer, self._valid_loader, rows, size, track)
-        return self._learner.validate(outputs, self._data.valid_bundle)
+        return self._validator.validate(self._valid_loader, self._data, self._display.track)
 
-    def state_dict(self) -> State:
+    def _save(self, at_most_every_s: float = 0) -> None:
+        if self._control.resume_path and time.monotonic() - self._saved_at >= at_most_every_s:
+            with uninterrupted():
+                save_state(self._control.resume_path, self._state())
+            self._saved_at = time.monotonic()
+
+    def _state(self) -> State:
         states = self._position.random_states or random_states(self._device)
         return {
             "model": self._network.state_dict(),
             "averaged": self._averaged.state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "scaler": self._scaler.state_dict(),
-            "history": vars(self.history) | {"best_weights": self.best_weights},
+            "history": vars(self._history) | {"best_weights": self._best_weights},
             "position": vars(self._position) | {"random_states": states},
         }
 
-    def load_state_dict(self, state: State) -> None:
+    def _resume(self, state: State) -> None:
         load_from(state["model"], self._network)
         load_from(state["averaged"], self._averaged)
         self._optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:  # It may have been saved on a device that needed none.
             self._scaler.load_state_dict(state["scaler"])
-        self.best_weights = state["history"].pop("best_weights")
-        self.history, position = History(**state["history"]), Position(**state["position"])
+        self._best_weights = state["history"].pop("best_weights")
+        self._history, position = History(**state["history"]), Position(**state["position"])
         self._position = position if position.steps else Position()
 
 
