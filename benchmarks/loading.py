@@ -21,7 +21,8 @@ from benchmarks.harness import conclude, papers_bundle, scratch
 from hopmill.bundle import Bundle, Split
 from hopmill.limits import core_limit
 from trainer.api import HopDataset
-from trainer.data.hop_loader import HopFiles, HopLoader
+from trainer.data.hop_files import HopFiles
+from trainer.data.hop_inputs import HopLoader, HopSettings
 
 BATCH_SIZE, HOPS, ROUNDS = 12_288, range(5), 3
 SCARCE_BYTES, SCARCE_SECONDS = 2 * 10**9, 30
@@ -46,7 +47,7 @@ class Stock(Dataset):
 
 
 def ours(bundle: Bundle, **options: str):
-    return HopLoader(HopFiles(bundle, HOPS, 0, CPU), lambda *stored: stored, **options)
+    return HopLoader(HopFiles(bundle, HOPS, 0, CPU), lambda *stored: stored, HopSettings(**options))
 
 
 def rows_per_second(batches: Iterable, most_seconds: float = float("inf")) -> float:

@@ -13,18 +13,11 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 from zlib_ng import zlib_ng
 
 from hopmill import half
-from hopmill.columns import (
-    COUNT_NAMES,
-    ENCODE,
-    MISSING_FEATURES,
-    Column,
-    Preparation,
-    random_feature_names,
-)
+from hopmill.columns import ENCODE, MISSING_FEATURES, Column, Preparation, unrecorded_columns
 from hopmill.errors import InputError
 from hopmill.progress import progress
 from hopmill.sizes import MEGABYTE
@@ -47,18 +40,14 @@ class Split(IntEnum):
     TEST = 3
 
 
-class FileRecord(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class FileRecord(BaseModel, frozen=True):
     shape: tuple[int, ...]
     dtype: str
     size_bytes: int
     crc32: int  # Of the whole file, as zlib.crc32 computes it.
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Manifest(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     kind: Literal["hops", "subgraphs"]
     fingerprint: str
@@ -99,13 +88,7 @@ class Manifest(BaseModel):
         """It has no fills if the manifest `lacks_its_fills`. `Bundle.preparation` finds them."""
         columns, settings = self.columns, {ENCODE: False} | self.settings
         if columns is None:
-            counts = len(COUNT_NAMES) * settings.get("ingest.edge_counts", False)
-            names = self.feature_names[: len(self.feature_names) - counts]
-            if names == random_feature_names(settings.get("ingest.seed", 0), len(names)):
-                names = []
-            missing = settings.get(MISSING_FEATURES, "error")
-            fill = None if missing in ("error", "mean") else missing
-            columns = [Column(name=name, fill=fill) for name in names]
+            columns = unrecorded_columns(self.feature_names, settings)
         return Preparation(kind=self.kind, settings=settings, columns=columns)
 
     @property
@@ -226,10 +209,17 @@ class Bundle:
             return preparation
         # Filling a column with its mean leaves that mean as it was, so the rows still tell it.
         self.verify()
+        is_train = self.array("split") == Split.TRAIN
+        rows = np.flatnonzero(is_train | ~is_train.any())
+        totals = np.zeros(len(self.manifest.feature_names))
+        for batch in self.feature_batches(rows):
+            totals += batch.sum(axis=0, dtype=np.float64)
         origin = {"mean_of_bundle": self.manifest.fingerprint}
         columns = [
             column.model_copy(update={"fill": mean, "mean": mean, **origin})
-            for column, mean in zip(preparation.columns, self._training_means(), strict=False)
+            for column, mean in zip(
+                preparation.columns, (totals / len(rows)).tolist(), strict=False
+            )
         ]
         return preparation.model_copy(update={"columns": columns})
 
@@ -240,15 +230,6 @@ class Bundle:
             rows = self.array("node_index")[rows]
         size = max(FEATURE_BATCH_VALUES // len(self.manifest.feature_names), 1)
         return (read(rows[first : first + size]) for first in range(0, len(rows), size))
-
-    def _training_means(self) -> list[float]:
-        is_train = self.array("split") == Split.TRAIN
-        rows = np.flatnonzero(is_train | ~is_train.any())
-        totals = np.zeros(len(self.manifest.feature_names))
-        for batch in self.feature_batches(rows):
-            totals += batch.sum(axis=0, dtype=np.float64)
-        means: list[float] = (totals / len(rows)).tolist()
-        return means
 
     def for_training(self) -> "Bundle":
         """The training nodes' own graph and rows, if it has them apart. Otherwise itself."""

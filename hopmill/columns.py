@@ -36,6 +36,17 @@ class Column(BaseModel, frozen=True):
     mean_of_bundle: str | None = None
 
 
+def unrecorded_columns(feature_names: list[str], settings: dict[str, Any]) -> list[Column]:
+    """Those of a bundle from Hopmill 0.1, as far as its settings tell them."""
+    counts = len(COUNT_NAMES) * settings.get("ingest.edge_counts", False)
+    names = feature_names[: len(feature_names) - counts]
+    if names == random_feature_names(settings.get("ingest.seed", 0), len(names)):
+        return []
+    missing = settings.get(MISSING_FEATURES, "error")
+    fill = None if missing in ("error", "mean") else missing
+    return [Column(name=name, fill=fill) for name in names]
+
+
 class Preparation(BaseModel, frozen=True):
     """All that it takes to prepare another export as one bundle was prepared."""
 

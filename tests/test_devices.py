@@ -20,7 +20,8 @@ from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments
 from tests.support.graphs import random_graph
 from tests.test_resume import failing_after
 from trainer import devices
-from trainer.data.hop_loader import HopFiles, HopLoader
+from trainer.data.hop_files import HopFiles
+from trainer.data.hop_inputs import HopLoader, HopSettings
 from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
 from trainer.runs.folder import Run
 from trainer.training.catalog import MODELS
@@ -208,7 +209,7 @@ def test_cuda_batches_are_the_cpus(built, kind, loading):
     def batches(device):
         if kind == "hops":
             files = HopFiles(bundle, range(4), 2, device)
-            source = HopLoader(files, lambda *x: x, rows, loading)
+            source = HopLoader(files, lambda *x: x, HopSettings(loading=loading), rows)
         else:
             source = SubgraphLoader(bundle, lambda *x: x, device, SubgraphSettings(loading=loading))
         copies = []

@@ -12,9 +12,10 @@ from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph
 from tests.test_trainer import QUICK, weights_of
 from trainer import devices
-from trainer.data import hop_loader as hops
+from trainer.data import hop_files, hop_inputs
 from trainer.data.batches import Batch, Buffers, prefetch
-from trainer.data.hop_loader import HopFiles
+from trainer.data.hop_files import HopFiles
+from trainer.data.hop_inputs import HopLoader, HopSettings
 
 CPU = torch.device("cpu")
 
@@ -31,7 +32,8 @@ def built(tmp_path_factory):
 
 
 def source(bundle, reused=None, **options):
-    return hops.HopLoader(HopFiles(bundle, range(1, 3), 2, CPU), lambda *x: x, reused, **options)
+    files = HopFiles(bundle, range(1, 3), 2, CPU)
+    return HopLoader(files, lambda *x: x, HopSettings(**options), reused)
 
 
 @pytest.fixture
@@ -98,10 +100,10 @@ def test_rows_that_exceed_memory_are_shuffled_in_blocks(built, monkeypatch):
     bundle, rows = Bundle(built.bundle()), np.arange(0, 900, 2)
     row_bytes, events = HopFiles(bundle, range(1, 3), 2, CPU).row_bytes, []
     assert "blocks" not in source(bundle, rows, loading="background").description
-    monkeypatch.setattr(hops, "BLOCK_BYTES", 10 * 64)  # Ten rows.
-    monkeypatch.setattr(hops, "WINDOW_BYTES", 9 * 10 * row_bytes)  # Nine blocks.
+    monkeypatch.setattr(hop_files, "BLOCK_BYTES", 10 * 64)  # Ten rows.
+    monkeypatch.setattr(hop_files, "WINDOW_BYTES", 9 * 10 * row_bytes)  # Nine blocks.
     # They alone would fit, but their pages hold the other rows too.
-    monkeypatch.setattr(hops, "available_memory_bytes", lambda: 800 * row_bytes)
+    monkeypatch.setattr(hop_inputs, "available_memory_bytes", lambda: 800 * row_bytes)
     read_ahead = Mapped.read_ahead
 
     def noting(self, start, stop):

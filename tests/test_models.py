@@ -7,8 +7,7 @@ from scipy.special import softmax
 
 from hopmill.bundle import FileRecord, Manifest
 from trainer.data.scaling import HopScaling, Moments, means_and_log_mass
-from trainer.models.base import Dropout
-from trainer.models.hop_network import EncoderSettings
+from trainer.models.base import Dropout, EncoderSettings
 from trainer.training.catalog import MODELS
 
 MANIFEST = Manifest(

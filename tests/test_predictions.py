@@ -23,7 +23,7 @@ from tests.test_fixtures import ARCHIVE, AS_MADE
 from tests.test_trainer import predictions
 from trainer.api import HopDataset, fit
 from trainer.data import inputs
-from trainer.data.hop_loader import HopFiles
+from trainer.data.hop_files import HopFiles
 from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
 from trainer.models.neighbor2seq import Conv
 

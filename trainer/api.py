@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -20,12 +20,13 @@ from hopmill.errors import InputError
 from hopmill.settings import check_known, validate
 from trainer import MAX_SEED
 from trainer.data.batches import Batch, Loader
-from trainer.data.hop_inputs import HopInputs, LabelHops
+from trainer.data.hop_inputs import HopInputs
 from trainer.data.inputs import InputShape
 from trainer.devices import choose_device
-from trainer.models.hop_network import HopNetwork, HopNetworkSettings
+from trainer.models.base import HopNetwork, HopNetworkSettings
 from trainer.results.evaluate import node_counts, score_splits, scored_splits
 from trainer.runs.training_data import TrainingData, held_out
+from trainer.settings import Defaults
 from trainer.tasks import task_of
 from trainer.training.catalog import Model, Setup
 from trainer.training.learner import Control
@@ -35,12 +36,15 @@ __all__ = ["HopDataset", "fit"]
 
 LIKE_ADVICE = "Build it with `pipeline run --like` and the model's own bundle, or train on it."
 
+Folder = str | PathLike[str]
 Device = str | torch.device | None
 Item = tuple[Tensor, ...]
 
 
 class UserSettings(HopNetworkSettings):
-    label_hops: LabelHops = 0  # Only if asked for, as they are one more argument to the module.
+    RAW_LIMIT = math.inf  # A module of the user's gets raw inputs as they are stored.
+    # Label hops only if asked for, as they are one more argument to the module.
+    DEFAULTS: ClassVar[Defaults] = {"label_hops": 0}
 
 
 class UserModule(HopNetwork):
@@ -64,10 +68,6 @@ class UserModule(HopNetwork):
         return outputs
 
 
-class _UserInputs(HopInputs):
-    raw_limit = math.inf  # A module of the user's gets raw inputs as they are stored.
-
-
 class HopDataset(Dataset[Item]):
     """A split's labelled rows, as (hops, label), or as (hops, label hops, label).
 
@@ -79,7 +79,7 @@ class HopDataset(Dataset[Item]):
 
     def __init__(
         self,
-        bundle: str | PathLike[str],
+        bundle: Folder,
         split: Literal["train", "valid", "test", "all"] = "train",
         *,
         like: "HopDataset | None" = None,
@@ -173,12 +173,7 @@ class HopDataset(Dataset[Item]):
 
 
 def fit(
-    module: nn.Module,
-    bundle: str | PathLike[str],
-    *,
-    seed: int = 0,
-    device: Device = None,
-    **settings: Any,
+    module: nn.Module, bundle: Folder, *, seed: int = 0, device: Device = None, **settings: Any
 ) -> dict[str, Any]:
     """Train `module` in place, as `trainer fit` trains its own models, and return its scores.
 
@@ -190,7 +185,7 @@ def fit(
     _check_seed(seed)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("The module has no parameters to train.")
-    model = Model(UserSettings, _UserInputs, partial(TorchLearner, partial(UserModule, module)))
+    model = Model(UserSettings, HopInputs, partial(TorchLearner, partial(UserModule, module)))
     setup = Setup(model, settings, _open(bundle), choose_device(device))
     learner, history = setup.train(seed, Control(type(module).__name__))
     splits = scored_splits(setup.bundle, setup.settings.scored_nodes)
@@ -204,7 +199,7 @@ def _check_seed(seed: int) -> None:
         raise InputError(f"seed cannot be {seed}. It must be from 0 to {MAX_SEED}.")
 
 
-def _open(path: str | PathLike[str]) -> Bundle:
+def _open(path: Folder) -> Bundle:
     bundle = Bundle(Path(path).absolute())
     if bundle.manifest.kind != "hops":
         raise InputError(f"{path} is a {bundle.manifest.kind} bundle, and a hops bundle is needed.")
@@ -213,7 +208,7 @@ def _open(path: str | PathLike[str]) -> Bundle:
 
 
 def _fitted_inputs(bundle: Bundle, settings: dict[str, Any]) -> HopInputs:
-    inputs = _UserInputs(validate(UserSettings, settings), bundle.manifest)
+    inputs = HopInputs(validate(UserSettings, settings), bundle.manifest)
     rows = bundle.labelled_rows(Split.TRAIN)
     if inputs.needs_fitting and not len(rows):
         raise InputError(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from hopmill.bundle import Manifest
 from hopmill.settings import Settings
@@ -17,18 +17,7 @@ PATIENCE_STEPS = 400
 MIN_PATIENCE = 8
 MAX_PATIENCE = 60
 
-# Some models give these settings other defaults.
-LearningRate = Annotated[float, Field(gt=0, description="The optimiser's step size.")]
-Averaging = Annotated[
-    float, Field(ge=0, lt=1, description="The decay of the weights' moving average; 0 is off.")
-]
-BatchSize = Annotated[
-    int | None, Field(ge=1, description="Nodes in a batch. Unset, it grows with the training set.")
-]
-Patience = Annotated[
-    int | None,
-    Field(ge=1, description="Epochs to wait for a better validation score. Unset, it adapts."),
-]
+Defaults = dict[str, Any]
 
 
 class Range(NamedTuple):
@@ -46,6 +35,7 @@ class ModelSettings(Settings):
     """What every model has, however it learns."""
 
     MEMORY_SETTINGS: ClassVar[tuple[str, ...]] = ()  # Those that training's memory grows with.
+    DEFAULTS: ClassVar[Defaults] = {}  # This model's own, for settings that it inherits.
 
     metric: str | None = Field(
         None, description="The validation score to maximise. Unset: accuracy, roc_auc or micro_f1."
@@ -62,6 +52,11 @@ class ModelSettings(Settings):
     loading: Loading = Field(
         "auto", description="Where batches are made: auto, device, background or foreground."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_own_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return cls.DEFAULTS | given
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
         """Values for the settings that depend on the number of training nodes."""
@@ -97,12 +92,18 @@ class LoopSettings(ModelSettings):
     optimizer: Literal["adamw", "adam"] = Field(
         "adamw", description="adamw, or adam, whose weight decay is a term of the loss."
     )
-    learning_rate: LearningRate = 1e-3
+    learning_rate: float = Field(1e-3, gt=0, description="The optimiser's step size.")
     weight_decay: float = Field(0.01, ge=0, description="How hard weights are pulled towards zero.")
-    averaging: Averaging = 0.98
+    averaging: float = Field(
+        0.98, ge=0, lt=1, description="The decay of the weights' moving average; 0 is off."
+    )
     epochs: int = Field(500, ge=1, description="The most passes over the training nodes.")
-    batch_size: BatchSize = None
-    patience: Patience = None
+    batch_size: int | None = Field(
+        None, ge=1, description="Nodes in a batch. Unset, it grows with the training set."
+    )
+    patience: int | None = Field(
+        None, ge=1, description="Epochs to wait for a better validation score. Unset, it adapts."
+    )
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The arithmetic of training: auto, float32, bfloat16 or float16."
     )

@@ -132,7 +132,8 @@ def settings(model: str, as_json: bool) -> None:
     from trainer.training.catalog import MODELS
 
     check_known(model, MODELS, "model")
-    rows = listing({"": MODELS[model].settings_type}, {})
+    settings_type = MODELS[model].settings_type
+    rows = listing({"": settings_type}, settings_type.DEFAULTS)
     print_json({"model": model, "settings": rows}) if as_json else click.echo(render(rows))
 
 

@@ -1,41 +1,48 @@
 """The inputs of every model that reads a hops bundle."""
 
-from collections.abc import Callable
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar, Literal
 
+import numpy as np
+import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from hopmill.bundle import Bundle, Manifest
 from hopmill.errors import InputError
+from hopmill.limits import available_memory_bytes, core_limit
 from hopmill.wording import show, some
-from trainer.data.batches import Tensors
-from trainer.data.hop_loader import HopFiles, HopLoader, Shuffle
+from trainer.data.batches import Batch, Prepare, Tensors, prefetch
+from trainer.data.hop_files import HopFiles, block_batches
 from trainer.data.inputs import Inputs, InputShape
-from trainer.data.matching import missing_from, places_of
-from trainer.data.rows import Rows
+from trainer.data.matching import missing_from
+from trainer.data.rows import Rows, even_batches
 from trainer.data.scaling import HopScaling, Moments, means_and_log_mass
+from trainer.devices import should_keep
 from trainer.settings import ModelSettings
 
+CACHED_SHARE_OF_MEMORY = 0.75  # Files that need more than this would evict one another's pages.
+MAX_THREADS = 4
 FIT_BATCH_BYTES = 1 << 22
-
-LabelHops = Annotated[
-    int | None, Field(ge=0, description="Read label hops 1 to this one. Unset: all in the bundle.")
-]
+UPLOAD_BYTES = 1 << 23
 
 
 class HopSettings(ModelSettings):
     ONLY_LAST_HOP: ClassVar[bool] = False  # Of the features. Any label hops are still read.
+    # The largest input that is not scaled. LayerNorm squares it, which must not overflow.
+    RAW_LIMIT: ClassVar[float] = 1e17
 
     hops: int | None = Field(
         None, ge=0, description="Read hops 0 to this one. Unset: all in the bundle."
     )
-    label_hops: LabelHops = None
+    label_hops: int | None = Field(
+        None, ge=0, description="Read label hops 1 to this one. Unset: all in the bundle."
+    )
     inputs: Literal["scaled", "raw"] = Field(
         "scaled", description="scaled: standardised means and the log of their mass. Or raw."
     )
-    shuffle: Shuffle = Field(
+    shuffle: Literal["auto", "rows", "blocks"] = Field(
         "auto", description="rows; or blocks of rows, for a bundle larger than memory; or auto."
     )
 
@@ -45,8 +52,6 @@ class HopInputs(Inputs):
 
     bundle_kind = "hops"
     pipeline_settings = ("csr.direction", "neighbor2seq.operator", "neighbor2seq.self_loops")
-    # The largest input that is not scaled. LayerNorm squares it, which must not overflow.
-    raw_limit: ClassVar[float] = 1e17
 
     def __init__(self, settings: HopSettings, manifest: Manifest) -> None:
         super().__init__(settings, manifest)
@@ -65,17 +70,13 @@ class HopInputs(Inputs):
             *(f"hop {hop}" for hop in self._hops),
             *(f"label hop {hop + 1}" for hop in range(label_hops)),
         ]
-        self._class_order: list[int] | None = None  # In a bundle that has other classes.
-
-    @property
-    def needs_fitting(self) -> bool:
-        return self.scaling is not None or self.label_scaling is not None
+        self.needs_fitting = settings.inputs == "scaled" or label_hops > 0
 
     def fit(self, bundle: Bundle, train_rows: Rows) -> None:
         if not self.needs_fitting:
             return
         files, moments = self._files(bundle), (Moments(), Moments())
-        loader = HopLoader(files, self._unscaled, loading=self.settings.loading)
+        loader = HopLoader(files, self._unscaled, self.settings)
         for batch in loader(train_rows, max(FIT_BATCH_BYTES // files.row_bytes, 1)):
             for running, values in zip(moments, batch.tensors, strict=False):
                 running.add(values)
@@ -84,14 +85,8 @@ class HopInputs(Inputs):
         if self.label_scaling is not None:
             self.label_scaling.fit(moments[1])
 
-    def loader(self, bundle: Bundle, reused: Rows | None = None) -> HopLoader:
-        loading, shuffle = self.settings.loading, self.settings.shuffle
-        return HopLoader(self._files(bundle), self._scaled, reused, loading, shuffle)
-
-    def match(self, bundle: Bundle, advice: Callable[[], str]) -> None:
-        super().match(bundle, advice)
-        classes, offered = self.trained_on.classes, bundle.manifest.classes
-        self._class_order = None if classes == offered else places_of(classes, offered)
+    def loader(self, bundle: Bundle, reused: Rows | None = None) -> "HopLoader":
+        return HopLoader(self._files(bundle), self._scaled, self.settings, reused)
 
     def _differences(self, offered: Manifest) -> list[str]:
         if differences := super()._differences(offered):
@@ -115,7 +110,7 @@ class HopInputs(Inputs):
         """A batch's tensors before they are standardised."""
         hops = self._in_training_order(hops)
         if self.scaling is None:
-            features = hops.clamp(-self.raw_limit, self.raw_limit).contiguous()
+            features = hops.clamp(-self.settings.RAW_LIMIT, self.settings.RAW_LIMIT).contiguous()
         else:
             features = means_and_log_mass(hops, mass)
         return features, *map(self._label_shares, label_hops)
@@ -125,6 +120,79 @@ class HopInputs(Inputs):
         if self._class_order is not None:  # A class that this bundle lacks takes the added zeros.
             by_class = functional.pad(by_class, (0, 1))[..., self._class_order]
         return means_and_log_mass(by_class, total)
+
+
+class HopLoader:
+    """Streams batches from the mapped files, or keeps them on the device, to the same result."""
+
+    def __init__(
+        self, files: HopFiles, prepare: Prepare, settings: HopSettings, reused: Rows | None = None
+    ) -> None:
+        """`reused` are the only rows that will be asked for, again and again."""
+        self._files, self._prepare, self._is_read_once = files, prepare, reused is None
+        self._threads = 0 if settings.loading == "foreground" else min(core_limit(), MAX_THREADS)
+        self._in_blocks = settings.shuffle == "blocks"
+        if settings.shuffle == "auto" and reused is not None:
+            cached_bytes = CACHED_SHARE_OF_MEMORY * available_memory_bytes()
+            self._in_blocks = files.paged_bytes(reused) > cached_bytes
+        self.description = "read from the files" + (
+            " in shuffled blocks" if self._in_blocks else ""
+        )
+        self._kept: list[Tensor] = []
+        size_bytes = 0 if reused is None else len(reused) * files.decoded_row_bytes
+        if reused is not None and should_keep(size_bytes, files.device, settings.loading):
+            self._keep(reused)
+
+    def __call__(
+        self, rows: Rows, batch_size: int, rng: np.random.Generator | None = None
+    ) -> Iterator[Batch]:
+        if self._in_blocks and rng is not None:
+            plans = block_batches(self._files, rows, batch_size, rng)
+        else:
+            plans = even_batches(rows, batch_size, rng)
+        yield from (self._from_kept if self._kept else self._from_files)(plans, rng is None)
+
+    def gather(self, rows: Rows) -> Batch:
+        """The batch of any rows, in any order. Only on the CPU."""
+        return self._prepared(self._files.gather(rows))
+
+    def _prepared(self, stored: Batch) -> Batch:
+        return stored._replace(tensors=self._prepare(*self._files.decode(stored.tensors)))
+
+    def _from_files(self, plans: Iterator[Rows], is_in_order: bool) -> Iterator[Batch]:
+        for batch in prefetch(plans, self._files.gather, self._files.device, self._threads):
+            if self._is_read_once and is_in_order:  # Or the process would grow to the files' size.
+                self._files.release()
+            yield self._prepared(batch)
+
+    def _keep(self, rows: Rows) -> None:
+        """They are held as the model reads them, so that scaling too is done only once."""
+        files, device = self._files, self._files.device
+        self.description = "kept in memory" if device.type == "cpu" else "kept on the device"
+        self._places = np.argsort(rows)  # They are held in the order given.
+        self._sorted_rows = rows[self._places]
+        plans = even_batches(self._sorted_rows, max(UPLOAD_BYTES // files.row_bytes, 1))
+        for batch in self._from_files(plans, is_in_order=True):
+            pieces, places = (*batch.tensors, batch.labels), self._places_of(batch.rows)
+            self._kept = self._kept or [p.new_empty(len(rows), *p.shape[1:]) for p in pieces]
+            for whole, piece in zip(self._kept, pieces, strict=True):
+                whole.index_copy_(0, torch.from_numpy(places).to(device), piece)
+
+    def _from_kept(self, planned: Iterator[Rows], is_in_order: bool) -> Iterator[Batch]:
+        plans = list(planned)
+        places, sizes = np.concatenate([*map(self._places_of, plans)]), [*map(len, plans)]
+        batches: Iterable[Sequence[Tensor]]
+        if is_in_order and (np.diff(places) == 1).all():  # So a split is scored without a copy.
+            stretch = slice(places[0], places[-1] + 1)
+            batches = zip(*(whole[stretch].split(sizes) for whole in self._kept), strict=True)
+        else:  # One copy of the places an epoch, as each would wait for the device.
+            by_batch = torch.from_numpy(places).to(self._files.device).split(sizes)
+            batches = ([whole.index_select(0, at) for whole in self._kept] for at in by_batch)
+        for plan, (*tensors, labels) in zip(plans, batches, strict=True):
+            yield Batch(plan, tuple(tensors), labels)
+
+    def _places_of(self, rows: Rows) -> Rows:
+        return self._places[self._sorted_rows.searchsorted(rows)]
 
 
 def _count(asked: int | None, key: str, manifest: Manifest) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hopmill.bundle import Bundle, Manifest
 from hopmill.errors import InputError
 from trainer.data.batches import Loader
-from trainer.data.matching import column_differences, places_of
+from trainer.data.matching import Names, column_differences, places_of
 from trainer.data.rows import Rows
 
 MAX_SCORED_ROWS = 2048  # In one batch.
@@ -49,6 +49,7 @@ class Inputs(nn.Module, ABC):
         super().__init__()
         self.settings, self.trained_on = settings, manifest
         self._feature_order: list[int] | None = None  # In a bundle that has another order.
+        self._class_order: list[int] | None = None
         self.register_buffer("_placed", torch.empty(0), persistent=False)
 
     @property
@@ -71,8 +72,9 @@ class Inputs(nn.Module, ABC):
         """Find its columns in another bundle by name, or say why that bundle cannot be read."""
         if differences := "; ".join(self._differences(bundle.manifest)):
             raise InputError(f"{bundle.path} does not suit this model: {differences}. {advice()}")
-        names, offered = self.trained_on.feature_names, bundle.manifest.feature_names
-        self._feature_order = None if names == offered else places_of(names, offered)
+        old, new = self.trained_on, bundle.manifest
+        self._feature_order = _order(old.feature_names, new.feature_names)
+        self._class_order = _order(old.classes, new.classes)
 
     def _in_training_order(self, features: Tensor) -> Tensor:
         return features if self._feature_order is None else features[..., self._feature_order]
@@ -87,3 +89,7 @@ class Inputs(nn.Module, ABC):
             if offered.settings[key] != trained_on.settings[key]
         ]
         return settings + column_differences(trained_on, offered)
+
+
+def _order(names: Names, offered: Names) -> list[int] | None:
+    return None if names == offered else places_of(names, offered)

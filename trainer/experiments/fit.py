@@ -15,7 +15,7 @@ from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
 from trainer.runs.training_data import TrainingData
 from trainer.training.catalog import Setup
-from trainer.training.learner import Control
+from trainer.training.learner import Control, on_cpu, save_state
 
 
 def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def _train_seed(setup: Setup, model: str, run: Run, seed: int, title: str) -> No
         model=model,
         settings=setup.settings.recorded(),
         manifest=setup.bundle.manifest.model_dump(),
-        weights=learner.state_dict(),
+        weights=on_cpu(learner.inputs.state_dict() | learner.weights()),
         threshold=history.best["threshold"],
         seed=seed,
         valid=history.best["valid"],
@@ -73,7 +73,7 @@ def _train_seed(setup: Setup, model: str, run: Run, seed: int, title: str) -> No
         epochs=len(history.epochs),
     )
     write_json(run.history_path(seed), history.epochs)
-    checkpoint.save(run)
+    save_state(run.checkpoint_path(seed), vars(checkpoint))
     say(
         f"{title}: kept epoch {checkpoint.best_epoch} of {checkpoint.epochs}, valid {setup.metric} "
         f"{checkpoint.valid:.4f} on {len(setup.data.valid_rows):,} labelled nodes. {history.remark}"

@@ -5,29 +5,30 @@ SIGN: Frasca et al. 2020, "SIGN: Scalable Inception Graph Neural Networks".
 GAMLP: Zhang et al. 2022, "Graph Attention Multi-Layer Perceptron".
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from trainer.data.hop_inputs import LabelHops
 from trainer.data.inputs import InputShape
-from trainer.models.hop_network import (
+from trainer.models.base import (
     EncoderNetwork,
     HopEncoder,
     HopNetwork,
     HopNetworkSettings,
     LayeredSettings,
 )
-from trainer.settings import LearningRate
+from trainer.settings import Defaults
 
 ATTENTION_WIDTH = 16
 
 
 class MlpSettings(LayeredSettings):
     MEMORY_SETTINGS = ("batch_size", "hidden")
+    DEFAULTS: ClassVar[Defaults] = {"label_hops": 0}
 
     hops: int | None = Field(0, description="Always 0: this model does not see the graph.")
-    label_hops: LabelHops = 0
 
     @field_validator("hops")
     @classmethod
@@ -51,9 +52,7 @@ class Mlp(EncoderNetwork):
 class SgcSettings(HopNetworkSettings):
     MEMORY_SETTINGS = ("batch_size",)
     ONLY_LAST_HOP = True
-
-    label_hops: LabelHops = 0
-    learning_rate: LearningRate = 1e-2
+    DEFAULTS: ClassVar[Defaults] = {"label_hops": 0, "learning_rate": 1e-2}
 
 
 class Sgc(HopNetwork):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hopmill.bundle import Manifest
 from trainer.data.inputs import InputShape
-from trainer.models.hop_network import EncoderNetwork, EncoderSettings, HopEncoder
+from trainer.models.base import EncoderNetwork, EncoderSettings, HopEncoder
 from trainer.settings import SearchSpace
 
 

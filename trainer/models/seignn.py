@@ -6,7 +6,7 @@ point is the sum of the terms T_0 = f and T_i = operator(T_(i-1)).
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, ValidationInfo, field_validator
@@ -25,15 +25,7 @@ from trainer.models.base import (
     dropout_for,
     widths_around,
 )
-from trainer.settings import (
-    Averaging,
-    BatchSize,
-    LearningRate,
-    LoopSettings,
-    Patience,
-    Range,
-    SearchSpace,
-)
+from trainer.settings import Defaults, LoopSettings, Range, SearchSpace
 
 LinearMap = Callable[[Tensor], Tensor]
 
@@ -42,11 +34,13 @@ NEGLIGIBLE = 1e-7  # A term this much smaller than the first is lost in float32.
 
 class SeignnSettings(SubgraphSettings, LoopSettings):
     MEMORY_SETTINGS = ("batch_size", "hidden", "layers", "phantom_steps")
+    DEFAULTS: ClassVar[Defaults] = {
+        "learning_rate": 2e-3,
+        "averaging": 0.9,
+        "batch_size": 1024,
+        "patience": 20,
+    }
 
-    learning_rate: LearningRate = 2e-3
-    averaging: Averaging = 0.9
-    batch_size: BatchSize = 1024
-    patience: Patience = 20
     layers: int = Field(2, ge=1, description="The number of implicit layers.")
     hidden: Hidden = 128
     dropout: DropoutShare = None

@@ -240,6 +240,7 @@ def _by_class(by_seed: list[ClassCounts]) -> list[dict[str, float | None]]:
     if not by_seed:
         return []
     pooled, seeds = ClassCounts(*np.sum(by_seed, axis=0)), len(by_seed)
+    columns = (counts.tolist() for counts in (*pooled, pooled.f1))
     return [
         {
             "nodes": true // seeds,
@@ -249,7 +250,5 @@ def _by_class(by_seed: list[ClassCounts]) -> list[dict[str, float | None]]:
             "recall": correct / true if true else None,
             "f1": f1 if true or predicted else None,
         }
-        for true, predicted, correct, f1 in zip(
-            *(x.tolist() for x in (*pooled, pooled.f1)), strict=True
-        )
+        for true, predicted, correct, f1 in zip(*columns, strict=True)
     ]

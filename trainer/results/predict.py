@@ -20,7 +20,7 @@ from trainer.devices import INFERENCE_ADVICE, explaining_memory
 from trainer.results.evaluate import finite_outputs
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run
-from trainer.runs.training_data import SPLIT_NAMES, Uses, compare_with_training
+from trainer.runs.training_data import SPLIT_NAMES, compare_with_training
 from trainer.training.learner import Learner, Outputs
 
 WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
@@ -43,8 +43,14 @@ def predict(
         learner = checkpoint.restore(run, bundle).to(device)
         task, threshold = learner.task, checkpoint.threshold
         uses, _, notes = compare_with_training(run, bundle)
-        for note in (*notes, *task.prediction_notes(threshold), *_notes_on_seen_nodes(uses)):
+        for note in (*notes, *task.prediction_notes(threshold)):
             say(note)
+        if uses is not None and uses.any():
+            say(
+                f"The run was trained on {np.sum(uses == Split.TRAIN):,} of these nodes and "
+                f"validated on {np.sum(uses == Split.VALID):,}, as `used_for` shows. "
+                "Judge the predictions by the others."
+            )
         ids, splits, labels = read_ids(bundle), bundle.array("split"), bundle.array("labels")
         id_type = pa.string() if ids.type == pa.large_string() else ids.type
 
@@ -72,16 +78,6 @@ def _every_output(learner: Learner, bundle: Bundle) -> Iterator[Outputs]:
         is_ungrouped[rows] = False
     for rows in filter(len, [np.flatnonzero(is_ungrouped), *groups]):
         yield from finite_outputs(learner, loader, rows, bundle)
-
-
-def _notes_on_seen_nodes(uses: Uses | None) -> list[str]:
-    if uses is None or not uses.any():
-        return []
-    trained, validated = (np.count_nonzero(uses == split) for split in (Split.TRAIN, Split.VALID))
-    return [
-        f"The run was trained on {trained:,} of these nodes and validated on {validated:,}, "
-        "as `used_for` shows. Judge the predictions by the others."
-    ]
 
 
 def check_output(path: Path) -> None:

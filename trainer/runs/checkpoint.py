@@ -16,7 +16,7 @@ from hopmill.wording import as_typed
 from trainer.devices import Loading, choose_device
 from trainer.runs.folder import Run, find_finished_run
 from trainer.training.catalog import MODELS
-from trainer.training.learner import Learner, Weights, load_state, save_state
+from trainer.training.learner import Learner, Weights, load_from, load_state
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,12 @@ class Checkpoint:
     model: str
     settings: dict[str, Any]
     manifest: dict[str, Any]  # Of the bundle that it was trained on.
-    weights: Weights
+    weights: Weights  # The learner's, and its inputs' statistics.
     threshold: float  # As a margin. It is 0 for a task that has none.
     seed: int
     valid: float
     best_epoch: int  # Counted from 1.
     epochs: int
-
-    def save(self, run: Run) -> None:
-        save_state(run.checkpoint_path(self.seed), vars(self))
 
     @classmethod
     def load(cls, run: Run, seed: int) -> Self:
@@ -48,7 +45,8 @@ class Checkpoint:
         model, trained_on = MODELS[self.model], Manifest.model_validate(self.manifest)
         settings = model.settings_type(**self.settings, loading=loading)
         learner = model.new_learner(settings, trained_on, self.seed)
-        learner.load_state_dict(self.weights)
+        load_from(self.weights, learner.inputs)
+        learner.load_weights(self.weights)
         learner.inputs.match(bundle, partial(like_advice, run, trained_on, bundle))
         return learner
 

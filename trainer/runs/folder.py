@@ -59,8 +59,7 @@ class Run:
         return self.path / "training-data" / f"{name}.parquet"
 
     def history(self, seed: int) -> list[dict[str, float]]:
-        epochs: list[dict[str, float]] = self.read(self.history_path(seed))
-        return epochs
+        return list(self.read(self.history_path(seed)))
 
     def read(self, path: Path) -> Any:
         """One of its JSON files."""

@@ -20,12 +20,11 @@ from trainer.data.rows import Rows, even_batches
 from trainer.tasks.base import Task
 from trainer.tasks.scoring import (
     ClassCounts,
-    Loss,
-    RowScorer,
     Scorer,
     Scores,
     ThresholdCounts,
     probability_of,
+    row_scorer,
 )
 
 WEIGHT_POWERS = {"sqrt": 0.5, "balanced": 1.0}
@@ -98,7 +97,7 @@ class Multiclass(Classification):
         return bool(np.ptp(labels[rows]))
 
     def scorer(self, metric: str, threshold: float | None) -> Scorer:
-        return RowScorer(self.loss, partial(torch.argmax, dim=1), self._score_classes)
+        return row_scorer(self.loss, partial(torch.argmax, dim=1), self._score_classes)
 
     def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
         return {
@@ -138,7 +137,7 @@ class Binary(Multiclass):
         return bool(0 < labels[rows].sum() < len(rows))
 
     def scorer(self, metric: str, threshold: float | None) -> Scorer:
-        return RowScorer(self.loss, _margins, partial(self._score_margins, metric, threshold))
+        return row_scorer(self.loss, _margins, partial(self._score_margins, metric, threshold))
 
     def summary(self) -> dict[str, Any]:
         return {"positive_class": self.classes[1]}
@@ -213,7 +212,18 @@ class Multilabel(Classification):
         return outputs.sigmoid()
 
     def scorer(self, metric: str, threshold: float | None) -> Scorer:
-        return _CountingScorer(self.loss, metric, threshold)
+        """It keeps only counts, since a margin for every row and class might not fit in memory."""
+        tried = ThresholdCounts(threshold)
+
+        def finish() -> Scores:
+            counts = tried.counts()
+            by_threshold = {"micro_f1": counts.micro_f1, "macro_f1": counts.macro_f1}
+            best = tried.best(by_threshold[metric])
+            by_metric = {name: float(scores[best]) for name, scores in by_threshold.items()}
+            at_best = ClassCounts(*(x[best] for x in counts))
+            return Scores(by_metric, float(tried.candidates[best]), at_best)
+
+        return Scorer(self.loss, tried.add, finish)
 
     def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
         by_class = zip(self.classes, self.probabilities(outputs).T.numpy(), strict=True)
@@ -235,27 +245,6 @@ class Multilabel(Classification):
 
     def _renumbered(self, bundle: Bundle) -> NDArray[Any]:
         return class_columns(bundle.array("labels"), bundle.manifest.classes, self.classes)
-
-
-class _CountingScorer(Scorer):
-    """Keeps only counts, since a margin for every row and class might not fit in memory."""
-
-    def __init__(self, loss: Loss, metric: str, threshold: float | None) -> None:
-        super().__init__(loss)
-        self._metric, self._tried = metric, ThresholdCounts(threshold)
-
-    def _add(self, outputs: Tensor, labels: Tensor) -> None:
-        self._tried.add(outputs, labels)
-
-    def _scores(self) -> Scores:
-        counts = self._tried.counts()
-        by_threshold = {"micro_f1": counts.micro_f1, "macro_f1": counts.macro_f1}
-        best = self._tried.best(by_threshold[self._metric])
-        return Scores(
-            {name: float(scores[best]) for name, scores in by_threshold.items()},
-            float(self._tried.candidates[best]),
-            ClassCounts(*(x[best] for x in counts)),
-        )
 
 
 def _class_lists(

@@ -5,7 +5,6 @@ tie rows that margins tell apart.
 """
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Keep = Callable[[Tensor, Tensor], None]
+
 CANDIDATES = np.arange(-512, 513) / 32
 
 
@@ -47,50 +48,38 @@ class Scores(NamedTuple):
     confusion: Sequence[tuple[int, int, int]] = ()  # True class, predicted class, rows.
 
 
-class Scorer(ABC):
+class Scorer:
     """Works where the batches are, so that adding one never waits for the device."""
 
-    def __init__(self, loss: Loss) -> None:
-        self._loss, self._rows, self._total_loss = loss, 0, torch.zeros((), dtype=torch.float64)
+    def __init__(self, loss: Loss, keep: Keep, finish: Callable[[], Scores]) -> None:
+        """`finish` gives the task's metrics, from what `keep` has kept of each batch."""
+        self._loss, self._keep, self._finish = loss, keep, finish
+        self._rows, self._total_loss = 0, torch.zeros((), dtype=torch.float64)
 
     def add(self, outputs: Tensor, labels: Tensor) -> None:
         if len(labels):
             self._rows += len(labels)
             self._total_loss = self._total_loss + self._loss(outputs, labels).double() * len(labels)
-            self._add(outputs, labels)
+            self._keep(outputs, labels)
 
     def scores(self) -> Scores:
         """The task's metrics, and the mean `loss`."""
-        scores, loss = self._scores(), self._total_loss.item() / self._rows
+        scores, loss = self._finish(), self._total_loss.item() / self._rows
         return scores._replace(by_metric=scores.by_metric | {"loss": loss})
 
-    @abstractmethod
-    def _add(self, outputs: Tensor, labels: Tensor) -> None: ...
 
-    @abstractmethod
-    def _scores(self) -> Scores: ...
+def row_scorer(loss: Loss, condense: Callable[..., Tensor], score: Callable[..., Scores]) -> Scorer:
+    """Keeps one number a row, `condense(outputs)`, and ends with `score(numbers, labels)`."""
+    kept = []
 
-
-class RowScorer(Scorer):
-    """Keeps each row's label and one number, `condense(outputs)`, and scores them at the end."""
-
-    def __init__(
-        self,
-        loss: Loss,
-        condense: Callable[[Tensor], Tensor],
-        score: Callable[[NDArray[Any], NDArray[Any]], Scores],
-    ) -> None:
-        super().__init__(loss)
-        self._condense, self._score = condense, score
-        self._batches: list[tuple[Tensor, Tensor]] = []
-
-    def _add(self, outputs: Tensor, labels: Tensor) -> None:
+    def keep(outputs: Tensor, labels: Tensor) -> None:
         # A view of the labels would hold on to the batch's whole buffer.
-        self._batches.append((self._condense(outputs), labels.clone()))
+        kept.append((condense(outputs), labels.clone()))
 
-    def _scores(self) -> Scores:
-        numbers, labels = (torch.cat(x).cpu().numpy() for x in zip(*self._batches, strict=True))
-        return self._score(numbers, labels)
+    def finish() -> Scores:
+        return score(*(torch.cat(side).cpu().numpy() for side in zip(*kept, strict=True)))
+
+    return Scorer(loss, keep, finish)
 
 
 def margin_of(probability: float) -> float:

@@ -13,8 +13,8 @@ from trainer.data.hop_inputs import HopInputs
 from trainer.data.inputs import Inputs
 from trainer.data.subgraph_inputs import SubgraphInputs
 from trainer.devices import as_current, explaining_memory
+from trainer.models.base import LayeredSettings
 from trainer.models.baselines import Gamlp, Mlp, MlpSettings, Sgc, SgcSettings, Sign
-from trainer.models.hop_network import LayeredSettings
 from trainer.models.neighbor2seq import Attn, AttnSettings, Conv, ConvSettings
 from trainer.models.seignn import Seignn, SeignnSettings
 from trainer.settings import ModelSettings

@@ -233,14 +233,6 @@ class Learner(ABC):
         valid = scores.by_metric[self.settings.metric]
         return {"valid_loss": loss, "valid": valid, "threshold": scores.threshold}
 
-    def state_dict(self) -> Weights:
-        """Its weights and its inputs' statistics, for a checkpoint."""
-        return on_cpu(self.inputs.state_dict() | self.weights())
-
-    def load_state_dict(self, state: Weights) -> None:
-        load_from(state, self.inputs)
-        self.load_weights(state)
-
 
 def on_cpu(weights: Weights) -> Weights:
     return {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}

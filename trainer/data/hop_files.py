@@ -1,25 +1,16 @@
-"""Batches of hop sequences: streamed from the mapped files, or kept on the device."""
+"""Rows of a hops bundle's files, as tensors, and an order of them that suits a disk."""
 
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hopmill import half
 from hopmill.bundle import Bundle
-from hopmill.limits import available_memory_bytes, core_limit
-from trainer.data.batches import Batch, Buffers, Prepare, Tensors, prefetch
+from trainer.data.batches import Batch, Buffers, Tensors
 from trainer.data.rows import Rows, even_batches
-from trainer.devices import Loading, should_keep
 
-Shuffle = Literal["auto", "rows", "blocks"]
-
-CACHED_SHARE_OF_MEMORY = 0.75  # Files that need more than this would evict one another's pages.
-MAX_THREADS = 4
-UPLOAD_BYTES = 1 << 23
 BLOCK_BYTES = 1 << 17  # In the widest file. Linux may read no more than this ahead at a time.
 WINDOW_BYTES = 1 << 28  # Two are cached at once: the one in use, and the next.
 
@@ -83,84 +74,6 @@ class HopFiles:
         """Unmap the pages that were read. They stay in the system's cache, while it has room."""
         for file in self._files:
             file.memory.madvise(mmap.MADV_DONTNEED)
-
-
-class HopLoader:
-    """Every way of loading gives the same batches."""
-
-    def __init__(
-        self,
-        files: HopFiles,
-        prepare: Prepare,
-        reused: Rows | None = None,
-        loading: Loading = "auto",
-        shuffle: Shuffle = "auto",
-    ) -> None:
-        """`reused` are the only rows that will be asked for, again and again."""
-        self._files, self._prepare, self._is_read_once = files, prepare, reused is None
-        self._threads = 0 if loading == "foreground" else min(core_limit(), MAX_THREADS)
-        self._in_blocks = shuffle == "blocks"
-        if shuffle == "auto" and reused is not None:
-            cached_bytes = CACHED_SHARE_OF_MEMORY * available_memory_bytes()
-            self._in_blocks = files.paged_bytes(reused) > cached_bytes
-        self.description = "read from the files" + (
-            " in shuffled blocks" if self._in_blocks else ""
-        )
-        self._kept: list[Tensor] = []
-        size_bytes = 0 if reused is None else len(reused) * files.decoded_row_bytes
-        if reused is not None and should_keep(size_bytes, files.device, loading):
-            self._keep(reused)
-
-    def __call__(
-        self, rows: Rows, batch_size: int, rng: np.random.Generator | None = None
-    ) -> Iterator[Batch]:
-        if self._in_blocks and rng is not None:
-            plans = block_batches(self._files, rows, batch_size, rng)
-        else:
-            plans = even_batches(rows, batch_size, rng)
-        yield from (self._from_kept if self._kept else self._from_files)(plans, rng is None)
-
-    def gather(self, rows: Rows) -> Batch:
-        """The batch of any rows, in any order. Only on the CPU."""
-        return self._prepared(self._files.gather(rows))
-
-    def _prepared(self, stored: Batch) -> Batch:
-        return stored._replace(tensors=self._prepare(*self._files.decode(stored.tensors)))
-
-    def _from_files(self, plans: Iterator[Rows], is_in_order: bool) -> Iterator[Batch]:
-        for batch in prefetch(plans, self._files.gather, self._files.device, self._threads):
-            if self._is_read_once and is_in_order:  # Or the process would grow to the files' size.
-                self._files.release()
-            yield self._prepared(batch)
-
-    def _keep(self, rows: Rows) -> None:
-        """They are held as the model reads them, so that scaling too is done only once."""
-        files, device = self._files, self._files.device
-        self.description = "kept in memory" if device.type == "cpu" else "kept on the device"
-        self._places = np.argsort(rows)  # They are held in the order given.
-        self._sorted_rows = rows[self._places]
-        plans = even_batches(self._sorted_rows, max(UPLOAD_BYTES // files.row_bytes, 1))
-        for batch in self._from_files(plans, is_in_order=True):
-            pieces, places = (*batch.tensors, batch.labels), self._places_of(batch.rows)
-            self._kept = self._kept or [p.new_empty(len(rows), *p.shape[1:]) for p in pieces]
-            for whole, piece in zip(self._kept, pieces, strict=True):
-                whole.index_copy_(0, torch.from_numpy(places).to(device), piece)
-
-    def _from_kept(self, planned: Iterator[Rows], is_in_order: bool) -> Iterator[Batch]:
-        plans = list(planned)
-        places, sizes = np.concatenate([*map(self._places_of, plans)]), [*map(len, plans)]
-        batches: Iterable[Sequence[Tensor]]
-        if is_in_order and (np.diff(places) == 1).all():  # So a split is scored without a copy.
-            stretch = slice(places[0], places[-1] + 1)
-            batches = zip(*(whole[stretch].split(sizes) for whole in self._kept), strict=True)
-        else:  # One copy of the places an epoch, as each would wait for the device.
-            by_batch = torch.from_numpy(places).to(self._files.device).split(sizes)
-            batches = ([whole.index_select(0, at) for whole in self._kept] for at in by_batch)
-        for plan, (*tensors, labels) in zip(plans, batches, strict=True):
-            yield Batch(plan, tuple(tensors), labels)
-
-    def _places_of(self, rows: Rows) -> Rows:
-        return self._places[self._sorted_rows.searchsorted(rows)]
 
 
 def block_batches(
