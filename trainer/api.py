@@ -29,8 +29,8 @@ from trainer.runs.training_data import TrainingData, held_out
 from trainer.settings import Defaults
 from trainer.tasks import task_of
 from trainer.training.catalog import Model, Setup
-from trainer.training.learner import Control
 from trainer.training.loop import TorchLearner
+from trainer.training.state import Control
 
 __all__ = ["HopDataset", "fit"]
 

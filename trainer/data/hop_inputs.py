@@ -135,9 +135,8 @@ class HopLoader:
         if settings.shuffle == "auto" and reused is not None:
             cached_bytes = CACHED_SHARE_OF_MEMORY * available_memory_bytes()
             self._in_blocks = files.paged_bytes(reused) > cached_bytes
-        self.description = "read from the files" + (
-            " in shuffled blocks" if self._in_blocks else ""
-        )
+        order = " in shuffled blocks" if self._in_blocks else ""
+        self.description = f"read from the files{order}"
         self._kept: list[Tensor] = []
         size_bytes = 0 if reused is None else len(reused) * files.decoded_row_bytes
         if reused is not None and should_keep(size_bytes, files.device, settings.loading):

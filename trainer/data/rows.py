@@ -99,13 +99,3 @@ def read_columns(bundle: Bundle, rows: Rows, names: list[str]) -> NDArray[np.flo
         values[start : start + len(batch)] = batch[:, columns]
         start += len(batch)
     return values
-
-
-def as_lists(matrix: NDArray[Any]) -> pa.Array:
-    """A list for each row."""
-    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
-
-
-def as_matrix(lists: pa.ChunkedArray) -> NDArray[Any]:
-    values = lists.combine_chunks().flatten().to_numpy()
-    return np.asarray(values).reshape(len(lists), lists.type.list_size)

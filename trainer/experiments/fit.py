@@ -15,7 +15,7 @@ from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
 from trainer.runs.training_data import TrainingData
 from trainer.training.catalog import Setup
-from trainer.training.learner import Control, on_cpu, save_state
+from trainer.training.state import Control, on_cpu, save_state
 
 
 def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any]:

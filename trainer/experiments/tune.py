@@ -24,7 +24,8 @@ from trainer.devices import DeviceMemoryError
 from trainer.experiments.choice import Choice
 from trainer.runs.folder import changes_between, check_unused, read_record
 from trainer.settings import Range, SearchSpace
-from trainer.training.learner import Control, DivergedError, OutOfTimeError
+from trainer.training.learner import DivergedError
+from trainer.training.state import Control, OutOfTimeError
 
 RECORD_NAME = "trials.json"
 RANDOM_TRIALS = 6

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field
@@ -13,18 +13,12 @@ from torch.nn import functional
 from hopmill.bundle import Manifest
 from trainer.data.hop_inputs import HopSettings
 from trainer.data.inputs import InputShape
-from trainer.settings import LoopSettings, Range, SearchSpace
+from trainer.settings import LoopSettings, ModelSettings, Range, SearchSpace
 
 # LayerNorm cancels the scale of the map before it, so a small start costs nothing, and leaves less
 # noise in the weights of features that few training nodes have.
 INITIAL_SCALE = 0.1
 MAX_HIDDEN = 1_000_000
-
-Hidden = Annotated[int, Field(ge=1, le=MAX_HIDDEN, description="The width of the layers.")]
-DropoutShare = Annotated[
-    float | None,
-    Field(ge=0, lt=1, description="The layers' dropout. Unset, it falls with more training nodes."),
-]
 LEVELS = 1 << 16  # Of one draw for dropout.
 LEAST_NODES_FOR_DEPTH = 1000  # With fewer training nodes, another layer only overfits.
 
@@ -50,13 +44,25 @@ class Network(nn.Module, ABC):
         return None
 
 
-def widths_around(width: int) -> tuple[int, ...]:
-    return max(width // 2, 1), width, min(2 * width, MAX_HIDDEN)
+class HiddenSettings(ModelSettings):
+    """What every network with hidden layers has."""
 
+    hidden: int = Field(128, ge=1, le=MAX_HIDDEN, description="The width of the layers.")
+    dropout: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="The layers' dropout. Unset, it falls with more training nodes.",
+    )
 
-def dropout_for(num_train: int) -> float:
-    """Falls with the training set: from 0.85 at 140 nodes to 0.27 at a million."""
-    return round(min(max(0.85 - 0.15 * math.log10(num_train / 140), 0.25), 0.85), 2)
+    def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
+        # Dropout falls with the training set: from 0.85 at 140 nodes to 0.27 at a million.
+        dropout = min(max(0.85 - 0.15 * math.log10(num_train / 140), 0.25), 0.85)
+        return super().adaptive_defaults(num_train) | {"dropout": round(dropout, 2)}
+
+    def search_space(self, manifest: Manifest) -> SearchSpace:
+        widths = max(self.hidden // 2, 1), self.hidden, min(2 * self.hidden, MAX_HIDDEN)
+        return super().search_space(manifest) | {"hidden": widths}
 
 
 class Dropout(nn.Dropout):
@@ -108,20 +114,13 @@ class HopNetwork(Network):
         self.scoring_batch_size = shape.scoring_batch_size(hidden)
 
 
-class EncoderSettings(HopNetworkSettings):
+class EncoderSettings(HiddenSettings, HopNetworkSettings):
     MEMORY_SETTINGS: ClassVar[tuple[str, ...]] = ("batch_size", "hidden", "hops")
-
-    hidden: Hidden = 128
-    dropout: DropoutShare = None
-
-    def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
-        return super().adaptive_defaults(num_train) | {"dropout": dropout_for(num_train)}
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
         assert self.dropout is not None, "settings must be adapted first"
         low, high = max(self.dropout - 0.3, 0.0), min(self.dropout + 0.2, max(self.dropout, 0.9))
-        space: SearchSpace = {"hidden": widths_around(self.hidden), "dropout": Range(low, high)}
-        return super().search_space(manifest) | space
+        return super().search_space(manifest) | {"dropout": Range(low, high)}
 
 
 class LayeredSettings(EncoderSettings):

@@ -17,14 +17,7 @@ from hopmill.bundle import Manifest
 from trainer.data.graph import Adjacency
 from trainer.data.inputs import InputShape
 from trainer.data.subgraph_inputs import SubgraphSettings
-from trainer.models.base import (
-    INITIAL_SCALE,
-    DropoutShare,
-    Hidden,
-    Network,
-    dropout_for,
-    widths_around,
-)
+from trainer.models.base import INITIAL_SCALE, HiddenSettings, Network
 from trainer.settings import Defaults, LoopSettings, Range, SearchSpace
 
 LinearMap = Callable[[Tensor], Tensor]
@@ -32,7 +25,7 @@ LinearMap = Callable[[Tensor], Tensor]
 NEGLIGIBLE = 1e-7  # A term this much smaller than the first is lost in float32.
 
 
-class SeignnSettings(SubgraphSettings, LoopSettings):
+class SeignnSettings(HiddenSettings, SubgraphSettings, LoopSettings):
     MEMORY_SETTINGS = ("batch_size", "hidden", "layers", "phantom_steps")
     DEFAULTS: ClassVar[Defaults] = {
         "learning_rate": 2e-3,
@@ -42,8 +35,6 @@ class SeignnSettings(SubgraphSettings, LoopSettings):
     }
 
     layers: int = Field(2, ge=1, description="The number of implicit layers.")
-    hidden: Hidden = 128
-    dropout: DropoutShare = None
     gamma: float = Field(0.8, gt=0, le=0.99, description="How much of a signal survives each hop.")
     norm: Literal["spectral", "frobenius"] = Field(
         "spectral", description="What bounds a layer's weight: spectral, or the paper's frobenius."
@@ -68,19 +59,16 @@ class SeignnSettings(SubgraphSettings, LoopSettings):
         return continuation
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
-        return super().adaptive_defaults(num_train) | {
+        defaults = super().adaptive_defaults(num_train)
+        return defaults | {
             # Less than for the hop models, as it applies after every layer.
-            "dropout": round(dropout_for(num_train) - 0.1, 2),
+            "dropout": round(defaults["dropout"] - 0.1, 2),
             # Under the spectral norm, gamma itself is safely above gamma^2.
             "continuation": self.gamma if self.norm == "spectral" else 0.5,
         }
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
-        return super().search_space(manifest) | {
-            "hidden": widths_around(self.hidden),
-            "dropout": Range(0.0, 0.8),
-            "layers": Range(1, 3),
-        }
+        return super().search_space(manifest) | {"dropout": Range(0.0, 0.8), "layers": Range(1, 3)}
 
 
 class _Spread(torch.autograd.Function):

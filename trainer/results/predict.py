@@ -15,7 +15,7 @@ from hopmill.bundle import Bundle, Split
 from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.progress import say
-from trainer.data.rows import as_lists, read_ids
+from trainer.data.rows import read_ids
 from trainer.devices import INFERENCE_ADVICE, explaining_memory
 from trainer.results.evaluate import finite_outputs
 from trainer.runs.checkpoint import Checkpoint
@@ -64,7 +64,8 @@ def predict(
                 "used_for": unknown if uses is None else SPLIT_NAMES.take(uses[rows]),
             }
             if with_embeddings:
-                columns["embedding"] = as_lists(batch.embeddings.cpu().numpy())
+                values, width = batch.embeddings.cpu().numpy().ravel(), batch.embeddings.shape[1]
+                columns["embedding"] = pa.FixedSizeListArray.from_arrays(values, width)
             return pa.table(columns)
 
         write_predictions(output, map(table, _every_output(learner, bundle)))

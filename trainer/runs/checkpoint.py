@@ -16,7 +16,8 @@ from hopmill.wording import as_typed
 from trainer.devices import Loading, choose_device
 from trainer.runs.folder import Run, find_finished_run
 from trainer.training.catalog import MODELS
-from trainer.training.learner import Learner, Weights, load_from, load_state
+from trainer.training.learner import Learner
+from trainer.training.state import Weights, load_from, load_state
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from hopmill.bundle import Bundle, Split
 from hopmill.wording import show, some
-from trainer.data.rows import Rows, as_lists, as_matrix, fixed_places, fixed_sample, read_columns
+from trainer.data.rows import Rows, fixed_places, fixed_sample, read_columns
 
 MOST_ROWS, LEAST_ROWS = 20_000, 256
 SAMPLE_BYTES = 1 << 26
@@ -206,3 +206,13 @@ def _rounding(bundle: Bundle) -> float:
     """The most that storing a value changes it by, as a share of it."""
     is_half = "column_exponent.npy" in bundle.manifest.files
     return float(np.finfo(np.float16 if is_half else np.float32).eps)
+
+
+def as_lists(matrix: NDArray[Any]) -> pa.Array:
+    """A list for each row."""
+    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+
+
+def as_matrix(lists: pa.ChunkedArray) -> NDArray[Any]:
+    values = lists.combine_chunks().flatten().to_numpy()
+    return np.asarray(values).reshape(len(lists), lists.type.list_size)

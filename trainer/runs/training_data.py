@@ -20,15 +20,7 @@ from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.wording import show
 from trainer.data.matching import Names, class_columns
-from trainer.data.rows import (
-    Rows,
-    as_lists,
-    as_matrix,
-    fixed_places,
-    fixed_sample,
-    read_columns,
-    read_ids,
-)
+from trainer.data.rows import Rows, fixed_places, fixed_sample, read_columns, read_ids
 from trainer.runs import drift
 from trainer.runs.folder import Run
 
@@ -75,7 +67,7 @@ class TrainingData(NamedTuple):
         traits = _traits(bundle, rows, columns, classes)
         sample = pa.table(
             {"id": _as_text(ids.take(rows)), "degree": traits["degree"][:, 0]}
-            | {key: as_lists(traits[key]) for key in ("features", "labels")},
+            | {key: drift.as_lists(traits[key]) for key in ("features", "labels")},
             metadata={"features": json.dumps(columns), "labels": json.dumps(classes)},
         )
         return cls(nodes, sample, *drift.summarise(bundle))
@@ -103,7 +95,7 @@ class TrainingData(NamedTuple):
         sampled, places = _matches(ids.take(rows), self.sample["id"])
         sample, names = self.sample.take(places), self.sample.schema.metadata
         columns, classes = json.loads(names[b"features"]), json.loads(names[b"labels"])
-        then = {key: as_matrix(sample[key]) for key in ("features", "labels")}
+        then = {key: drift.as_matrix(sample[key]) for key in ("features", "labels")}
         then["degree"] = sample["degree"].to_numpy()[:, None]
         now = _traits(bundle, rows[sampled], columns, classes)
         has_ids, swapped, notes = IDS_NAME in bundle.manifest.files, [], []

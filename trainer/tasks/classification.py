@@ -168,12 +168,11 @@ class Binary(Multiclass):
             "recall": correct / np.maximum(true, 1),
         }
         # A ranking is the same at every threshold, so its threshold is the best for F1.
-        best = tried.best(by_threshold.get(metric, counts.f1))
-        by_metric = _ranking_scores(margins, labels == 1) if np.ptp(labels) else {}
-        by_metric |= {name: float(scores[best]) for name, scores in by_threshold.items()}
-        chosen = float(tried.candidates[best])
-        by_class = self._score_classes((margins > np.float32(chosen)).astype(np.int8), labels)
-        return by_class._replace(by_metric=by_metric, threshold=chosen)
+        best = tried.best(by_threshold, metric if metric in by_threshold else "f1")
+        ranking = _ranking_scores(margins, labels == 1) if np.ptp(labels) else {}
+        is_positive = margins > np.float32(best.threshold)
+        by_class = self._score_classes(is_positive.astype(np.int8), labels)
+        return by_class._replace(by_metric=ranking | best.by_metric, threshold=best.threshold)
 
 
 def _margins(outputs: Tensor) -> Tensor:
@@ -217,11 +216,7 @@ class Multilabel(Classification):
 
         def finish() -> Scores:
             counts = tried.counts()
-            by_threshold = {"micro_f1": counts.micro_f1, "macro_f1": counts.macro_f1}
-            best = tried.best(by_threshold[metric])
-            by_metric = {name: float(scores[best]) for name, scores in by_threshold.items()}
-            at_best = ClassCounts(*(x[best] for x in counts))
-            return Scores(by_metric, float(tried.candidates[best]), at_best)
+            return tried.best({"micro_f1": counts.micro_f1, "macro_f1": counts.macro_f1}, metric)
 
         return Scorer(self.loss, tried.add, finish)
 

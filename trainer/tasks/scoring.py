@@ -118,6 +118,10 @@ class ThresholdCounts:
         predicted, correct = at_least[1:].sum(axis=1), at_least[1:, 1]
         return ClassCounts(np.broadcast_to(at_least[0, 1], correct.shape), predicted, correct)
 
-    def best(self, scores: NDArray[Any]) -> int:
-        """The place of the candidate that scores best. A tie goes to the nearest to even odds."""
-        return int(np.where(scores == scores.max(), np.abs(self.candidates), np.inf).argmin())
+    def best(self, by_metric: dict[str, NDArray[Any]], metric: str) -> Scores:
+        """At the candidate that scores best by `metric`. A tie goes to the nearest to even odds."""
+        is_best = by_metric[metric] == by_metric[metric].max()
+        best = np.where(is_best, np.abs(self.candidates), np.inf).argmin()
+        scores = {name: float(values[best]) for name, values in by_metric.items()}
+        counts = ClassCounts(*(x[best] for x in self.counts()))
+        return Scores(scores, float(self.candidates[best]), counts)

@@ -19,8 +19,9 @@ from trainer.models.neighbor2seq import Attn, AttnSettings, Conv, ConvSettings
 from trainer.models.seignn import Seignn, SeignnSettings
 from trainer.settings import ModelSettings
 from trainer.tasks import task_of
-from trainer.training.learner import Control, History, Learner, TrainingSet
+from trainer.training.learner import History, Learner, TrainingSet
 from trainer.training.loop import TorchLearner
+from trainer.training.state import Control
 
 
 class Model(NamedTuple):

@@ -1,12 +1,9 @@
 """What `fit`, `tune`, `evaluate` and `predict` ask of a model, however it learns."""
 
-import io
 import math
-import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,21 +12,18 @@ from torch import Tensor
 
 from hopmill.bundle import Bundle, Split
 from hopmill.errors import HopmillError, InputError
-from hopmill.files import replacing
 from hopmill.progress import Track, progress
 from trainer.data.batches import Loader
 from trainer.data.inputs import Inputs
 from trainer.data.rows import Rows, extreme_value_advice, fixed_sample
 from trainer.tasks import task_of
 from trainer.tasks.scoring import Scores, margin_of
+from trainer.training.state import Control, Weights
 
-FORMAT_VERSION = 1  # Of the files of `save_state`.
 POOL_PER_LABEL = 30  # Unlabelled rows. So memory follows the training set, and not the graph.
 
-State = dict[str, Any]  # Tensors and plain values.
 # Its keys: train_loss, seconds and waiting_seconds, and those of `Learner.validate`.
 Epoch = dict[str, float]
-Weights = dict[str, Tensor]  # Only tensors, so that loading a checkpoint runs no pickled code.
 
 
 class TrainingSet(NamedTuple):
@@ -145,19 +139,6 @@ class Outputs(NamedTuple):
         return Outputs(self.rows[is_kept], *(tensor.index_select(0, places) for tensor in self[1:]))
 
 
-class Control(NamedTuple):
-    """Lets a training be stopped, and go on later. A learner that is quick may ignore it."""
-
-    title: str  # For messages.
-    resume_path: Path | None = None  # For `save_state`. With none, nothing is saved.
-    deadline: float = math.inf  # On the monotonic clock. After it, `fit` raises OutOfTimeError.
-    resume_advice: str = ""
-
-
-class OutOfTimeError(Exception):
-    pass
-
-
 class DivergedError(HopmillError):
     pass
 
@@ -232,37 +213,3 @@ class Learner(ABC):
             raise DivergedError(f"The validation loss is no longer finite. {advice}")
         valid = scores.by_metric[self.settings.metric]
         return {"valid_loss": loss, "valid": valid, "threshold": scores.threshold}
-
-
-def on_cpu(weights: Weights) -> Weights:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
-
-
-def load_from(state: Weights, module: torch.nn.Module) -> None:
-    """Give the module its own entries of a state that may hold others."""
-    module.load_state_dict({name: state[name] for name in module.state_dict()})
-
-
-def save_state(path: Path, state: State) -> None:
-    content = io.BytesIO()  # Torch would hide a failed write behind an error of its own.
-    torch.save({"format_version": FORMAT_VERSION, **state}, content)
-    with replacing(path) as file:
-        file.write(content.getbuffer())
-
-
-def load_state(path: Path) -> State:
-    try:
-        # torch.load reads the zip without checking its checksums.
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile
-        state: State = torch.load(path, map_location="cpu", weights_only=True)
-        version = state.pop("format_version")
-    except Exception as error:  # A damaged zip or pickle can raise anything.
-        raise InputError(
-            f"{path} is damaged, or is not a Hopmill checkpoint. Delete it and repeat "
-            "the `trainer fit` that made it."
-        ) from error
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} has a newer format, version {version}. Upgrade Hopmill.")
-    return state

@@ -20,22 +20,10 @@ from trainer.data.inputs import Inputs, InputShape
 from trainer.data.rows import extreme_value_advice
 from trainer.devices import choose_precision, random_states, set_random_states
 from trainer.models.base import Network
+from trainer.settings import LoopSettings
 from trainer.training.display import Display
-from trainer.training.learner import (
-    Control,
-    DivergedError,
-    Epoch,
-    History,
-    Learner,
-    OutOfTimeError,
-    State,
-    TrainingSet,
-    Weights,
-    load_from,
-    load_state,
-    on_cpu,
-    save_state,
-)
+from trainer.training.learner import DivergedError, Epoch, History, Learner, TrainingSet
+from trainer.training.state import Control, OutOfTimeError, State, Weights, load_from, on_cpu
 
 SAVE_INTERVAL_S = 5.0
 MID_EPOCH_SAVE_INTERVAL_S = 60.0
@@ -49,6 +37,8 @@ BatchPair = tuple[Batch, Batch | None]  # Labelled rows and, for self-training, 
 
 
 class TorchLearner(Learner):
+    settings: LoopSettings
+
     def __init__(self, network_type: NetworkType, settings: Any, inputs: Inputs, seed: int) -> None:
         super().__init__(settings, inputs, seed)
         torch.manual_seed(seed)
@@ -105,9 +95,12 @@ class Loop:
     def __init__(self, learner: TorchLearner, data: TrainingSet, control: Control) -> None:
         self._learner, self._data, self._control = learner, data, control
         settings, network, device = learner.settings, learner.network, learner.inputs.device
-        self._settings, self._network, self._device = settings, network, device
+        assert settings.batch_size is not None, "settings must be adapted first"
+        assert settings.patience is not None
+        self._batch_size, self._limits = settings.batch_size, (settings.epochs, settings.patience)
+        self._network, self._device = network, device
         self._history, self._best_weights, self._position = History(), Weights(), Position()
-        self._display = Display(control.title, settings.metric)
+        self._display = Display(control.title, str(settings.metric))
 
         # A moving average of the weights is what gets validated and kept: it has less of the
         # steps' noise, so that the best epoch is less often just the luckiest.
@@ -139,31 +132,20 @@ class Loop:
         if learner.self_training:
             self._pool = data.unlabelled_rows()
             self._pool_loader = learner.inputs.loader(data.train_bundle, self._pool)
-        self._saved_at = time.monotonic()
 
     def run(self) -> History:
         """Leaves the network with the weights that validated best."""
-        title, path = self._control.title, self._control.resume_path
-        if path and path.exists():
-            self._resume(load_state(path))
-            say(f"{title}: resuming after epoch {len(self._history.epochs)}")
-        history, limits = self._history, (self._settings.epochs, self._settings.patience)
-        try:
-            with self._display.live:
-                while history.epochs_left(*limits):
-                    self.run_epoch()
-                    self._display.show(history, history.epochs_left(*limits))
-                    self._save(SAVE_INTERVAL_S)
-        except (KeyboardInterrupt, OutOfTimeError):  # SIGTERM too is raised as the first.
-            if path:
-                self._save()
-                say(f"{title}: saved a checkpoint. {self._control.resume_advice}".rstrip())
-            raise
+        with self._control.resuming(self._state, self._resume), self._display.live:
+            history = self._history
+            while history.epochs_left(*self._limits):
+                self.run_epoch()
+                self._display.show(history, history.epochs_left(*self._limits))
+                self._control.save(self._state, SAVE_INTERVAL_S)
         self._learner.load_weights(self._best_weights)
         history.remark = f"Batches were {self._loader.description}."
-        if history.best_epoch + 1 == self._settings.epochs:
+        if history.best_epoch + 1 == self._learner.settings.epochs:
             history.remark += (
-                f"\n{title}: it was still improving at the last epoch. "
+                f"\n{self._control.title}: it was still improving at the last epoch. "
                 "Try a run with more `epochs`."
             )
         return history
@@ -194,7 +176,7 @@ class Loop:
                         position.steps += 1
                     if time.monotonic() >= self._control.deadline:
                         raise OutOfTimeError
-                    self._save(MID_EPOCH_SAVE_INTERVAL_S)
+                    self._control.save(self._state, MID_EPOCH_SAVE_INTERVAL_S)
                 advance(len(batch.rows))
         if not math.isfinite(total := position.loss.item()):
             advice = extreme_value_advice(self._data.valid_bundle) or (
@@ -208,7 +190,7 @@ class Loop:
         }
 
     def _batches(self, rng: np.random.Generator) -> Iterator[BatchPair]:
-        rows, size = self._data.train_rows, self._settings.batch_size
+        rows, size = self._data.train_rows, self._batch_size
         batches = self._loader(rows, size, rng)
         if not self._learner.self_training:
             return zip(batches, repeat(None))
@@ -238,8 +220,8 @@ class Loop:
     def _unlabelled_loss(self, batch: Batch) -> Tensor:
         """FixMatch (Sohn et al. 2020), with the moving average as the teacher.
 
-        That predicts without dropout, and the network must agree with it despite dropout. A node
-        that it is unsure of counts as zero in the mean, which so grows only as the teacher learns.
+        It predicts without dropout, and the network must agree with it despite dropout. A node
+        that it is unsure of counts as zero, so the mean loss grows only as the teacher learns.
         """
         with torch.no_grad():
             taught = self._averaged.eval()(*batch.tensors).float()
@@ -253,12 +235,6 @@ class Loop:
     def _validate(self) -> Epoch:
         self._copy_buffers()
         return self._validator.validate(self._valid_loader, self._data, self._display.track)
-
-    def _save(self, at_most_every_s: float = 0) -> None:
-        if self._control.resume_path and time.monotonic() - self._saved_at >= at_most_every_s:
-            with uninterrupted():
-                save_state(self._control.resume_path, self._state())
-            self._saved_at = time.monotonic()
 
     def _state(self) -> State:
         states = self._position.random_states or random_states(self._device)
@@ -280,6 +256,7 @@ class Loop:
         self._best_weights = state["history"].pop("best_weights")
         self._history, position = History(**state["history"]), Position(**state["position"])
         self._position = position if position.steps else Position()
+        say(f"{self._control.title}: resuming after epoch {len(self._history.epochs)}")
 
 
 def _timed(pairs: Iterator[BatchPair], waits: list[float]) -> Iterator[BatchPair]:

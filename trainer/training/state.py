@@ -1,0 +1,93 @@
+"""A training's state: its weights, its files, and the control that stops and resumes it."""
+
+import io
+import math
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopmill.errors import InputError
+from hopmill.files import replacing
+from hopmill.progress import say
+from hopmill.stopping import uninterrupted
+
+FORMAT_VERSION = 1
+
+State = dict[str, Any]  # Tensors and plain values, which load without running any pickled code.
+Weights = dict[str, Tensor]
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+@dataclass
+class Control:
+    """A learner that is done in moments may ignore it."""
+
+    title: str  # For messages.
+    resume_path: Path | None = None  # With none, nothing is saved.
+    deadline: float = math.inf  # On the monotonic clock. After it, `fit` raises OutOfTimeError.
+    resume_advice: str = ""
+    _saved_at: float = field(default_factory=time.monotonic, init=False)
+
+    @contextmanager
+    def resuming(self, state: Callable[[], State], load: Callable[[State], None]) -> Iterator[None]:
+        """Loads what an earlier command saved, and saves on Ctrl-C, SIGTERM or the deadline."""
+        if self.resume_path and self.resume_path.exists():
+            load(load_state(self.resume_path))
+        self._saved_at = time.monotonic()
+        try:
+            yield
+        except (KeyboardInterrupt, OutOfTimeError):
+            if self.resume_path:
+                self.save(state)
+                say(f"{self.title}: saved a checkpoint. {self.resume_advice}".rstrip())
+            raise
+
+    def save(self, state: Callable[[], State], at_most_every_s: float = 0) -> None:
+        if self.resume_path and time.monotonic() - self._saved_at >= at_most_every_s:
+            with uninterrupted():
+                save_state(self.resume_path, state())
+            self._saved_at = time.monotonic()
+
+
+def on_cpu(weights: Weights) -> Weights:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+
+
+def load_from(state: Weights, module: torch.nn.Module) -> None:
+    """Give the module its own entries of a state that may hold others."""
+    module.load_state_dict({name: state[name] for name in module.state_dict()})
+
+
+def save_state(path: Path, state: State) -> None:
+    content = io.BytesIO()  # Torch would hide a failed write behind an error of its own.
+    torch.save({"format_version": FORMAT_VERSION, **state}, content)
+    with replacing(path) as file:
+        file.write(content.getbuffer())
+
+
+def load_state(path: Path) -> State:
+    try:
+        # torch.load reads the zip without checking its checksums.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        state: State = torch.load(path, map_location="cpu", weights_only=True)
+        version = state.pop("format_version")
+    except Exception as error:  # A damaged zip or pickle can raise anything.
+        raise InputError(
+            f"{path} is damaged, or is not a Hopmill checkpoint. Delete it and repeat "
+            "the `trainer fit` that made it."
+        ) from error
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has a newer format, version {version}. Upgrade Hopmill.")
+    return state
