@@ -27,7 +27,8 @@ from trainer.models.seignn import spread
 from trainer.settings import Range
 from trainer.tasks import task_of
 from trainer.tasks.classification import WEIGHT_POWERS
-from trainer.training.learner import History, on_cpu
+from trainer.training.learner import History
+from trainer.training.state import on_cpu
 
 EPOCHS, PATIENCE = 500, 60  # The most that Hopmill's models get, though theirs have several steps.
 # The first trial is Kipf and Welling's model, made wider.

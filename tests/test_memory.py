@@ -12,7 +12,7 @@ import pytest
 from pydantic import ByteSize, TypeAdapter
 
 from hopmill import limits
-from tests.support.commands import assignments
+from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments
 from tests.support.graphs import random_graph
 from tests.support.tables import write_files
 
@@ -97,19 +97,15 @@ def measured(*arguments, **keywords):
     run_epoch(*arguments, **keywords)
     print(re.search(r"RssAnon:\\s*(\\d+)", Path("/proc/self/status").read_text())[1], file=log)
 
-with open(sys.argv.pop(), "w") as log:
-    Loop.run_epoch = measured
-    main(standalone_mode=False)
+Loop.run_epoch = measured
+small, large, *options = sys.argv[1:]
+for root in (small, large):  # In one process, as importing torch takes longer than training.
+    with open(Path(root, "log"), "w") as log:
+        main(["fit", "--root", root, *options], standalone_mode=False)
 """
 
 
-@pytest.mark.parametrize(
-    ("stage", "loading"),
-    [("neighbor2seq", "foreground"), ("neighbor2seq", "background"), ("ppr", "auto")],
-)
-def test_the_trainers_private_memory_follows_the_batch_and_not_the_bundle(
-    hopmill, tmp_path, stage, loading
-):
+def test_the_trainers_private_memory_follows_the_batch_and_not_the_bundle(tmp_path):
     if sys.platform != "linux":
         pytest.skip("RssAnon is Linux's")
     chosen = {
@@ -118,19 +114,19 @@ def test_the_trainers_private_memory_follows_the_batch_and_not_the_bundle(
         "ppr.top_k": 2,
         "ppr.epsilon": 0.1,
     }
-    training = assignments(
-        {"epochs": 4, "hidden": 4, "batch_size": 512, "scored_nodes": 512, "loading": loading}
-    )
-    private = []
-    for nodes in (4000, 60_000):
+    roots = {nodes: tmp_path / str(nodes) for nodes in (4000, 60_000)}
+    for nodes, root in roots.items():
         dataset = f"synthetic:papers100M,nodes={nodes},edges={nodes},targets={nodes},features=1024"
-        hopmill.run(dataset, "--stage", stage, settings=chosen)
-        options = ["fit", "--root", hopmill.root, *training, tmp_path / "log"]
-        subprocess.run([sys.executable, "-c", PRINT_PRIVATE_MEMORY, *options], check=True)
-        private.append([1024 * int(line) for line in (tmp_path / "log").read_text().split()])
+        Hopmill(root).run(dataset, *BOTH_BUNDLES, settings=chosen)
+    training = {"epochs": 4, "hidden": 4, "batch_size": 512, "scored_nodes": 512}
     bundle_bytes = 60_000 * 1024 * 4
-    assert max(private[1]) - max(private[0]) < bundle_bytes / 4
-    assert private[1][-1] - private[1][0] < bundle_bytes / 8
+    for model, loading in (("conv", "foreground"), ("conv", "background"), ("seignn", "auto")):
+        options = [*roots.values(), "--model", model, *assignments(training | {"loading": loading})]
+        subprocess.run([sys.executable, "-c", PRINT_PRIVATE_MEMORY, *options], check=True)
+        logs = ((root / "log").read_text().split() for root in roots.values())
+        small, large = ([1024 * int(line) for line in log] for log in logs)
+        assert max(large) - max(small) < bundle_bytes / 4, (model, loading)
+        assert large[-1] - large[0] < bundle_bytes / 8, (model, loading)
 
 
 def test_a_budget_too_small_is_refused_before_any_work(hopmill, raw):
