@@ -14,7 +14,7 @@ from trainer.data.hop_inputs import HopInputs, HopSettings
 from trainer.settings import Range
 from trainer.tasks import TASKS
 from trainer.tasks.base import Task
-from trainer.tasks.scoring import Scores, row_scorer
+from trainer.tasks.scoring import Scorer, Scores
 from trainer.training.catalog import MODELS, Model
 from trainer.training.learner import History, Learner
 
@@ -79,7 +79,7 @@ class Regression(Task):
         def score(predicted, true):
             return Scores({"r2": float(metrics.r2_score(true, predicted))})
 
-        return row_scorer(self.loss, lambda outputs: outputs[:, 0], score)
+        return Scorer.of_rows(self.loss, lambda outputs: outputs[:, 0], score)
 
     def prediction_columns(self, outputs, threshold):
         return {"prediction": outputs[:, 0].numpy()}

@@ -89,6 +89,7 @@ class SubgraphLoader:
         is_kept = not is_host and should_keep(size_bytes, device, settings.loading)
         self.description = "built on the device" if is_kept else "built from the files"
         self._graph = Graph(bundle, device if is_kept else None)
+        self._indptr, self._indices = bundle.array("indptr"), bundle.array("indices")
         self._part, self._node_index = bundle.array("part"), bundle.array("node_index")
         self._coarse_nodes = len(self._part) + np.arange(len(bundle.array("coarse_features")))
 
@@ -137,17 +138,16 @@ class SubgraphLoader:
     def neighbor(self, rows: Rows, batch_size: int, rng: Generator | None) -> Iterator[Sample]:
         """A few neighbours of each node, hop by hop as in GraphSAGE, and their coarse nodes."""
         draws, fanout = _or_fixed(rng), self._settings.fanout
-        indptr, indices = self._bundle.array("indptr"), self._bundle.array("indices")
         for chosen in even_batches(rows, batch_size, _or_fixed(rng)):
             nodes = frontier = self._node_index[chosen]
             for _ in range(self._settings.sampled_hops):
-                starts = indptr[frontier, None]
-                degrees = indptr[frontier + 1, None] - starts
+                starts = self._indptr[frontier, None]
+                degrees = self._indptr[frontier + 1, None] - starts
                 # Evenly spaced from a random start: no repeats, and each is equally likely.
                 taken = np.minimum(degrees, fanout)
                 picks = np.arange(taken.max(initial=0))
                 places = (draws.integers(degrees.clip(1)) + picks * degrees) // taken.clip(1)
-                frontier = np.setdiff1d(indices[(starts + places)[picks < taken]], nodes)
+                frontier = np.setdiff1d(self._indices[(starts + places)[picks < taken]], nodes)
                 nodes = np.concatenate([nodes, frontier])
             if len(self._coarse_nodes):
                 nodes = np.concatenate([nodes, self._coarse_nodes[self._part[nodes]]])

@@ -9,8 +9,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from hopmill.bundle import NO_LABEL, Bundle, Manifest
 from hopmill.errors import InputError
@@ -18,14 +17,7 @@ from hopmill.wording import show, some
 from trainer.data.matching import class_columns, missing_from, places_of
 from trainer.data.rows import Rows, even_batches
 from trainer.tasks.base import Task
-from trainer.tasks.scoring import (
-    ClassCounts,
-    Scorer,
-    Scores,
-    ThresholdCounts,
-    probability_of,
-    row_scorer,
-)
+from trainer.tasks.scoring import ClassCounts, Scorer, Scores, ThresholdCounts, probability_of
 
 WEIGHT_POWERS = {"sqrt": 0.5, "balanced": 1.0}
 # The least probability of a pseudo-label. With no such bar, every node drifted into a few classes.
@@ -83,11 +75,11 @@ class Multiclass(Classification):
         return labels.long()
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        return functional.cross_entropy(outputs.float(), self.targets(labels), weight=weights)
+        return cross_entropy(outputs.float(), self.targets(labels), weight=weights)
 
     def pseudo_label_loss(self, outputs: Tensor, teacher_outputs: Tensor) -> Tensor:
         confidence, labels = self.probabilities(teacher_outputs).max(dim=1)
-        losses = functional.cross_entropy(outputs, labels, reduction="none")
+        losses = cross_entropy(outputs, labels, reduction="none")
         return (losses * (confidence > CONFIDENT)).mean()
 
     def probabilities(self, outputs: Tensor) -> Tensor:
@@ -97,7 +89,7 @@ class Multiclass(Classification):
         return bool(np.ptp(labels[rows]))
 
     def scorer(self, metric: str, threshold: float | None) -> Scorer:
-        return row_scorer(self.loss, partial(torch.argmax, dim=1), self._score_classes)
+        return Scorer.of_rows(self.loss, partial(torch.argmax, dim=1), self._score_classes)
 
     def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
         return {
@@ -137,7 +129,7 @@ class Binary(Multiclass):
         return bool(0 < labels[rows].sum() < len(rows))
 
     def scorer(self, metric: str, threshold: float | None) -> Scorer:
-        return row_scorer(self.loss, _margins, partial(self._score_margins, metric, threshold))
+        return Scorer.of_rows(self.loss, _margins, partial(self._score_margins, metric, threshold))
 
     def summary(self) -> dict[str, Any]:
         return {"positive_class": self.classes[1]}
@@ -168,7 +160,7 @@ class Binary(Multiclass):
             "recall": correct / np.maximum(true, 1),
         }
         # A ranking is the same at every threshold, so its threshold is the best for F1.
-        best = tried.best(by_threshold, metric if metric in by_threshold else "f1")
+        best = tried.best(counts, by_threshold, metric if metric in by_threshold else "f1")
         ranking = _ranking_scores(margins, labels == 1) if np.ptp(labels) else {}
         is_positive = margins > np.float32(best.threshold)
         by_class = self._score_classes(is_positive.astype(np.int8), labels)
@@ -216,7 +208,8 @@ class Multilabel(Classification):
 
         def finish() -> Scores:
             counts = tried.counts()
-            return tried.best({"micro_f1": counts.micro_f1, "macro_f1": counts.macro_f1}, metric)
+            by_threshold = {"micro_f1": counts.micro_f1, "macro_f1": counts.macro_f1}
+            return tried.best(counts, by_threshold, metric)
 
         return Scorer(self.loss, tried.add, finish)
 

@@ -6,7 +6,7 @@ tie rows that margins tell apart.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -56,6 +56,22 @@ class Scorer:
         self._loss, self._keep, self._finish = loss, keep, finish
         self._rows, self._total_loss = 0, torch.zeros((), dtype=torch.float64)
 
+    @classmethod
+    def of_rows(
+        cls, loss: Loss, condense: Callable[..., Tensor], score: Callable[..., Scores]
+    ) -> Self:
+        """Keeps one number a row, `condense(outputs)`, and ends with `score(numbers, labels)`."""
+        kept = []
+
+        def keep(outputs: Tensor, labels: Tensor) -> None:
+            # A view of the labels would hold on to the batch's whole buffer.
+            kept.append((condense(outputs), labels.clone()))
+
+        def finish() -> Scores:
+            return score(*(torch.cat(side).cpu().numpy() for side in zip(*kept, strict=True)))
+
+        return cls(loss, keep, finish)
+
     def add(self, outputs: Tensor, labels: Tensor) -> None:
         if len(labels):
             self._rows += len(labels)
@@ -66,20 +82,6 @@ class Scorer:
         """The task's metrics, and the mean `loss`."""
         scores, loss = self._finish(), self._total_loss.item() / self._rows
         return scores._replace(by_metric=scores.by_metric | {"loss": loss})
-
-
-def row_scorer(loss: Loss, condense: Callable[..., Tensor], score: Callable[..., Scores]) -> Scorer:
-    """Keeps one number a row, `condense(outputs)`, and ends with `score(numbers, labels)`."""
-    kept = []
-
-    def keep(outputs: Tensor, labels: Tensor) -> None:
-        # A view of the labels would hold on to the batch's whole buffer.
-        kept.append((condense(outputs), labels.clone()))
-
-    def finish() -> Scores:
-        return score(*(torch.cat(side).cpu().numpy() for side in zip(*kept, strict=True)))
-
-    return Scorer(loss, keep, finish)
 
 
 def margin_of(probability: float) -> float:
@@ -118,10 +120,10 @@ class ThresholdCounts:
         predicted, correct = at_least[1:].sum(axis=1), at_least[1:, 1]
         return ClassCounts(np.broadcast_to(at_least[0, 1], correct.shape), predicted, correct)
 
-    def best(self, by_metric: dict[str, NDArray[Any]], metric: str) -> Scores:
+    def best(self, counts: ClassCounts, by_metric: dict[str, NDArray[Any]], metric: str) -> Scores:
         """At the candidate that scores best by `metric`. A tie goes to the nearest to even odds."""
         is_best = by_metric[metric] == by_metric[metric].max()
         best = np.where(is_best, np.abs(self.candidates), np.inf).argmin()
         scores = {name: float(values[best]) for name, values in by_metric.items()}
-        counts = ClassCounts(*(x[best] for x in self.counts()))
-        return Scores(scores, float(self.candidates[best]), counts)
+        at_best = ClassCounts(*(x[best] for x in counts))
+        return Scores(scores, float(self.candidates[best]), at_best)
