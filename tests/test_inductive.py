@@ -98,7 +98,7 @@ def test_other_nodes_change_no_training_row_batch_or_weight(graph, tmp_path, ind
 
         bundle = Bundle(hopmill.bundle().with_name("subgraphs")).for_training()
         for sampler in ("ppr", "cluster", "neighbor", "full"):
-            source = subgraph_batches(bundle, sampler, (3, 3))
+            source = subgraph_batches(bundle, sampler=sampler, fanout=3, sampled_hops=2)
             batches = source(bundle.labelled_rows(Split.TRAIN), 32, np.random.default_rng(0))
             found[sampler] = [tensor.tolist() for batch in batches for tensor in batch.tensors]
         for model in ("conv", "seignn"):
