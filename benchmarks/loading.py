@@ -21,8 +21,8 @@ from benchmarks.harness import conclude, papers_bundle, scratch
 from hopmill.bundle import Bundle, Split
 from hopmill.limits import core_limit
 from trainer.api import HopDataset
-from trainer.data.loaders.hop_files import HopFiles
-from trainer.data.loaders.hops import hop_loader
+from trainer.data.hop_files import HopFiles
+from trainer.data.hop_inputs import HopLoader, HopSettings
 
 BATCH_SIZE, HOPS, ROUNDS = 12_288, range(5), 3
 SCARCE_BYTES, SCARCE_SECONDS = 2 * 10**9, 30
@@ -47,7 +47,7 @@ class Stock(Dataset):
 
 
 def ours(bundle: Bundle, **options: str):
-    return hop_loader(HopFiles(bundle, HOPS, 0, CPU), lambda *stored: stored, **options)
+    return HopLoader(HopFiles(bundle, HOPS, 0, CPU), lambda *stored: stored, HopSettings(**options))
 
 
 def rows_per_second(batches: Iterable, most_seconds: float = float("inf")) -> float:

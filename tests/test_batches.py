@@ -11,9 +11,9 @@ from hopmill.bundle import Bundle
 from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph, tiny_graph
 from tests.support.oracle import adjacency, transition, with_coarse_nodes
-from trainer.data.loaders import graph as graph_module
-from trainer.data.loaders.graph import Graph
-from trainer.data.loaders.subgraphs import SubgraphLoader
+from trainer.data import graph as graph_module
+from trainer.data.graph import Graph
+from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["coarse", "plain"])
@@ -26,8 +26,8 @@ def built(request, tmp_path_factory):
     return bundle, graph, with_coarse_nodes(graph, bundle.array("part") if request.param else None)
 
 
-def subgraph_batches(bundle, sampler, fanouts, loading="auto"):
-    return SubgraphLoader(bundle, lambda *x: x, torch.device("cpu"), sampler, fanouts, loading)
+def subgraph_batches(bundle, **settings):
+    return SubgraphLoader(bundle, lambda *x: x, torch.device("cpu"), SubgraphSettings(**settings))
 
 
 def nodes_of(batch, bundle):
@@ -46,7 +46,8 @@ def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monke
     bundle, graph, matrix = built
     rows, part, covered = np.arange(5, 90), bundle.array("part"), []
     rng = None if seed is None else np.random.default_rng(seed)
-    for batch in subgraph_batches(bundle, sampler, (3,), loading)(rows, 20, rng):
+    batches = subgraph_batches(bundle, sampler=sampler, fanout=3, sampled_hops=1, loading=loading)
+    for batch in batches(rows, 20, rng):
         _, is_coarse, places, indptr, indices, weights = (x.numpy() for x in batch.tensors)
         nodes, targets = nodes_of(batch, bundle), bundle.array("node_index")[batch.rows]
         np.testing.assert_array_equal(nodes[places], targets)
@@ -77,7 +78,8 @@ def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monke
 @pytest.mark.parametrize("sampler", ["ppr", "cluster", "neighbor"])
 def test_batches_are_fixed_without_a_generator_and_vary_with_one(built, sampler):
     def first(rng):
-        return next(subgraph_batches(built[0], sampler, (2, 2))(np.arange(90), 20, rng)).tensors[0]
+        batches = subgraph_batches(built[0], sampler=sampler, fanout=2, sampled_hops=2)
+        return next(batches(np.arange(90), 20, rng)).tensors[0]
 
     assert torch.equal(first(None), first(None))
     assert not torch.equal(*(first(np.random.default_rng(seed)) for seed in (0, 1)))

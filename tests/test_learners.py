@@ -14,10 +14,9 @@ from trainer.data.hop_inputs import HopInputs, HopSettings
 from trainer.settings import Range
 from trainer.tasks import TASKS
 from trainer.tasks.base import Task
-from trainer.tasks.scoring import RowScorer, Scores
+from trainer.tasks.scoring import Scorer, Scores
 from trainer.training.catalog import MODELS, Model
-from trainer.training.history import History
-from trainer.training.learner import Learner
+from trainer.training.learner import History, Learner
 
 
 class RidgeSettings(HopSettings):
@@ -36,9 +35,8 @@ class Ridge(Learner):
         x, y = batch.tensors[0].flatten(1).numpy(), np.eye(self.task.num_outputs)[batch.labels]
         self.matrix = np.linalg.solve(x.T @ x + self.settings.penalty * np.eye(x.shape[1]), x.T @ y)
         loss, seconds = float(np.mean((x @ self.matrix - y) ** 2)), time.perf_counter() - started
-        outputs = self.outputs(self.inputs.loader(data.valid_bundle), data.valid_rows)
         epoch = {"train_loss": loss, "seconds": seconds, "waiting_seconds": 0}
-        return History([epoch | self.validate(outputs, data.valid_bundle)])
+        return History([epoch | self.validate(self.inputs.loader(data.valid_bundle), data)])
 
     def infer(self, hops):
         return torch.tensor(hops.flatten(1).numpy() @ self.matrix).float(), hops.flatten(1)
@@ -81,7 +79,7 @@ class Regression(Task):
         def score(predicted, true):
             return Scores({"r2": float(metrics.r2_score(true, predicted))})
 
-        return RowScorer(self.loss, lambda outputs: outputs[:, 0], score)
+        return Scorer.of_rows(self.loss, lambda outputs: outputs[:, 0], score)
 
     def prediction_columns(self, outputs, threshold):
         return {"prediction": outputs[:, 0].numpy()}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -19,27 +19,53 @@ from hopmill.bundle import Bundle, Split
 from hopmill.errors import InputError
 from hopmill.settings import check_known, validate
 from trainer import MAX_SEED
+from trainer.data.batches import Batch, Loader
 from trainer.data.hop_inputs import HopInputs
-from trainer.data.loaders import Batch, Loader
+from trainer.data.inputs import InputShape
 from trainer.devices import choose_device
-from trainer.models.user_module import UserModule, UserSettings
-from trainer.results.scoring import node_counts, score_splits, scored_splits
-from trainer.runs.training_data import TrainingData
-from trainer.runs.training_data.seen import held_out
+from trainer.models.base import HopNetwork, HopNetworkSettings
+from trainer.results.evaluate import node_counts, score_splits, scored_splits
+from trainer.runs.training_data import TrainingData, held_out
+from trainer.settings import Defaults
 from trainer.tasks import task_of
-from trainer.training.catalog import Model
-from trainer.training.control import Control
-from trainer.training.torch_learner import TorchLearner
-from trainer.training.train import Setup, train
+from trainer.training.catalog import Model, Setup
+from trainer.training.loop import TorchLearner
+from trainer.training.state import Control
 
 __all__ = ["HopDataset", "fit"]
 
+LIKE_ADVICE = "Build it with `pipeline run --like` and the model's own bundle, or train on it."
+
+Folder = str | PathLike[str]
 Device = str | torch.device | None
 Item = tuple[Tensor, ...]
 
 
-class _UserInputs(HopInputs):
-    raw_limit = math.inf  # A module of the user's gets raw inputs as they are stored.
+class UserSettings(HopNetworkSettings):
+    RAW_LIMIT = math.inf  # A module of the user's gets raw inputs as they are stored.
+    # Label hops only if asked for, as they are one more argument to the module.
+    DEFAULTS: ClassVar[Defaults] = {"label_hops": 0}
+
+
+class UserModule(HopNetwork):
+    """outputs = module(hops), or module(hops, label hops)."""
+
+    def __init__(
+        self, module: nn.Module, settings: UserSettings, shape: InputShape, num_outputs: int
+    ) -> None:
+        super().__init__(settings, shape)
+        self.module, self.classifier, self._num_outputs = module, nn.Identity(), num_outputs
+
+    def embed(self, *tensors: Tensor) -> Tensor:
+        # In evaluation they may be views of the rows that are kept, and the module may change them.
+        hops, *label_hops = tensors if self.training else (x.clone() for x in tensors)
+        outputs: Tensor = self.module(self.input_dropout(hops), *label_hops)
+        if outputs.shape != (expected := (len(hops), self._num_outputs)):
+            raise InputError(
+                f"The module returned the shape {tuple(outputs.shape)}. It must return a logit for "
+                f"each node and class, which for this batch is {expected}."
+            )
+        return outputs
 
 
 class HopDataset(Dataset[Item]):
@@ -53,7 +79,7 @@ class HopDataset(Dataset[Item]):
 
     def __init__(
         self,
-        bundle: str | PathLike[str],
+        bundle: Folder,
         split: Literal["train", "valid", "test", "all"] = "train",
         *,
         like: "HopDataset | None" = None,
@@ -69,7 +95,7 @@ class HopDataset(Dataset[Item]):
             self._inputs: HopInputs = _fitted_inputs(opened, settings)
         else:
             self._inputs = copy.deepcopy(like._inputs)
-            self._inputs.match(opened)
+            self._inputs.match(opened, lambda: LIKE_ADVICE)
         trained_on, shape = self._inputs.trained_on, self._inputs.shape
         self._task = task_of(trained_on)
         self._attach(opened)
@@ -121,7 +147,7 @@ class HopDataset(Dataset[Item]):
     def _attach(self, bundle: Bundle) -> None:
         # A new class need not stop predictions, but a score without its rows would mislead.
         self._bundle = self._task.relabelled(bundle, drop_unknown=self._split == "all")
-        self._gather = self._inputs.gatherer(self._bundle)
+        self._gather = self._inputs.loader(self._bundle).gather
         self._loaders: dict[torch.device, Loader] = {}
 
     def _compare_with(self, training_data: TrainingData) -> None:
@@ -147,12 +173,7 @@ class HopDataset(Dataset[Item]):
 
 
 def fit(
-    module: nn.Module,
-    bundle: str | PathLike[str],
-    *,
-    seed: int = 0,
-    device: Device = None,
-    **settings: Any,
+    module: nn.Module, bundle: Folder, *, seed: int = 0, device: Device = None, **settings: Any
 ) -> dict[str, Any]:
     """Train `module` in place, as `trainer fit` trains its own models, and return its scores.
 
@@ -164,9 +185,9 @@ def fit(
     _check_seed(seed)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("The module has no parameters to train.")
-    model = Model(UserSettings, _UserInputs, partial(TorchLearner, partial(UserModule, module)))
+    model = Model(UserSettings, HopInputs, partial(TorchLearner, partial(UserModule, module)))
     setup = Setup(model, settings, _open(bundle), choose_device(device))
-    learner, history = train(setup, seed, Control(type(module).__name__))
+    learner, history = setup.train(seed, Control(type(module).__name__))
     splits = scored_splits(setup.bundle, setup.settings.scored_nodes)
     scores = score_splits(learner, setup.bundle, splits, history.best["threshold"])
     result = {"metric": setup.metric, "valid": None, "test": None, **scores, **node_counts(splits)}
@@ -178,7 +199,7 @@ def _check_seed(seed: int) -> None:
         raise InputError(f"seed cannot be {seed}. It must be from 0 to {MAX_SEED}.")
 
 
-def _open(path: str | PathLike[str]) -> Bundle:
+def _open(path: Folder) -> Bundle:
     bundle = Bundle(Path(path).absolute())
     if bundle.manifest.kind != "hops":
         raise InputError(f"{path} is a {bundle.manifest.kind} bundle, and a hops bundle is needed.")
@@ -187,7 +208,7 @@ def _open(path: str | PathLike[str]) -> Bundle:
 
 
 def _fitted_inputs(bundle: Bundle, settings: dict[str, Any]) -> HopInputs:
-    inputs = _UserInputs(validate(UserSettings, settings), bundle.manifest)
+    inputs = HopInputs(validate(UserSettings, settings), bundle.manifest)
     rows = bundle.labelled_rows(Split.TRAIN)
     if inputs.needs_fitting and not len(rows):
         raise InputError(

@@ -14,8 +14,8 @@ from trainer.results.evaluate import evaluate
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
 from trainer.runs.training_data import TrainingData
-from trainer.training.control import Control
-from trainer.training.train import Setup, train
+from trainer.training.catalog import Setup
+from trainer.training.state import Control, on_cpu, save_state
 
 
 def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any]:
@@ -59,14 +59,13 @@ def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any
 
 def _train_seed(setup: Setup, model: str, run: Run, seed: int, title: str) -> None:
     advice = f"To go on from it, give --out {run.path}."
-    learner, history = train(
-        setup, seed, Control(title, run.resume_path(seed), resume_advice=advice)
-    )
+    control = Control(title, run.resume_path(seed), resume_advice=advice)
+    learner, history = setup.train(seed, control)
     checkpoint = Checkpoint(
         model=model,
         settings=setup.settings.recorded(),
         manifest=setup.bundle.manifest.model_dump(),
-        weights=learner.state_dict(),
+        weights=on_cpu(learner.inputs.state_dict() | learner.weights()),
         threshold=history.best["threshold"],
         seed=seed,
         valid=history.best["valid"],
@@ -74,7 +73,7 @@ def _train_seed(setup: Setup, model: str, run: Run, seed: int, title: str) -> No
         epochs=len(history.epochs),
     )
     write_json(run.history_path(seed), history.epochs)
-    checkpoint.save(run)
+    save_state(run.checkpoint_path(seed), vars(checkpoint))
     say(
         f"{title}: kept epoch {checkpoint.best_epoch} of {checkpoint.epochs}, valid {setup.metric} "
         f"{checkpoint.valid:.4f} on {len(setup.data.valid_rows):,} labelled nodes. {history.remark}"

@@ -1,7 +1,12 @@
-"""SEIGNN. Liu et al., "Scalable and Effective Implicit Graph Neural Networks on Large Graphs"."""
+"""SEIGNN. Liu et al., "Scalable and Effective Implicit Graph Neural Networks on Large Graphs".
+
+Its solvers find Z = operator(Z) + f, where `operator` is linear and shrinks its input. That fixed
+point is the sum of the terms T_0 = f and T_i = operator(T_(i-1)).
+"""
 
 import math
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, ValidationInfo, field_validator
@@ -9,39 +14,27 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hopmill.bundle import Manifest
+from trainer.data.graph import Adjacency
 from trainer.data.inputs import InputShape
-from trainer.data.loaders.graph import Adjacency
 from trainer.data.subgraph_inputs import SubgraphSettings
-from trainer.models import solvers
-from trainer.models.base import (
-    INITIAL_SCALE,
-    DropoutShare,
-    Hidden,
-    Network,
-    dropout_for,
-    widths_around,
-)
-from trainer.settings import (
-    Averaging,
-    BatchSize,
-    LearningRate,
-    LoopSettings,
-    Patience,
-    Range,
-    SearchSpace,
-)
+from trainer.models.base import INITIAL_SCALE, HiddenSettings, Network
+from trainer.settings import Defaults, LoopSettings, Range, SearchSpace
+
+LinearMap = Callable[[Tensor], Tensor]
+
+NEGLIGIBLE = 1e-7  # A term this much smaller than the first is lost in float32.
 
 
-class SeignnSettings(SubgraphSettings, LoopSettings):
+class SeignnSettings(HiddenSettings, SubgraphSettings, LoopSettings):
     MEMORY_SETTINGS = ("batch_size", "hidden", "layers", "phantom_steps")
+    DEFAULTS: ClassVar[Defaults] = {
+        "learning_rate": 2e-3,
+        "averaging": 0.9,
+        "batch_size": 1024,
+        "patience": 20,
+    }
 
-    learning_rate: LearningRate = 2e-3
-    averaging: Averaging = 0.9
-    batch_size: BatchSize = 1024
-    patience: Patience = 20
     layers: int = Field(2, ge=1, description="The number of implicit layers.")
-    hidden: Hidden = 128
-    dropout: DropoutShare = None
     gamma: float = Field(0.8, gt=0, le=0.99, description="How much of a signal survives each hop.")
     norm: Literal["spectral", "frobenius"] = Field(
         "spectral", description="What bounds a layer's weight: spectral, or the paper's frobenius."
@@ -66,19 +59,16 @@ class SeignnSettings(SubgraphSettings, LoopSettings):
         return continuation
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
-        return super().adaptive_defaults(num_train) | {
+        defaults = super().adaptive_defaults(num_train)
+        return defaults | {
             # Less than for the hop models, as it applies after every layer.
-            "dropout": round(dropout_for(num_train) - 0.1, 2),
+            "dropout": round(defaults["dropout"] - 0.1, 2),
             # Under the spectral norm, gamma itself is safely above gamma^2.
             "continuation": self.gamma if self.norm == "spectral" else 0.5,
         }
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
-        return super().search_space(manifest) | {
-            "hidden": widths_around(self.hidden),
-            "dropout": Range(0.0, 0.8),
-            "layers": Range(1, 3),
-        }
+        return super().search_space(manifest) | {"dropout": Range(0.0, 0.8), "layers": Range(1, 3)}
 
 
 class _Spread(torch.autograd.Function):
@@ -121,9 +111,8 @@ class ImplicitLayer(nn.Module):
         is_spectral = self.settings.norm == "spectral"
         weight = self.weight if is_spectral else self.weight.T @ self.weight
         # The SVD would raise on NaN. This way the loss shows that training has diverged.
-        norm: Tensor = torch.linalg.matrix_norm(
-            weight.nan_to_num(0, 0, 0), 2 if is_spectral else "fro"
-        )
+        finite = weight.nan_to_num(0, 0, 0)
+        norm: Tensor = torch.linalg.matrix_norm(finite, 2 if is_spectral else "fro")
         return weight / (norm + 1e-12)
 
     def forward(self, x: Tensor, adjacency: Adjacency) -> Tensor:
@@ -139,20 +128,18 @@ class ImplicitLayer(nn.Module):
         def operator(z: Tensor) -> Tensor:
             return spread(adjacency, z) @ weight
 
-        most_terms = solvers.terms_to_shrink(settings.gamma, solvers.NEGLIGIBLE)
+        most_terms = math.ceil(math.log(NEGLIGIBLE) / math.log(settings.gamma))
         with torch.no_grad():
             if settings.solver == "neumann":
-                z = solvers.neumann(operator, f, settings.terms)
+                z = neumann(operator, f, settings.terms)
             elif settings.solver == "stochastic" and self.training:
                 assert settings.continuation is not None, "settings must be adapted first"
-                z = solvers.stochastic(
-                    operator, f, settings.terms, settings.continuation, most_terms
-                )
+                z = stochastic(operator, f, settings.terms, settings.continuation, most_terms)
             else:
-                z = solvers.iterative(operator, f, settings.tolerance, most_terms)
+                z = iterative(operator, f, settings.tolerance, most_terms)
         # At the fixed point damping changes nothing. A truncated series was trained with it.
         if self.training or settings.solver == "neumann":
-            return solvers.damped(operator, f, z, settings.phantom_steps, settings.damping)
+            return damped(operator, f, z, settings.phantom_steps, settings.damping)
         return z
 
 
@@ -194,3 +181,47 @@ class Seignn(Network):
         for layer, norm in zip(self.layers, self.norms, strict=True):
             x = h = self.dropout(h + norm(layer(x, adjacency)).relu())
         return h[targets]
+
+
+def iterative(operator: LinearMap, f: Tensor, tolerance: float, most_terms: int) -> Tensor:
+    """Repeat the equation until it changes Z by less than `tolerance`, relative to Z."""
+    z, term = f.clone(), f
+    for _ in range(most_terms):
+        term = operator(term)
+        z += term
+        if term.norm() <= tolerance * z.norm():
+            break
+    return z
+
+
+def neumann(operator: LinearMap, f: Tensor, terms: int) -> Tensor:
+    """T_0 + ... + T_terms."""
+    return stochastic(operator, f, terms, continuation=1.0, most_terms=terms)
+
+
+def stochastic(
+    operator: LinearMap, f: Tensor, terms: int, continuation: float, most_terms: int
+) -> Tensor:
+    """The truncated series, and then each next term with probability `continuation`.
+
+    A term is divided by the chance of getting to it, so the mean is the fixed point itself. The
+    variance is finite if `continuation` is above the square of the operator's norm.
+    """
+    z, term = f.clone(), f
+    for index in range(1, most_terms + 1):
+        if index > terms and torch.rand(()) >= continuation:
+            break
+        term = operator(term)
+        z.add_(term, alpha=continuation ** -max(index - terms, 0))
+    return z
+
+
+def damped(operator: LinearMap, f: Tensor, z: Tensor, iterations: int, damping: float) -> Tensor:
+    """Z <- (1 - damping) Z + damping (operator(Z) + f), a few times.
+
+    From a solution found without autograd, the gradient of these iterations alone is the phantom
+    gradient (Geng et al. 2021). Its memory does not grow with the solver's terms.
+    """
+    for _ in range(iterations):
+        z = torch.lerp(z, operator(z) + f, damping)
+    return z

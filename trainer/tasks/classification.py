@@ -1,4 +1,4 @@
-"""One class a node, out of two or more. The outputs are a logit for each class."""
+"""Labels that are classes: one a node, out of two or more, or any number a node."""
 
 from abc import abstractmethod
 from functools import partial
@@ -9,21 +9,20 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from hopmill.bundle import NO_LABEL, Bundle, Manifest
 from hopmill.errors import InputError
 from hopmill.wording import show, some
-from trainer.data.names import missing_from, places_of
-from trainer.data.rows import Rows
-from trainer.data.tables import class_lists
+from trainer.data.matching import class_columns, missing_from, places_of
+from trainer.data.rows import Rows, even_batches
 from trainer.tasks.base import Task
-from trainer.tasks.scoring import ClassCounts, RowScorer, Scorer, Scores
-from trainer.tasks.thresholds import ThresholdCounts, probability_of
+from trainer.tasks.scoring import ClassCounts, Scorer, Scores, ThresholdCounts, probability_of
 
 WEIGHT_POWERS = {"sqrt": 0.5, "balanced": 1.0}
 # The least probability of a pseudo-label. With no such bar, every node drifted into a few classes.
 CONFIDENT = 0.8
+COUNTED_ROWS = 1 << 14  # At a time.
 
 
 class Classification(Task):
@@ -56,7 +55,7 @@ class Classification(Task):
         if self._names.type == pa.string():
             names = names.cast(pa.string())
         if labels.ndim == 2:
-            return class_lists(names, labels == 1, is_null=labels[:, 0] == NO_LABEL)
+            return _class_lists(names, labels == 1, is_null=labels[:, 0] == NO_LABEL)
         return names.take(pa.array(labels, mask=labels == NO_LABEL))
 
     @abstractmethod
@@ -68,7 +67,7 @@ class Classification(Task):
 
 
 class Multiclass(Classification):
-    """A label is a class's number. The likeliest class is predicted."""
+    """A label is a class's number, and the outputs are logits. The likeliest is predicted."""
 
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1")
 
@@ -76,11 +75,11 @@ class Multiclass(Classification):
         return labels.long()
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        return functional.cross_entropy(outputs.float(), self.targets(labels), weight=weights)
+        return cross_entropy(outputs.float(), self.targets(labels), weight=weights)
 
     def pseudo_label_loss(self, outputs: Tensor, teacher_outputs: Tensor) -> Tensor:
         confidence, labels = self.probabilities(teacher_outputs).max(dim=1)
-        losses = functional.cross_entropy(outputs, labels, reduction="none")
+        losses = cross_entropy(outputs, labels, reduction="none")
         return (losses * (confidence > CONFIDENT)).mean()
 
     def probabilities(self, outputs: Tensor) -> Tensor:
@@ -90,7 +89,7 @@ class Multiclass(Classification):
         return bool(np.ptp(labels[rows]))
 
     def scorer(self, metric: str, threshold: float | None) -> Scorer:
-        return RowScorer(self.loss, partial(torch.argmax, dim=1), self._score_classes)
+        return Scorer.of_rows(self.loss, partial(torch.argmax, dim=1), self._score_classes)
 
     def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
         return {
@@ -130,7 +129,7 @@ class Binary(Multiclass):
         return bool(0 < labels[rows].sum() < len(rows))
 
     def scorer(self, metric: str, threshold: float | None) -> Scorer:
-        return RowScorer(self.loss, _margins, partial(self._score_margins, metric, threshold))
+        return Scorer.of_rows(self.loss, _margins, partial(self._score_margins, metric, threshold))
 
     def summary(self) -> dict[str, Any]:
         return {"positive_class": self.classes[1]}
@@ -161,12 +160,11 @@ class Binary(Multiclass):
             "recall": correct / np.maximum(true, 1),
         }
         # A ranking is the same at every threshold, so its threshold is the best for F1.
-        best = tried.best(by_threshold.get(metric, counts.f1))
-        by_metric = _ranking_scores(margins, labels == 1) if np.ptp(labels) else {}
-        by_metric |= {name: float(scores[best]) for name, scores in by_threshold.items()}
-        chosen = float(tried.candidates[best])
-        by_class = self._score_classes((margins > np.float32(chosen)).astype(np.int8), labels)
-        return by_class._replace(by_metric=by_metric, threshold=chosen)
+        best = tried.best(counts, by_threshold, metric if metric in by_threshold else "f1")
+        ranking = _ranking_scores(margins, labels == 1) if np.ptp(labels) else {}
+        is_positive = margins > np.float32(best.threshold)
+        by_class = self._score_classes(is_positive.astype(np.int8), labels)
+        return by_class._replace(by_metric=ranking | best.by_metric, threshold=best.threshold)
 
 
 def _margins(outputs: Tensor) -> Tensor:
@@ -184,3 +182,63 @@ def _ranking_scores(margins: NDArray[np.float32], positive: NDArray[np.bool_]) -
         "roc_auc": float(negatives @ (found - positives / 2) / (found[-1] * negatives.sum())),
         "average_precision": float(positives @ precision / found[-1]),
     }
+
+
+class Multilabel(Classification):
+    """A label is a 0 or 1 for each class, and the outputs are margins, with one threshold."""
+
+    metrics = ("micro_f1", "macro_f1")
+    has_threshold = True
+
+    def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        targets = self.targets(labels)
+        return binary_cross_entropy_with_logits(outputs.float(), targets, pos_weight=weights)
+
+    def pseudo_label_loss(self, outputs: Tensor, teacher_outputs: Tensor) -> Tensor:
+        confidence, labels = teacher_outputs.abs().sigmoid(), (teacher_outputs > 0).float()
+        losses = binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+        return (losses * (confidence > CONFIDENT)).mean()
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def scorer(self, metric: str, threshold: float | None) -> Scorer:
+        """It keeps only counts, since a margin for every row and class might not fit in memory."""
+        tried = ThresholdCounts(threshold)
+
+        def finish() -> Scores:
+            counts = tried.counts()
+            by_threshold = {"micro_f1": counts.micro_f1, "macro_f1": counts.macro_f1}
+            return tried.best(counts, by_threshold, metric)
+
+        return Scorer(self.loss, tried.add, finish)
+
+    def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
+        by_class = zip(self.classes, self.probabilities(outputs).T.numpy(), strict=True)
+        return {"prediction": _class_lists(self._names, (outputs > threshold).numpy())} | {
+            f"probability_{name}": probabilities for name, probabilities in by_class
+        }
+
+    def label_column(self, labels: NDArray[Any], manifest: Manifest) -> pa.Array:
+        classes = manifest.classes or self.classes
+        return super().label_column(class_columns(labels, classes, classes), manifest)
+
+    def prediction_notes(self, threshold: float) -> list[str]:
+        return [f"Predicting a class above a probability of {probability_of(threshold):.3g}."]
+
+    def _balanced_weights(self, labels: NDArray[Any], train_rows: Rows) -> NDArray[Any]:
+        """The weight of each class's ones, against its zeros."""
+        counts = sum(labels[rows].sum(axis=0) for rows in even_batches(train_rows, COUNTED_ROWS))
+        return np.asarray(np.maximum(len(train_rows) - counts, 1) / np.maximum(counts, 1))
+
+    def _renumbered(self, bundle: Bundle) -> NDArray[Any]:
+        return class_columns(bundle.array("labels"), bundle.manifest.classes, self.classes)
+
+
+def _class_lists(
+    names: pa.Array, has_class: NDArray[np.bool_], is_null: NDArray[np.bool_] | None = None
+) -> pa.Array:
+    """A list of class names for each row of (rows, classes)."""
+    offsets = np.concatenate([[0], has_class.sum(axis=1).cumsum()])
+    mask = None if is_null is None else pa.array(is_null)
+    return pa.ListArray.from_arrays(offsets, names.take(has_class.nonzero()[1]), mask=mask)

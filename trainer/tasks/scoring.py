@@ -1,8 +1,12 @@
-"""Adds up a split's outputs, batch by batch, into scores."""
+"""Adds up a split's outputs, batch by batch, into scores, and chooses the best threshold.
 
-from abc import ABC, abstractmethod
+A threshold is kept as a margin: the logit of a probability. Probabilities saturate at 1, and would
+tie rows that margins tell apart.
+"""
+
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,6 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Keep = Callable[[Tensor, Tensor], None]
+
+CANDIDATES = np.arange(-512, 513) / 32
 
 
 class ClassCounts(NamedTuple):
@@ -41,47 +48,82 @@ class Scores(NamedTuple):
     confusion: Sequence[tuple[int, int, int]] = ()  # True class, predicted class, rows.
 
 
-class Scorer(ABC):
+class Scorer:
     """Works where the batches are, so that adding one never waits for the device."""
 
-    def __init__(self, loss: Loss) -> None:
-        self._loss, self._rows, self._total_loss = loss, 0, torch.zeros((), dtype=torch.float64)
+    def __init__(self, loss: Loss, keep: Keep, finish: Callable[[], Scores]) -> None:
+        """`finish` gives the task's metrics, from what `keep` has kept of each batch."""
+        self._loss, self._keep, self._finish = loss, keep, finish
+        self._rows, self._total_loss = 0, torch.zeros((), dtype=torch.float64)
+
+    @classmethod
+    def of_rows(
+        cls, loss: Loss, condense: Callable[..., Tensor], score: Callable[..., Scores]
+    ) -> Self:
+        """Keeps one number a row, `condense(outputs)`, and ends with `score(numbers, labels)`."""
+        kept = []
+
+        def keep(outputs: Tensor, labels: Tensor) -> None:
+            # A view of the labels would hold on to the batch's whole buffer.
+            kept.append((condense(outputs), labels.clone()))
+
+        def finish() -> Scores:
+            return score(*(torch.cat(side).cpu().numpy() for side in zip(*kept, strict=True)))
+
+        return cls(loss, keep, finish)
 
     def add(self, outputs: Tensor, labels: Tensor) -> None:
         if len(labels):
             self._rows += len(labels)
             self._total_loss = self._total_loss + self._loss(outputs, labels).double() * len(labels)
-            self._add(outputs, labels)
+            self._keep(outputs, labels)
 
     def scores(self) -> Scores:
         """The task's metrics, and the mean `loss`."""
-        scores, loss = self._scores(), self._total_loss.item() / self._rows
+        scores, loss = self._finish(), self._total_loss.item() / self._rows
         return scores._replace(by_metric=scores.by_metric | {"loss": loss})
 
-    @abstractmethod
-    def _add(self, outputs: Tensor, labels: Tensor) -> None: ...
 
-    @abstractmethod
-    def _scores(self) -> Scores: ...
+def margin_of(probability: float) -> float:
+    return math.log(probability / (1 - probability))
 
 
-class RowScorer(Scorer):
-    """Keeps each row's label and one number, `condense(outputs)`, and scores them at the end."""
+def probability_of(margin: float) -> float:
+    return 1 / (1 + math.exp(-margin))
 
-    def __init__(
-        self,
-        loss: Loss,
-        condense: Callable[[Tensor], Tensor],
-        score: Callable[[NDArray[Any], NDArray[Any]], Scores],
-    ) -> None:
-        super().__init__(loss)
-        self._condense, self._score = condense, score
-        self._batches: list[tuple[Tensor, Tensor]] = []
 
-    def _add(self, outputs: Tensor, labels: Tensor) -> None:
-        # A view of the labels would hold on to the batch's whole buffer.
-        self._batches.append((self._condense(outputs), labels.clone()))
+class ThresholdCounts:
+    """Each class's counts at every candidate threshold, in memory that does not grow with rows."""
 
-    def _scores(self) -> Scores:
-        numbers, labels = (torch.cat(x).cpu().numpy() for x in zip(*self._batches, strict=True))
-        return self._score(numbers, labels)
+    def __init__(self, threshold: float | None) -> None:
+        """A given threshold is the only candidate."""
+        self.candidates = CANDIDATES if threshold is None else np.array([threshold])
+        # Its axes: how many candidates a margin exceeds; whether the row has the class; the class.
+        self._histogram: Tensor | None = None
+
+    def add(self, margins: Tensor, is_true: Tensor) -> None:
+        """Both are (batch, classes)."""
+        classes = margins.shape[1]
+        if self._histogram is None:
+            shape = len(self.candidates) + 1, 2, classes
+            self._histogram = torch.zeros(shape, dtype=torch.int64, device=margins.device)
+            self._boundaries = torch.tensor(self.candidates).to(margins)
+        exceeded = torch.bucketize(margins, self._boundaries)
+        columns = torch.arange(classes, device=margins.device)
+        cells = ((2 * exceeded + is_true) * classes + columns).ravel()
+        self._histogram.view(-1).index_add_(0, cells, torch.ones_like(cells))
+
+    def counts(self) -> ClassCounts:
+        """Each is (candidates, classes)."""
+        assert self._histogram is not None, "rows must be added first"
+        at_least = self._histogram.cpu().numpy()[::-1].cumsum(axis=0)[::-1]
+        predicted, correct = at_least[1:].sum(axis=1), at_least[1:, 1]
+        return ClassCounts(np.broadcast_to(at_least[0, 1], correct.shape), predicted, correct)
+
+    def best(self, counts: ClassCounts, by_metric: dict[str, NDArray[Any]], metric: str) -> Scores:
+        """At the candidate that scores best by `metric`. A tie goes to the nearest to even odds."""
+        is_best = by_metric[metric] == by_metric[metric].max()
+        best = np.where(is_best, np.abs(self.candidates), np.inf).argmin()
+        scores = {name: float(values[best]) for name, values in by_metric.items()}
+        at_best = ClassCounts(*(x[best] for x in counts))
+        return Scores(scores, float(self.candidates[best]), at_best)

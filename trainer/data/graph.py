@@ -13,7 +13,7 @@ from array_api_compat import array_namespace, device
 from torch import Tensor
 
 from hopmill.bundle import Bundle
-from trainer.data.loaders.prefetch import upload
+from trainer.data.batches import upload
 
 Array = Any  # NumPy's or torch's.
 
@@ -30,10 +30,6 @@ class Adjacency(NamedTuple):
     indptr: Tensor
     indices: Tensor
     weights: Tensor
-
-
-def graph_bytes(bundle: Bundle) -> int:
-    return sum(bundle.array(name).nbytes for name in FILES)
 
 
 class Graph:
