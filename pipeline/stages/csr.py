@@ -159,15 +159,20 @@ def _count(bins: _Bins, edges: StoredArray, counts: StoredArray, share: int) -> 
 
 
 def _cut(geometry: Geometry, bins: _Bins, counts: StoredArray) -> Receipt:
-    """Finds the first bin of each block, and the end. Only a block of one bin may be over-full."""
     bin_entries = sum(counts.read_blocks(), np.zeros(bins.count, np.int64))
-    starts = np.concatenate([[0], bin_entries.cumsum()])
-    most_bins, cuts = ceil_div(geometry.csr_block_rows, 1 << bins.bits), [0]
-    while (first := cuts[-1]) < bins.count:
-        fits = np.searchsorted(starts, starts[first] + geometry.csr_block_entries, side="right")
-        cuts.append(max(min(int(fits) - 1, first + most_bins), first + 1))
-    largest = int(np.diff(starts[cuts]).max())
-    return Receipt(found={"first_bins": cuts, "entries": int(starts[-1]), "largest": largest})
+    most_bins = ceil_div(geometry.csr_block_rows, 1 << bins.bits)
+    cuts = cut_blocks(bin_entries, geometry.csr_block_entries, most_bins)
+    entries, largest = int(bin_entries.sum()), int(np.add.reduceat(bin_entries, cuts[:-1]).max())
+    return Receipt(found={"first_bins": cuts, "entries": entries, "largest": largest})
+
+
+def cut_blocks(bin_entries: NDArray[np.int64], most_entries: int, most_bins: int) -> list[int]:
+    """The first bin of each block, and the end. Only a block of one bin may be over-full."""
+    starts, cuts = np.concatenate([[0], bin_entries.cumsum()]), [0]
+    while (first := cuts[-1]) < len(bin_entries):
+        fits = int(np.searchsorted(starts, starts[first] + most_entries, side="right")) - 1
+        cuts.append(max(min(fits, first + most_bins), first + 1))
+    return cuts
 
 
 def _guess_cuts(geometry: Geometry, bins: _Bins) -> tuple[dict[str, Any], dict[str, Any]]:
