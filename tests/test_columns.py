@@ -14,8 +14,7 @@ from sklearn.metrics import roc_auc_score
 from hopmill.bundle import Bundle
 from hopmill.columns import Column
 from pipeline.stages.ingest import features, fitting
-from pipeline.stages.ingest.curves import choose_encoding
-from pipeline.stages.ingest.encoding import Encoder
+from pipeline.stages.ingest.encoding import Encoder, choose_encoding
 from tests.support.commands import ran
 from tests.support.graphs import random_graph
 from tests.support.layouts import write_zarr

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.stages.ingest.hashed import number_hashes
-from pipeline.stages.ingest.id_index import IdIndex, hashes_of
+from pipeline.stages.ingest.nodes import IdIndex, hashes_of
 from tests.support.graphs import random_graph
 from tests.support.tables import Tables, assert_tables_match, by_id, write_files
 

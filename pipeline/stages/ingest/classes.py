@@ -17,10 +17,10 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.phases import Phase, Phases, unit
 from pipeline.sources.base import Classes, RawGraph, Table
 from pipeline.sources.tables.description import Description
+from pipeline.stages.ingest.blocks import multiple_labels
 from pipeline.stages.ingest.hashed import IdHashes
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.split import read_split, split_bytes
-from pipeline.stages.ingest.values import multiple_labels
 
 BLOCK_VALUES = 1 << 16
 # What people look for, and what they call the rest. Each stands for the words that start with it.

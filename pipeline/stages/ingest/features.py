@@ -18,8 +18,7 @@ from pipeline.engine.phases import Phases, Work
 from pipeline.engine.shared import Shared
 from pipeline.kernels.csr import count_ends
 from pipeline.sources.base import RawGraph
-from pipeline.stages.ingest import values as raw_values
-from pipeline.stages.ingest.blocks import block_units, in_pieces, read_block
+from pipeline.stages.ingest.blocks import block_units, finite_features, in_pieces, read_block
 from pipeline.stages.ingest.encoding import Encoder
 from pipeline.stages.ingest.fitting import ColumnFitter, Fitting
 from pipeline.stages.ingest.given import GivenColumns, TableColumns, check_distinct
@@ -117,8 +116,8 @@ class FeatureWriter:
                 if self._encoders:
                     piece, counts = self._encoders[index].encode(piece)
                     changes[:, each.places] += counts
-                checked = raw_values.finite_features(each.table, start + first, piece, names)
-                is_binary = is_binary and raw_values.is_binary(checked)
+                checked = finite_features(each.table, start + first, piece, names)
+                is_binary = is_binary and bool(((checked == 0) | (checked == 1)).all())
                 if is_copied:
                     features[first : first + len(piece), each.places] = checked
         if self._settings.edge_counts:

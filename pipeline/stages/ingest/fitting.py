@@ -20,7 +20,7 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.phases import Phase, Phases, units
 from pipeline.sources.base import RawGraph
 from pipeline.stages.ingest.blocks import block_units, in_pieces, read_block
-from pipeline.stages.ingest.curves import choose_encoding
+from pipeline.stages.ingest.encoding import choose_encoding
 from pipeline.stages.ingest.given import GivenColumns
 from pipeline.stages.ingest.hashed import IdHashes, sampled_nodes
 from pipeline.stages.ingest.settings import IngestSettings

@@ -17,17 +17,71 @@ from pipeline.engine.budget import Budget, Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.phases import Phase, Phases, units
 from pipeline.engine.shared import Shared
-from pipeline.kernels.ids import Hashes
-from pipeline.sources.tables.cells import are_missing, id_cells, is_integer_id, matches, may_hold
+from pipeline.kernels.ids import ABSENT, Hashes, hash_ids, move_nodes, number_ids
+from pipeline.sources.tables.cells import (
+    are_missing,
+    id_cells,
+    is_integer_id,
+    matches,
+    may_hold,
+    text_buffers,
+)
 from pipeline.sources.tables.pieces import Piece
 from pipeline.sources.tables.schema import Columns
-from pipeline.stages.ingest.id_index import IdIndex, hashes_of, index_bytes
 from pipeline.stages.ingest.stored_text import StoredText
 
+MAX_LOAD = 0.65
 IDS = "ids"
 NUMBERED_BLOCK_ROWS = 1 << 18
 NO_IDS = ("", "\\N")  # The second is how databases export a null.
 TARGET_PREFIX = "target:"  # Keeps a bipartite graph's two kinds of nodes apart.
+
+
+def hashes_of(ids: pa.Array, as_whole: bool) -> Hashes:
+    hashes = np.empty((len(ids), 2), np.uint64)
+    hash_ids(*text_buffers(ids), as_whole, hashes)
+    return hashes
+
+
+def index_bytes(nodes: int) -> int:
+    return 16 * (int(nodes / MAX_LOAD) + 2)
+
+
+class IdIndex:
+    """From ids to node numbers. Memory holds 25 bytes a node, however long the ids are."""
+
+    def __init__(self, capacity: int, as_whole: bool) -> None:
+        """With `as_whole`, 2746.0 and 2746 are one id."""
+        self.count, self.capacity, self._as_whole = 0, capacity, as_whole
+        self._slots = np.zeros((index_bytes(capacity) // 16, 2), np.uint64)
+
+    def add(self, ids: pa.Array) -> NDArray[np.bool_]:
+        """Give the next numbers to the ids that are new, and say which those are."""
+        assert self.count + len(ids) <= self.capacity
+        nodes, before = np.empty(len(ids), np.int64), self.count
+        self.count = number_ids(hashes_of(ids, self._as_whole), self._slots, before, nodes)
+        # An id is new where the largest number so far rises.
+        return np.diff(np.maximum.accumulate(np.append(before - 1, nodes))) > 0
+
+    def enlarge(self, capacity: int) -> None:
+        old, self._slots = self._slots, IdIndex(capacity, self._as_whole)._slots
+        move_nodes(old, self._slots)
+        self.capacity = capacity
+
+    def find(self, ids: pa.Array) -> NDArray[np.int64]:
+        """Each id's node, or ABSENT. An id as it is written comes before any other reading."""
+        nodes = self._find(ids, self._as_whole)
+        if len(absent := np.flatnonzero(nodes == ABSENT)):
+            others = ids.take(absent)
+            # Either the ids or the node table may have been through floats.
+            with_point = pc.replace_substring_regex(others, r"^(0|-?[1-9][0-9]{0,14})$", r"\1.0")
+            nodes[absent] = np.maximum(self._find(others, True), self._find(with_point, False))
+        return nodes
+
+    def _find(self, ids: pa.Array, as_whole: bool) -> NDArray[np.int64]:
+        nodes = np.empty(len(ids), np.int64)
+        number_ids(hashes_of(ids, as_whole), self._slots, ABSENT, nodes)
+        return nodes
 
 
 def endpoints(edges: Columns, rows: Piece) -> list[pa.Array]:

@@ -20,8 +20,8 @@ from pipeline.kernels.ids import ABSENT
 from pipeline.sources.tables import names as known
 from pipeline.sources.tables.cells import WHOLE_ID, are_missing, matches
 from pipeline.sources.tables.schema import Columns
+from pipeline.stages.ingest.blocks import is_many
 from pipeline.stages.ingest.nodes import NO_IDS, TARGET_PREFIX, Nodes, endpoints
-from pipeline.stages.ingest.values import is_many
 from pipeline.stages.ingest.writing import DROP_ADVICE
 
 MAX_SURVEYED_PIECES = 256

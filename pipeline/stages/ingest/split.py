@@ -10,7 +10,7 @@ from hopmill.errors import InputError
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Receipt
 from pipeline.sources.base import RawGraph, Table
-from pipeline.stages.ingest import values as raw_values
+from pipeline.stages.ingest.blocks import known_nodes
 from pipeline.stages.ingest.hashed import IdHashes, split_draws
 from pipeline.stages.ingest.settings import IngestSettings
 
@@ -55,7 +55,7 @@ def _fill_from_lists(lists: Mapping[Split, Table], codes: Codes) -> None:
     for split, table in lists.items():
         start = 0
         while len(values := table.read(start, start + BLOCK_ROWS)):
-            nodes = raw_values.known_nodes(table, start, values, len(codes))[:, 0].astype(int)
+            nodes = known_nodes(table, start, values, len(codes))[:, 0].astype(int)
             repeated = np.ones(len(nodes), bool)
             repeated[np.unique(nodes, return_index=True)[1]] = False
             if (repeated := repeated | (codes[nodes] != Split.NONE)).any():

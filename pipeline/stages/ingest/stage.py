@@ -4,6 +4,7 @@ from typing import Any
 
 from hopmill.errors import HopmillError
 from hopmill.progress import say
+from pipeline.engine.arrays import ArrayLayout
 from pipeline.engine.builds import Build
 from pipeline.engine.phases import Phases, Plan
 from pipeline.engine.records import fingerprint
@@ -11,14 +12,15 @@ from pipeline.engine.stage import Builds
 from pipeline.sources.base import ArraySource, GraphShape, RawGraph
 from pipeline.sources.tables.description import Description
 from pipeline.sources.tables.source import TableSource
+from pipeline.sources.zarr_group import IN_PLACE_BYTES, ZarrSource, ZarrTable
 from pipeline.stages.base import LIKE, Context, GraphStage
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.graph import Graph
 from pipeline.stages.ingest import released, unread
 from pipeline.stages.ingest.classes import ClassFinder
 from pipeline.stages.ingest.fitting import Fitting
+from pipeline.stages.ingest.given import numbered_names
 from pipeline.stages.ingest.hashed import IdHashes, number_hashes
-from pipeline.stages.ingest.in_place import can_stay_in_place
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.summary import describe_ingested, with_what_was_made_up
 from pipeline.stages.ingest.training import TrainingIngest
@@ -126,9 +128,30 @@ class Ingest(GraphStage[Ingested]):
         geometry = self._geometry(self.settings.stored_shape(raw.shape, like))
         fitting = Fitting(self.settings, like, keeps_values=isinstance(dataset.source, TableSource))
         writer = GraphWriter(build, raw, geometry, fitting, id_hashes)
-        if can_stay_in_place(dataset, geometry.features, self.settings, like):
+        if self._can_stay_in_place(geometry.features):
             writer.arrays["features"] = InPlaceFeatures.of(writer.arrays["features"], dataset)
         return writer.phases()
+
+    def _can_stay_in_place(self, layout: ArrayLayout) -> bool:
+        """Whether the features can be read from the user's Zarr array, and so need no copy.
+
+        A block of one lane must read little else, and give what a copy would hold.
+        """
+        source, like, settings = self.context.dataset.source, self.context.like, self.settings
+        is_remote = self.context.dataset.is_remote
+        if not isinstance(source, ZarrSource) or is_remote or not source.graph.features:
+            return False
+        table, (width,) = source.graph.features[0], layout.row_shape
+        assert isinstance(table, ZarrTable)
+        return (
+            settings.missing_features == "error"
+            and not settings.encode
+            and not settings.edge_counts
+            and (like is None or [c.name for c in like.columns] == numbered_names(table.columns))
+            and table.chunk_columns <= width
+            and table.chunk_rows <= 2 * layout.block_rows
+            and table.read_bytes(layout.block_rows, width) <= IN_PLACE_BYTES
+        )
 
     def _geometry(self, shape: GraphShape) -> Geometry:
         return Geometry(shape, int(self.context.config.store.chunk_bytes))

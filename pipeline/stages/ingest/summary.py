@@ -1,30 +1,31 @@
 """What a run says of a finished ingest, whatever its source."""
 
-from hopmill.columns import COUNT_NAMES, Column
+from hopmill.columns import COUNT_NAMES
 from hopmill.wording import show, some
 from pipeline.stages.base import Context
-from pipeline.stages.ingest.encoding import describe_encoding
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingested import Ingested
+
+CURVE_WORDS = {
+    "ranked": "replaced by the normal scores of their ranks, for a heavy tail or outliers",
+    "rescaled": "centred and rescaled, for their offset or size",
+}
 
 
 def describe_ingested(stored: Ingested) -> str:
     shape, dropped, unlabelled = stored.shape, stored.dropped_edges, stored.unlabelled_nodes
-    splits = [
-        _describe_split("train", stored.train, stored.train_labelled),
-        _describe_split("valid", stored.valid, stored.valid_labelled),
-        _describe_split("test", stored.test, stored.test_labelled),
-    ]
-    return (
-        f"{shape.nodes:,} nodes, {shape.edges:,} edges"
-        f"{f' ({dropped:,} dropped for an unknown endpoint)' if dropped else ''}, "
-        f"{shape.features:,} features, {len(stored.classes):,} classes"
-        f"{f', {unlabelled:,} nodes without a label' if unlabelled else ''}; "
-        f"{', '.join(splits)}."
-    ) + "".join(f"\n  {key + ':':<10}{text}." for key, text in stored.reading.items())
+    edges, classes = f"{shape.edges:,} edges", f"{len(stored.classes):,} classes"
+    if dropped:
+        edges += f" ({dropped:,} dropped for an unknown endpoint)"
+    if unlabelled:
+        classes += f", {unlabelled:,} nodes without a label"
+    splits = ", ".join(_describe_split(stored, name) for name in ("train", "valid", "test"))
+    counts = f"{shape.nodes:,} nodes, {edges}, {shape.features:,} features, {classes}; {splits}."
+    return counts + "".join(f"\n  {key + ':':<10}{text}." for key, text in stored.reading.items())
 
 
-def _describe_split(name: str, size: int, labelled: int | None) -> str:
+def _describe_split(stored: Ingested, name: str) -> str:
+    size, labelled = getattr(stored, name), getattr(stored, f"{name}_labelled")
     return f"{size:,} {name}" + ("" if labelled in (None, size) else f" ({labelled:,} labelled)")
 
 
@@ -51,17 +52,19 @@ def with_what_was_made_up(
         add("features", f"{given}, so {settings.random_features} random ones, {hashed}")
     if stored.in_place:
         add("features", "read from the Zarr array itself, and not copied")
-    if stored.filled_values:
-        add(
-            "features", f"{stored.filled_values:,} missing, filled with {settings.missing_features}"
-        )
+    if filled := stored.filled_values:
+        add("features", f"{filled:,} missing, filled with {settings.missing_features}")
     if settings.edge_counts:
         add("features", f"the counts {' and '.join(COUNT_NAMES)}")
     if context.like:
         add("columns", "matched by name to the run's, with its fills and scales")
-    columns = [Column(**fields) for fields in stored.columns or ()]
-    for text in describe_encoding(columns, stored.clipped_features, stored.clipped_values):
-        add("columns", text)
+    for kind, words in CURVE_WORDS.items():
+        if names := [show(name) for name, curve in stored.curves.items() if curve == kind]:
+            add("columns", f"{some(names)}: {words}")
+    if count := stored.clipped_values:
+        clipped = some(list(map(show, stored.clipped_features)))
+        values = "1 value" if count == 1 else f"{count:,} values"
+        add("columns", f"{clipped}: {values} far outside the range of the training nodes, clipped")
     if extra := stored.left_out_features:
         add("left out", f"{some(list(map(show, extra)))}, which the run did not have")
     if unused := context.dataset.require_source().unused:

@@ -28,14 +28,17 @@ from pipeline.sources.tables.schema import Columns, Schema
 from pipeline.sources.tables.source import TableSource
 from pipeline.sources.tables.text import TextFile
 from pipeline.stages.ingest import signs
-from pipeline.stages.ingest.blocks import block_units
-from pipeline.stages.ingest.columns import decoded, endpoint_nodes, numbers, split_from_masks
-from pipeline.stages.ingest.id_index import index_bytes
-from pipeline.stages.ingest.joined import Joined
-from pipeline.stages.ingest.nodes import IDS, EdgeIds, Nodes, numbered_ids
+from pipeline.stages.ingest.blocks import MAX_CLASSES, block_units
+from pipeline.stages.ingest.columns import (
+    Joined,
+    decoded,
+    endpoint_nodes,
+    numbers,
+    split_from_masks,
+)
+from pipeline.stages.ingest.nodes import IDS, EdgeIds, Nodes, index_bytes, numbered_ids
 from pipeline.stages.ingest.reading import describe_reading
 from pipeline.stages.ingest.stored_text import StoredText
-from pipeline.stages.ingest.values import MAX_CLASSES
 
 MAX_SCAN_UNITS = 64
 CHUNK_BYTES_PER_TEXT_ROW = 128

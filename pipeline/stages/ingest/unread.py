@@ -63,7 +63,7 @@ def from_tables(
     storing: Phases[Ingested], source: TableSource, build: Build, chunk_bytes: int
 ) -> Phases[Ingested]:
     """Those phases with the readers' memory, after one that stands for all of TableIngest's."""
-    from pipeline.stages.ingest.id_index import index_bytes  # Only tables pay for Arrow.
+    from pipeline.stages.ingest.nodes import index_bytes  # Only tables pay for Arrow.
     from pipeline.stages.ingest.stored_text import StoredText
     from pipeline.stages.ingest.tables import text_rows, text_work_bytes
 

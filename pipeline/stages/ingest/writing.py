@@ -17,8 +17,15 @@ from pipeline.engine.records import fingerprint
 from pipeline.kernels.csr import MAX_NODES
 from pipeline.sources.base import GraphShape, RawGraph, Table
 from pipeline.stages.geometry import Geometry
-from pipeline.stages.ingest import values as raw_values
-from pipeline.stages.ingest.blocks import PIECE_VALUES, block_units, in_pieces, read_block
+from pipeline.stages.ingest.blocks import (
+    PIECE_VALUES,
+    block_units,
+    class_labels,
+    in_pieces,
+    known_nodes,
+    multiple_labels,
+    read_block,
+)
 from pipeline.stages.ingest.features import LEAST_PIECE_ROWS, FeatureWriter
 from pipeline.stages.ingest.fitting import Fitting
 from pipeline.stages.ingest.hashed import IdHashes, number_hashes
@@ -195,7 +202,7 @@ class GraphWriter:
         drop, (start, _) = self._settings.unknown_endpoints == "drop", array.layout.bounds(block)
         edges, kept = aligned_empty(values.size, array.layout.dtype).reshape(-1, 2), 0
         for first, piece in in_pieces(values, start):
-            known = raw_values.known_nodes(table, first, piece, nodes, drop, f" {DROP_ADVICE}")
+            known = known_nodes(table, first, piece, nodes, drop, f" {DROP_ADVICE}")
             # The source may keep the two ends apart, and this copy is then the faster.
             for end in (0, 1):
                 edges[kept : kept + len(known), end] = known[:, end]
@@ -209,7 +216,7 @@ class GraphWriter:
         if table is None:
             labels = np.full(stop - start, NO_LABEL)
         else:
-            convert = raw_values.class_labels if table.columns == 1 else raw_values.multiple_labels
+            convert = class_labels if table.columns == 1 else multiple_labels
             pieces = in_pieces(read_block(self._graph, table, array.layout, block), start)
             labels = np.concatenate([convert(table, *piece) for piece in pieces])
         found = {
