@@ -128,4 +128,4 @@ def test_the_index_agrees_with_a_dictionary(added, wanted):
 
 def test_a_nodes_number_hashes_as_its_digits_do():
     digits = pa.array([str(node) for node in range(95, 1005)])
-    np.testing.assert_array_equal(number_hashes(95, 1005), hashes_of(digits, False))
+    np.testing.assert_array_equal(np.vstack([*number_hashes(95, 1005)]), hashes_of(digits, False))

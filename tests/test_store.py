@@ -107,14 +107,14 @@ def test_a_file_that_changes_during_ingest_is_not_trusted(hopmill, graph, raw, m
     original = gzip.decompress((raw / "raw/node-label.csv.gz").read_bytes())
     (raw / "raw/node-label.csv.gz").unlink()
     (raw / "raw/node-label.csv").write_bytes(original)
-    feature_writer = writing.FeatureWriter
+    column_fitter = writing.ColumnFitter
 
     def meddle(*arguments):
         (raw / "raw/node-label.csv").write_bytes(b"9\n" * graph.nodes)
-        return feature_writer(*arguments)
+        return column_fitter(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "FeatureWriter", meddle)
+        patch.setattr(writing, "ColumnFitter", meddle)
         assert "changed while it was being read" in hopmill.run(raw, "--workers", 1, status=2)
     assert not list(hopmill.store().glob("ingest/receipts/labels*"))
     (raw / "raw/node-label.csv").write_bytes(original)

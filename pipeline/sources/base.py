@@ -131,6 +131,8 @@ class RawGraph:
     feature_names: Sequence[str] | None = None  # Default: x0, x1 and so on.
     classes: Classes | None = None  # If given, a label is an index into this list.
     held_bytes: int = 0  # Memory that all the tables' readers share.
+    # Gives the hashes of the ids of nodes start to stop, in pieces. Default: their numbers'.
+    id_hashes: Callable[[int, int], Iterable[NDArray[np.uint64]]] | None = None
 
 
 class Source(ABC):

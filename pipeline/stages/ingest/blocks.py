@@ -3,6 +3,7 @@
 Each check takes some rows of a table and the number of the first, so that an error has its place.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,37 @@ from pipeline.sources.base import RawGraph, Table
 
 PIECE_VALUES = 1 << 17
 MAX_CLASSES = 100_000
+DROP_ADVICE = "Fix the row or, to leave such rows out, add --set ingest.unknown_endpoints=drop."
+
+
+class ConvertedTable(Table):
+    """Another table's rows, converted. They are read in steps, as they may be far wider."""
+
+    def __init__(self, table: Table, columns: int, dtype: str) -> None:
+        self.table, self.name, self.columns, self._dtype = table, table.name, columns, dtype
+
+    @abstractmethod
+    def convert(self, values: NDArray[Any]) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def step(self, rows: int) -> int:
+        """How many of so many rows to read at a time."""
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        out, filled = np.empty((stop - start, self.columns), self._dtype), 0
+        for first in range(start, stop, step := self.step(stop - start)):
+            values = self.table.read(first, min(first + step, stop))
+            out[filled : filled + len(values)] = self.convert(values)
+            filled += len(values)
+            if len(values) < step:
+                break
+        return out[:filled]
+
+    def stream(self, row: int) -> str | None:
+        return self.table.stream(row)
+
+    def place(self, row: int) -> str:
+        return self.table.place(row)
 
 
 def block_units(
@@ -114,9 +146,8 @@ def finite_features(
         advice = "Features must be finite numbers that fit float32."
         if np.isnan(values[row, column]):
             advice = "To fill missing values, add --set ingest.missing_features=mean, or a number."
-            advice += " To leave the column out, list it under `ignore` in dataset.yaml." * bool(
-                names
-            )
+            if names:
+                advice += " To leave the column out, list it under `ignore` in dataset.yaml."
         raise InputError(
             f"{table.place(start + row)}: {f'the feature {names[column]!r}' if names else feature} "
             f"is {_show(values[row, column])}. {advice}"

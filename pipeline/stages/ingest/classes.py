@@ -17,8 +17,7 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.phases import Phase, Phases, unit
 from pipeline.sources.base import Classes, RawGraph, Table
 from pipeline.sources.tables.description import Description
-from pipeline.stages.ingest.blocks import multiple_labels
-from pipeline.stages.ingest.hashed import IdHashes
+from pipeline.stages.ingest.blocks import ConvertedTable, multiple_labels
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.split import read_split, split_bytes
 
@@ -58,43 +57,33 @@ def _leaning(word: str, other: str) -> int:
     if re.match(USUAL, word) or re.match(SOUGHT, word):
         return -1 if re.match(USUAL, word) else 1
     if negated := NEGATION.fullmatch(word):
-        return -_leaning(negated[1], "") or -(negated[1] == other)
+        return -_leaning(negated[1], "") or (-1 if negated[1] == other else 0)
     return 0
 
 
-@dataclass
-class _Renumbered(Table):
-    """Labels as one column, with the classes in another order."""
+class _Renumbered(ConvertedTable):
+    """Labels as one column, with each class moved to its place in `places`."""
 
-    labels: Table
-    places: NDArray[np.int32]  # Each class's new place, and last NO_LABEL's.
+    def __init__(self, labels: Table, places: list[int]) -> None:
+        super().__init__(labels, 1, "int32")
+        self._places = np.array([*places, NO_LABEL], np.int32)  # As an index, NO_LABEL is the last.
 
-    def __post_init__(self) -> None:
-        self.name, self.columns = self.labels.name, 1
+    def convert(self, values: NDArray[Any]) -> NDArray[Any]:
+        values = np.nan_to_num(values, nan=NO_LABEL)
+        if self.table.columns > 1:
+            values = np.where(values.max(axis=1) == 1, values.argmax(axis=1), NO_LABEL)[:, None]
+        return self._places.take(values.astype(int))
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        pieces, rows = [np.empty((0, 1), np.int32)], _block_rows(self.labels)
-        for first in range(start, stop, rows):
-            values = np.nan_to_num(self.labels.read(first, min(first + rows, stop)), nan=NO_LABEL)
-            if self.labels.columns > 1:
-                values = np.where(values.max(axis=1) == 1, values.argmax(axis=1), NO_LABEL)[:, None]
-            pieces.append(self.places[values.astype(int)])
-        return np.concatenate(pieces)
+    def step(self, rows: int) -> int:
+        return _block_rows(self.table)
 
     def read_bytes(self, rows: int) -> int:
-        return self.labels.read_bytes(min(rows, _block_rows(self.labels))) + 8 * rows
-
-    def stream(self, row: int) -> str | None:
-        return self.labels.stream(row)
-
-    def place(self, row: int) -> str:
-        return self.labels.place(row)
+        return self.table.read_bytes(min(rows, self.step(rows))) + 8 * rows
 
 
 @dataclass
 class ClassFinder:
     build: Build
-    id_hashes: IdHashes
     settings: IngestSettings
     description: Description | None  # Of a user's own tables.
 
@@ -102,9 +91,9 @@ class ClassFinder:
         """The graph with one-hot labels as classes and, of two classes, the positive one second."""
         stated = self.description or Description()
         if graph.labels and graph.labels.columns > 1:
-            if stated.task == "multilabel" or not (
-                yield from self._ask("one-hot", graph, self._is_one_hot)
-            ):
+            if stated.task == "multilabel":
+                return graph
+            if not (yield from self._ask("one-hot", graph, self._is_one_hot)):
                 return graph
             classes = graph.classes or list(range(graph.labels.columns))
             graph = _with_classes(graph, classes, list(range(len(classes))))
@@ -137,7 +126,7 @@ class ClassFinder:
             has_none[start : start + len(counts)] = counts == 0
         if task or not has_any:
             return bool(task)
-        has_none &= read_split(graph, self.id_hashes, self.settings)[0] != Split.NONE
+        has_none &= read_split(graph, self.settings)[0] != Split.NONE
         if has_none.any() and self.description:
             raise InputError(
                 f"{graph.labels.place(int(has_none.argmax()))}: the labels are all 0, and no node "
@@ -148,7 +137,7 @@ class ClassFinder:
 
     def _rarer_in_training(self, graph: RawGraph) -> int:
         assert graph.labels is not None
-        codes, sizes = read_split(graph, self.id_hashes, self.settings)[0], np.zeros(2, int)
+        codes, sizes = read_split(graph, self.settings)[0], np.zeros(2, int)
         for start, values in _blocks(graph.labels, graph.shape.nodes):
             training = values[codes[start : start + len(values)] == Split.TRAIN]
             sizes += (training == [0, 1]).sum(axis=0)
@@ -166,6 +155,5 @@ def _blocks(labels: Table, nodes: int) -> Iterator[tuple[int, NDArray[Any]]]:
 
 def _with_classes(graph: RawGraph, classes: Classes, places: list[int]) -> RawGraph:
     assert graph.labels is not None
-    labels = _Renumbered(graph.labels, np.array([*places, NO_LABEL], np.int32))
-    shape = replace(graph.shape, label_columns=1)
+    shape, labels = replace(graph.shape, label_columns=1), _Renumbered(graph.labels, places)
     return replace(graph, shape=shape, labels=labels, classes=classes)

@@ -1,7 +1,7 @@
 """Columns of a user's tables, as the matrices of numbers that ingest stores."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,7 @@ MAX_SEGMENTS = 256  # Each has a checksum in every block's receipt.
 
 @dataclass
 class ColumnTable(Table):
-    table: FileTable
+    files: FileTable
     indices: Sequence[int]  # The columns that it reads from the files.
     columns: int
     fill: Callable[[int, NDArray[Any]], object]  # Writes the rows from this one on.
@@ -41,21 +41,21 @@ class ColumnTable(Table):
     names: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        self.name = self.table.name
+        self.name = self.files.name
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        out = np.empty((max(min(stop, self.table.rows) - start, 0), self.columns), self.dtype)
+        out = np.empty((max(min(stop, self.files.rows) - start, 0), self.columns), self.dtype)
         self.fill(start, out)
         return out
 
     def read_bytes(self, rows: int) -> int:
-        return self.table.reader_bytes(self.indices) + 8 * rows * self.columns
+        return self.files.reader_bytes(self.indices) + 8 * rows * self.columns
 
     def stream(self, row: int) -> str | None:
-        return self.table.stream(row) if self.indices else None
+        return self.files.stream(row) if self.indices else None
 
     def place(self, row: int) -> str:
-        return self.table.place(row)
+        return self.files.place(row)
 
 
 def endpoint_nodes(edges: Columns, nodes: Nodes, may_drop: bool) -> ColumnTable:
@@ -63,10 +63,10 @@ def endpoint_nodes(edges: Columns, nodes: Nodes, may_drop: bool) -> ColumnTable:
 
     def fill(start: int, out: NDArray[Any]) -> None:
         for rows in edges.table.read(start, start + len(out), edges.ends):
-            ends, own, out = endpoints(edges, rows), out[: len(rows)], out[len(rows) :]
-            own[:, 0], own[:, 1] = map(nodes.find, ends)
-            if not may_drop and own.min() == ABSENT:
-                row, end = divmod(int(own.argmin()), 2)
+            ends, pairs, out = endpoints(edges, rows), out[: len(rows)], out[len(rows) :]
+            pairs[:, 0], pairs[:, 1] = map(nodes.find, ends)
+            if not may_drop and pairs.min() == ABSENT:
+                row, end = divmod(int(pairs.argmin()), 2)
                 id_ = ends[end][row].as_py()
                 problem = f"{show(id_)} is not a node in {nodes.origin}" if id_ else "is empty"
                 raise InputError(
@@ -113,6 +113,7 @@ def decoded(table: FileTable, text: StoredText, columns: int, decode: Decoder) -
     return ColumnTable(table, [], columns, fill, "int32")
 
 
+@dataclass
 class Joined(Table):
     """A table whose rows name their nodes by id, put into the nodes' order on disk.
 
@@ -120,89 +121,82 @@ class Joined(Table):
     some nodes then takes their segments of every block. A node that has no row gets NaN.
     """
 
-    def __init__(
-        self,
-        name: str,
-        table: Table,
-        ids: StoredText,
-        rows: int,
-        nodes: Nodes,
-        build: Build,
-        chunk_bytes: int,
-    ) -> None:
-        self.name, self.columns = table.name, table.columns
-        self._key, self._table, self._ids, self._nodes = name, table, ids, nodes
-        block_rows = floor_power_of_two(chunk_bytes / (4 * table.columns + 64))
-        self._segment_rows = max(block_rows, ceil_power_of_two(nodes.count // MAX_SEGMENTS))
-        self._layout = ArrayLayout(
-            dtype="float64", rows=rows, block_rows=block_rows, columns=table.columns
-        )
-        pairs = self._layout.model_copy(update={"dtype": "int64", "columns": 2})
-        self.arrays = (
-            build.new_array(f"{name}-values", self._layout),
-            build.new_array(
-                f"{name}-nodes", pairs
-            ),  # Each row's node, and its number in the table.
-        )
+    key: str  # Names its units and arrays.
+    table: ColumnTable
+    ids: StoredText
+    nodes: Nodes
+    build: InitVar[Build]
+    chunk_bytes: InitVar[int]
+
+    def __post_init__(self, build: Build, chunk_bytes: int) -> None:
+        self.name, self.columns, rows = self.table.name, self.table.columns, self.table.files.rows
+        block_rows = floor_power_of_two(chunk_bytes / (4 * self.columns + 64))
+        self._segment_rows = max(block_rows, ceil_power_of_two(self.nodes.count // MAX_SEGMENTS))
+        self._layout = ArrayLayout(dtype="int64", rows=rows, block_rows=block_rows, columns=2)
+        values = self._layout.model_copy(update={"dtype": "float64", "columns": self.columns})
+        self._values = build.new_array(f"{self.key}-values", values)
+        # Each row's node, and its number in the table.
+        self._pairs = build.new_array(f"{self.key}-nodes", self._layout)
+        self.arrays = [self._values, self._pairs]
 
     @property
     def work_bytes(self) -> int:
         rows = self._layout.block_rows
-        return self._table.read_bytes(rows) + rows * (16 * self.columns + 100)
+        return self.table.read_bytes(rows) + rows * (16 * self.columns + 100)
 
     def work(self, may_drop: bool) -> list[Work]:
         def sort(block: int) -> Receipt:
             start, stop = self._layout.bounds(block)
-            found = [self._find(*piece, may_drop) for piece in self._ids.read_rows(start, stop)]
+            found = [self._find(*piece, may_drop) for piece in self.ids.read_rows(start, stop)]
             nodes = np.concatenate([np.empty(0, np.int64), *found])
             order = np.argsort(nodes, kind="stable")[np.count_nonzero(nodes == ABSENT) :]
-            segments = np.arange(ceil_div(self._nodes.count, self._segment_rows) + 1)
+            segments = np.arange(ceil_div(self.nodes.count, self._segment_rows) + 1)
             offsets = np.searchsorted(nodes[order], segments * self._segment_rows).tolist()
-            values = self._table.read(start, stop)[order]
+            values = self.table.read(start, stop)[order]
             pairs = np.stack([nodes[order], start + order], axis=1)
-            chunks = self.arrays[0].write(block, values, offsets=offsets)
-            chunks |= self.arrays[1].write(block, pairs, offsets=offsets)
+            chunks = self._values.write(block, values, offsets=offsets)
+            chunks |= self._pairs.write(block, pairs, offsets=offsets)
             return Receipt(chunks=chunks, found={"unmatched": len(nodes) - len(order)})
 
-        return block_units(self._key, self._table.stream, self._layout, sort)
+        return block_units(self.key, self.table.stream, self._layout, sort)
 
     def read_bytes(self, rows: int) -> int:
         return (rows + 2 * self._layout.block_rows) * (8 * self.columns + 40)
 
     def read(self, start: int, stop: int) -> NDArray[np.float64]:
-        return self._gather(start, min(stop, self._nodes.count))[0]
+        return self._gather(start, min(stop, self.nodes.count))[0]
 
     def place(self, row: int) -> str:
         if (table_row := int(self._gather(row, row + 1)[1][0])) != ABSENT:
-            return self._table.place(table_row)
-        return f"{self.name} has no row for the node {show(self._nodes.id_of(row))}"
+            return self.table.place(table_row)
+        return f"{self.name} has no row for the node {show(self.nodes.id_of(row))}"
 
     def _gather(self, start: int, stop: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         out = np.full((max(stop - start, 0), self.columns), np.nan)
         table_rows = np.full(len(out), ABSENT)
         for block in range(self._layout.blocks):
             for segment in range(start // self._segment_rows, ceil_div(stop, self._segment_rows)):
-                nodes, rows = self.arrays[1].read(block, segment=segment).T
+                nodes, rows = self._pairs.read(block, segment=segment).T
                 wanted = slice(*np.searchsorted(nodes, [start, stop]))
                 places, rows = nodes[wanted] - start, rows[wanted]
                 is_repeat = (table_rows[places] != ABSENT) | (np.diff(places, prepend=-1) == 0)
                 if is_repeat.any():
                     row = int(rows[is_repeat.argmax()])
                     raise InputError(
-                        f"{self._table.place(row)}: the id {show(self._ids.cell(row))} is a "
+                        f"{self.table.place(row)}: the id {show(self.ids.cell(row))} is a "
                         "duplicate. A node has one row, with any several labels joined by `;`."
                     )
                 if len(places):
-                    out[places] = self.arrays[0].read(block, segment=segment)[wanted]
+                    out[places] = self._values.read(block, segment=segment)[wanted]
                     table_rows[places] = rows
         return out, table_rows
 
     def _find(self, first: int, ids: pa.Array, may_drop: bool) -> NDArray[np.int64]:
-        nodes = self._nodes.find(ids)
+        nodes = self.nodes.find(ids)
         if not may_drop and nodes[row := int(nodes.argmin())] == ABSENT:
-            columns = (piece for _, piece in self._ids.read_rows(0, self._layout.rows))
+            pieces = ([piece] for _, piece in self.ids.read_rows(0, self._layout.rows))
             raise InputError(
-                f"{self._table.place(first + row)}: {show(ids[row].as_py())} is not a node in "
-                f"{self._nodes.origin}. {unknown_id_advice(self._nodes, ([c] for c in columns))}"
+                f"{self.table.place(first + row)}: {show(ids[row].as_py())} is not a node in "
+                f"{self.nodes.origin}. {unknown_id_advice(self.nodes, pieces)}"
             )
         return nodes

@@ -1,8 +1,7 @@
 """The stored features: the given columns, filled and encoded, or random ones; and edge counts."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
 from typing import Any
 
@@ -11,18 +10,14 @@ from numpy.typing import NDArray
 
 from hopmill.columns import COUNT_NAMES, Column
 from pipeline.engine.arrays import ChunkRecord, StoredArray
-from pipeline.engine.budget import Memory
-from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.builds import Receipt
 from pipeline.engine.direct import aligned_empty
-from pipeline.engine.phases import Phases, Work
+from pipeline.engine.phases import Work
 from pipeline.engine.shared import Shared
 from pipeline.kernels.csr import count_ends
-from pipeline.sources.base import RawGraph
 from pipeline.stages.ingest.blocks import block_units, finite_features, in_pieces, read_block
 from pipeline.stages.ingest.encoding import Encoder
-from pipeline.stages.ingest.fitting import ColumnFitter, Fitting
-from pipeline.stages.ingest.given import GivenColumns, TableColumns, check_distinct
-from pipeline.stages.ingest.hashed import IdHashes, RandomFeatures
+from pipeline.stages.ingest.storing import Storing
 
 # A piece of a wide table has few rows, and a curve is applied to one column of a piece at a time.
 LEAST_PIECE_ROWS = 32
@@ -30,97 +25,73 @@ CHANGES = ("filled", "clipped")
 
 
 class FeatureWriter:
-    def __init__(
-        self,
-        build: Build,
-        arrays: Mapping[str, StoredArray],
-        graph: RawGraph,
-        id_hashes: IdHashes,
-        fitting: Fitting,
-    ) -> None:
-        self._array, layout, split = arrays["features"], arrays["features"].layout, arrays["split"]
-        self._build, self._graph, self._settings = build, graph, fitting.settings
-        self._given = GivenColumns(graph, fitting.like)
-        self.fitter = ColumnFitter(fitting, build, layout, split, graph, self._given, id_hashes)
-        self.tables, names, settings = self._given.tables, self._given.names, fitting.settings
-        if not self.tables:
-            nodes, columns = graph.shape.nodes, settings.random_features
-            random = RandomFeatures(id_hashes, nodes, columns, settings.seed)
-            self.tables, names = [TableColumns(random, np.arange(columns))], random.names
-        self.names = [*names, *COUNT_NAMES * settings.edge_counts]
-        check_distinct(self.names)
-        self._columns: list[Column] = []
+    def __init__(self, storing: Storing, columns: list[Column], kept: list[StoredArray]) -> None:
+        """`columns` and `kept` are what `ColumnFitter` has fitted, and the values that it kept."""
+        self._storing, self._columns, self._kept = storing, columns, kept
+        self._array, self._names = storing.arrays["features"], storing.feature_names
         self._encoders: list[Encoder] = []
-        self._counts = Shared(_count_edges, arrays["edges"], graph.shape.nodes)
-        self._reads = [arrays["edges"]] if settings.edge_counts else []
-
-    def fit(self, memory: Memory) -> Phases[None]:
-        self._columns = yield from self.fitter.phases(memory)
-        if any(each.fill is not None or each.limits for each in self._columns):
-            self._encoders = [
-                Encoder([self._columns[place] for place in each.places]) for each in self.tables
-            ]
+        if any(column.fill is not None or column.limits for column in columns):
+            self._encoders = [Encoder([columns[p] for p in places]) for _, places in storing.tables]
+        self._counts = Shared(_count_edges, storing.arrays["edges"], storing.graph.shape.nodes)
 
     def work(self) -> list[Work]:
-        stream = None if self.fitter.kept else self.tables[0].table.stream
-        work = block_units(
-            "features", stream, self._array.layout, partial(self._write, self._array)
-        )
-        return [replace(each, reads=[*self._reads, *self.fitter.kept]) for each in work]
+        storing, (first_table, _) = self._storing, self._storing.tables[0]
+        stream = None if self._kept else first_table.stream
+        work = block_units("features", stream, self._array.layout, self._write)
+        edges = [storing.arrays["edges"]] if storing.settings.edge_counts else []
+        return [replace(each, reads=[*edges, *self._kept]) for each in work]
 
     def result_fields(self) -> dict[str, Any]:
+        build = self._storing.build
         fields = {
-            "given_features": self._graph.shape.features,
-            "feature_names": self.names,
-            "binary_features": not self._build.total("real_valued"),
+            "given_features": self._storing.graph.shape.features,
+            "feature_names": self._names,
+            "binary_features": not build.total("real_valued"),
             "columns": [c.model_dump(mode="json", exclude_defaults=True) for c in self._columns],
             "curves": {column.name: column.curve.kind for column in self._columns if column.curve},
-            "left_out_features": self._given.left_out,
+            "left_out_features": self._storing.left_out,
         }
         for change in CHANGES:
-            mask = reduce(
-                or_, (int(each, 16) for each in self._build.all_found(f"{change}_mask")), 0
-            )
-            names = [name for place, name in enumerate(self.names) if mask >> place & 1]
-            fields |= {f"{change}_values": self._build.total(change), f"{change}_features": names}
+            mask = reduce(or_, (int(each, 16) for each in build.all_found(f"{change}_mask")), 0)
+            names = [name for place, name in enumerate(self._names) if mask >> place & 1]
+            fields |= {f"{change}_values": build.total(change), f"{change}_features": names}
         return fields
 
-    def _write(self, array: StoredArray, block: int) -> Receipt:
-        features, found = self._features(array, block)
-        (width,) = array.layout.row_shape
+    def _write(self, block: int) -> Receipt:
+        features, found = self._features(block)
+        (width,) = self._array.layout.row_shape
         chunks: dict[str, ChunkRecord] = {}
         chunk = aligned_empty(len(features) * width, np.float32).reshape(-1, width)
-        for lane in range(array.layout.lanes):
+        for lane in range(self._array.layout.lanes):
             columns = features[:, lane * width : (lane + 1) * width]
             chunk[:, : columns.shape[1]], chunk[:, columns.shape[1] :] = columns, 0
-            chunks |= array.write(block, chunk, lane)
+            chunks |= self._array.write(block, chunk, lane)
         return Receipt(chunks=chunks, found=found)
 
-    def _features(self, array: StoredArray, block: int) -> tuple[NDArray[Any], dict[str, Any]]:
+    def _features(self, block: int) -> tuple[NDArray[Any], dict[str, Any]]:
         """A block's features, checked, and what its receipt says of them."""
-        start, stop = array.layout.bounds(block)
+        storing, layout, width = self._storing, self._array.layout, len(self._names)
+        (start, stop), (_, first_places) = layout.bounds(block), storing.tables[0]
         # One table that needs no change is not copied.
-        is_copied = bool(self._encoders) or not np.array_equal(
-            self.tables[0].places, np.arange(len(self.names))
-        )
-        features = np.empty((is_copied * (stop - start), len(self.names)), np.float32)
-        changes = np.zeros((len(CHANGES), len(self.names)), np.int64)
-        is_binary = not self._settings.edge_counts
-        for index, each in enumerate(self.tables):
-            if self.fitter.kept:
-                values = self.fitter.kept[index].read(block)
+        is_copied = bool(self._encoders) or not np.array_equal(first_places, np.arange(width))
+        features = np.empty((stop - start if is_copied else 0, width), np.float32)
+        changes = np.zeros((len(CHANGES), width), np.int64)
+        is_binary = not storing.settings.edge_counts
+        for index, (table, places) in enumerate(storing.tables):
+            if self._kept:
+                values = self._kept[index].read(block)
             else:
-                values = read_block(self._graph, each.table, array.layout, block)
-            names = [self.names[p] for p in each.places] if self._graph.feature_names else None
+                values = read_block(storing.graph, table, layout, block)
+            names = [self._names[p] for p in places] if storing.graph.feature_names else None
             for first, piece in in_pieces(values, 0, LEAST_PIECE_ROWS if self._encoders else 1):
                 if self._encoders:
                     piece, counts = self._encoders[index].encode(piece)
-                    changes[:, each.places] += counts
-                checked = finite_features(each.table, start + first, piece, names)
+                    changes[:, places] += counts
+                checked = finite_features(table, start + first, piece, names)
                 is_binary = is_binary and bool(((checked == 0) | (checked == 1)).all())
                 if is_copied:
-                    features[first : first + len(piece), each.places] = checked
-        if self._settings.edge_counts:
+                    features[first : first + len(piece), places] = checked
+        if storing.settings.edge_counts:
             features[:, -len(COUNT_NAMES) :] = self._counts.get()[start:stop]
 
         found: dict[str, Any] = {"real_valued": int(not is_binary)}

@@ -5,25 +5,22 @@ of its id decides whether a node is in the sample, so the order of the rows has 
 read, and no node outside training, unless there is no training node at all.
 """
 
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.bundle import Split
-from hopmill.columns import ENCODE, Column, Preparation
+from hopmill.columns import ENCODE, Column
 from hopmill.errors import InputError
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
 from pipeline.engine.budget import Memory
-from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.builds import Receipt
 from pipeline.engine.phases import Phase, Phases, units
-from pipeline.sources.base import RawGraph
 from pipeline.stages.ingest.blocks import block_units, in_pieces, read_block
 from pipeline.stages.ingest.encoding import choose_encoding
-from pipeline.stages.ingest.given import GivenColumns
-from pipeline.stages.ingest.hashed import IdHashes, sampled_nodes
-from pipeline.stages.ingest.settings import IngestSettings
+from pipeline.stages.ingest.hashed import FOR_SAMPLE, draws
+from pipeline.stages.ingest.storing import Storing
 
 SUMMARIES = "summaries"
 # A column's summary of one block is these four numbers, and then its sampled values.
@@ -38,158 +35,127 @@ RECORD_BYTES_PER_COLUMN, RECORD_BYTES_PER_POINT = 3500, 250
 CORE_SECONDS_PER_VALUE, CORE_SECONDS_PER_COLUMN = 3e-8, 3e-4
 
 
-@dataclass(frozen=True)
-class Fitting:
-    """What is asked of the columns, and so what must be fitted."""
-
-    settings: IngestSettings
-    like: Preparation | None = None
-    # Whether the pass keeps the values that it reads, so that no text is parsed twice.
-    keeps_values: bool = False
-
-    @property
-    def fits_curves(self) -> bool:
-        return self.settings.encode and not (self.like and self.like.settings[ENCODE])
-
-    @property
-    def takes_a_pass(self) -> bool:
-        has_means = self.like and all(column.mean is not None for column in self.like.columns)
-        return self.fits_curves or (self.settings.missing_features == "mean" and not has_means)
-
-    def sample_rows(self, columns: int) -> int:
-        rows = min(max(SAMPLE_VALUES // columns, LEAST_SAMPLE_ROWS), MOST_SAMPLE_ROWS)
-        return rows * self.fits_curves
-
-    def summary_values(self, features: ArrayLayout, columns: int) -> int:
-        """About how many numbers the summaries hold of each column."""
-        return min(self.sample_rows(columns), features.rows) + SAMPLE * features.blocks
-
-    def groups(self, features: ArrayLayout, columns: int) -> list[range]:
-        """The columns of each unit that fits."""
-        size = max(GROUP_VALUES // self.summary_values(features, columns), 1)
-        return [range(columns)[first : first + size] for first in range(0, columns, size)]
-
-    def record_bytes(self, columns: int) -> int:
-        points = self.settings.encode * _curve_points(columns)
-        return columns * (RECORD_BYTES_PER_COLUMN + points * RECORD_BYTES_PER_POINT)
+def record_bytes(storing: Storing) -> int:
+    """The memory that what is fitted takes."""
+    columns = len(storing.feature_names)
+    points = _curve_points(columns) if storing.settings.encode else 0
+    return columns * (RECORD_BYTES_PER_COLUMN + points * RECORD_BYTES_PER_POINT)
 
 
 def _curve_points(columns: int) -> int:
-    return min(max(CURVE_POINTS // max(columns, 1), LEAST_CURVE_POINTS), MOST_CURVE_POINTS)
+    return min(max(CURVE_POINTS // columns, LEAST_CURVE_POINTS), MOST_CURVE_POINTS)
 
 
 class ColumnFitter:
-    def __init__(
-        self,
-        fitting: Fitting,
-        build: Build,
-        layout: ArrayLayout,  # Of the features.
-        split: StoredArray,
-        graph: RawGraph,
-        given: GivenColumns,
-        id_hashes: IdHashes,
-    ) -> None:
-        self._fitting, self._build, self._graph = fitting, build, graph
-        self._given, self._id_hashes = given, id_hashes
-        self._layout, self._split = layout, split
-        self._count = len(given.names)
-        self._takes_a_pass = bool(given.names) and fitting.takes_a_pass
-        self._groups = fitting.groups(self._layout, self._count) if self._takes_a_pass else []
+    def __init__(self, storing: Storing) -> None:
+        self._storing, self._settings, like = storing, storing.settings, storing.like
+        self._layout, self._count = storing.geometry.features, len(storing.given_names)
+        self._fits_curves = self._settings.encode and not (like and like.settings[ENCODE])
         self.scratch: list[StoredArray] = []
         self.kept: list[StoredArray] = []  # Each table's values, if the pass keeps them.
 
     def phases(self, memory: Memory) -> Phases[list[Column]]:
-        like = self._fitting.like
-        columns = like.columns if like else [Column(name=name) for name in self._given.names]
-        if self._takes_a_pass:
-            summaries, first_table = self._new_scratch(), self._given.tables[0].table
-            summarise = partial(self._summarise, summaries)
-            work = block_units(SUMMARIES, first_table.stream, self._layout, summarise)
-            seconds = self._count * self._layout.rows * CORE_SECONDS_PER_VALUE
-            yield Phase(
-                "sampling the columns", work, memory, [], self.scratch, core_seconds=seconds
-            )
-
-            work = units("fit", range(len(self._groups)), partial(self._fit, summaries, columns))
-            # A group's summaries, in pieces and joined, and a few copies of one column's.
-            rows = self._fitting.summary_values(self._layout, self._count)
-            work_bytes = 16 * min(GROUP_VALUES, rows * self._count) + 64 * rows
-            yield Phase(
-                "fitting the columns",
-                work,
-                Memory(memory.shared_bytes, work_bytes),
-                reads=[summaries],
-                guess={"columns": []},
-                core_seconds=self._count * CORE_SECONDS_PER_COLUMN,
-            )
-            fitted = (self._build.found(each.units[0])["columns"] for each in work)
-            columns = [Column(**fields) for group in fitted for fields in group]
+        like, names = self._storing.like, self._storing.given_names
+        columns = like.columns if like else [Column(name=name) for name in names]
+        lacks_means = any(column.mean is None for column in columns)
+        fits_means = self._settings.missing_features == "mean" and lacks_means
+        if columns and (self._fits_curves or fits_means):
+            columns = yield from self._pass(columns, memory)
         return list(map(self._as_set, columns))
+
+    def _pass(self, known: list[Column], memory: Memory) -> Phases[list[Column]]:
+        layout, (first_table, _) = self._layout, self._storing.tables[0]
+        # About how many numbers the summaries hold of each column.
+        rows = min(self._sample_rows, layout.rows) + SAMPLE * layout.blocks
+        size = max(GROUP_VALUES // rows, 1)
+        groups = [known[first : first + size] for first in range(0, self._count, size)]
+
+        summaries = self._new_scratch(rows * self._count)
+        summarise = partial(self._summarise, summaries, size)
+        work = block_units(SUMMARIES, first_table.stream, layout, summarise)
+        seconds = self._count * layout.rows * CORE_SECONDS_PER_VALUE
+        yield Phase("sampling the columns", work, memory, writes=self.scratch, core_seconds=seconds)
+
+        work = units("fit", range(len(groups)), partial(self._fit, summaries, groups))
+        # A group's summaries, in pieces and joined, and a few copies of one column's.
+        work_bytes = 16 * min(GROUP_VALUES, rows * self._count) + 64 * rows
+        yield Phase(
+            "fitting the columns",
+            work,
+            Memory(memory.shared_bytes, work_bytes),
+            reads=[summaries],
+            guess={"columns": []},
+            core_seconds=self._count * CORE_SECONDS_PER_COLUMN,
+        )
+        fitted = (self._storing.build.found(each.units[0])["columns"] for each in work)
+        return [Column(**fields) for group in fitted for fields in group]
+
+    @property
+    def _sample_rows(self) -> int:
+        rows = min(max(SAMPLE_VALUES // self._count, LEAST_SAMPLE_ROWS), MOST_SAMPLE_ROWS)
+        return rows if self._fits_curves else 0
 
     def _as_set(self, column: Column) -> Column:
         """The settings go over what --like brings."""
-        settings = self._fitting.settings
-        fill = {"error": None, "mean": column.mean}.get(
-            str(settings.missing_features), settings.missing_features
-        )
-        plain = {} if settings.encode else {"limits": None, "curve": None}
+        missing = self._settings.missing_features
+        fill = {"error": None, "mean": column.mean}.get(str(missing), missing)
+        plain = {} if self._settings.encode else {"limits": None, "curve": None}
         return column.model_copy(update={"fill": fill, **plain})
 
-    def _new_scratch(self) -> StoredArray:
+    def _new_scratch(self, summary_values: int) -> StoredArray:
         """Returns the summaries."""
-        build, layout = self._build, self._layout
-        for index, each in enumerate(self._given.tables if self._fitting.keeps_values else ()):
-            changes = {"dtype": "float64", "columns": each.table.columns, "lane_columns": None}
+        storing, build, layout = self._storing, self._storing.build, self._layout
+        for index, (table, _) in enumerate(storing.tables if storing.keeps_values else ()):
+            changes = {"dtype": "float64", "columns": table.columns, "lane_columns": None}
             self.kept.append(build.new_array(f"given-{index}", layout.model_copy(update=changes)))
         most_values = self._count * (SAMPLE + layout.block_rows)
-        summaries = build.new_array(
-            SUMMARIES,
-            ArrayLayout.ragged("float64", layout.blocks, most_values),
-            self._count * self._fitting.summary_values(layout, self._count),
-        )
+        ragged = ArrayLayout.ragged("float64", layout.blocks, most_values)
+        summaries = build.new_array(SUMMARIES, ragged, summary_values)
         self.scratch = [summaries, *self.kept]
         return summaries
 
     def _rows(self, block: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Which of a block's rows are fitted to, and which of those are sampled."""
-        start, stop = self._layout.bounds(block)
-        training = self._build.found("split")["train"]
+        storing, (start, stop) = self._storing, self._layout.bounds(block)
+        training = storing.build.found("split")["train"]
         # A graph that is only to be predicted may have no training node.
-        is_fitted = (self._split.read(0)[start:stop] == Split.TRAIN) | (not training)
-        share = self._fitting.sample_rows(self._count) / (training or self._layout.rows)
+        is_fitted = (storing.arrays["split"].read(0)[start:stop] == Split.TRAIN) | (not training)
+        share = self._sample_rows / (training or self._layout.rows)
         if 0 < share < 1:
-            return is_fitted, is_fitted & sampled_nodes(self._id_hashes, start, stop, share)
+            is_drawn = draws(storing.graph, start, stop, 0, FOR_SAMPLE)[:, 0] < share
+            return is_fitted, is_fitted & is_drawn
         return is_fitted, is_fitted & bool(share)
 
-    def _summarise(self, summaries: StoredArray, block: int) -> Receipt:
+    def _summarise(self, summaries: StoredArray, group_size: int, block: int) -> Receipt:
+        """Writes a segment for each group of columns."""
         is_fitted, is_sampled = self._rows(block)
         summary = np.zeros((self._count, SAMPLE + np.count_nonzero(is_sampled)))
         summary[:, LOW], summary[:, HIGH] = np.inf, -np.inf
         chunks: dict[str, ChunkRecord] = {}
-        for index, each in enumerate(self._given.tables):
-            values = read_block(self._graph, each.table, self._layout, block)
+        for index, (table, places) in enumerate(self._storing.tables):
+            values = read_block(self._storing.graph, table, self._layout, block)
             if self.kept:
                 chunks |= self.kept[index].write(block, values)
             sampled = SAMPLE
             for first, piece in in_pieces(values, 0):
                 rows = slice(first, first + len(piece))
                 fitted = self._known(piece[is_fitted[rows]])
-                _add_totals(summary, each.places, fitted)
+                _add_totals(summary, places, fitted)
                 sample = fitted[is_sampled[rows][is_fitted[rows]]]
-                summary[each.places, sampled : sampled + len(sample)] = sample.T
+                summary[places, sampled : sampled + len(sample)] = sample.T
                 sampled += len(sample)
-        offsets = [0, *(group.stop * summary.shape[1] for group in self._groups)]
+        offsets = [*range(0, summary.size, group_size * summary.shape[1]), summary.size]
         chunks |= summaries.write(block, summary.ravel(), offsets=offsets)
         return Receipt(chunks=chunks)
 
     def _known(self, given: NDArray[np.generic]) -> NDArray[np.float64]:
         """NaN where there is no value. A number that fills a cell is a value like any other."""
-        values, missing = given.astype(np.float64), self._fitting.settings.missing_features
+        values, missing = given.astype(np.float64), self._settings.missing_features
         values[~np.isfinite(values)] = missing if isinstance(missing, float) else np.nan
         return values
 
-    def _fit(self, summaries: StoredArray, known: list[Column], index: int) -> Receipt:
-        group = self._groups[index]
+    def _fit(self, summaries: StoredArray, groups: list[list[Column]], index: int) -> Receipt:
+        group = groups[index]
         blocks = [
             summaries.read(block, segment=index).reshape(len(group), -1)
             for block in range(self._layout.blocks)
@@ -198,8 +164,8 @@ class ColumnFitter:
         samples = np.hstack([block[:, SAMPLE:] for block in blocks])
         samples.sort(axis=1)
         columns = (
-            self._fit_column(known[place], its_totals, sample[~np.isnan(sample)])
-            for place, its_totals, sample in zip(group, totals, samples, strict=True)
+            self._fit_column(column, its_totals, sample[~np.isnan(sample)])
+            for column, its_totals, sample in zip(group, totals, samples, strict=True)
         )
         fields = [column.model_dump(mode="json", exclude_defaults=True) for column in columns]
         return Receipt(found={"columns": fields})
@@ -209,7 +175,7 @@ class ColumnFitter:
     ) -> Column:
         """Adds what `column` lacks. `totals` has each block's, (4, blocks)."""
         if not (count := totals[COUNT].sum()):
-            if self._fitting.settings.missing_features == "mean" and column.mean is None:
+            if self._settings.missing_features == "mean" and column.mean is None:
                 raise InputError(
                     f"The feature {column.name!r} has no value for any training node, and so no "
                     "mean. Give ingest.missing_features a number, or leave it out."
@@ -225,9 +191,9 @@ class ColumnFitter:
             is_ranked = curve is not None and curve.kind == "ranked"
             if is_ranked or low < limits[0] or high > limits[1] or not np.isfinite(mean):
                 mean = float(sample[len(sample) // 2])  # The mean would be that of the outliers.
-        if column.mean is None and not isinstance(self._fitting.settings.missing_features, float):
+        if column.mean is None and not isinstance(self._settings.missing_features, float):
             # A flag may be 1 or blank. Its mean would make it a constant.
-            is_flag = self._fitting.fits_curves and low == high == 1
+            is_flag = self._fits_curves and low == high == 1
             fitted["mean"] = 0.0 if is_flag else min(max(mean, low), high)
         return column.model_copy(update=fitted)
 

@@ -1,44 +1,36 @@
 """What a node gets from a seeded hash of its id, and so keeps in the next export."""
 
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmill.columns import random_feature_names
 from pipeline.kernels.ids import Hashes, fill_uniform, hash_ids
-from pipeline.sources.base import Table
+from pipeline.sources.base import RawGraph, Table
 
-_SPLIT, _FEATURES, _SAMPLE = range(3)
-SAMPLE_PIECE_ROWS = 1 << 14  # So few that their hashes stay out of the budget.
-
-IdHashes = Callable[[int, int], Hashes]  # Of nodes start to stop.
+FOR_SPLIT, FOR_FEATURES, FOR_SAMPLE = range(3)  # Each use draws numbers of its own.
+PIECE_IDS = 1 << 14  # So few that their hashes stay out of the budget.
 
 
-def number_hashes(start: int, stop: int) -> Hashes:
+def number_hashes(start: int, stop: int) -> Iterator[Hashes]:
     """For nodes that have no ids: their numbers, written in digits, stand for them."""
-    digits = np.arange(start, stop).astype("S")
-    offsets = np.concatenate([[0], np.strings.str_len(digits).cumsum()]).astype(np.int32)
-    text, hashes = digits.view(np.uint8), np.empty((len(digits), 2), np.uint64)
-    hash_ids(offsets, text[text > 0], False, hashes)
-    return hashes
+    for first in range(start, stop, PIECE_IDS):
+        digits = np.arange(first, min(first + PIECE_IDS, stop)).astype("S")
+        offsets = np.concatenate([[0], np.strings.str_len(digits).cumsum()]).astype(np.int32)
+        text, hashes = digits.view(np.uint8), np.empty((len(digits), 2), np.uint64)
+        hash_ids(offsets, text[text > 0], False, hashes)
+        yield hashes
 
 
-def split_draws(hashes: Hashes, seed: int) -> NDArray[np.float32]:
-    return _draws(hashes, seed, _SPLIT)
-
-
-def sampled_nodes(id_hashes: IdHashes, start: int, stop: int, share: float) -> NDArray[np.bool_]:
-    """Which of these nodes are in a sample of about that share of all."""
-    pieces = pairwise([*range(start, stop, SAMPLE_PIECE_ROWS), stop])
-    return np.concatenate([_draws(id_hashes(*piece), 0, _SAMPLE) < share for piece in pieces])
-
-
-def _draws(hashes: Hashes, seed: int, stream: int) -> NDArray[np.float32]:
-    draws = np.empty((len(hashes), 1), np.float32)
-    fill_uniform(hashes, seed, stream, draws)
-    return draws[:, 0]
+def draws(
+    graph: RawGraph, start: int, stop: int, seed: int, use: int, columns: int = 1
+) -> NDArray[np.float32]:
+    """Uniform numbers from 0 to 1 for these nodes, (nodes, columns)."""
+    values, filled = np.empty((stop - start, columns), np.float32), 0
+    for hashes in (graph.id_hashes or number_hashes)(start, stop):
+        fill_uniform(hashes, seed, use, values[filled : filled + len(hashes)])
+        filled += len(hashes)
+    return values
 
 
 class RandomFeatures(Table):
@@ -46,17 +38,15 @@ class RandomFeatures(Table):
 
     name = "the random features"
 
-    def __init__(self, id_hashes: IdHashes, nodes: int, columns: int, seed: int) -> None:
-        self._id_hashes, self._nodes, self.columns, self._seed = id_hashes, nodes, columns, seed
-        self.names = random_feature_names(seed, columns)
+    def __init__(self, graph: RawGraph, columns: int, seed: int) -> None:
+        self._graph, self.columns, self._seed = graph, columns, seed
 
     def read_bytes(self, rows: int) -> int:
         return rows * (4 * self.columns + 100)
 
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        hashes = self._id_hashes(start, min(stop, self._nodes))
-        values = np.empty((len(hashes), self.columns), np.float32)
-        fill_uniform(hashes, self._seed, _FEATURES, values)
+        stop = min(stop, self._graph.shape.nodes)
+        values = draws(self._graph, start, stop, self._seed, FOR_FEATURES, self.columns)
         values -= np.float32(0.5)
         values *= np.float32(12**0.5)
         return values

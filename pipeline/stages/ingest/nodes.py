@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -28,11 +27,11 @@ from pipeline.sources.tables.cells import (
 )
 from pipeline.sources.tables.pieces import Piece
 from pipeline.sources.tables.schema import Columns
+from pipeline.stages.ingest.hashed import PIECE_IDS
 from pipeline.stages.ingest.stored_text import StoredText
 
 MAX_LOAD = 0.65
 IDS = "ids"
-NUMBERED_BLOCK_ROWS = 1 << 18
 NO_IDS = ("", "\\N")  # The second is how databases export a null.
 TARGET_PREFIX = "target:"  # Keeps a bipartite graph's two kinds of nodes apart.
 
@@ -103,23 +102,26 @@ class Nodes:
         """Without `ids`, node i has the id i. Without a `listing`, the edges give the nodes."""
         self.count, self.ids, self.listing, self._as_whole = count, ids, listing, as_whole
         self.is_numbered = listing is not None and listing.id is None
-        # Of a copy, which does not refer back to this and so lets the index be freed with it.
+        # A copy builds it, as a reference back to this object would keep the index in memory.
         self.index = Shared(copy(self)._build_index)
 
     @property
     def origin(self) -> str:
         """For messages."""
-        if self.listing is None or not self.is_numbered:
-            return self.listing.path if self.listing else "the edges"
+        if self.listing is None:
+            return "the edges"
+        if not self.is_numbered:
+            return self.listing.path
         first, last = self.id_of(0), self.id_of(self.count - 1)
         return f"{self.listing.path}, whose rows are the nodes {first} to {last}"
 
     def find(self, ids: pa.Array) -> NDArray[np.int64]:
         return self.index.get().find(ids)
 
-    def hashes(self, start: int, stop: int) -> Hashes:
-        pieces = (hashes_of(ids, self._as_whole) for _, ids in self.pieces(start, stop))
-        return np.concatenate([np.empty((0, 2), np.uint64), *pieces])
+    def hashes(self, start: int, stop: int) -> Iterator[Hashes]:
+        for _, ids in self.pieces(start, stop):
+            for first in range(0, len(ids), PIECE_IDS):
+                yield hashes_of(ids[first : first + PIECE_IDS], self._as_whole)
 
     def id_of(self, node: int) -> str:
         return self.ids.cell(node) if self.ids else str(node)
@@ -129,8 +131,8 @@ class Nodes:
         stop = self.count if stop is None else stop
         if self.ids:
             return self.ids.read_rows(start, stop)
-        starts = range(start, stop, NUMBERED_BLOCK_ROWS)
-        return ((at, numbered_ids(at, min(at + NUMBERED_BLOCK_ROWS, stop))) for at in starts)
+        starts = range(start, stop, PIECE_IDS)
+        return ((at, numbered_ids(at, min(at + PIECE_IDS, stop))) for at in starts)
 
     def _build_index(self) -> IdIndex:
         index = IdIndex(self.count, self._as_whole)
@@ -155,23 +157,25 @@ def numbered_ids(start: int, stop: int) -> pa.Array:
 class EdgeIds:
     """The ids in the edges, numbered as they first appear. So the units run in order."""
 
-    def __init__(self, edges: Columns, build: Build, block_rows: int, budget: Budget) -> None:
-        self._edges, self._build, self._block_rows, self._budget = edges, build, block_rows, budget
+    def __init__(
+        self, edges: Columns, build: Build, block_rows: int, budget: Budget, work_bytes: int
+    ) -> None:
+        self._edges, self._build, self._block_rows = edges, build, block_rows
+        self._budget, self._work_bytes = budget, work_bytes
         blocks, self._as_whole = ceil_div(edges.table.rows, block_rows), bool(edges.spec.whole_ids)
         self._ids = StoredText.new(build, IDS, blocks, 2 * block_rows)
         self._growing, self._next_block = IdIndex(0, self._as_whole), 0
 
-    def phases(self, work_bytes: int) -> Phases[Nodes]:
-        collecting = units(IDS, self._ids.blocks, partial(self._collect, work_bytes))
-        work = [replace(each, stream=IDS) for each in collecting]
-        yield Phase("finding the nodes", work, Memory(0, work_bytes), writes=self._ids.arrays)
+    def phases(self) -> Phases[Nodes]:
+        work = [replace(each, stream=IDS) for each in units(IDS, self._ids.blocks, self._collect)]
+        yield Phase("finding the nodes", work, Memory(0, self._work_bytes), writes=self._ids.arrays)
         return Nodes(self._build.total("new_nodes"), self._ids, None, self._as_whole)
 
-    def _collect(self, work_bytes: int, block: int) -> Receipt:
+    def _collect(self, block: int) -> Receipt:
         if block < self._next_block:  # A unit may be run again.
             self._growing, self._next_block = IdIndex(0, self._as_whole), 0
         for earlier in range(self._next_block, block):  # Those that were finished elsewhere.
-            self._add(self._ids.read(earlier), work_bytes)
+            self._add(self._ids.read(earlier))
         start, found, with_point = block * self._block_rows, [], 0
         text_ids = bool(self._edges.spec.separator or self._edges.spec.bipartite)
         ends = self._edges.ends
@@ -183,7 +187,7 @@ class EdgeIds:
             present = ids.filter(pc.invert(pc.is_in(ids, pa.array(NO_IDS))))
             if self._as_whole and may_hold(present, b"NnA?"):  # Among numbers, NULL is no id.
                 present = present.filter(~are_missing(present))
-            found.append(present.filter(self._add(present, work_bytes)))
+            found.append(present.filter(self._add(present)))
             if self._as_whole and may_hold(present, b"."):
                 with_point += int(matches(present, r"-?\d+\.0+$").sum())
         self._next_block, new = block + 1, pa.concat_arrays(found)
@@ -191,10 +195,10 @@ class EdgeIds:
         counts = {"new_nodes": len(new), "with_point": with_point, "text_ids": text_ids}
         return Receipt(chunks=chunks, found=counts)
 
-    def _add(self, ids: pa.Array, work_bytes: int) -> NDArray[np.bool_]:
+    def _add(self, ids: pa.Array) -> NDArray[np.bool_]:
         index = self._growing
         if (needed := index.count + len(ids)) > index.capacity:
             both_bytes = index_bytes(index.capacity) + index_bytes(capacity := 3 * needed // 2)
-            self._budget.workers_for(Memory(both_bytes, work_bytes))  # Raises if it cannot fit.
+            self._budget.workers_for(Memory(both_bytes, self._work_bytes))  # Raises if too large.
             index.enlarge(capacity)
         return index.add(ids)

@@ -17,11 +17,14 @@ def describe_reading(
 
     def taken(role: str) -> str:
         tables = (columns for columns in schema.node_tables if columns.find(role))
-        return "; ".join(c.show(c.find(role)) + _matching(c) * (c is not nodes) for c in tables)
+        return "; ".join(
+            c.show(c.find(role)) + ("" if c is nodes else _matching(c)) for c in tables
+        )
 
     if nodes is None:
         ids = "those in the edges, as there is no node table"
-        ids += f", with {TARGET_PREFIX!r} before a target's" * bool(edges.spec.bipartite)
+        if edges.spec.bipartite:
+            ids += f", with {TARGET_PREFIX!r} before a target's"
     elif nodes.id is None:
         ids = f"row i of {nodes.path} is node i{f' + {n}' if (n := edges.spec.first_id) else ''}"
     else:
@@ -36,7 +39,9 @@ def describe_reading(
     if unmatched := build.total("unmatched"):
         left_out.append(f"{unmatched:,} rows whose id is no node's")
     lines = [
-        ", ".join(f"{count:,} {kind} line{'s' * (count > 1)}" for kind, count in counts.items())
+        ", ".join(
+            f"{count:,} {kind} line{'s' if count > 1 else ''}" for kind, count in counts.items()
+        )
         + f" in {columns.path}"
         for columns in schema.tables
         if (counts := skipped[columns.key])
@@ -46,7 +51,7 @@ def describe_reading(
         "edges": edges.show(edges.ends),
         "label": label,
         "split": taken("split"),
-        "features": taken("features") + ", with decimal commas" * has_commas,
+        "features": taken("features") + (", with decimal commas" if has_commas else ""),
         "left out": "; ".join(left_out),
         "skipped": "; ".join(lines),
     }
@@ -64,4 +69,4 @@ def _describe_classes(graph: RawGraph) -> str:
     text = f"; classes {some(names)}" if names else ", which is empty"
     if graph.shape.label_columns > 1:
         return f"{text}, several a node"
-    return text + ", of which the second is the positive one" * (len(names) == 2)
+    return f"{text}, of which the second is the positive one" if len(names) == 2 else text

@@ -12,7 +12,7 @@ from typing import Any
 from hopmill.columns import ENCODE
 from hopmill.errors import InputError
 from pipeline.dataset import Dataset
-from pipeline.engine.builds import Build, BuildRecord
+from pipeline.engine.builds import Build
 from pipeline.stages.ingested import Ingested
 
 RELEASED_VERSION = 1
@@ -33,34 +33,27 @@ def released_classes(dataset: Dataset) -> dict[str, str]:
     return {}
 
 
-def _ancestors(dataset: Dataset) -> Iterator[Build]:
-    for build in _ingests(dataset):
-        is_heir = build.record.outcome and Ingested.of(build).keeps_released_settings
-        is_released = build.record.identity.format_version == RELEASED_VERSION
-        if (is_released or is_heir) and _is_of_raw_files(build.record, dataset):
-            yield build
-
-
 def finished_release(dataset: Dataset, settings: Mapping[str, Any]) -> dict[str, Any] | None:
     """The settings as a finished build of that version has them, if one serves for these."""
     as_released = {key: value for key, value in settings.items() if key != ENCODE}
-    is_there = not settings[ENCODE] and any(
-        _is_of_raw_files(record, dataset)
-        for record in (build.record for build in _ingests(dataset))
-        if record.finished
-        and record.identity.format_version == RELEASED_VERSION
-        and record.identity.settings == as_released
-    )
-    return as_released if is_there else None
+    for build in () if settings[ENCODE] else _ancestors(dataset):
+        identity = build.record.identity
+        is_released = identity.format_version == RELEASED_VERSION
+        if is_released and build.record.finished and identity.settings == as_released:
+            return as_released
+    return None
 
 
-def _ingests(dataset: Dataset) -> Iterator[Build]:
-    """Read anew each time, as a repair makes a finished build an unfinished one during a run."""
+def _ancestors(dataset: Dataset) -> Iterator[Build]:
+    """The builds of these raw files that are of that version, or have taken the place of one.
+
+    Read anew each time, as a repair makes a finished build an unfinished one during a run.
+    """
     builds = filter(None, map(Build.open, dataset.folder.store.glob("ingest*/")))
-    return (build for build in builds if build.name == "ingest")
-
-
-def _is_of_raw_files(record: BuildRecord, dataset: Dataset) -> bool:
-    with suppress(InputError):  # The command that needs the raw files says what is wrong.
-        return record.identity.inputs == dataset.contents
-    return False
+    for build in (each for each in builds if each.name == "ingest"):
+        identity = build.record.identity
+        is_heir = build.record.outcome and Ingested.of(build).keeps_released_settings
+        if is_heir or identity.format_version == RELEASED_VERSION:
+            with suppress(InputError):  # The command that needs the raw files says what is wrong.
+                if identity.inputs == dataset.contents:
+                    yield build

@@ -48,5 +48,5 @@ class IngestSettings(Settings):
     def stored_shape(self, raw: GraphShape, like: Preparation | None = None) -> GraphShape:
         """With the columns that ingest takes, and those that it adds."""
         taken = len(like.columns) if like else raw.features
-        counts = len(COUNT_NAMES) * self.edge_counts
+        counts = len(COUNT_NAMES) if self.edge_counts else 0
         return replace(raw, features=(taken or self.random_features) + counts)

@@ -6,7 +6,6 @@ no sign: those are real.
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -20,12 +19,12 @@ from pipeline.kernels.ids import ABSENT
 from pipeline.sources.tables import names as known
 from pipeline.sources.tables.cells import WHOLE_ID, are_missing, matches
 from pipeline.sources.tables.schema import Columns
-from pipeline.stages.ingest.blocks import is_many
+from pipeline.stages.ingest.blocks import DROP_ADVICE, is_many
 from pipeline.stages.ingest.nodes import NO_IDS, TARGET_PREFIX, Nodes, endpoints
-from pipeline.stages.ingest.writing import DROP_ADVICE
 
 MAX_SURVEYED_PIECES = 256
 MAX_EXAMPLES = 1000
+NUMBER_ID = f"({TARGET_PREFIX})?{WHOLE_ID}"
 HEADER_WORDS = pa.array(
     [form for name in known.BY_TABLE["edges"] for form in (name, re.sub("id$", "_id", name))]
 )
@@ -62,8 +61,8 @@ def unknown_id_advice(nodes: Nodes, pieces: Iterable[Sequence[pa.Array]]) -> str
     for columns in islice(pieces, MAX_SURVEYED_PIECES):
         found = np.array([nodes.find(ids) for ids in columns])
         is_unknown = (found == ABSENT) & ~np.array([pc.is_in(c, pa.array(NO_IDS)) for c in columns])
-        for own, ids, wanted in zip(unknown, columns, is_unknown, strict=False):
-            own.update(ids.filter(wanted).unique()[: MAX_EXAMPLES - len(own)].to_pylist())
+        for seen, ids, wanted in zip(unknown, columns, is_unknown, strict=False):
+            seen.update(ids.filter(wanted).unique()[: MAX_EXAMPLES - len(seen)].to_pylist())
         rows, wrong_rows = rows + found.shape[1], wrong_rows + is_unknown.any(axis=0).sum()
         has_zero |= (found == 0).any()
     examples = sorted(unknown[0] | unknown[1])
@@ -102,9 +101,7 @@ def check_nodes(nodes: Nodes, edges: Columns, build: Build) -> Receipt:
         _refuse_a_header(ids, edges)
         is_null_like = are_missing(ids)
         null_like += ids.filter(is_null_like).to_pylist()
-        if has_merged_ids and len(
-            words := ids.filter(~is_null_like & ~matches(ids, f"({TARGET_PREFIX})?{WHOLE_ID}"))
-        ):
+        if has_merged_ids and len(words := ids.filter(~is_null_like & ~matches(ids, NUMBER_ID))):
             raise InputError(
                 f"{edges.table.name} has the id {show(words[0].as_py())} below ids that are whole "
                 "numbers, and some of those end in .0. If 7 and 7.0 are two nodes, say `edges: "
@@ -149,25 +146,13 @@ def check_edges(nodes: Nodes, edges: Columns, build: Build) -> Receipt:
     may_be_shifted = nodes.is_numbered and edges.spec.first_id is None and build.total("dropped")
     if may_be_shifted and unknown_endpoint_advice(edges, nodes) == ONE_BASED:
         raise InputError(f"{edges.table.name}: to drop edges would shift every node. {ONE_BASED}")
-    if (
-        edges.spec.bipartite is None
-        and edges.spec.whole_ids
-        and _has_two_kinds(nodes, edges, build)
-    ):
+    may_have_two_kinds = edges.spec.bipartite is None and edges.spec.whole_ids
+    if may_have_two_kinds and _has_two_kinds(nodes, edges, build):
         raise InputError(
             f"The ids in {edges.show(edges.ends)} overlap. {TWO_KINDS} If they are of one kind, "
             "say `bipartite: false`."
         )
     return Receipt()
-
-
-@dataclass
-class _Numbering:
-    """The different numbers that one end of the edges has."""
-
-    count: int = 0
-    least: float = np.inf
-    most: float = -np.inf
 
 
 def _has_two_kinds(nodes: Nodes, edges: Columns, build: Build) -> bool:
@@ -184,28 +169,24 @@ def _has_two_kinds(nodes: Nodes, edges: Columns, build: Build) -> bool:
     # or a crawl's, but there a node is not paired with itself, as user 7 may be with item 7.
     if len(looped) < 2:  # A root may be its own parent.
         return False
-    ends = _Numbering(), _Numbering()
+    counts, least, most = is_used.sum(axis=1), np.full(2, np.inf), np.full(2, -np.inf)  # By end.
     for first, ids in nodes.pieces():
         numbers = pc.if_else(matches(ids, r"\d+(\.0+)?$"), ids, "-1").cast(pa.float64()).to_numpy()
-        for end, wanted in zip(ends, is_used[:, first : first + len(ids)], strict=True):
-            own = numbers[wanted]
-            end.count += len(own)
-            end.least, end.most = own.min(initial=end.least), own.max(initial=end.most)
-    fewer, more = sorted(ends, key=lambda end: end.most)
-    return (
-        fewer.least == more.least in (0, 1)
-        and fewer.count >= (10 if known.names_columns(names, "edges") else 3)
-        and more.most >= 1.25 * fewer.most
-        and all(end.count >= 0.8 * (end.most - end.least + 1) for end in ends)
+        used = is_used[:, first : first + len(ids)]
+        least = np.minimum(least, np.where(used, numbers, np.inf).min(axis=1))
+        most = np.maximum(most, np.where(used, numbers, -np.inf).max(axis=1))
+    return bool(
+        least[0] == least[1] in (0, 1)
+        and counts[most.argmin()] >= (10 if known.names_columns(names, "edges") else 3)
+        and most.max() >= 1.25 * most.min()
+        and (counts >= 0.8 * (most - least + 1)).all()
     )
 
 
 def _kind_of(name: str) -> str | None:
     if stated := re.fullmatch(r".*_ID\((.+)\)", name):  # As Neo4j has it: :START_ID(Person).
         return stated[1]
-    words = (
-        each
-        for each in (PEOPLE, THINGS)
-        if re.match(f"({each})(s|y|ies)?(id|no|idx|index)?$", known.plain(name))
-    )
-    return next(words, None)
+    for words in (PEOPLE, THINGS):
+        if re.match(f"({words})(s|y|ies)?(id|no|idx|index)?$", known.plain(name)):
+            return words
+    return None

@@ -11,7 +11,7 @@ from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Receipt
 from pipeline.sources.base import RawGraph, Table
 from pipeline.stages.ingest.blocks import known_nodes
-from pipeline.stages.ingest.hashed import IdHashes, split_draws
+from pipeline.stages.ingest.hashed import FOR_SPLIT, draws
 from pipeline.stages.ingest.settings import IngestSettings
 
 BLOCK_ROWS = 1 << 18
@@ -25,29 +25,25 @@ def split_bytes(graph: RawGraph, nodes: int) -> int:
     return 2 * nodes + max((table.read_bytes(rows) for table in tables), default=0) + 100 * rows
 
 
-def write_split(
-    graph: RawGraph, id_hashes: IdHashes, settings: IngestSettings, array: StoredArray
-) -> Receipt:
-    codes, made = read_split(graph, id_hashes, settings)
+def write_split(graph: RawGraph, settings: IngestSettings, array: StoredArray) -> Receipt:
+    codes, made = read_split(graph, settings)
     sizes = {split.name.lower(): int(np.count_nonzero(codes == split)) for split in list(Split)[1:]}
     return Receipt(chunks=array.write(0, codes), found=sizes | {"made": made})
 
 
-def read_split(
-    graph: RawGraph, id_hashes: IdHashes, settings: IngestSettings
-) -> tuple[Codes, str | None]:
+def read_split(graph: RawGraph, settings: IngestSettings) -> tuple[Codes, str | None]:
     """Each node's split, and which splits had to be made up: all, valid or none."""
     codes, made = np.zeros(graph.shape.nodes, np.int8), None
     if isinstance(graph.split, Mapping):
         _fill_from_lists(graph.split, codes)
     elif graph.split is None:
         codes[:], made = Split.TRAIN, "all"
-        _draw(codes, id_hashes, settings.seed, settings.valid_share, settings.test_share)
+        _draw(graph, codes, settings.seed, settings.valid_share, settings.test_share)
     else:
         _fill_from_column(graph.split, codes)
         if graph.labels and (codes == Split.TRAIN).any() and not (codes == Split.VALID).any():
             share, made = settings.valid_share / (1 - settings.test_share), "valid"
-            _draw(codes, id_hashes, settings.seed, share, 0)
+            _draw(graph, codes, settings.seed, share, 0)
     return codes, made
 
 
@@ -85,11 +81,11 @@ def _fill_from_column(table: Table, codes: Codes) -> None:
         codes[start : start + BLOCK_ROWS] = values
 
 
-def _draw(codes: Codes, id_hashes: IdHashes, seed: int, valid: float, test: float) -> None:
+def _draw(graph: RawGraph, codes: Codes, seed: int, valid: float, test: float) -> None:
     """Move these shares of the training nodes to the other splits."""
     for start in range(0, len(codes), BLOCK_ROWS):
         block = codes[start : start + BLOCK_ROWS]
-        draws = split_draws(id_hashes(start, start + len(block)), seed)
+        drawn = draws(graph, start, start + len(block), seed, FOR_SPLIT)[:, 0]
         is_train = block == Split.TRAIN
-        block[is_train & (draws < test + valid)] = Split.VALID
-        block[is_train & (draws < test)] = Split.TEST
+        block[is_train & (drawn < test + valid)] = Split.VALID
+        block[is_train & (drawn < test)] = Split.TEST

@@ -1,34 +1,41 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from numpy.typing import NDArray
+
+from hopmill.columns import Preparation
 from hopmill.errors import HopmillError
 from hopmill.progress import say
+from pipeline.catalog import KNOWN_DATASETS
+from pipeline.dataset import Dataset
 from pipeline.engine.arrays import ArrayLayout
 from pipeline.engine.builds import Build
 from pipeline.engine.phases import Phases, Plan
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Builds
-from pipeline.sources.base import ArraySource, GraphShape, RawGraph
+from pipeline.sources.base import ArraySource, RawGraph, Table
+from pipeline.sources.synthetic import SyntheticSource
 from pipeline.sources.tables.description import Description
 from pipeline.sources.tables.source import TableSource
 from pipeline.sources.zarr_group import IN_PLACE_BYTES, ZarrSource, ZarrTable
 from pipeline.stages.base import LIKE, Context, GraphStage
-from pipeline.stages.geometry import Geometry
 from pipeline.stages.graph import Graph
-from pipeline.stages.ingest import released, unread
+from pipeline.stages.ingest import released
 from pipeline.stages.ingest.classes import ClassFinder
-from pipeline.stages.ingest.fitting import Fitting
-from pipeline.stages.ingest.given import numbered_names
-from pipeline.stages.ingest.hashed import IdHashes, number_hashes
 from pipeline.stages.ingest.settings import IngestSettings
+from pipeline.stages.ingest.storing import ARRAYS, Storing, numbered_names
 from pipeline.stages.ingest.summary import describe_ingested, with_what_was_made_up
 from pipeline.stages.ingest.training import TrainingIngest
-from pipeline.stages.ingest.writing import ARRAYS, KEPT_ARRAYS, GraphWriter, content_fingerprints
+from pipeline.stages.ingest.writing import KEPT_ARRAYS, content_fingerprints, store_graph
 from pipeline.stages.ingested import Ingested, InPlaceFeatures
 from pipeline.stages.views import View
 
+if TYPE_CHECKING:
+    from pipeline.stages.ingest.tables import TableIngest
+
 FORMAT_VERSION = 2
+GUESSED_CLASSES = 15  # For a forecast.
 
 
 class Ingest(GraphStage[Ingested]):
@@ -87,50 +94,49 @@ class Ingest(GraphStage[Ingested]):
             stored = plan.value
         else:
             assert isinstance(source, ArraySource)
-            raw = yield from self._class_finder(build, number_hashes, None).phases(source.graph)
+            raw = yield from self._find_classes(build, source.graph, None)
             stored = (yield from self._storing(build, raw)).model_copy(update={"id_type": None})
-        added: dict[str, Any] = {
-            "reading": with_what_was_made_up(stored, self.settings, self.context)
-        }
         if not self.settings.encode and released.has_released_settings(dataset):
-            added["keeps_released_settings"] = True
-        return stored.model_copy(update=added)
+            stored = stored.model_copy(update={"keeps_released_settings": True})
+        reading = with_what_was_made_up(stored, self.settings, self.context)
+        return stored.model_copy(update={"reading": reading})
 
     def forecast_phases(self, build: Build, builds: Builds) -> Phases[Ingested]:
-        source, like = self.context.dataset.source, self.context.like
-        names = [column.name for column in like.columns] if like else None
-        storing = self._storing(build, unread.expected_graph(self.context.dataset, names))
-        if not isinstance(source, TableSource):
-            return storing
-        return unread.from_tables(storing, source, build, self._geometry(source.shape).chunk_bytes)
+        dataset = self.context.dataset
+        storing = self._storing(build, _expected_graph(dataset, self.context.like))
+        if isinstance(dataset.source, TableSource):
+            return self._table_ingest(build, dataset.source).forecast(storing)
+        return storing
 
     def describe(self, result: Ingested) -> str:
         return describe_ingested(result)
 
-    def _from_tables(self, build: Build, source: TableSource) -> Phases[Ingested]:
+    def _table_ingest(self, build: Build, source: TableSource) -> "TableIngest":
         from pipeline.stages.ingest.tables import TableIngest  # Only tables pay for Arrow.
 
-        # The estimated counts size these units. They come from the files, and so never vary.
-        chunk_bytes = self._geometry(source.shape).chunk_bytes
-        may_drop = self.settings.unknown_endpoints == "drop"
-        tables = TableIngest(source, build, chunk_bytes, self.context.budget, may_drop)
-        tables.needs_two_classes = self.context.like is None
+        return TableIngest(source, build, self.context, self.settings.unknown_endpoints == "drop")
+
+    def _from_tables(self, build: Build, source: TableSource) -> Phases[Ingested]:
+        tables = self._table_ingest(build, source)
         raw = yield from tables.phases()
-        hashes = tables.nodes.hashes
-        raw = yield from self._class_finder(build, hashes, source.description).phases(raw)
-        stored = yield from self._storing(build, raw, hashes)
+        raw = yield from self._find_classes(build, raw, source.description)
+        stored = yield from self._storing(build, raw)
         return stored.model_copy(update=(yield from tables.finish(raw)))
 
-    def _storing(
-        self, build: Build, raw: RawGraph, id_hashes: IdHashes = number_hashes
-    ) -> Phases[Ingested]:
-        dataset, like = self.context.dataset, self.context.like
-        geometry = self._geometry(self.settings.stored_shape(raw.shape, like))
-        fitting = Fitting(self.settings, like, keeps_values=isinstance(dataset.source, TableSource))
-        writer = GraphWriter(build, raw, geometry, fitting, id_hashes)
-        if self._can_stay_in_place(geometry.features):
-            writer.arrays["features"] = InPlaceFeatures.of(writer.arrays["features"], dataset)
-        return writer.phases()
+    def _find_classes(
+        self, build: Build, raw: RawGraph, stated: Description | None
+    ) -> Phases[RawGraph]:
+        if not self.settings.encode and (kept := released.released_classes(self.context.dataset)):
+            stated = (stated or Description()).model_copy(update=kept)
+        return ClassFinder(build, self.settings, stated).phases(raw)
+
+    def _storing(self, build: Build, raw: RawGraph) -> Phases[Ingested]:
+        dataset, chunk_bytes = self.context.dataset, int(self.context.config.store.chunk_bytes)
+        keeps_values = isinstance(dataset.source, TableSource)
+        storing = Storing(build, raw, self.settings, chunk_bytes, self.context.like, keeps_values)
+        if self._can_stay_in_place(storing.geometry.features):
+            storing.arrays["features"] = InPlaceFeatures.of(storing.arrays["features"], dataset)
+        return store_graph(storing)
 
     def _can_stay_in_place(self, layout: ArrayLayout) -> bool:
         """Whether the features can be read from the user's Zarr array, and so need no copy.
@@ -153,12 +159,42 @@ class Ingest(GraphStage[Ingested]):
             and table.read_bytes(layout.block_rows, width) <= IN_PLACE_BYTES
         )
 
-    def _geometry(self, shape: GraphShape) -> Geometry:
-        return Geometry(shape, int(self.context.config.store.chunk_bytes))
 
-    def _class_finder(
-        self, build: Build, id_hashes: IdHashes, stated: Description | None
-    ) -> ClassFinder:
-        if not self.settings.encode and (kept := released.released_classes(self.context.dataset)):
-            stated = (stated or Description()).model_copy(update=kept)
-        return ClassFinder(build, id_hashes, self.settings, stated)
+@dataclass
+class _Unread(Table):
+    columns: int
+    name: str = "a stand-in"
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        raise NotImplementedError
+
+    def read_bytes(self, rows: int) -> int:
+        return 8 * rows * self.columns
+
+
+def _expected_graph(dataset: Dataset, like: Preparation | None) -> RawGraph:
+    """For a forecast: with stand-ins for files that it cannot open, or has not counted."""
+    source, shape = dataset.source, dataset.shape
+    if isinstance(source, SyntheticSource):
+        count = source.spec.classes
+    elif dataset.settings_name in KNOWN_DATASETS:
+        count = KNOWN_DATASETS[dataset.settings_name].counts.classes
+    else:
+        count = max(shape.label_columns, GUESSED_CLASSES)
+    if isinstance(source, ArraySource) and not dataset.has_catalog_shape:
+        return replace(source.graph, classes=source.graph.classes or list(range(count)))
+    feature_names = [column.name for column in like.columns] if like else None
+    if feature_names is not None:
+        shape = replace(shape, features=len(feature_names))
+    half = shape.features // 2
+    return RawGraph(
+        shape,
+        edges=_Unread(2),
+        # As if from two tables, since joining them takes more memory.
+        features=[_Unread(each) for each in (half, shape.features - half) if each],
+        labels=_Unread(shape.label_columns),
+        split=None,
+        counts_from="an estimate",
+        feature_names=feature_names,
+        classes=list(range(count)),
+    )

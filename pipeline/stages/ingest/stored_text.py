@@ -49,8 +49,8 @@ class StoredText:
                 f"The cells in {what} have over {MAX_MEAN_BYTES:,} bytes on average, the limit "
                 "for ids and labels."
             )
-        own = text[offsets[0] : offsets[-1]]
-        return self.lengths.write(block, np.diff(offsets)) | self.text.write(block, own)
+        used = text[offsets[0] : offsets[-1]]
+        return self.lengths.write(block, np.diff(offsets)) | self.text.write(block, used)
 
     def read(self, block: int) -> pa.Array:
         lengths = self.lengths.read(block)

@@ -6,6 +6,7 @@ and the classes listed. Then tables that name their nodes by id are put into the
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,21 +16,24 @@ import pyarrow.compute as pc
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, ceil_div, floor_power_of_two
-from pipeline.engine.budget import Budget, Memory
+from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.phases import Phase, Phases, Work, unit, units
+from pipeline.engine.phases import Phase, Phases, Plan, Work, unit, units
 from pipeline.sources.base import Classes, GraphShape, RawGraph, Table
 from pipeline.sources.tables.cells import id_cells, is_integer_id, label_cells
 from pipeline.sources.tables.infer.header import Head
 from pipeline.sources.tables.labels import LabelScheme, find_scheme, split_codes
 from pipeline.sources.tables.names import MASKS
 from pipeline.sources.tables.pieces import Segment
-from pipeline.sources.tables.schema import Columns, Schema
+from pipeline.sources.tables.schema import Columns
 from pipeline.sources.tables.source import TableSource
 from pipeline.sources.tables.text import TextFile
+from pipeline.stages.base import Context
+from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest import signs
 from pipeline.stages.ingest.blocks import MAX_CLASSES, block_units
 from pipeline.stages.ingest.columns import (
+    ColumnTable,
     Joined,
     decoded,
     endpoint_nodes,
@@ -39,27 +43,14 @@ from pipeline.stages.ingest.columns import (
 from pipeline.stages.ingest.nodes import IDS, EdgeIds, Nodes, index_bytes, numbered_ids
 from pipeline.stages.ingest.reading import describe_reading
 from pipeline.stages.ingest.stored_text import StoredText
+from pipeline.stages.ingested import Ingested
 
 MAX_SCAN_UNITS = 64
 CHUNK_BYTES_PER_TEXT_ROW = 128
 MAX_DISTINCT_LABEL_CELLS = 1_000_000
 LABEL_CELL_BYTES = 400  # Of each distinct one, in the dictionaries that find the classes.
-
-
-def text_work_bytes(schema: Schema, chunk_bytes: int) -> int:
-    """A file's reader, and a block of cells in pieces, joined, and as hashes."""
-
-    def work_bytes(columns: Columns) -> int:
-        indices = columns.ends or list(_text_columns(columns).values())
-        sampled = map(columns.sample.cells, indices)
-        row_bytes = sum(64 + 4 * cells.nbytes // max(len(cells), 1) for cells in sampled)
-        return columns.table.reader_bytes(indices) + row_bytes * text_rows(chunk_bytes)
-
-    return max(map(work_bytes, schema.tables))
-
-
-def text_rows(chunk_bytes: int) -> int:
-    return floor_power_of_two(chunk_bytes / CHUNK_BYTES_PER_TEXT_ROW)
+JOINED_BYTES_PER_ROW = 52  # Its id, its node and its number, beside its values.
+CORE_SECONDS_PER_CELL = 1.2e-7
 
 
 def _text_columns(columns: Columns) -> dict[str, int]:
@@ -72,14 +63,15 @@ def _text_columns(columns: Columns) -> dict[str, int]:
 
 class TableIngest:
     nodes: Nodes
-    needs_two_classes = True  # An export that is only to be scored does not.
 
-    def __init__(
-        self, source: TableSource, build: Build, chunk_bytes: int, budget: Budget, may_drop: bool
-    ) -> None:
+    def __init__(self, source: TableSource, build: Build, context: Context, may_drop: bool) -> None:
         self._schema, self._description, self._build = source.schema, source.description, build
-        self._chunk_bytes, self._budget, self._may_drop = chunk_bytes, budget, may_drop
-        self._work_bytes = text_work_bytes(source.schema, chunk_bytes)
+        self._budget, self._may_drop = context.budget, may_drop
+        self._needs_two_classes = context.like is None  # An export that is only scored does not.
+        # The estimated counts size these units. They come from the files, and so never vary.
+        self._estimate = Geometry(source.shape, int(context.config.store.chunk_bytes))
+        self._text_rows = floor_power_of_two(self._estimate.chunk_bytes / CHUNK_BYTES_PER_TEXT_ROW)
+        self._work_bytes = max(map(self._text_bytes, self._schema.tables))
         self._text: dict[tuple[str, str], StoredText] = {}
         self._joined: list[Joined] = []
         self._skipped: dict[str, Counter[str]] = {}
@@ -115,13 +107,14 @@ class TableIngest:
             feature_names=names,
             classes=classes,
             held_bytes=held_bytes,
+            id_hashes=self.nodes.hashes,
         )
 
     def finish(self, graph: RawGraph) -> Phases[dict[str, Any]]:
         """Look the stored graph over, free what is used up, and return the fields to add."""
         build, nodes = self._build, self.nodes
         check = unit("signs-edges", partial(signs.check_edges, nodes, self._schema.edges, build))
-        marking_bytes = 3 * nodes.count + self._chunk_bytes  # Of the nodes at each end.
+        marking_bytes = 3 * nodes.count + self._estimate.chunk_bytes  # Of the nodes at each end.
         memory = Memory(graph.held_bytes, max(self._work_bytes, marking_bytes))
         scratch = [array for text in self._text.values() for array in text.arrays]
         scratch += [array for joined in self._joined for array in joined.arrays]
@@ -131,6 +124,38 @@ class TableIngest:
         id_type = "string" if build.total("text_ids") else "int64"
         reading = describe_reading(self._schema, graph, build, self._skipped)
         return {"id_type": id_type if nodes.ids else None, "reading": reading}
+
+    def forecast(self, storing: Phases[Ingested]) -> Phases[Ingested]:
+        """Those phases with the readers' memory, after one that stands for all of this class's."""
+        schema, shape, build = self._schema, self._estimate.shape, self._build
+        blocks = ceil_div(shape.nodes if schema.nodes else shape.edges, self._text_rows)
+        ids, cells = (
+            StoredText.new(build, name, blocks, ceil_div(shape.nodes, blocks)).arrays
+            for name in (IDS, "labels-and-split")
+        )
+        joined = [columns for columns in schema.node_tables[1:] if columns.id is not None]
+        values = sum(each.length or 1 for columns in joined for each in columns.numbers("features"))
+        joined_bytes = shape.nodes * (len(joined) * JOINED_BYTES_PER_ROW + 8 * values)
+        scratch = [*cells, build.new_array("joined", ArrayLayout.whole("uint8", joined_bytes + 1))]
+        with_features = [columns for columns in schema.node_tables if columns.find("features")]
+        reader_bytes = sum(each.table.reader_bytes(each.find("features")) for each in with_features)
+
+        work = units("text", range(blocks + len(schema.tables) + 3), lambda _: Receipt())
+        seconds = (2 * shape.edges + shape.nodes * (shape.features + 2)) * CORE_SECONDS_PER_CELL
+        yield Phase("text", work, Memory(), writes=[*ids, *scratch], core_seconds=seconds)
+        for phase in (plan := Plan(storing)):
+            shared_bytes = phase.memory.shared_bytes + index_bytes(shape.nodes)
+            work_bytes = phase.memory.most_work_bytes + max(reader_bytes, self._work_bytes)
+            yield replace(phase, memory=Memory(shared_bytes, work_bytes))
+        yield Phase("checking", [], Memory(), frees=scratch)
+        return plan.value
+
+    def _text_bytes(self, columns: Columns) -> int:
+        """A file's reader, and a block of cells in pieces, joined, and as hashes."""
+        indices = columns.ends or list(_text_columns(columns).values())
+        sampled = map(columns.sample.cells, indices)
+        row_bytes = sum(64 + 4 * cells.nbytes // max(len(cells), 1) for cells in sampled)
+        return columns.table.reader_bytes(indices) + row_bytes * self._text_rows
 
     def _count_rows(
         self, tables: list[Columns], title: str, beside: Sequence[Work] = ()
@@ -154,13 +179,15 @@ class TableIngest:
     def _text_work(self) -> list[Work]:
         work = []
         for columns in self._schema.node_tables:
-            rows, block_rows = columns.table.rows, text_rows(self._chunk_bytes)
+            rows, block_rows = columns.table.rows, self._text_rows
             # Opening a file costs as much as many rows do, so many files make for more blocks.
             if len(columns.table.parts) > MAX_SCAN_UNITS:
                 block_rows = min(block_rows, floor_power_of_two(rows / 8))
             layout = ArrayLayout(dtype="uint8", rows=rows, block_rows=block_rows)
             is_listing = columns is self._schema.nodes
-            roles = {*_text_columns(columns), *["id"] * (is_listing and self._first_id > 0)}
+            roles = set(_text_columns(columns))
+            if is_listing and self._first_id > 0:
+                roles.add("id")
             for role in sorted(roles):
                 name = IDS if is_listing and role == "id" else f"{columns.key}-{role}"
                 text = StoredText.new(self._build, name, layout.blocks, block_rows)
@@ -197,10 +224,8 @@ class TableIngest:
         if not (listing or edges).table.rows:
             raise InputError(f"{(listing or edges).table.name} has no rows, so there are no nodes.")
         if listing is None:
-            rows = text_rows(self._chunk_bytes)
-            self.nodes = yield from EdgeIds(edges, build, rows, self._budget).phases(
-                self._work_bytes
-            )
+            finder = EdgeIds(edges, build, self._text_rows, self._budget, self._work_bytes)
+            self.nodes = yield from finder.phases()
         else:
             self.nodes = Nodes(listing.table.rows, self._text.get((listing.key, "id")), listing)
         check = unit("signs-nodes", partial(signs.check_nodes, self.nodes, edges, build))
@@ -242,7 +267,7 @@ class TableIngest:
         scheme = find_scheme(counts, self._description, place)
         if len(scheme.classes) > MAX_CLASSES:
             raise InputError(f"There are over {MAX_CLASSES:,} classes in {where}, the limit.")
-        if len(scheme.classes) == 1 and self.needs_two_classes:
+        if len(scheme.classes) == 1 and self._needs_two_classes:
             cell = next(c for c in counts if set(scheme.names_in(c)) - {*scheme.unlabelled})
             raise InputError(
                 f"{place(cell)}: every label in {where} is of this one class, "
@@ -257,25 +282,25 @@ class TableIngest:
             return None
         if text := self._text.get((columns.key, "split")):
             table = decoded(columns.table, text, 1, split_codes)
+        elif columns.table.is_array:
+            table = numbers(columns, "split")
         else:
-            table = (
-                numbers(columns, "split") if columns.table.is_array else split_from_masks(columns)
-            )
+            table = split_from_masks(columns)
         return self._by_node("split", columns, table)
 
-    def _by_node(self, role: str, columns: Columns, table: Table) -> Table:
+    def _by_node(self, role: str, columns: Columns, table: ColumnTable) -> Table:
         rows, nodes = columns.table.rows, self.nodes
         if columns is not self._schema.nodes and (ids := self._text.get((columns.key, "id"))):
             name = f"{columns.key}-{role}-sorted"
-            joined = Joined(name, table, ids, rows, nodes, self._build, self._chunk_bytes)
+            joined = Joined(name, table, ids, nodes, self._build, self._estimate.chunk_bytes)
             self._joined.append(joined)
             return joined
         if rows != nodes.count:
             blank = self._skipped[columns.key]["blank"]
+            found = f"{rows:,} rows and {blank:,} blank lines" if blank else f"{rows:,} rows"
             raise InputError(
-                f"{table.name} has {rows:,} rows{f' and {blank:,} blank lines' * bool(blank)}, and "
-                f"there are {nodes.count:,} nodes in {nodes.origin}. It has no column of ids, so "
-                "it needs a row for each node, in their order."
+                f"{table.name} has {found}, and there are {nodes.count:,} nodes in {nodes.origin}. "
+                "It has no column of ids, so it needs a row for each node, in their order."
             )
         return table
 

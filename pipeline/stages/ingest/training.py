@@ -6,6 +6,7 @@ any other node, not even by way of a block boundary.
 
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +16,6 @@ from numpy.typing import NDArray
 from hopmill.bundle import Split
 from hopmill.columns import COUNT_NAMES
 from hopmill.errors import InputError
-from pipeline.engine.arrays import join_lanes
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.bundle_files import Blocks
@@ -23,40 +23,34 @@ from pipeline.engine.phases import Phase, Phases, units
 from pipeline.engine.shared import Shared
 from pipeline.sources.base import GraphShape, RawGraph, Table
 from pipeline.stages.base import GraphStage
-from pipeline.stages.geometry import Geometry
 from pipeline.stages.graph import Graph
-from pipeline.stages.ingest.fitting import Fitting
 from pipeline.stages.ingest.settings import IngestSettings
-from pipeline.stages.ingest.writing import ARRAYS, KEPT_ARRAYS, GraphWriter, content_fingerprints
+from pipeline.stages.ingest.storing import ARRAYS, Storing
+from pipeline.stages.ingest.writing import KEPT_ARRAYS, content_fingerprints, store_graph
 from pipeline.stages.ingested import Ingested
 from pipeline.stages.targets import Targets
 from pipeline.stages.views import WHOLE, View
 
 
+@dataclass
 class _Selection(Table):
     """The rows that are kept of each block of a stored array, end to end."""
 
-    name = "the training graph"
-
-    def __init__(
-        self, columns: int, kept: Blocks, select: Callable[[int], NDArray[Any]], block_bytes: int
-    ) -> None:
-        self.columns, self._kept, self._select, self._block_bytes = (
-            columns,
-            kept,
-            select,
-            block_bytes,
-        )
+    columns: int
+    kept: Blocks
+    select: Callable[[int], NDArray[Any]]  # Gives a block's rows that are kept.
+    block_bytes: int
+    name: str = "the training graph"
 
     def read_bytes(self, rows: int) -> int:
-        return self._block_bytes + 16 * rows * self.columns
+        return self.block_bytes + 16 * rows * self.columns
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        starts = list(accumulate(self._kept.sizes.get(), initial=0))
+        starts = list(accumulate(self.kept.sizes.get(), initial=0))
         pieces = [np.empty((0, self.columns), np.int8)]
         for block in range(bisect_right(starts, start) - 1, len(starts) - 1):
             if (first := starts[block]) < min(stop, starts[block + 1]):
-                pieces.append(self._select(block)[max(start - first, 0) : stop - first])
+                pieces.append(self.select(block)[max(start - first, 0) : stop - first])
         return np.concatenate(pieces)
 
 
@@ -79,22 +73,25 @@ class TrainingIngest(GraphStage[Ingested]):
         return content_fingerprints(result)
 
     def plan(self, build: Build, graph: Graph) -> Phases[Ingested]:
-        whole, edges, features = graph.geometry, graph.ingested.edges, graph.features
+        whole, edges = graph.geometry, graph.ingested.edges
         training = Targets.of(graph.ingested, [Split.TRAIN])
         if not (nodes := training.total):
             raise InputError("No node is in the training split. Add --set inductive=false.")
+        features = training.rows_of(graph.features)
         ranks = Shared(lambda: training.mask.get().cumsum(dtype=whole.index_dtype))  # From 1.
         # The counts of rows would tell of edges to other nodes, so they are counted again.
-        columns = whole.shape.features - len(COUNT_NAMES) * self.settings.edge_counts
+        columns = whole.shape.features - (len(COUNT_NAMES) if self.settings.edge_counts else 0)
 
         def training_edges(block: int) -> NDArray[Any]:
             pairs, is_train = edges.read(block), training.mask.get()
             return np.asarray(ranks.get()[pairs[is_train[pairs[:, 0]] & is_train[pairs[:, 1]]]] - 1)
 
         def training_features(block: int) -> NDArray[Any]:
-            mask = training.mask.get()[slice(*features.layout.bounds(block))]
-            lanes = (features.read(block, lane)[mask] for lane in range(features.layout.lanes))
-            return join_lanes(lanes, np.empty((np.count_nonzero(mask), columns), np.float32))
+            (rows,) = features.produce(block)
+            return rows[:, :columns]
+
+        def training_split(_block: int) -> NDArray[Any]:
+            return np.broadcast_to(Split.TRAIN, (nodes, 1))
 
         def count(block: int) -> Receipt:
             return Receipt(found={"kept": len(training_edges(block))})
@@ -110,20 +107,17 @@ class TrainingIngest(GraphStage[Ingested]):
         raw = RawGraph(
             GraphShape(nodes, min(kept.rows, whole.shape.edges), columns, nodes),
             _Selection(2, kept, training_edges, work_bytes),
-            [_Selection(columns, training.cut_as(features.layout), training_features, work_bytes)],
+            [_Selection(columns, features.blocks, training_features, work_bytes)],
             labels=None,  # Bundles take them from the whole graph's.
-            split=_Selection(
-                1, Blocks.of([nodes]), lambda _: np.broadcast_to(Split.TRAIN, (nodes, 1)), 0
-            ),
+            split=_Selection(1, Blocks.of([nodes]), training_split, 0),
             counts_from="the split",
             held_bytes=shared_bytes,
         )
         # The whole graph's features are filled and encoded already, by the training nodes.
         settings = self.settings.model_copy(update={"missing_features": "error", "encode": False})
-        geometry = Geometry(settings.stored_shape(raw.shape), whole.min_chunk_bytes)
-        return (yield from GraphWriter(build, raw, geometry, Fitting(settings)).phases([edges]))
+        storing = Storing(build, raw, settings, whole.min_chunk_bytes)
+        return (yield from store_graph(storing, edges_from=[edges]))
 
     def describe(self, result: Ingested) -> str:
-        return (
-            f"{result.shape.nodes:,} training nodes, and {result.shape.edges:,} edges between them."
-        )
+        shape = result.shape
+        return f"{shape.nodes:,} training nodes, and {shape.edges:,} edges between them."
