@@ -151,7 +151,7 @@ def test_a_fault_in_a_kernel_is_found_by_another_method(hopmill, raw, monkeypatc
 @pytest.mark.parametrize("error", [KeyError("hop_1"), IndexError()])
 def test_a_recomputation_that_fails_is_a_finding(hopmill, small_graph, toy, monkeypatch, error):
     hopmill.run(small_graph.write_csv(toy))
-    monkeypatch.setattr("pipeline.verify.hops.wrong_hops", failing_after(0, None, error))
+    monkeypatch.setattr("pipeline.verify.hops.Sample.wrong_hops", failing_after(0, None, error))
     assert hopmill.problems() == {"bundles/hops": "wrong"}
 
 

@@ -1,6 +1,6 @@
 """`pipeline verify`: names each damaged, missing or stale piece of a dataset."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +32,14 @@ from pipeline.verify.stored import Problem, check_build, check_bundle
 def verify(request: Request, sample: int) -> dict[str, Any]:
     keep_freed_memory(False)
     job = Job(request, choose_budget(request, is_run=True))
-    if not job.dataset.folder.store.is_dir():
-        raise InputError(
-            f"{job.dataset.folder.path} holds no store, so there is nothing to verify."
-        )
+    folder = job.dataset.folder
+    if not folder.store.is_dir():
+        raise InputError(f"{folder.path} holds no store, so there is nothing to verify.")
     with job.presence.alone():
         verifier = _Verifier(job, job.open_store(), sample)
         problems = list(dict.fromkeys(verifier.problems()))
     return {
-        "dataset": job.dataset.folder.name,
+        "dataset": folder.name,
         "builds": len(verifier.store.builds),
         "bundles": len(verifier.bundles),
         "rows_recomputed": verifier.rows_recomputed,
@@ -71,12 +70,9 @@ class _Verifier:
             for problem in check_bundle(path):
                 damaged.add(path)
                 yield problem
-        for variant, claims in self.store.claims.by_variant.items():
+        for variant in self.store.claims.by_variant:
             if variant != UNKNOWN_VARIANT:
-                current = {
-                    stage: self.store.builds.get(c.current or "") for stage, c in claims.items()
-                }
-                yield from self._variant(variant or None, current, damaged)
+                yield from self._variant(variant, damaged)
 
     def _records(self) -> Iterator[Problem]:
         store = self.store
@@ -98,22 +94,19 @@ class _Verifier:
             yield Problem(file, "damaged", "Its content has changed, and its times have not.")
         with if_writable():
             dataset.save_hashes()
+        advice = "Restore it, as the store has the only copy of its data."
         for each in dataset.vanished:
-            path = Path(dataset.require_source().name, each.path)
-            yield Problem(
-                path, "missing", "Restore it, as the store has the only copy of its data."
-            )
+            yield Problem(Path(dataset.require_source().name, each.path), "missing", advice)
         if dataset.source is None:
             say("The raw files are not all there, so the store was not compared with them.")
 
-    def _variant(
-        self, variant: str | None, current: Mapping[str, Build | None], damaged: set[Path]
-    ) -> Iterator[Problem]:
+    def _variant(self, variant: str, damaged: set[Path]) -> Iterator[Problem]:
         """Compare with what the settings of its last runs would build now."""
-        folder = self._dataset.folder
+        claims = self.store.claims.by_variant[variant]
+        current = {stage: self.store.builds.get(c.current or "") for stage, c in claims.items()}
         for stage, build in current.items():
             if build is None:
-                key = self.store.claims.by_variant[variant or ""][stage].current
+                key = claims[stage].current
                 path = self.store.path / (f"{stage}-{key}" if variant else stage)
                 if key and not path.exists():
                     yield Problem(path, "missing")
@@ -122,7 +115,7 @@ class _Verifier:
                 for name in sorted(name for name in old | new if old.get(name) != new.get(name)):
                     yield Problem(build.path, "stale", f"Since it was built, {name} has changed.")
         for kind, stage in BUNDLE_STAGES.items():
-            path = folder.bundle(kind, variant)
+            path = self._dataset.folder.bundle(kind, variant or None)
             if (build := current.get(stage)) is None or path in damaged:
                 continue
             if not path.exists():
@@ -135,11 +128,13 @@ class _Verifier:
                 yield from self._recompute(bundle, build)
 
     def _recompute(self, bundle: Bundle, build: Build) -> Iterator[Problem]:
-        wrong: dict[str, list[int]] = {}
+        wrong: list[tuple[str, int]] = []  # The file and the row of each mismatch.
         rows_before = self.rows_recomputed
         try:
             if bundle.manifest.kind == "subgraphs":
-                self._recompute_lists(bundle, wrong)
+                for view in {bundle, bundle.for_training()}:
+                    rows = self._choose(np.arange(len(view.array("split"))))
+                    wrong += (("ppr_scores.npy", row) for row in subgraphs.wrong_lists(view, rows))
             else:
                 yield from self._recompute_hops(bundle, build, wrong)
         except (UnreadableChunksError, _InputsGoneError):
@@ -149,22 +144,16 @@ class _Verifier:
         except LookupError as error:  # Such as a node that is outside the graph.
             self.rows_recomputed = rows_before
             yield Problem(bundle.path, "wrong", f"Recomputing its rows failed with {error!r}.")
-        for name, rows_found in wrong.items():
-            if rows_found:
-                detail = (
-                    f"Row {min(rows_found)} is not what another method gives. To compute it anew, "
-                    f"first run `pipeline clean --stage {build.name}` for each "
-                    "variant that has the same rows."
-                )
-                yield Problem(bundle.path / name, "wrong", detail)
-
-    def _recompute_lists(self, bundle: Bundle, wrong: dict[str, list[int]]) -> None:
-        for view in {bundle, bundle.for_training()}:
-            rows = self._choose(np.arange(len(view.array("split"))))
-            wrong.setdefault("ppr_scores.npy", []).extend(subgraphs.wrong_lists(view, rows))
+        for name in dict(wrong):
+            first = min(row for file, row in wrong if file == name)
+            detail = (
+                f"Row {first} is not what another method gives. To compute it anew, first run "
+                f"`pipeline clean --stage {build.name}` for each variant that has the same rows."
+            )
+            yield Problem(bundle.path / name, "wrong", detail)
 
     def _recompute_hops(
-        self, bundle: Bundle, build: Build, wrong: dict[str, list[int]]
+        self, bundle: Bundle, build: Build, wrong: list[tuple[str, int]]
     ) -> Iterator[Problem]:
         csr = self._find("csr", build.is_made_from)
         ingest = self._find("ingest", lambda b: build.is_made_from(b) and csr.is_made_from(b))
@@ -181,7 +170,7 @@ class _Verifier:
 
         is_apart = bundle.manifest.settings["inductive"] & (bundle.array("split") == Split.TRAIN)
         rows = self._choose(np.flatnonzero(~is_apart))
-        samples = [(whole, rows, bundle.array("node_index")[rows])]
+        samples = [hops.Sample(bundle, whole, rows, bundle.array("node_index")[rows])]
         if is_apart.any():  # Those rows come first, in the order of the training graph's nodes.
             nodes = self._find(TRAINING.build_name("ingest"), lambda b: b.is_made_from(ingest))
             settings = csr.record.identity.settings
@@ -190,13 +179,13 @@ class _Verifier:
                 lambda b: b.is_made_from(nodes) and b.record.identity.settings == settings,
             )
             training = Graph(TRAINING, {"ingest": nodes, "csr": edges}, self._dataset, chunk_bytes)
-            samples.append((training, rows := self._choose(np.flatnonzero(is_apart)), rows))
+            rows = self._choose(np.flatnonzero(is_apart))
+            samples.append(hops.Sample(bundle, training, rows, rows))
         for sample in samples:
-            found = [*hops.wrong_hops(bundle, *sample)]
+            found = [*sample.wrong_hops()]
             if bundle.manifest.label_hops:
-                found += hops.wrong_label_hops(bundle, *sample)
-            for name, row in found:
-                wrong.setdefault(name, []).append(row)
+                found += sample.wrong_label_hops()
+            wrong += found
 
     def _find(self, name: str, is_wanted: Callable[[Build], bool]) -> Build:
         for build in self.store.builds.values():

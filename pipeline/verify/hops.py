@@ -4,7 +4,8 @@ All the columns are checked at once, as a hop of a random mixture of them must b
 their hops. So memory holds three numbers a node, however many columns there are.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -28,73 +29,88 @@ MIXTURE, SIZE, MASS = range(3)
 Vectors = NDArray[np.float64]  # (3, nodes)
 
 
-def wrong_hops(
-    bundle: Bundle, graph: Graph, rows: NDArray[np.int64], nodes: NDArray[np.int64]
-) -> Iterator[tuple[str, int]]:
-    """The file and the row of each mismatch. `nodes` are the rows' nodes in this graph."""
-    settings, weights = bundle.manifest.settings, _mixture(graph.features)
-    hops = _exact_hops(_first_vectors(graph.features, weights), graph.csr, nodes, settings, "hops")
-    for hop, exact in enumerate(hops):
-        yield from _mismatches(bundle, f"hop_{hop}", hop, rows, weights, exact)
-        mass_error = abs(bundle.array("hop_mass")[rows, hop] - exact[MASS])
-        excess = mass_error - TOLERANCE_PER_HOP * (hop + 1) * exact[MASS]
-        yield from (("hop_mass.npy", int(row)) for row in rows[~(excess <= TINY)])
+@dataclass
+class Sample:
+    """Some rows of a bundle, and their nodes in the graph that they were computed on."""
 
+    bundle: Bundle
+    graph: Graph
+    rows: NDArray[np.int64]
+    nodes: NDArray[np.int64]
 
-def wrong_label_hops(
-    bundle: Bundle, graph: Graph, rows: NDArray[np.int64], nodes: NDArray[np.int64]
-) -> Iterator[tuple[str, int]]:
-    """As `wrong_hops`, for the rows of two folds at most: each takes its own passes."""
-    settings, folds = bundle.manifest.settings, bundle.array("label_fold")
-    weights = np.random.default_rng(0).uniform(1, 2, len(bundle.manifest.classes) + 1)
-    count, labels = settings["neighbor2seq.label_folds"], bundle.array("labels")
-    training = bundle.labelled_rows(Split.TRAIN)
-    for fold in {folds[rows].min(), folds[rows].max()} if len(rows) else ():
-        known, in_fold = training[folds[training] != fold], folds[rows] == fold
-        if labels.ndim == 1:
-            mixed = weights[labels[known]]
-        else:
-            mixed = sum(weight * labels[known, c] for c, weight in enumerate(weights[:-1]))
-        sources = known if graph.view.training else bundle.array("node_index")[known]
-        scale = 1 if fold == NO_FOLD else count / (count - 1)
-        vectors = np.zeros((SIZE + 1, graph.nodes))
-        vectors[:, sources] = scale * (mixed + weights[-1])
-        hops = _exact_hops(vectors, graph.csr, nodes[in_fold], settings, "label_hops")
-        del vectors
-        for hop, exact in islice(enumerate(hops), 1, None):
-            yield from _mismatches(bundle, f"label_hop_{hop}", hop, rows[in_fold], weights, exact)
+    def wrong_hops(self) -> Iterator[tuple[str, int]]:
+        """The file and the row of each mismatch."""
+        features, rows, weights = self.graph.features, self.rows, _mixture(self.graph.features)
+        hops = self._exact_hops(_first_vectors(features, weights), self.nodes, "hops")
+        for hop, exact in enumerate(hops):
+            yield from self._mismatches(f"hop_{hop}", hop, rows, weights, exact)
+            mass_error = abs(self.bundle.array("hop_mass")[rows, hop] - exact[MASS])
+            excess = mass_error - TOLERANCE_PER_HOP * (hop + 1) * exact[MASS]
+            yield from (("hop_mass.npy", int(row)) for row in rows[~(excess <= TINY)])
 
+    def wrong_label_hops(self) -> Iterator[tuple[str, int]]:
+        """As `wrong_hops`, for the rows of two folds at most: each takes its own passes."""
+        bundle, rows, folds = self.bundle, self.rows, self.bundle.array("label_fold")
+        weights = np.random.default_rng(0).uniform(1, 2, len(bundle.manifest.classes) + 1)
+        count, labels = self._setting("label_folds"), bundle.array("labels")
+        training = bundle.labelled_rows(Split.TRAIN)
+        for fold in {folds[rows].min(), folds[rows].max()} if len(rows) else ():
+            known, in_fold = training[folds[training] != fold], folds[rows] == fold
+            if labels.ndim == 1:
+                mixed = weights[labels[known]]
+            else:
+                mixed = sum(weight * labels[known, c] for c, weight in enumerate(weights[:-1]))
+            sources = known if self.graph.view.training else bundle.array("node_index")[known]
+            scale = 1 if fold == NO_FOLD else count / (count - 1)
+            vectors = np.zeros((SIZE + 1, self.graph.nodes))
+            vectors[:, sources] = scale * (mixed + weights[-1])
+            hops = self._exact_hops(vectors, self.nodes[in_fold], "label_hops")
+            del vectors
+            for hop, exact in islice(enumerate(hops), 1, None):
+                yield from self._mismatches(f"label_hop_{hop}", hop, rows[in_fold], weights, exact)
 
-def _exact_hops(
-    vectors: Vectors,
-    csr: StoredCsr,
-    nodes: NDArray[np.int64],
-    settings: Mapping[str, Any],
-    key: str,
-) -> Iterator[Vectors]:
-    """The nodes' entries, in hop 0 and in as many more as that setting says."""
-    hops = settings[f"neighbor2seq.{key}"]
-    needed_until = _last_hop_needed(csr, nodes, hops)
-    degrees = np.concatenate([csr.degrees(block) for block in csr.blocks], dtype=np.float64)
-    for hop in range(hops + 1):
-        if hop:
-            vectors = _step(csr, vectors, degrees, needed_until >= hop, settings)
+    def _setting(self, key: str) -> Any:
+        return self.bundle.manifest.settings[f"neighbor2seq.{key}"]
+
+    def _exact_hops(self, vectors: Vectors, nodes: NDArray[Any], key: str) -> Iterator[Vectors]:
+        """The nodes' entries, in hop 0 and in as many more as that setting says."""
+        csr, hops = self.graph.csr, self._setting(key)
+        needed_until = _last_hop_needed(csr, nodes, hops)
+        degrees = np.concatenate([csr.degrees(block) for block in csr.blocks], dtype=np.float64)
         yield vectors[:, nodes]
+        for hop in range(1, hops + 1):
+            vectors = self._step(vectors, degrees, needed_until >= hop)
+            yield vectors[:, nodes]
 
+    def _step(self, vectors: Vectors, degrees: NDArray[Any], is_wanted: NDArray[Any]) -> Vectors:
+        csr, operator = self.graph.csr, self._setting("operator")
+        loops = int(self._setting("self_loops"))
 
-def _mismatches(
-    bundle: Bundle,
-    name: str,
-    hop: int,
-    rows: NDArray[np.int64],
-    weights: NDArray[np.float64],
-    exact: Vectors,
-) -> Iterator[tuple[str, int]]:
-    is_half = bundle.manifest.settings["neighbor2seq.dtype"] == "float16"
-    tolerance = TOLERANCE_PER_HOP * (hop + 1) + FLOAT16_TOLERANCE * is_half
-    stored = bundle.hop_reader(name)(rows).astype(np.float64)
-    excess = abs(stored @ weights - exact[MIXTURE]) - tolerance * exact[SIZE]
-    return ((f"{name}.npy", int(row)) for row in rows[~(excess <= TINY)])
+        def divide(values: Vectors, power: float) -> None:
+            for block in csr.blocks:
+                sums = degrees[csr.rows(block)] + loops
+                values[:, csr.rows(block)] /= np.where(sums > 0, sums, np.inf) ** power
+
+        if operator == "symmetric":
+            divide(vectors, 0.5)
+        summed = vectors * loops
+        for rows, columns in _entries(csr, is_wanted):
+            starts = np.flatnonzero(np.diff(rows, prepend=-1))
+            for total, vector in zip(summed, vectors, strict=True):
+                total[rows[starts]] += np.add.reduceat(vector[columns], starts)
+        if operator != "walk":
+            divide(summed, 0.5 if operator == "symmetric" else 1)
+        return summed
+
+    def _mismatches(
+        self, name: str, hop: int, rows: NDArray[Any], weights: NDArray[Any], exact: Vectors
+    ) -> Iterator[tuple[str, int]]:
+        tolerance = TOLERANCE_PER_HOP * (hop + 1)
+        if self._setting("dtype") == "float16":
+            tolerance += FLOAT16_TOLERANCE
+        stored = self.bundle.hop_reader(name)(rows).astype(np.float64)
+        excess = abs(stored @ weights - exact[MIXTURE]) - tolerance * exact[SIZE]
+        return ((f"{name}.npy", int(row)) for row in rows[~(excess <= TINY)])
 
 
 def absent_edges(edges: Table, count: int, csr: StoredCsr) -> Iterator[str]:
@@ -158,29 +174,3 @@ def _first_vectors(features: StoredArray, weights: NDArray[np.float64]) -> Vecto
         vectors[MIXTURE, nodes] = np.einsum("ij,j->i", values, weights)
         vectors[SIZE, nodes] = np.einsum("ij,j->i", abs(values), abs(weights))
     return vectors
-
-
-def _step(
-    csr: StoredCsr,
-    vectors: Vectors,
-    degrees: NDArray[np.float64],
-    is_wanted: NDArray[np.bool_],
-    settings: Mapping[str, Any],
-) -> Vectors:
-    operator, loops = settings["neighbor2seq.operator"], int(settings["neighbor2seq.self_loops"])
-
-    def divide(values: Vectors, power: float) -> None:
-        for block in csr.blocks:
-            sums = degrees[csr.rows(block)] + loops
-            values[:, csr.rows(block)] /= np.where(sums > 0, sums, np.inf) ** power
-
-    if operator == "symmetric":
-        divide(vectors, 0.5)
-    summed = vectors * loops
-    for rows, columns in _entries(csr, is_wanted):
-        starts = np.flatnonzero(np.diff(rows, prepend=-1))
-        for total, vector in zip(summed, vectors, strict=True):
-            total[rows[starts]] += np.add.reduceat(vector[columns], starts)
-    if operator != "walk":
-        divide(summed, 0.5 if operator == "symmetric" else 1)
-    return summed

@@ -33,10 +33,8 @@ class _Graph:
         nodes = len(self._part)
         if node >= nodes:
             joined = self._pairs[:, ::-1][self._pairs == node - nodes].astype(np.int64)
-            return [
-                *np.flatnonzero(self._part == node - nodes).tolist(),
-                *(nodes + joined).tolist(),
-            ]
+            members = np.flatnonzero(self._part == node - nodes)
+            return [*members.tolist(), *(nodes + joined).tolist()]
         coarse = [nodes + int(self._part[node])] if len(self._coarse_degrees) else []
         return [*self._indices[self._indptr[node] : self._indptr[node + 1]].tolist(), *coarse]
 
@@ -47,15 +45,12 @@ def wrong_lists(bundle: Bundle, rows: NDArray[Any]) -> Iterator[int]:
     for row in rows.tolist():
         target = int(bundle.array("node_index")[row])
         least, left_epsilon = _push(graph, target, settings["ppr.alpha"], settings["ppr.epsilon"])
-        listed = zip(
-            *(bundle.array(n)[row].tolist() for n in ("ppr_nodes", "ppr_scores")), strict=True
-        )
-        scores = {node: score for node, score in listed if node >= 0}
-        last = float(bundle.array("ppr_scores")[row, -1])
+        nodes, listed = (bundle.array(name)[row].tolist() for name in ("ppr_nodes", "ppr_scores"))
+        scores = {node: score for node, score in zip(nodes, listed, strict=True) if node >= 0}
         for node in least.keys() | scores.keys():
             degree = graph.degree(node)
             too_high = scores.get(node, 0) - least[node] - left_epsilon * degree
-            too_low = least[node] - scores.get(node, last) - settings["ppr.epsilon"] * degree
+            too_low = least[node] - scores.get(node, listed[-1]) - settings["ppr.epsilon"] * degree
             if max(too_high, too_low) > ROUNDING:
                 yield row
                 break
