@@ -31,10 +31,10 @@ def read_preparation(root: Path, name: str) -> Preparation:
             f"The run in {run} is damaged, or is from a newer Hopmill. Give --like the bundle "
             "that it trained on."
         ) from error
-    return _own_bundle(run, reference).preparation()
+    return _training_bundle(run, reference).preparation()
 
 
-def _own_bundle(run: Path, reference: BundleReference) -> Bundle:
+def _training_bundle(run: Path, reference: BundleReference) -> Bundle:
     """A run from Hopmill 0.1 keeps no preparation of its own."""
     path = reference.bundle_path(run)
     bundle = Bundle(path) if path.is_dir() else None

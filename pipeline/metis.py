@@ -77,7 +77,7 @@ def _serve() -> None:
     signal.alarm(600 + len(indices) // 50_000)
     graph, results = pymetis.CSRAdjacency(indptr, indices), []
     # The k-way method is the faster, but cuts far more when parts have only dozens of nodes.
-    for recursive in (False, True)[: 1 + (len(indices) < SMALL_ENTRIES)]:
+    for recursive in (False, True) if len(indices) < SMALL_ENTRIES else (False,):
         options = pymetis.Options(seed=seed.item() + 1)  # C's srand takes 0 for 1.
         results.append(
             pymetis.part_graph(parts.item(), graph, recursive=recursive, options=options, **arrays)

@@ -17,10 +17,10 @@ def mark_joined_parts(
 ) -> None:
     """Set bit q of row p, in little-endian order, for each edge from part p to a part q > p."""
     for row in range(len(indptr) - 1):
-        own = part[first_node + row]
+        node_part = part[first_node + row]
         for neighbour in indices[indptr[row] : indptr[row + 1]]:
-            other = part[np.uint64(neighbour)]
-            marks[own, other >> 3] |= (other > own) << (other & 7)
+            other_part = part[np.uint64(neighbour)]
+            marks[node_part, other_part >> 3] |= (other_part > node_part) << (other_part & 7)
 
 
 @kernel

@@ -47,21 +47,21 @@ def propose_moves(
     proposed = 0
     for row in range(len(indptr) - 1):
         node = first_node + row
-        own = labels[node]
-        must_propose = merging or sizes[own] > cap
+        current = labels[node]
+        must_propose = merging or sizes[current] > cap
         if not must_propose and (np.int64(hash_of(turn_key, node)) + turn) & 1:
             continue
         neighbours = indices[indptr[row] : indptr[row + 1]]
         # Gathered first and alone, the random reads overlap.
         for entry in range(len(neighbours)):
             seen[entry] = labels[np.uint64(neighbours[entry])]
-        mask, distinct, own_count = 3, 0, 0
+        mask, distinct, current_count = 3, 0, 0
         while mask < 2 * len(neighbours):
             mask = 2 * mask + 1
         for entry in range(len(neighbours)):
             label = seen[entry]
-            if label == own:
-                own_count += 1
+            if label == current:
+                current_count += 1
                 continue
             slot = (label * 0x9E3779B1 >> 15) & mask
             while keys[slot] != EMPTY and keys[slot] != label:
@@ -71,8 +71,8 @@ def propose_moves(
                 distinct += 1
             counts[slot] += 1
 
-        room = cap - (sizes[own] if merging else 1)
-        best, best_count, best_tie = EMPTY, 0 if must_propose else own_count + 1, np.uint64(0)
+        room = cap - (sizes[current] if merging else 1)
+        best, best_count, best_tie = EMPTY, 0 if must_propose else current_count + 1, np.uint64(0)
         node_key = hash_of(tie_key, node)
         for slot in seen[:distinct]:
             label, count = keys[slot], counts[slot]
@@ -81,9 +81,9 @@ def propose_moves(
                 tie = hash_of(node_key, label)
                 if (count > best_count or tie >= best_tie) and sizes[label] <= room:
                     best, best_count, best_tie = label, count, tie
-        if best != EMPTY or sizes[own] > cap:
+        if best != EMPTY or sizes[current] > cap:
             moves[proposed, 0], moves[proposed, 1] = node, best
-            moves[proposed, 2] = best_count - (0 if merging else own_count)
+            moves[proposed, 2] = best_count - (0 if merging else current_count)
             proposed += 1
     return proposed
 
@@ -100,10 +100,10 @@ def apply_moves(
     moved = 0
     for move in range(len(moves)):
         node, label, gain = moves[move, 0], moves[move, 1], moves[move, 2]
-        own = labels[node]
-        is_evicted = sizes[own] > cap
-        is_wanted = label != own and gain >= least_gain and (gain > 0 or is_evicted)
-        if not is_wanted or sizes[own] <= floor:
+        current = labels[node]
+        is_evicted = sizes[current] > cap
+        is_wanted = label != current and gain >= least_gain and (gain > 0 or is_evicted)
+        if not is_wanted or sizes[current] <= floor:
             continue
         # A label that has emptied has lost the neighbours that made it worth joining.
         if label == EMPTY or not 0 < sizes[label] < cap:
@@ -111,7 +111,7 @@ def apply_moves(
                 continue
             label = sizes.argmin()
         labels[node] = label
-        sizes[own] -= 1
+        sizes[current] -= 1
         sizes[label] += 1
         moved += 1
     return moved
@@ -194,11 +194,11 @@ def cut_edges(
     found = 0
     for row in range(len(indptr) - 1):
         node = first_node + row
-        own, key = labels[node], stream_key(seed, node)
+        current, key = labels[node], stream_key(seed, node)
         for neighbour in indices[indptr[row] : indptr[row + 1]]:
-            is_cut = neighbour > node and labels[np.uint64(neighbour)] != own
+            is_cut = neighbour > node and labels[np.uint64(neighbour)] != current
             if is_cut and (share >= 1 or uniform_of(key, neighbour) < share):
                 if found < len(pairs):
-                    pairs[found, 0], pairs[found, 1] = own, labels[neighbour]
+                    pairs[found, 0], pairs[found, 1] = current, labels[neighbour]
                 found += 1
     return found
