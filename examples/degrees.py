@@ -17,7 +17,6 @@ class Degrees(GraphStage[NodeDegrees]):
     name = "degrees"
     result_type = NodeDegrees
     depends_on = ("graph",)
-    kept_arrays = ("degrees",)
 
     def plan(self, build: Build, graph: Graph) -> Phases[NodeDegrees]:
         csr = graph.csr
@@ -26,7 +25,7 @@ class Degrees(GraphStage[NodeDegrees]):
 
         def count(block: int) -> Receipt:
             values = csr.degrees(block)
-            found = {"isolated": int((values == 0).sum())}
+            found = {"isolated": (values == 0).sum()}
             return Receipt(chunks=degrees.write(block, values), found=found)
 
         memory = Memory(work_bytes=graph.block_bytes)

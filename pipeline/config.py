@@ -105,6 +105,8 @@ def _layer(
             case ["stages", stage, "needs"]:
                 if value != needs.get(stage):
                     raise InputError(f"{key} cannot be changed: it says what the stage reads.")
+            case ["stages", _, "settings"] if value is None:
+                pass
             case ["stages", stage, "settings", name] | ["stages", stage, name]:
                 general[f"{stage}.{name}"] = value
             case ["datasets", _, *_] as words:

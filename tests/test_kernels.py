@@ -7,8 +7,7 @@ from scipy import sparse
 from pipeline.kernels.csr import COLUMN_BITS, compress_entries
 from pipeline.kernels.hops import aligned_zeros, padded_width, propagate
 from pipeline.stages.csr import cut_blocks
-from pipeline.stages.ppr import _graph_arrays
-from pipeline.stages.stored_csr import StoredCsr
+from pipeline.stages.ppr import _csr_arrays
 
 
 def multiply(matrix, values, lane_columns, index_dtype=np.int32):
@@ -48,19 +47,22 @@ def test_columns_past_32_bits_survive_sorting():
 
 def test_blocks_respect_both_limits_and_isolate_a_hub():
     entries = np.array([4, 4, 4, 50, 0, 0, 0, 0, 1])
-    assert cut_blocks(entries, most_entries=10, most_bins=3).tolist() == [0, 2, 3, 4, 7, 9]
+    assert cut_blocks(entries, most_entries=10, most_bins=3) == [0, 2, 3, 4, 7, 9]
 
 
 def test_blocks_are_cut_correctly_past_32_bit_offsets():
-    assert cut_blocks(np.full(6, 2**29), most_entries=2**30, most_bins=9).tolist() == [0, 2, 4, 6]
+    assert cut_blocks(np.full(6, 2**29), most_entries=2**30, most_bins=9) == [0, 2, 4, 6]
 
 
 def test_a_bundles_offsets_pass_32_bits():
     """Three row blocks of 2^30 entries each, of which only the counts exist."""
     indptr = SimpleNamespace(read=lambda _: np.array([0, 2**29, 2**30]))
     indices = SimpleNamespace(layout=SimpleNamespace(dtype="int32"))
-    arrays = _graph_arrays(StoredCsr(indptr, indices, [0, 2, 4, 6], [0, 2**30, 2**31, 3 * 2**30]))
-    offsets = np.concatenate([next(arrays["indptr"].produce(block)) for block in range(3)])
-    assert offsets.astype(arrays["indptr"].dtype).tolist() == [step * 2**29 for step in range(7)]
-    assert arrays["indices"].shape == (3_221_225_472,)
-    assert arrays["indices"].size_bytes == 128 + 4 * 3_221_225_472
+    starts = {"row_starts": [0, 2, 4, 6], "entry_starts": [0, 2**30, 2**31, 3 * 2**30]}
+    arrays = _csr_arrays(SimpleNamespace(indptr=indptr, indices=indices, **starts))
+    offsets = np.concatenate([next(arrays["indptr.npy"].produce(block)) for block in range(3)])
+    assert offsets.astype(arrays["indptr.npy"].dtype).tolist() == [
+        step * 2**29 for step in range(7)
+    ]
+    assert arrays["indices.npy"].shape == (3_221_225_472,)
+    assert arrays["indices.npy"]._offsets()[-1] == 128 + 4 * 3_221_225_472

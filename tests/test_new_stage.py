@@ -122,6 +122,29 @@ def test_scratch_that_is_freed_too_early_is_an_error_and_not_a_loop(hopmill, raw
     assert "csr/counts is always freed before it is read" in hopmill.run(raw, status=1)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda phase: [phase, phase], "a name of its own"),
+        (lambda phase: [replace(phase, writes=[])], "under `writes`"),
+        (lambda phase: [replace(phase, work=phase.work[1:])], "lack chunks of 'degrees'"),
+    ],
+)
+def test_a_mistake_in_a_plan_never_finishes(hopmill, raw, monkeypatch, mistake, message):
+    from pipeline.stages.degrees import Degrees
+
+    def mistaken(*arguments):
+        for phase in (planned := Plan(plan(*arguments))):
+            yield from mistake(phase)
+        return planned.value
+
+    plan = Degrees.plan
+    monkeypatch.setattr(Degrees, "plan", mistaken)
+    with pytest.raises(AssertionError, match=message):
+        hopmill.run(raw)
+    assert hopmill.states(raw)["degrees"] != "done"
+
+
 def test_a_misspelt_output_is_refused(hopmill, raw, monkeypatch):
     monkeypatch.setattr(Csr, "depends_on", ["edge"])
     assert "Did you mean edges?" in hopmill.run(raw, status=2)

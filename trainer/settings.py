@@ -41,7 +41,9 @@ class ModelSettings(Settings):
         None, description="The validation score to maximise. Unset: accuracy, roc_auc or micro_f1."
     )
     threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["validation"] = Field(
-        "validation", description="The probability above which a class is predicted, or validation."
+        "validation",
+        description="The probability above which a class is predicted. With validation: the one that "
+        "scores best there.",
     )
     class_weights: Literal["none", "sqrt", "balanced"] = Field(
         "none", description="How much more rare classes count in the loss: none, sqrt or balanced."
@@ -102,7 +104,9 @@ class LoopSettings(ModelSettings):
         None, ge=1, description="Nodes in a batch. Unset, it grows with the training set."
     )
     patience: int | None = Field(
-        None, ge=1, description="Epochs to wait for a better validation score. Unset, it adapts."
+        None,
+        ge=1,
+        description="Epochs to wait for a better validation score. If unset, the data's size decides.",
     )
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The arithmetic of training: auto, float32, bfloat16 or float16."

@@ -137,11 +137,11 @@ class StoredArray:
     # The build's chunk records, by "<array>/<chunk>". It grows as units finish.
     records: Mapping[str, ChunkRecord] = field(repr=False)
     _: KW_ONLY
-    is_scratch: bool
-    # Where new chunks go, if not to `path`. Those of an earlier run may be in either place.
-    elsewhere: Path | None
     expected_rows: int
     dimensions: Sequence[str]
+    is_scratch: bool = False
+    # Where new chunks go, if not to `path`. Those of an earlier run may be in either place.
+    elsewhere: Path | None = None
 
     @property
     def name(self) -> str:
@@ -163,7 +163,7 @@ class StoredArray:
     ) -> dict[str, ChunkRecord]:
         """Write one chunk, and return its entry for the unit's receipt."""
         layout, path = self.layout, self._chunk_path(block, lane)
-        rows = np.ascontiguousarray(rows, dtype=layout.dtype)
+        rows = rows.astype(layout.dtype, order="C", casting="same_kind", copy=False)
         assert rows.shape[1:] == layout.row_shape
         assert len(rows) <= layout.block_rows
         if len(rows):

@@ -1,11 +1,12 @@
 """A build: one stage's Zarr group for one fingerprint, with the receipts of its finished units."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, field_validator
 
 from hopmill.errors import HopmillError
 from hopmill.files import TEMPORARY_SUFFIX, allocated_bytes, flush_path, write_text
@@ -51,10 +52,15 @@ class Receipt(BaseModel, frozen=True):
         default={}, validation_alias=AliasChoices("found", "result"), serialization_alias="result"
     )
 
+    @field_validator("found")
+    @classmethod
+    def _without_numpy(cls, found: dict[str, Any]) -> dict[str, Any]:
+        return {key: v.tolist() if hasattr(v, "tolist") else v for key, v in found.items()}
+
 
 class BuildRecord(BaseModel):
     identity: Identity
-    results: list[str]  # The arrays that are kept. Any other is scratch.
+    results: list[str] = []  # The arrays that are kept. Any other is scratch.
     finished: bool = False
     outcome: Outcome | None = None  # Stays while a finished build is being repaired.
     units_total: int = 0  # A forecast, until it is finished.
@@ -100,7 +106,9 @@ class Build:
         return bool(read) and all(inputs[input_name(output)] == made[output] for output in read)
 
     def array(self, name: str) -> StoredArray:
-        return self.new_array(name, self.record.arrays[name])
+        assert name in self.record.arrays, f"no phase of {self.name} has {name!r} under `writes`"
+        new = self.new_array if name in self.record.results else self.new_scratch
+        return new(name, self.record.arrays[name])
 
     def new_array(
         self, name: str, layout: ArrayLayout, expected_rows: float | None = None, row: str = ""
@@ -110,16 +118,20 @@ class Build:
         `expected_rows` is for a forecast, if the blocks will not be full. `row` says what a row is.
         """
         _ = self.receipts  # Fills in the chunks' records.
-        is_scratch = name not in self.record.results
         return StoredArray(
             self.path / name,
             layout,
             self._chunks,
-            is_scratch=is_scratch,
-            elsewhere=self._scratch / name if self._scratch and is_scratch else None,
             expected_rows=layout.rows if expected_rows is None else round(expected_rows),
             dimensions=[row or f"{name}_row", f"{name}_column"][: 1 + len(layout.row_shape)],
         )
+
+    def new_scratch(
+        self, name: str, layout: ArrayLayout, expected_rows: float | None = None
+    ) -> StoredArray:
+        """As `new_array`, but it is freed once it has been used, and may go to --scratch."""
+        array = self.new_array(name, layout, expected_rows)
+        return replace(array, is_scratch=True, elsewhere=self._scratch and self._scratch / name)
 
     @property
     def scratch_arrays(self) -> list[StoredArray]:
@@ -144,6 +156,17 @@ class Build:
             self._chunks.update(receipt.chunks)
         return receipts
 
+    def record_with(self, arrays: Sequence[StoredArray]) -> BuildRecord:
+        """Its record, as it is to be once these arrays exist."""
+        record, new = self.record, [each for each in arrays if each.name not in self.record.arrays]
+        kept = {each.name for each in new if not each.is_scratch}
+        changes = {
+            "arrays": record.arrays | {each.name: each.layout for each in new},
+            "dimensions": record.dimensions | {each.name: [*each.dimensions] for each in new},
+            "results": [*record.results, *sorted(kept - {*record.results})],
+        }
+        return record.model_copy(update=changes)
+
     def note(self, receipts: Iterable[Receipt]) -> None:
         """Take in receipts that have just been made."""
         for receipt in receipts:
@@ -157,22 +180,17 @@ class Build:
         """The value from each unit that reported one, in no particular order."""
         return [each.found[key] for each in self.receipts.values() if key in each.found]
 
-    def total(self, key: str) -> int:
-        return int(sum(self.all_found(key)))
-
-    def largest(self, key: str) -> int:
-        return int(max(self.all_found(key), default=0))
+    def total(self, key: str) -> Any:
+        return sum(self.all_found(key))
 
 
 class WritableBuild(Build):
     """A build as the runner, `verify` and `clean` have it."""
 
     @classmethod
-    def create(
-        cls, path: Path, identity: Identity, kept_arrays: Iterable[str], scratch: Path | None
-    ) -> Self:
+    def create(cls, path: Path, identity: Identity, scratch: Path | None) -> Self:
         write_text(path / METADATA_NAME, GROUP_METADATA)
-        record = BuildRecord(identity=identity, results=list(kept_arrays))
+        record = BuildRecord(identity=identity)
         write_record(path / RECORD_NAME, record)
         return cls(path, record, scratch)
 
@@ -203,13 +221,9 @@ class WritableBuild(Build):
                 f"{self.path} was begun by code that cut its arrays in another way. To start it "
                 f"again, run `pipeline clean --stage {self.name}`."
             )
-        new = [array for array in arrays if array.name not in known]
-        for array in new:
+        for array in (array for array in arrays if array.name not in known):
             write_text(array.path / METADATA_NAME, array.layout.zarr_metadata(array.dimensions))
-        self._update(
-            arrays=known | {array.name: array.layout for array in new},
-            dimensions=self.record.dimensions | {array.name: [*array.dimensions] for array in new},
-        )
+        self._update(**dict(self.record_with(arrays)))
 
     def save_receipts(self, receipts: Sequence[Receipt]) -> None:
         """Flush the units' chunks, and only then say that they are done."""
@@ -223,6 +237,10 @@ class WritableBuild(Build):
             write_record(self.receipt_path(receipt.unit), receipt)
 
     def finish(self, outcome: Outcome) -> None:
+        for name in self.record.arrays.keys() & self.record.results:
+            layout = self.record.arrays[name]
+            written = sum(key.startswith(f"{name}/") for key in self._chunks)
+            assert written >= layout.blocks * layout.lanes, f"the receipts lack chunks of {name!r}"
         units = sorted(self.receipts)
         self._update(finished=True, outcome=outcome, units_total=len(units), units=units)
 

@@ -43,14 +43,13 @@ class Forecast:
         # A stage with no parents reads raw files, which would take long to hash or may be absent.
         unknown = Identity(stage=stage.build_name, format_version=0, settings={}, inputs={})
         identity = stage.identity(self._builds) if stage.parents else unknown
-        record = BuildRecord(identity=identity, results=[*stage.kept_arrays])
-        build, cost = Build(Path(GUESSED, stage.build_name), record), Cost()
+        build, cost = Build(Path(GUESSED, stage.build_name), BuildRecord(identity=identity)), Cost()
         build.receipts, build.is_guess = {}, True
         for phase in (plan := Plan(stage.forecast_phases(build, self._builds))):
             self._pretend(phase, build, cost)
             if phase.is_last_to_read_inputs:
                 self._free_large(self._spares.among_inputs(stage, self._builds))
-        record.outcome = Outcome(
+        build.record.outcome = Outcome(
             outputs=dict.fromkeys(stage.outputs, GUESSED), facts=plan.value.facts
         )
         self._free_large(self._spares.at_end(stage, self._builds | {stage.build_name: build}))
@@ -59,11 +58,14 @@ class Forecast:
 
     def _pretend(self, phase: Phase, build: Build, cost: Cost) -> None:
         names = [name for work in phase.work for name in work.units]
+        # A unit with the name of an earlier one would be taken for done.
+        is_new = len(set(names)) == len(names) and build.receipts.keys().isdisjoint(names)
+        assert is_new, f"{build.name}, {phase.title}: each unit must have a name of its own"
         if guess := {**phase.guess, **(phase.worst_guess if self._worst else {})}:
             build.note(Receipt(unit=name, found=guess) for name in names)
         else:  # There can be very many, and so one empty receipt stands for all.
             build.receipts.update(dict.fromkeys(names, Receipt()))
-        build.record.arrays |= {array.name: array.layout for array in phase.writes}
+        build.record = build.record_with(phase.writes)
 
         before_bytes = self._added["all_bytes"]
         for array in (*phase.reads, *(array for work in phase.work for array in work.reads)):

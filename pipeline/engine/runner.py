@@ -70,7 +70,7 @@ class Runner:
         name, identity = stage.build_name, stage.identity(self._builds)
         if not _is_done(stage, self.store.find(identity)):
             stage.check_can_run()
-        build = self._builds[name] = self.store.claim(identity, stage.kept_arrays)
+        build = self._builds[name] = self.store.claim(identity)
         report, has_run = self.reports[name], False
 
         if not _is_done(stage, build):
@@ -136,8 +136,8 @@ class Runner:
             self._wanted[key] += 1
             if self._wanted[key] > MAX_REPAIRS:
                 raise HopmillError(
-                    f"{key[0]} is always freed before it is read. A stage must list it under "
-                    "kept_arrays if another reads it, and under frees only after its last use."
+                    f"{key[0]} is always freed before it is read. Scratch is for its own stage, and "
+                    "belongs under `frees` only of the last phase that reads it."
                 )
             say(f"{build.name}: rebuilding scratch data that was freed and is needed again.")
 

@@ -33,7 +33,6 @@ ResultT = TypeVar("ResultT", bound=Result)
 class Stage(ABC, Generic[ResultT]):
     result_type: type[ResultT]
     format_version: int = 1  # Raise it when the same settings and inputs give another result.
-    kept_arrays: ClassVar[Sequence[str]] = ()  # Any other array is scratch.
     outputs: ClassVar[Sequence[str]]  # The things that it makes, each of which has a fingerprint.
     build_name: str  # In the store and in messages.
     parents: Sequence[str]  # The names of the builds that it reads.

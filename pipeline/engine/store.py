@@ -64,7 +64,7 @@ class Store:
         candidates = [claim.current, *reversed(claim.started)]
         return next((self.builds[key] for key in candidates if key in self.builds), None)
 
-    def claim(self, identity: Identity, kept_arrays: Collection[str]) -> WritableBuild:
+    def claim(self, identity: Identity) -> WritableBuild:
         """The build with this identity, new if need be."""
         key = identity.fingerprint
         if key in self.builds and self._holds(identity):
@@ -84,7 +84,7 @@ class Store:
                     path = self._long_path(identity)
                 if path.exists():
                     _delete_build(path)
-                self.builds[key] = WritableBuild.create(path, identity, kept_arrays, self._scratch)
+                self.builds[key] = WritableBuild.create(path, identity, self._scratch)
         return self.builds[key]
 
     @contextmanager

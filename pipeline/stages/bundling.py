@@ -26,7 +26,10 @@ from pipeline.stages.views import TRAINING, WHOLE, View
 
 WhichRows = Annotated[
     Literal["split", "all"],
-    Field(description="The nodes that get a row: those in train, valid or test (split), or all."),
+    Field(
+        description="The nodes that get a row: those in train, valid or test (split), or all, which "
+        "is the default for your own data."
+    ),
 ]
 ROW_OUTPUTS = ("ids", "labels", "split", "columns")  # Of ingest. Every bundle reads them.
 
@@ -160,8 +163,7 @@ def _write_ids(row_sets: Sequence[RowSet], file: BinaryIO) -> None:
     import pyarrow as pa  # Only a graph with ids pays for Arrow.
     import pyarrow.parquet
 
-    from pipeline.stages.ingest.nodes import IDS
-    from pipeline.stages.ingest.stored_text import StoredText
+    from pipeline.stages.ingest.stored_text import IDS, StoredText
 
     whole = row_sets[0].whole
     schema = pa.schema([("id", whole.id_type)])

@@ -58,7 +58,6 @@ class Coarsen(GraphStage[CoarseNodes]):
     depends_on = ("parts", "features")
     reads_undirected = True
     outputs = ("coarse nodes",)
-    kept_arrays = ("features", "edges")
 
     def plan(self, build: Build, graph: Graph) -> Phases[CoarseNodes]:
         if not self.settings.enabled:
@@ -69,7 +68,7 @@ class Coarsen(GraphStage[CoarseNodes]):
         one_block = ArrayLayout.whole("float32", parts).model_dump(include={"rows", "block_rows"})
         means = build.new_array("features", features.layout.model_copy(update=one_block))
         layout = ArrayLayout.ragged("uint8", groups, parts, ceil_div(parts, 8))
-        joined = build.new_array("joined", layout, groups * parts)
+        joined = build.new_scratch("joined", layout, groups * parts)
         edges = build.new_array("edges", ArrayLayout.ragged("int32", 1, most_pairs, 2), most_pairs)
 
         mean_bytes = (features.layout.block_rows + 5 * parts) * features.layout.row_bytes

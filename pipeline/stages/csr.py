@@ -37,7 +37,6 @@ class Csr(GraphStage[StoredCsr]):
     result_type = StoredCsr
     depends_on = ("edges",)
     outputs = ("graph",)
-    kept_arrays = ("indptr", "indices")
 
     @classmethod
     def view_for(cls, wanted: View) -> View:
@@ -67,7 +66,7 @@ class Csr(GraphStage[StoredCsr]):
 
         shares = ceil_div(edge_blocks, EDGE_BLOCKS_PER_COUNT)
         layout = ArrayLayout.ragged("int64", shares, bins.count)
-        counts = build.new_array("counts", layout, shares * bins.count)
+        counts = build.new_scratch("counts", layout, shares * bins.count)
         work = units("count", range(shares), partial(_count, bins, edges, counts))
         yield Phase("counting", work, edge_memory, reads=[edges], writes=[counts])
 
@@ -80,7 +79,7 @@ class Csr(GraphStage[StoredCsr]):
         blocks = len(row_starts) - 1
 
         layout = ArrayLayout.ragged("int64", edge_blocks, 2 * edges.layout.block_rows)
-        buckets = build.new_array("buckets", layout, entries)
+        buckets = build.new_scratch("buckets", layout, entries)
         group = partial(_group, bins, first_bins, edges, buckets, Workspace())
         yield Phase(
             "grouping",
@@ -115,7 +114,7 @@ class Csr(GraphStage[StoredCsr]):
             entries=entry_starts[-1],
             self_loops=build.total("self_loops"),
             repeated_edges=(entries - entry_starts[-1]) // bins.entries_per_edge,
-            max_degree=build.largest("max_degree"),
+            max_degree=max(build.all_found("max_degree")),
             row_starts=row_starts.tolist(),
             entry_starts=entry_starts,
         )

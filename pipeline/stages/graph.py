@@ -32,10 +32,14 @@ class Graph:
             self.features = self.ingested.features(dataset)
             self.nodes = self.ingested.shape.nodes
             self.geometry = Geometry(self.ingested.shape, int(min_chunk_bytes))
-        if "csr" in builds:
-            self.csr = StoredCsr.of(builds["csr"])
+
+    @cached_property
+    def csr(self) -> StoredCsr:
+        assert "csr" in self._builds, "csr must be among the needs in stages.yaml"
+        return StoredCsr.of(self._builds["csr"])
 
     def result(self, stage: "type[GraphStage[ResultT]]") -> ResultT:
+        assert stage.name in self._builds, f"{stage.name} must be among the needs in stages.yaml"
         return stage.result_type.of(self._builds[stage.name])
 
     # These two are never less than a forecast takes them for, or a run could choose a wider slab

@@ -32,6 +32,7 @@ from pipeline.stages.geometry import index_dtype_for
 from pipeline.stages.graph import Graph
 from pipeline.stages.partition.labelling import count_labels
 from pipeline.stages.partition.stage import Partition
+from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.targets import Targets
 
 MIN_LIST_BLOCKS, MAX_LIST_BLOCKS = 16, 1024
@@ -113,8 +114,8 @@ class Ppr(BundleStage[PprLists]):
             coarse, geometry = graph.result(Coarsen), graph.geometry
             dtype = index_dtype_for(graph.nodes + coarse.coarse_nodes)
             lists = [
-                build.new_array(f"{prefix}ppr_nodes", self._list_layout(rows, dtype)),
-                build.new_array(f"{prefix}ppr_scores", self._list_layout(rows, "float32")),
+                build.new_scratch(f"{prefix}ppr_nodes", self._list_layout(rows, dtype)),
+                build.new_scratch(f"{prefix}ppr_scores", self._list_layout(rows, "float32")),
             ]
             list_bytes = lists[0].layout.block_rows * self.settings.top_k * 12
             copy_bytes = geometry.joined_features_bytes, graph.block_bytes, 2 * geometry.chunk_bytes
@@ -197,27 +198,33 @@ class Ppr(BundleStage[PprLists]):
 
 
 def _graph_arrays(rows: RowSet) -> Mapping[str, BundleArray]:
-    graph, csr, columns = rows.graph, rows.graph.csr, rows.graph.ingested.shape.features
+    graph, columns = rows.graph, rows.graph.ingested.shape.features
     coarse = graph.result(Coarsen)
-
-    def offsets(block: int) -> Iterator[NDArray[Any]]:
-        # Each block's first offset is the last of the block before.
-        yield csr.indptr.read(block)[bool(block) :] + csr.entry_starts[block]
-
-    offset_blocks = Blocks.of(np.diff([-1, *csr.row_starts[1:]]).tolist())
-    entry_blocks = Blocks.of(np.diff(csr.entry_starts).tolist())
-    return rows.arrays() | {
+    return {
+        **rows.arrays(),
+        **_csr_arrays(graph.csr),
         "node_index.npy": rows.node_numbers(in_view=True),
-        "indptr.npy": BundleArray.of("int64", (), offset_blocks, offsets),
-        "indices.npy": BundleArray.of(
-            csr.indices.layout.dtype, (), entry_blocks, lambda block: [csr.indices.read(block)]
-        ),
         "features.npy": Targets.of(graph.ingested).rows_of(graph.features),
         "part.npy": BundleArray.whole("int32", (graph.nodes,), graph.result(Partition).read),
         "coarse_features.npy": BundleArray.whole(
             "float32", (coarse.coarse_nodes, columns), lambda: coarse.read_features(columns)
         ),
         "coarse_edges.npy": BundleArray.whole("int32", (coarse.coarse_edges, 2), coarse.read_edges),
+    }
+
+
+def _csr_arrays(csr: StoredCsr) -> Mapping[str, BundleArray]:
+    def offsets(block: int) -> Iterator[NDArray[Any]]:
+        # Each block's first offset is the last of the block before.
+        yield csr.indptr.read(block)[bool(block) :] + csr.entry_starts[block]
+
+    offset_blocks = Blocks.of(np.diff([-1, *csr.row_starts[1:]]).tolist())
+    entry_blocks = Blocks.of(np.diff(csr.entry_starts).tolist())
+    return {
+        "indptr.npy": BundleArray.of("int64", (), offset_blocks, offsets),
+        "indices.npy": BundleArray.of(
+            csr.indices.layout.dtype, (), entry_blocks, lambda block: [csr.indices.read(block)]
+        ),
     }
 
 

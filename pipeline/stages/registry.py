@@ -17,6 +17,8 @@ class Registry:
     """The stage `name` is the class of that name in `pipeline/stages/<name>[/stage].py`."""
 
     def __init__(self, config: Config) -> None:
+        for need in (need for needs in config.needs.values() for need in needs):
+            check_known(need, config.needs, "stage")
         self.types = {name: _find(name) for name in TopologicalSorter(config.needs).static_order()}
         # Every build that there can be, each after those that it can need.
         self.builds = {
@@ -25,6 +27,9 @@ class Registry:
             for view in map(stage.view_for, VIEWS)
         }
         for name, stage in self.types.items():  # A mistake is refused, whichever stages are wanted.
+            listed = {key for key in config.values if key.startswith(f"{name}.")}
+            if odd := listed ^ {f"{name}.{key}" for key in stage.settings_type.model_fields}:
+                raise InputError(f"{min(odd)} must be in both stages.yaml and its settings_type.")
             config.section(name, stage.settings_type)
             if name != "ingest" and "ingest" not in config.needs[name]:
                 raise InputError(f"In stages.yaml, {name} must have ingest among its needs.")

@@ -134,7 +134,10 @@ def settings(model: str, as_json: bool) -> None:
     check_known(model, MODELS, "model")
     settings_type = MODELS[model].settings_type
     rows = listing({"": settings_type}, settings_type.DEFAULTS)
-    print_json({"model": model, "settings": rows}) if as_json else click.echo(render(rows))
+    heading = f"The settings of {model}. --model takes {', '.join(MODELS)}.\n\n"
+    print_json({"model": model, "settings": rows}) if as_json else click.echo(
+        heading + render(rows)
+    )
 
 
 @click.command()

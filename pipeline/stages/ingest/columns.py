@@ -134,9 +134,9 @@ class Joined(Table):
         self._segment_rows = max(block_rows, ceil_power_of_two(self.nodes.count // MAX_SEGMENTS))
         self._layout = ArrayLayout(dtype="int64", rows=rows, block_rows=block_rows, columns=2)
         values = self._layout.model_copy(update={"dtype": "float64", "columns": self.columns})
-        self._values = build.new_array(f"{self.key}-values", values)
+        self._values = build.new_scratch(f"{self.key}-values", values)
         # Each row's node, and its number in the table.
-        self._pairs = build.new_array(f"{self.key}-nodes", self._layout)
+        self._pairs = build.new_scratch(f"{self.key}-nodes", self._layout)
         self.arrays = [self._values, self._pairs]
 
     @property

@@ -107,10 +107,10 @@ class ColumnFitter:
         storing, build, layout = self._storing, self._storing.build, self._layout
         for index, (table, _) in enumerate(storing.tables if storing.keeps_values else ()):
             changes = {"dtype": "float64", "columns": table.columns, "lane_columns": None}
-            self.kept.append(build.new_array(f"given-{index}", layout.model_copy(update=changes)))
+            self.kept.append(build.new_scratch(f"given-{index}", layout.model_copy(update=changes)))
         most_values = self._count * (SAMPLE + layout.block_rows)
         ragged = ArrayLayout.ragged("float64", layout.blocks, most_values)
-        summaries = build.new_array(SUMMARIES, ragged, summary_values)
+        summaries = build.new_scratch(SUMMARIES, ragged, summary_values)
         self.scratch = [summaries, *self.kept]
         return summaries
 

@@ -28,10 +28,9 @@ from pipeline.sources.tables.cells import (
 from pipeline.sources.tables.pieces import Piece
 from pipeline.sources.tables.schema import Columns
 from pipeline.stages.ingest.hashed import PIECE_IDS
-from pipeline.stages.ingest.stored_text import StoredText
+from pipeline.stages.ingest.stored_text import IDS, StoredText
 
 MAX_LOAD = 0.65
-IDS = "ids"
 NO_IDS = ("", "\\N")  # The second is how databases export a null.
 TARGET_PREFIX = "target:"  # Keeps a bipartite graph's two kinds of nodes apart.
 

@@ -15,7 +15,9 @@ class IngestSettings(Settings):
     undirected_edges: bool = Field(
         description="Each stored edge stands for both directions, whatever csr.direction is."
     )
-    encode: bool = Field(description="Rank or rescale the feature columns that need it.")
+    encode: bool = Field(
+        description="Rank or rescale the feature columns that need it. True for your own tables."
+    )
     missing_features: Literal["error", "mean"] | float = Field(
         description="For a missing value: error, the column's mean over the training nodes, or a "
         "number to put there."

@@ -27,7 +27,7 @@ from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.storing import ARRAYS, Storing, numbered_names
 from pipeline.stages.ingest.summary import describe_ingested, with_what_was_made_up
 from pipeline.stages.ingest.training import TrainingIngest
-from pipeline.stages.ingest.writing import KEPT_ARRAYS, content_fingerprints, store_graph
+from pipeline.stages.ingest.writing import content_fingerprints, store_graph
 from pipeline.stages.ingested import Ingested, InPlaceFeatures
 from pipeline.stages.views import View
 
@@ -44,7 +44,6 @@ class Ingest(GraphStage[Ingested]):
     settings: IngestSettings
     result_type = Ingested
     outputs = (*ARRAYS, "ids", "columns")
-    kept_arrays = KEPT_ARRAYS
 
     @classmethod
     def on(cls, view: View, context: Context) -> GraphStage[Any]:

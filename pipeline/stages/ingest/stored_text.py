@@ -11,6 +11,7 @@ from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray
 from pipeline.engine.builds import Build
 from pipeline.sources.tables.cells import text_buffers
 
+IDS = "ids"  # The only text that is kept.
 MAX_MEAN_BYTES = 1024
 USUAL_BYTES = 20  # Of a cell, for a forecast.
 
@@ -25,10 +26,9 @@ class StoredText:
         most_bytes = min(max(most_rows, 1 << 10) * MAX_MEAN_BYTES, 1 << 30)
         lengths = ArrayLayout.ragged("int32", blocks, most_rows)
         text = ArrayLayout.ragged("uint8", blocks, most_bytes)
-        return cls(
-            build.new_array(f"{name}-lengths", lengths),
-            build.new_array(f"{name}-text", text, lengths.rows * USUAL_BYTES),
-        )
+        new = build.new_array if name == IDS else build.new_scratch
+        expected_bytes = lengths.rows * USUAL_BYTES
+        return cls(new(f"{name}-lengths", lengths), new(f"{name}-text", text, expected_bytes))
 
     @classmethod
     def of(cls, build: Build, name: str) -> "StoredText":

@@ -36,11 +36,9 @@ class Storing:
         graph, settings, like = self.graph, self.settings, self.like
         self.geometry = Geometry(settings.stored_shape(graph.shape, like), self.min_chunk_bytes)
         self._check_limits()
-        self.arrays = {
-            name: self.build.new_array(
-                name, getattr(self.geometry, name), row="edge" if name == "edges" else "node"
-            )
-            for name in ARRAYS
+        self.arrays = {"edges": self.build.new_scratch("edges", self.geometry.edges)} | {
+            name: self.build.new_array(name, getattr(self.geometry, name), row="node")
+            for name in ARRAYS[1:]
         }
 
         offered = list(graph.feature_names or numbered_names(graph.shape.features))

@@ -40,9 +40,9 @@ from pipeline.stages.ingest.columns import (
     numbers,
     split_from_masks,
 )
-from pipeline.stages.ingest.nodes import IDS, EdgeIds, Nodes, index_bytes, numbered_ids
+from pipeline.stages.ingest.nodes import EdgeIds, Nodes, index_bytes, numbered_ids
 from pipeline.stages.ingest.reading import describe_reading
-from pipeline.stages.ingest.stored_text import StoredText
+from pipeline.stages.ingest.stored_text import IDS, StoredText
 from pipeline.stages.ingested import Ingested
 
 MAX_SCAN_UNITS = 64
@@ -136,7 +136,10 @@ class TableIngest:
         joined = [columns for columns in schema.node_tables[1:] if columns.id is not None]
         values = sum(each.length or 1 for columns in joined for each in columns.numbers("features"))
         joined_bytes = shape.nodes * (len(joined) * JOINED_BYTES_PER_ROW + 8 * values)
-        scratch = [*cells, build.new_array("joined", ArrayLayout.whole("uint8", joined_bytes + 1))]
+        scratch = [
+            *cells,
+            build.new_scratch("joined", ArrayLayout.whole("uint8", joined_bytes + 1)),
+        ]
         with_features = [columns for columns in schema.node_tables if columns.find("features")]
         reader_bytes = sum(each.table.reader_bytes(each.find("features")) for each in with_features)
 

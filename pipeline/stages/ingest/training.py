@@ -26,7 +26,7 @@ from pipeline.stages.base import GraphStage
 from pipeline.stages.graph import Graph
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.storing import ARRAYS, Storing
-from pipeline.stages.ingest.writing import KEPT_ARRAYS, content_fingerprints, store_graph
+from pipeline.stages.ingest.writing import content_fingerprints, store_graph
 from pipeline.stages.ingested import Ingested
 from pipeline.stages.targets import Targets
 from pipeline.stages.views import WHOLE, View
@@ -61,7 +61,6 @@ class TrainingIngest(GraphStage[Ingested]):
     result_type = Ingested
     depends_on = ("edges", "features", "split")
     outputs = ARRAYS
-    kept_arrays = KEPT_ARRAYS
 
     def needs_on(self, view: View) -> dict[str, View]:
         return {self.name: WHOLE}

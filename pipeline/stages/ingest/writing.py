@@ -30,7 +30,6 @@ from pipeline.stages.ingest.split import split_bytes, write_split
 from pipeline.stages.ingest.storing import ARRAYS, Storing
 from pipeline.stages.ingested import Ingested, InPlaceFeatures
 
-KEPT_ARRAYS = ("features", "labels", "split", "ids-lengths", "ids-text")
 CORE_SECONDS_PER_VALUE = 8e-9
 ENCODING_BYTES_PER_VALUE = 32  # Of the piece that is being encoded: its copies and masks.
 

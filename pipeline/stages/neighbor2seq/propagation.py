@@ -97,7 +97,7 @@ class Propagation:
     def _array(self, lane: int, hop: int, kind: str, expected_rows: float = 0) -> StoredArray:
         blocks = len(self.graph.csr.blocks)
         layout = ArrayLayout.ragged("float32", blocks, self.graph.block_rows, self.lane_columns)
-        return self.build.new_array(f"{self._name(lane, hop)}-{kind}", layout, expected_rows)
+        return self.build.new_scratch(f"{self._name(lane, hop)}-{kind}", layout, expected_rows)
 
     def _phase(self, title: str, hop: int, slab: Slab, reach: Reach, memory: Memory) -> Phase:
         csr, expected = self.graph.csr, reach.expected_rows(hop)

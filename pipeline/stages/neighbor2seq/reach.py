@@ -49,7 +49,7 @@ class Reach:
         # Hop 1 reads every node's features, so the farthest step is not needed.
         steps = range(1, hops if targets.total < graph.nodes else 0)
         self.marks = [
-            build.new_array(f"{prefix}reach{step}", layout, len(self._groups) * size)
+            build.new_scratch(f"{prefix}reach{step}", layout, len(self._groups) * size)
             for step in steps
         ]
 

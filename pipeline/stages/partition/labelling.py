@@ -57,7 +57,7 @@ class Labelling:
         self._passes += 1
         csr, loaded, space = self._graph.csr, Shared(self.load), Workspace()
         layout = ArrayLayout.ragged(self._dtype, len(csr.blocks), most_rows, columns)
-        out = self._build.new_array(f"pass{self._passes}", layout, expected_rows)
+        out = self._build.new_scratch(f"pass{self._passes}", layout, expected_rows)
         self._scanned = [out]
 
         def scan_block(block: int) -> Receipt:
@@ -80,7 +80,7 @@ class Labelling:
         """Change the labels by what the last scan wrote. `update` may find a new label_count."""
         load, scanned = self.load, self._scanned
         layout = ArrayLayout.whole(self._dtype, self._graph.nodes)
-        out = self._build.new_array(f"labels{self._passes}", layout)
+        out = self._build.new_scratch(f"labels{self._passes}", layout)
 
         def update_labels() -> Receipt:
             labels, sizes = load()

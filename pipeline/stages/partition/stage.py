@@ -71,7 +71,6 @@ class Partition(GraphStage[Parts]):
     depends_on = ("graph",)
     reads_undirected = True
     outputs = ("parts",)
-    kept_arrays = ("part",)
 
     def identity_settings(self) -> dict[str, Any]:
         return super().identity_settings() | {"partition.parts": self.settings.parts or "auto"}
