@@ -42,8 +42,8 @@ class ModelSettings(Settings):
     )
     threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["validation"] = Field(
         "validation",
-        description="The probability above which a class is predicted. With validation: the one that "
-        "scores best there.",
+        description="The probability above which a class is predicted. With validation: the one "
+        "that scores best there.",
     )
     class_weights: Literal["none", "sqrt", "balanced"] = Field(
         "none", description="How much more rare classes count in the loss: none, sqrt or balanced."
@@ -106,7 +106,7 @@ class LoopSettings(ModelSettings):
     patience: int | None = Field(
         None,
         ge=1,
-        description="Epochs to wait for a better validation score. If unset, the data's size decides.",
+        description="Epochs to wait for a better validation score. Unset: more on smaller data.",
     )
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The arithmetic of training: auto, float32, bfloat16 or float16."

@@ -136,8 +136,8 @@ class Runner:
             self._wanted[key] += 1
             if self._wanted[key] > MAX_REPAIRS:
                 raise HopmillError(
-                    f"{key[0]} is always freed before it is read. Scratch is for its own stage, and "
-                    "belongs under `frees` only of the last phase that reads it."
+                    f"{key[0]} is always freed before it is read. Scratch is for its own stage, "
+                    "and belongs under `frees` only of the last phase that reads it."
                 )
             say(f"{build.name}: rebuilding scratch data that was freed and is needed again.")
 
