@@ -93,6 +93,7 @@ class Runner:
         self.on_ready(build, has_run)
 
     def _write(self, stage: Stage[Any], build: WritableBuild, report: StageReport) -> None:
+        stage.announce()
         build.reopen(report.units_expected or build.record.units_total)
         bundle = stage.bundle_path and BundleWriter(stage.bundle_path, build)
         for phase in (plan := Plan(stage.phases(build, self._builds))):

@@ -84,6 +84,9 @@ class Stage(ABC, Generic[ResultT]):
     def check_can_run(self) -> None:
         """Raise if it needs something outside the store, and that has gone."""
 
+    def announce(self) -> None:
+        """Say anything that is worth knowing as its work starts."""
+
     def manifest_fields(self, build: Build, builds: Builds) -> dict[str, Any]:
         """For a stage that writes a bundle: all but the fingerprint and the files."""
         raise NotImplementedError

@@ -82,11 +82,13 @@ class Ingest(GraphStage[Ingested]):
     def check_can_run(self) -> None:
         self.context.dataset.require_source()
 
+    def announce(self) -> None:
+        say(f"ingest: reading {self.context.dataset.require_source().name}")
+
     def plan(self, build: Build, graph: Graph) -> Phases[Ingested]:
         if build.record.identity.format_version != FORMAT_VERSION:
             raise HopmillError(f"Another run has changed {build.path}. Repeat the command.")
         dataset, source = self.context.dataset, self.context.dataset.require_source()
-        say(f"ingest: reading {source.name}")
         if isinstance(source, TableSource):
             for phase in (plan := Plan(self._from_tables(build, source))):
                 yield replace(phase, keeps_freed_memory=True)
