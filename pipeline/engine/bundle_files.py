@@ -2,8 +2,7 @@
 
 import io
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
@@ -19,40 +18,10 @@ from hopmill.files import flush_path, replacing
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Receipt
 from pipeline.engine.direct import write_at
-from pipeline.engine.phases import Work, unit
+from pipeline.engine.phases import BundleFile, Receipts, Work, unit
 from pipeline.engine.shared import Shared
 
 BLOCKS_PER_UNIT = 8
-Receipts = Mapping[str, Receipt]
-
-
-@dataclass(frozen=True, kw_only=True)
-class BundleFile(ABC):
-    dtype: str
-    shape: tuple[int, ...]
-    reads: Sequence[StoredArray] = ()  # Scratch, which may have been freed.
-    # Of all that decides its content, where that is less than what decides the whole bundle.
-    fingerprint: str | None = None
-
-    @property
-    def expected_bytes(self) -> int:
-        return math.prod(self.shape) * (
-            np.dtype(self.dtype).itemsize if self.dtype != "string" else 8
-        )
-
-    @abstractmethod
-    def work(self, path: Path) -> list[Work]: ...
-
-    @abstractmethod
-    def is_intact(self, path: Path, receipts: Receipts) -> bool:
-        """Whether the file still holds what the receipts of its finished units say."""
-
-    def create(self, path: Path) -> None:  # noqa: B027
-        """Make it ready for its work."""
-
-    @abstractmethod
-    def record(self, path: Path, receipts: Receipts) -> FileRecord:
-        """Its entry in the manifest, once it is written."""
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from hopmill.progress import say
 from pipeline.engine.arrays import UnreadableChunksError
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build
-from pipeline.engine.bundle_files import BundleFile, Receipts, measure, npy_header
-from pipeline.engine.phases import Phase, Work
+from pipeline.engine.bundle_files import measure, npy_header
+from pipeline.engine.phases import BundleFile, Phase, Receipts, Work
 from pipeline.engine.published import known_damaged
 
 STAGING_PREFIX = ".partial-"

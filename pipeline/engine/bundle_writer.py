@@ -11,7 +11,6 @@ from hopmill.bundle import MANIFEST_NAME, FileRecord, Manifest
 from hopmill.files import TEMPORARY_SUFFIX, rename, write_text
 from hopmill.progress import progress
 from pipeline.engine.builds import WritableBuild
-from pipeline.engine.bundle_files import BundleFile
 from pipeline.engine.bundle_plan import (
     REPLACED_PREFIX,
     STAGING_PREFIX,
@@ -19,6 +18,7 @@ from pipeline.engine.bundle_plan import (
     link_or_copy,
     staging_path,
 )
+from pipeline.engine.phases import BundleFile
 from pipeline.engine.published import note_intact
 
 

@@ -1,18 +1,22 @@
 """What a stage's plan is made of. These are plain values: making one does nothing."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
+import numpy as np
+
+from hopmill.bundle import FileRecord
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Receipt
 
-if TYPE_CHECKING:
-    from pipeline.engine.bundle_files import BundleFile
-
 T = TypeVar("T")
+Receipts = Mapping[str, Receipt]
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,37 @@ def units(name: str, numbers: Iterable[int], compute: Callable[[int], Receipt]) 
     return [unit(f"{name}-{number}", partial(compute, number)) for number in numbers]
 
 
+@dataclass(frozen=True, kw_only=True)
+class BundleFile(ABC):
+    """A file that a phase adds to a bundle. bundle_files.py has the usual kinds."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    reads: Sequence[StoredArray] = ()  # Scratch, which may have been freed.
+    # Of all that decides its content, where that is less than what decides the whole bundle.
+    fingerprint: str | None = None
+
+    @property
+    def expected_bytes(self) -> int:
+        return math.prod(self.shape) * (
+            np.dtype(self.dtype).itemsize if self.dtype != "string" else 8
+        )
+
+    @abstractmethod
+    def work(self, path: Path) -> list[Work]: ...
+
+    @abstractmethod
+    def is_intact(self, path: Path, receipts: Receipts) -> bool:
+        """Whether the file still holds what the receipts of its finished units say."""
+
+    def create(self, path: Path) -> None:  # noqa: B027
+        """Make it ready for its work."""
+
+    @abstractmethod
+    def record(self, path: Path, receipts: Receipts) -> FileRecord:
+        """Its entry in the manifest, once it is written."""
+
+
 @dataclass(frozen=True)
 class Phase:
     """Work that may run side by side. Any whose units all have receipts is skipped."""
@@ -53,7 +88,7 @@ class Phase:
     writes: Sequence[StoredArray] = ()  # The arrays that it is the first to write to.
     frees: Sequence[StoredArray] = ()  # Scratch of its own build that no later phase reads.
     is_last_to_read_inputs: bool = False  # Their scratch need not wait for the stage to end.
-    files: Mapping[str, "BundleFile"] = field(default_factory=dict)  # Those it adds to a bundle.
+    files: Mapping[str, BundleFile] = field(default_factory=dict)  # Those it adds to a bundle.
     loads: Sequence[Callable[[], object]] = ()  # Run before the work, in each process that has any.
     keeps_freed_memory: bool = False  # See `budget.keep_freed_memory`.
 

@@ -31,6 +31,7 @@ ResultT = TypeVar("ResultT", bound=Result)
 
 
 class Stage(ABC, Generic[ResultT]):
+    name: ClassVar[str] = ""  # Its entry in stages.yaml.
     result_type: type[ResultT]
     format_version: int = 1  # Raise it when the same settings and inputs give another result.
     outputs: ClassVar[Sequence[str]]  # The things that it makes, each of which has a fingerprint.

@@ -36,7 +36,6 @@ class Context:
 
 
 class GraphStage(Stage[ResultT]):
-    name: ClassVar[str] = ""  # Its entry in stages.yaml.
     settings_type: ClassVar[type[Settings]] = Settings
     # The outputs of its needs that decide its result. Default: all of them.
     depends_on: ClassVar[Collection[str] | None] = None

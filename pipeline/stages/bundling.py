@@ -14,9 +14,9 @@ from hopmill.bundle import IDS_NAME, NO_LABEL, Split
 from hopmill.errors import InputError
 from pipeline.catalog import KNOWN_DATASETS
 from pipeline.engine.builds import Build
-from pipeline.engine.bundle_files import BundleArray, BundleFile, BundleTable
+from pipeline.engine.bundle_files import BundleArray, BundleTable
 from pipeline.engine.bundle_plan import BundlePlan
-from pipeline.engine.phases import Phases
+from pipeline.engine.phases import BundleFile, Phases
 from pipeline.engine.stage import Builds, ResultT
 from pipeline.stages.base import LIKE, Context, GraphStage
 from pipeline.stages.graph import Graph

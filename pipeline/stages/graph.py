@@ -3,18 +3,14 @@
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from pipeline.dataset import Dataset
 from pipeline.engine.builds import Build
-from pipeline.engine.stage import ResultT
+from pipeline.engine.stage import ResultT, Stage
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingested import Ingested
 from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.views import View
-
-if TYPE_CHECKING:
-    from pipeline.stages.base import GraphStage
 
 NUMBERS_PER_ROW_BYTES = 48
 
@@ -38,7 +34,7 @@ class Graph:
         assert "csr" in self._builds, "csr must be among the needs in stages.yaml"
         return StoredCsr.of(self._builds["csr"])
 
-    def result(self, stage: "type[GraphStage[ResultT]]") -> ResultT:
+    def result(self, stage: type[Stage[ResultT]]) -> ResultT:
         assert stage.name in self._builds, f"{stage.name} must be among the needs in stages.yaml"
         return stage.result_type.of(self._builds[stage.name])
 
