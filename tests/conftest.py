@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -36,6 +37,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("cuda"):
                 item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
+
+
+def pytest_collection_finish():
+    """A repair collects garbage, and need not look through all that torch and the tests import."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

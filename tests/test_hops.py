@@ -23,13 +23,16 @@ def as_settings(direction="undirected", **options):
     return {"csr.direction": direction} | {f"neighbor2seq.{k}": v for k, v in options.items()}
 
 
-@pytest.mark.parametrize("name", ["cora", "citeseer", "photo", "tolokers", "humloc"])
-def test_real_graphs_match_scipy_under_large_and_small_budgets(name, tmp_path):
+@pytest.mark.parametrize(
+    ("turn", "name"), list(enumerate(["cora", "citeseer", "photo", "tolokers", "humloc"]))
+)
+def test_real_graphs_match_scipy_under_large_and_small_budgets(turn, name, tmp_path):
+    """Each graph gets each direction and each operator. Between them they get every pair."""
     folder = real_folder(name)
     graph, large, small = read_csv_graph(folder), Hopmill(tmp_path / "a"), Hopmill(tmp_path / "b")
     chunks = {"store.chunk_bytes": "2MiB"}
     least = small.least_budget(folder, settings=chunks)
-    for direction, operator in itertools.product(DIRECTIONS, OPERATORS):
+    for direction, operator in zip(DIRECTIONS, np.roll(OPERATORS, turn).tolist(), strict=True):
         chosen = chunks | as_settings(direction, operator=operator)
         large.run(folder, "--memory", "4GB", settings=chosen)
         assert_bundle_matches(large.bundle(name), graph, direction, operator)

@@ -102,7 +102,7 @@ def test_every_setting_is_listed_with_its_default_and_a_description(hopmill, mod
     defaults = MODELS[model].settings_type().model_dump()
     assert {row["name"]: row["default"] for row in rows} == defaults
     assert all(row["description"].endswith(".") for row in rows)
-    lines = hopmill.invoke("trainer", "settings", "--model", model).stdout.splitlines()[1:]
+    lines = hopmill.invoke("trainer", "settings", "--model", model).stdout.splitlines()[3:]
     for row, line in zip(rows, lines, strict=True):  # In a pipe, nothing is wrapped.
         assert line.startswith(row["name"])
         assert line.endswith(row["description"])

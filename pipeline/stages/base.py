@@ -50,6 +50,8 @@ class GraphStage(Stage[ResultT]):
         self.settings = context.config.section(self.name, self.settings_type)
         self.build_name = view.build_name(self.name)
         self.parents = [need_view.build_name(need) for need, need_view in self.inputs]
+        # Any other view that it reads follows from this one.
+        self._deciding = {each.build_name(need) for need, each in self.needs_on(view).items()}
 
     @classmethod
     def view_for(cls, wanted: View) -> View:
@@ -83,9 +85,8 @@ class GraphStage(Stage[ResultT]):
         return Graph(view, needs, self.context.dataset, self.context.config.store.chunk_bytes)
 
     def would_read(self, build_name: str, output: str) -> bool:
-        # Any other view that it reads follows from this one.
-        needs = (view.build_name(need) for need, view in self.needs_on(self.view).items())
-        return build_name in needs and (self.depends_on is None or output in self.depends_on)
+        is_wanted = self.depends_on is None or output in self.depends_on
+        return is_wanted and build_name in self._deciding
 
     def identity_settings(self) -> dict[str, Any]:
         settings = {
