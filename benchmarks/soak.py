@@ -48,7 +48,7 @@ def main() -> None:
         start_afresh(root)
         while kills < KILLS or (root / "graph" / "store").exists():
             root = root.rename(folder / f"root-{kills}-{finished}-{failures}")
-            memory = rng.choice(["640MB", "700MB", "4GB"])
+            memory = rng.choice(["690MB", "750MB", "4GB"])  # The first is near the minimum.
             options = ["--memory", memory, "--workers", rng.randint(1, 4)]
             limit_s = rng.uniform(*KILL_AFTER_S) if kills < KILLS else HANG_S
             try:  # A timeout sends SIGKILL.
