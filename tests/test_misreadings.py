@@ -320,3 +320,12 @@ def test_integer_ids_become_text_if_a_later_file_has_words(hopmill, toy):
         pq.write_table(pa.table({"id": ids}), toy / "nodes" / f"{part}.parquet")
     hopmill.run(toy)
     assert by_id(hopmill.bundle(), "degree")[0].to_dict() == {"7": 1, "007": 1}
+
+
+@pytest.mark.parametrize("total", ["Total,780", "Total,2"])
+def test_a_row_of_totals_below_the_edges_is_no_node(hopmill, toy, refused, total):
+    rows = [f"{node},{(7 * node + 1) % 40}" for node in range(40)]
+    write_files(toy, edges_csv="\n".join(["source,target", *rows, total]))
+    refused(toy, "edges.csv, line 42", "totals")
+    write_files(toy, edges_csv="\n".join(["source,target", total, *rows]))
+    hopmill.run(toy, "--stage", "ingest")

@@ -111,12 +111,23 @@ def check_nodes(nodes: Nodes, edges: Columns, build: Build) -> Receipt:
         raise InputError(f"{nodes.origin}: {SHIFTED} If the ids do match, say `first_id: 0`.")
     if nodes.listing and nodes.is_numbered:
         _refuse_gaps(nodes.listing)
-    if nodes.listing and re.fullmatch(r"(?i)(grand )?totals?:?", nodes.id_of(nodes.count - 1)):
-        raise InputError(
-            f"{nodes.listing.table.place(nodes.count - 1)}: the last row looks like a "
-            "spreadsheet's totals. Remove it or, if it is a node, move it up."
-        )
+    _refuse_totals(nodes, edges)
     return Receipt(found={"null_like": null_like})
+
+
+def _refuse_totals(nodes: Nodes, edges: Columns) -> None:
+    """Nodes are numbered as they first appear, so those of the last row are the last one or two."""
+    table = (nodes.listing or edges).table
+    last = range(nodes.count)[-1 if nodes.listing else -2 :]
+    names = [id_ for id_ in map(nodes.id_of, last) if re.fullmatch(r"(?i)(grand )?totals?:?", id_)]
+    if names and nodes.listing is None:
+        sources, _ = endpoints(edges, next(table.read(table.rows - 1, table.rows, edges.ends)))
+        names = [id_ for id_ in names if id_ == sources[0].as_py()]
+    if names:
+        raise InputError(
+            f"{table.place(table.rows - 1)}: the last row looks like a spreadsheet's totals. "
+            "Remove it or, if it is a node, move it up."
+        )
 
 
 def _refuse_a_header(ids: pa.Array, edges: Columns) -> None:
