@@ -124,12 +124,12 @@ class BundlePlan:
         return file
 
 
-def link_or_copy(originalal: Path, path: Path) -> None:
+def link_or_copy(original: Path, path: Path) -> None:
     """A hard link takes no room. Where there can be none, a copy."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     try:
-        os.link(originalal, path)
+        os.link(original, path)
     except OSError:
-        with originalal.open("rb") as source, replacing(path) as file:
+        with original.open("rb") as source, replacing(path) as file:
             shutil.copyfileobj(source, file)

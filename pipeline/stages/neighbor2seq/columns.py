@@ -9,6 +9,8 @@ from pipeline.engine.arrays import ArrayLayout, StoredArray
 from pipeline.engine.shared import Workspace
 from pipeline.stages.neighbor2seq.slab import Slab
 
+SEGMENTS_PER_BLOCK = 16
+
 
 class ColumnSource(ABC):
     layout: ArrayLayout  # How the matrix is cut into lanes.
@@ -21,6 +23,11 @@ class ColumnSource(ABC):
     @property
     def load_bytes(self) -> int:
         return self.layout.block_rows * (self.layout.row_bytes + 8)
+
+    @property
+    def segment_rows(self) -> int:
+        """So many rows are put together at a time: few enough to stay in cache."""
+        return max(self.layout.block_rows // SEGMENTS_PER_BLOCK, 1)
 
     def lane_name(self, lane: int) -> str:
         return f"lane{lane}"

@@ -25,7 +25,7 @@ from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.hashing import fill_folds
 from pipeline.stages.bundling import RowSet
 from pipeline.stages.neighbor2seq.columns import ColumnSource
-from pipeline.stages.neighbor2seq.propagation import SEGMENTS_PER_BLOCK, Propagation
+from pipeline.stages.neighbor2seq.propagation import Propagation
 from pipeline.stages.neighbor2seq.reach import Reach
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 from pipeline.stages.neighbor2seq.slab import Operator, Slab
@@ -100,7 +100,7 @@ class LabelColumns(ColumnSource):
         is_known &= folds.by_rank.get()[ranks] != self._group
         nodes, labels = nodes[is_known], labels[is_known]
 
-        step, width = max(self.layout.block_rows // SEGMENTS_PER_BLOCK, 1), slab.lane_columns
+        step, width = self.segment_rows, slab.lane_columns
         for piece in (slice(first, first + step) for first in range(0, len(nodes), step)):
             columns = self._as_columns(labels[piece])
             for lane in slab.lanes:

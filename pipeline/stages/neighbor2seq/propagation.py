@@ -30,7 +30,6 @@ from pipeline.stages.neighbor2seq.slab import Operator, Slab
 from pipeline.stages.targets import Targets
 
 ALIGNED_ROWS = ALIGNMENT // LINE_BYTES
-SEGMENTS_PER_BLOCK = 16
 BOOKKEEPING_BYTES_PER_ROW = 80  # A unit's lists of rows and nodes, degrees, offsets and scales.
 CORE_SECONDS_PER_ENTRY = 4e-9
 CORE_SECONDS_PER_ENTRY_COLUMN = 0.25e-9
@@ -51,11 +50,6 @@ class Propagation:
     @property
     def lane_columns(self) -> int:
         return self.columns.layout.row_shape[0]
-
-    @property
-    def segment_rows(self) -> int:
-        """The bundle is put together so many of its rows at a time: few enough to stay in cache."""
-        return max(self.columns.layout.block_rows // SEGMENTS_PER_BLOCK, 1)
 
     def phases(self, reach: Reach, budget: Budget) -> Phases[None]:
         lanes, nodes = range(self.columns.layout.lanes), self.graph.nodes
@@ -209,7 +203,7 @@ class _Hop:
         )
         return [
             0,
-            *np.searchsorted(rows, every[:: self.propagation.segment_rows][1:]).tolist(),
+            *np.searchsorted(rows, every[:: self.propagation.columns.segment_rows][1:]).tolist(),
             len(rows),
         ]
 

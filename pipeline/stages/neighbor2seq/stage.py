@@ -13,13 +13,11 @@ from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Builds, Result
 from pipeline.stages.bundling import ROW_OUTPUTS, BundleStage, RowSet, id_table
 from pipeline.stages.graph import Graph
+from pipeline.stages.neighbor2seq.columns import SEGMENTS_PER_BLOCK
 from pipeline.stages.neighbor2seq.features import FeatureHops
 from pipeline.stages.neighbor2seq.half import in_half_precision
 from pipeline.stages.neighbor2seq.labels import GROUP_BYTES_PER_NODE, LabelHops
-from pipeline.stages.neighbor2seq.propagation import (
-    BOOKKEEPING_BYTES_PER_ROW,
-    SEGMENTS_PER_BLOCK,
-)
+from pipeline.stages.neighbor2seq.propagation import BOOKKEEPING_BYTES_PER_ROW
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 
 
@@ -95,11 +93,9 @@ class Neighbor2Seq(BundleStage[Hops]):
             return fingerprint([self.format_version, settings, inputs])
 
         has_split_rows = self.settings.rows == "split" or self.context.config.inductive
-        counts = ["hops", "label_hops"]
+        counts, has_labels = ["hops", "label_hops"], self.settings.label_hops > 0
         hops = of(["graph", "features", *["split"] * has_split_rows], [*counts, "label_folds"])
-        return [hops, of(["graph", "labels", "split"], counts)][
-            : 2 if self.settings.label_hops else 1
-        ]
+        return [hops, of(["graph", "labels", "split"], counts)] if has_labels else [hops]
 
     def _bundle_memory(self, graph: Graph) -> Memory:
         geometry, settings = graph.geometry, self.settings
