@@ -86,7 +86,7 @@ def test_the_least_budget_holds_with_the_widest_text(hopmill, tmp_path):
 
 
 PRINT_PRIVATE_MEMORY = """
-import re, sys
+import ctypes, re, sys
 from pathlib import Path
 from trainer.cli import main
 from trainer.training.loop import Loop
@@ -95,6 +95,7 @@ run_epoch = Loop.run_epoch
 
 def measured(*arguments, **keywords):
     run_epoch(*arguments, **keywords)
+    ctypes.CDLL(None).malloc_trim(0)  # What glibc keeps of freed batches varies by tens of MB.
     print(re.search(r"RssAnon:\\s*(\\d+)", Path("/proc/self/status").read_text())[1], file=log)
 
 Loop.run_epoch = measured
