@@ -13,6 +13,7 @@ stages:
       encode: false
       missing_features: error
       edge_counts: false
+      copy_features: false
       random_features: 32
       valid_share: 0.2
       test_share: 0.2
@@ -57,6 +58,7 @@ stages:
 store:
   chunk_bytes: 16MiB
   keep_bytes: 256MB
+  lost_seconds: 60
   check_disk: true
   check_files: true
 

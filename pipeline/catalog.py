@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 OGB_URL = "http://snap.stanford.edu/ogb/data/nodeproppred"
 DGL_URL = "https://data.dgl.ai/dataset"
@@ -30,12 +31,11 @@ class KnownDataset:
     files: Mapping[str, str]  # Each file's URL, by the name that it is saved under.
     counts: Counts  # For planning before the download. Some are approximate.
     zip_bytes: int = 0  # For planning too, and given only if large. A download asks the server.
+    has_packed_arrays: bool = False  # Likewise: its edges and its features are each one stream.
 
 
-def _zip(
-    layout: str, folder_url: str, name: str, counts: Counts, zip_bytes: int = 0
-) -> KnownDataset:
-    return KnownDataset(layout, {f"{name}.zip": f"{folder_url}/{name}.zip"}, counts, zip_bytes)
+def _zip(layout: str, folder_url: str, name: str, counts: Counts, **planning: Any) -> KnownDataset:
+    return KnownDataset(layout, {f"{name}.zip": f"{folder_url}/{name}.zip"}, counts, **planning)
 
 
 def _planetoid(name: str, counts: Counts) -> KnownDataset:
@@ -59,6 +59,7 @@ KNOWN_DATASETS = {
         "papers100M-bin",
         Counts(111_059_956, 1_615_685_872, 128, 172, (1_207_179, 125_265, 214_338)),
         zip_bytes=60_300_000_000,
+        has_packed_arrays=True,
     ),
     "flickr": _zip(
         "GraphSAINT", DGL_URL, "flickr", Counts(89_250, 899_756, 500, 7, (44_625, 22_312, 22_313))

@@ -32,7 +32,12 @@ class StoreSettings(Settings):
         description="The least size that units are cut to. Changing it rebuilds everything.",
     )
     keep_bytes: ByteSize = Field(
-        description="Scratch that a later run might reuse is kept, up to this size."
+        description="Up to this size, features are copied into the store, and scratch that a later "
+        "run might reuse is kept."
+    )
+    lost_seconds: float = Field(
+        ge=0,
+        description="Work that stays in memory is stored too, once a kill would lose this much.",
     )
     check_disk: bool = Field(description="Refuse to run if the plan needs more disk than is free.")
     check_files: bool = Field(description="Refuse to ingest again if a raw file has vanished.")

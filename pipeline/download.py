@@ -12,12 +12,22 @@ from typing import TypeVar
 
 from hopmill import locks
 from hopmill.errors import HopmillError, InputError
-from hopmill.files import allocated_bytes, check_free_disk, flush, rename, replacing, write_text
+from hopmill.files import (
+    allocated_bytes,
+    check_free_disk,
+    flush,
+    free_bytes,
+    is_same_disk,
+    rename,
+    replacing,
+    write_text,
+)
 from hopmill.layout import DatasetFolder
 from hopmill.progress import progress, say
 from hopmill.settings import check_known
 from hopmill.sizes import MEGABYTE, format_bytes
 from pipeline.catalog import KNOWN_DATASETS
+from pipeline.raw_hashes import HASHED_BYTES_PER_S
 from pipeline.retries import retrying
 from pipeline.sources import find_source
 from pipeline.sources.archives import FileBytes, zip_members
@@ -26,6 +36,7 @@ from pipeline.sources.folders import open_path
 MIRROR_VARIABLE = "HOPMILL_MIRROR"
 STAGING_NAME = ".download"
 
+DOWNLOAD_BYTES_PER_S, UNPACKED_BYTES_PER_S = 100e6, 500e6  # For a forecast.
 TIMEOUT_S = 60
 PAUSES_S = (1, 2, 5, 15, 30)  # Between attempts that bring no new bytes.
 TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
@@ -38,19 +49,23 @@ def is_downloaded(name: str, root: Path) -> bool:
     return source is not None and not source.missing
 
 
-def expected_peak_bytes(name: str, folder: DatasetFolder, stages_bytes: int) -> int:
-    """The disk that a download and then the stages need, without asking the server."""
-    zip_bytes = KNOWN_DATASETS[name].zip_bytes
-    have_bytes = min(allocated_bytes(folder.path / STAGING_NAME), zip_bytes)
-    return _peak_bytes(zip_bytes - have_bytes, zip_bytes, stages_bytes)
+def expected_cost(
+    name: str, folder: DatasetFolder, stages_bytes: int
+) -> tuple[int, dict[str, float]]:
+    """The disk that a download and then the stages need, and its times, without asking the server.
 
-
-def _peak_bytes(left_bytes: int, zip_bytes: int, stages_bytes: int) -> int:
-    """The rest of the download, and then the larger of unpacking and the stages.
-
-    A zip is deleted between those two. Its unpacked size is not known yet, so its own size is used.
+    A zip's unpacked size is not known yet, so its own size is used.
     """
-    return left_bytes + max(zip_bytes, stages_bytes)
+    zip_bytes = KNOWN_DATASETS[name].zip_bytes
+    left_bytes = zip_bytes - min(allocated_bytes(folder.path / STAGING_NAME), zip_bytes)
+    unpacking_bytes = zip_bytes * (left_bytes + zip_bytes <= free_bytes(folder.path))
+    seconds = {
+        "downloading": left_bytes / DOWNLOAD_BYTES_PER_S,
+        "unpacking": unpacking_bytes / UNPACKED_BYTES_PER_S,
+        "hashing": zip_bytes / HASHED_BYTES_PER_S,
+    }
+    # The zip is deleted between the unpacking and the stages.
+    return left_bytes + max(unpacking_bytes, stages_bytes), seconds
 
 
 def download(name: str, root: Path, stages_bytes: int = 0) -> Path:
@@ -70,22 +85,34 @@ def download(name: str, root: Path, stages_bytes: int = 0) -> Path:
         unpacked = staging / "unpacked"
         shutil.rmtree(unpacked, ignore_errors=True)
         left_bytes = sum(fetch.bytes_left() for fetch in fetches)
-        zip_bytes = sum(fetch.size_bytes or 0 for fetch in fetches if fetch.path.suffix == ".zip")
         work = f"Downloading {name}{' and running its stages' if stages_bytes else ''}"
-        check_free_disk(staging, _peak_bytes(left_bytes, zip_bytes, stages_bytes), work)
+        check_free_disk(staging, left_bytes + stages_bytes, work)
         say(f"{name}: downloading {format_bytes(left_bytes)} to {raw}.")
         unpacked.mkdir()
         for fetch in fetches:
             fetch.run()
         for fetch in fetches:
-            if fetch.path.suffix == ".zip":
-                _unpack(fetch.path, unpacked)
-            else:
+            if fetch.path.suffix != ".zip":
                 rename(fetch.path, unpacked / fetch.path.name)
+            elif _is_better_packed(fetch.path, raw, stages_bytes):
+                say(f"{name}: there is no room to unpack {fetch.path.name}, so it stays packed.")
+                raw.mkdir(exist_ok=True)
+                rename(fetch.path, raw / fetch.path.name)
+            else:
+                _unpack(fetch.path, unpacked)
         _publish(unpacked, raw)
         for fetch in fetches:
             fetch.discard()
     return raw
+
+
+def _is_better_packed(archive: Path, raw: Path, stages_bytes: int) -> bool:
+    """Unpacking takes room for both for a while. Only files that raw/ has lost must come out."""
+    with _kept_if_bad(archive):
+        size_bytes = sum(member.size for member in zip_members(FileBytes(archive)).values())
+    needed_bytes = size_bytes + max(stages_bytes - archive.stat().st_size, 0)
+    is_new = is_same_disk(archive, raw) and not any(raw.glob("*"))
+    return is_new and needed_bytes > free_bytes(archive)
 
 
 def _publish(unpacked: Path, raw: Path) -> None:

@@ -15,6 +15,7 @@ from pipeline.engine.records import read_record, write_record
 from pipeline.sources.archives import signature
 
 PIECE_BYTES = 256 * MEGABYTE
+HASHED_BYTES_PER_S = 2e9  # For a forecast.
 MAX_THREADS = 4  # More would only make a disk seek.
 # File times come from a coarse clock, so a write this soon after another may not change them.
 SETTLING_NS = 50_000_000
@@ -44,6 +45,11 @@ class RawHashes:
         else:
             self._current |= {signatures[file]: hash_ for file, hash_ in _hash_all(unknown).items()}
         return {file: self._current.get(key, "unread") for file, key in signatures.items()}
+
+    def seconds_left(self, files: Sequence[Path]) -> float:
+        """To hash those that the last run did not."""
+        unknown = [file for file in files if _signature(file) not in self._saved]
+        return sum(file.stat().st_size for file in unknown) / HASHED_BYTES_PER_S
 
     def recheck(self, files: Sequence[Path]) -> list[Path]:
         """Hash them all again. Returns those whose content has changed, but not their times."""

@@ -1,5 +1,5 @@
 """Runs the units on a `dask.distributed` cluster, over a shared file system.
 
-The command plans each phase and leaves it with the scheduler. A worker fetches it once, loads what
-its work shares, and is then told only which piece to do. No array or slab is ever sent.
+The command plans each phase and leaves it with the scheduler. A worker fetches it once, and is then
+told only which piece to do. A chain's phases all go to one worker. No array or slab is ever sent.
 """

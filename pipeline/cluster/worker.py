@@ -4,7 +4,7 @@ import asyncio
 import pickle
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -16,9 +16,9 @@ from hopmill.sizes import format_bytes
 from pipeline.engine import budget, direct
 from pipeline.engine.arrays import UnreadableChunksError
 from pipeline.engine.builds import RECORD_NAME, Receipt, WritableBuild
-from pipeline.engine.execute import prepare
+from pipeline.engine.execute import Threads
 from pipeline.engine.phases import Phase
-from pipeline.engine.records import fingerprint, read_record
+from pipeline.engine.records import fingerprint
 
 BASELINE_BYTES = budget.BASELINE_BYTES + 60_000_000  # With Dask's own worker.
 
@@ -47,6 +47,8 @@ class Order:
 class _Loaded:
     """A phase that this worker is ready to do the work of."""
 
+    is_complete = False  # This process has done all of it.
+
     def __init__(self, order: Order) -> None:
         if stamp_of(order.raw_files) != order.stamp:
             raise HopmillError(
@@ -61,34 +63,47 @@ class _Loaded:
                 "all the workers share, at the same path."
             )
 
-    def prepare(self, memory_limit: int | None) -> None:
+    def prepare(self, memory_limit: int | None, threads: int) -> None:
         memory_bytes = min(filter(None, [usable_bytes(memory_limit), self._budget.memory_bytes]))
-        allowed = replace(self._budget, memory_bytes=memory_bytes)
+        workers = min(self._budget.workers, threads)
+        allowed = self._allowed = replace(self._budget, memory_bytes=memory_bytes, workers=workers)
         if not allowed.allows(self._phase.memory, 1):
             raise HopmillError(
                 f"A worker with only {format_bytes(memory_limit or 0)} has joined. Repeat the "
                 "command, and the work will be sized for it."
             )
         direct.among_hosts.set()
-        prepare(self._phase, allowed)
+        budget.keep_freed_memory(self._phase.keeps_freed_memory)
         self._threads = threading.Semaphore(allowed.workers_for(self._phase.memory))
 
     def run(self, index: int) -> Sequence[Receipt]:
         work = self._phase.work[index]
         # Dask runs a task again when it loses the result with a worker.
-        if len(receipts := self._saved(work.units)) == len(work.units):
+        if work.units and len(receipts := self._build.saved_receipts(work.units)) == len(
+            work.units
+        ):
             return receipts
         for earlier in self._phase.work[:index] if work.stream else ():
             if earlier.stream == work.stream:  # It may read what another worker has just written.
-                self._build.note(self._saved([*{*earlier.units} - self._build.receipts.keys()]))
+                self._build.note(
+                    self._build.saved_receipts({*earlier.units} - self._build.receipts.keys())
+                )
         with self._threads:
             receipts = work.run()
         self._build.save_receipts(receipts)
         return receipts
 
-    def _saved(self, units: Sequence[str]) -> list[Receipt]:
-        paths = map(self._build.receipt_path, units)
-        return [receipt for path in paths if (receipt := read_record(path, Receipt))]
+    def run_all(self, is_wanted: Callable[[], bool]) -> Sequence[Receipt]:
+        receipts: list[Receipt] = []
+
+        def on_done(new: Sequence[Receipt]) -> None:
+            receipts.extend(new)
+            if not is_wanted():
+                raise HopmillError("The run has ended.")
+
+        Threads(self._allowed).run_work(self._phase, self._build, on_done)
+        self.is_complete = True
+        return receipts
 
 
 class _State:
@@ -99,14 +114,43 @@ class _State:
     running = 0
 
 
+class ChainLostError(Exception):
+    """The process does not hold what the chain's last phase left in memory."""
+
+
 def run_work(run_key: str, order_key: str, index: int) -> tuple[str, Sequence[Receipt]] | Exception:
-    """Returns the worker's address and the receipts."""
+    """One piece of the phase that is posted. Returns the worker's address and the receipts."""
+    from distributed import get_client, get_worker
+
+    def posted() -> Order:
+        pickled = get_client().get_metadata(run_key, None)
+        order: Order | None = pickled and pickle.loads(pickled)
+        if not order or order.key != order_key:
+            raise HopmillError("The run has ended.")
+        return order
+
+    try:
+        with _having(order_key, posted) as loaded:
+            return get_worker().address, loaded.run(index)
+    except Exception as error:
+        return _plain(error)
+
+
+def run_link(order: Order, after: str | None) -> Sequence[Receipt] | Exception:
+    """A whole phase of a chain, which goes on from the order `after`."""
     from distributed import get_worker
 
-    worker: Any = get_worker()
+    def checked() -> Order:
+        last = _State.loaded
+        if after and not (last and last.key == after and last.is_complete):
+            raise ChainLostError
+        return order
+
+    # Dask cannot stop a running task. It only marks it, if the command cancels it or dies.
+    task = get_worker().state.tasks[order.key]
     try:
-        with _having(run_key, order_key, worker.memory_manager.memory_limit) as loaded:
-            return worker.address, loaded.run(index)
+        with _having(order.key, checked) as loaded:
+            return loaded.run_all(lambda: task.state != "cancelled")
     except Exception as error:
         return _plain(error)
 
@@ -117,15 +161,17 @@ def _plain(error: Exception) -> Exception:
         return UnreadableChunksError(error.chunks)
     if isinstance(error, OSError) and error.errno:
         return OSError(error.errno, error.strerror, error.filename)
-    for kind in (InputError, HopmillError, OSError, MemoryError):
+    for kind in (ChainLostError, InputError, HopmillError, OSError, MemoryError):
         if isinstance(error, kind):
             return kind(str(error))
     return RuntimeError(f"On a worker:\n{traceback.format_exc(limit=-20)}")
 
 
 @contextmanager
-def _having(run_key: str, order_key: str, memory_limit: int | None) -> Iterator[_Loaded]:
-    from distributed import get_client
+def _having(order_key: str, fetch: Callable[[], Order]) -> Iterator[_Loaded]:
+    from distributed import get_worker
+
+    worker: Any = get_worker()
 
     def is_loaded() -> bool:
         return _State.loaded is not None and _State.loaded.key == order_key
@@ -133,12 +179,9 @@ def _having(run_key: str, order_key: str, memory_limit: int | None) -> Iterator[
     with _State.changed:
         _State.changed.wait_for(lambda: not _State.running or is_loaded())
         if not is_loaded():
-            pickled = get_client().get_metadata(run_key, None)
-            if not pickled or (order := pickle.loads(pickled)).key != order_key:
-                raise HopmillError("The run has ended.")
             # The new phase takes over what it shares with the old, which goes before any loading.
-            loaded, _State.loaded = _Loaded(order), None
-            loaded.prepare(memory_limit)
+            loaded, _State.loaded = _Loaded(fetch()), None
+            loaded.prepare(worker.memory_manager.memory_limit, worker.state.nthreads)
             _State.loaded = loaded
         assert _State.loaded is not None
         loaded = _State.loaded

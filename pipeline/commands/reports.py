@@ -4,6 +4,7 @@ from typing import Any
 
 from hopmill.sizes import format_bytes, format_duration
 from hopmill.text_tables import table
+from pipeline.download import DOWNLOAD_BYTES_PER_S
 from pipeline.jobs.plan import describe_cost
 
 
@@ -25,6 +26,12 @@ def plan(report: dict[str, Any]) -> str:
     )
     if columns := report["stages"].get("neighbor2seq", {}).get("slab_columns"):
         lines.append(f"The hops are computed {columns:,} columns at a time.")
+    before = {step: each for step, each in report["seconds_before_stages"].items() if each >= 1}
+    if before:
+        steps = ", ".join(f"{step} {format_duration(each)}" for step, each in before.items())
+        lines.append(f"Before the stages: {steps}.")
+    if "downloading" in before:
+        lines.append(f"The download is taken to bring {DOWNLOAD_BYTES_PER_S / 1e6:.0f}MB a second.")
     return "\n".join(
         [
             *lines,

@@ -13,9 +13,9 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -122,6 +122,12 @@ class ChunkRecord(BaseModel, frozen=True):
     checksums: list[str]
 
 
+class Tile(NamedTuple):
+    rows: slice  # Of the block.
+    first_column: int  # Among the lanes that were asked for.
+    values: NDArray[Any]  # Whole lanes, so the last may end in padding.
+
+
 class UnreadableChunksError(Exception):
     """Chunks are freed, missing or damaged. The runner rebuilds them and tries again."""
 
@@ -150,6 +156,11 @@ class StoredArray:
     @property
     def expected_bytes(self) -> int:
         return self.expected_rows * self.layout.row_bytes * self.layout.lanes
+
+    @property
+    def reader_bytes(self) -> int:
+        """The memory of a read, beside the chunk itself."""
+        return 0
 
     def block_sizes(self) -> list[int]:
         """The rows in each block as they were written or, in a forecast, as they are expected."""
@@ -205,6 +216,35 @@ class StoredArray:
                 raise UnreadableChunksError([path])
         return out
 
+    def tiles(
+        self, block: int, lanes: range | None = None, space: Workspace | None = None
+    ) -> Iterator[Tile]:
+        """A block's lanes, in whatever pieces are cheapest to read. Each is good until the next.
+
+        A column's rows come in order. They have been checked only once the last tile is past.
+        """
+        width = (self.layout.row_shape or (1,))[0]
+        for place, lane in enumerate(lanes or range(self.layout.lanes)):
+            values = self.read(block, lane, space=space).reshape(-1, width)
+            yield Tile(slice(0, len(values)), place * width, values)
+
+    def read_joined(self, block: int) -> NDArray[Any]:
+        """A block of a matrix, with all its columns."""
+        layout = self.layout
+        out = np.empty((len(range(*layout.bounds(block))), layout.columns or 1), layout.dtype)
+        for rows, column, values in self.tiles(block):
+            put_columns(values, out[rows], column)
+        return out
+
+    def is_written(self, block: int, lane: int = 0) -> bool:
+        """By the receipts. It may since have been freed or lost."""
+        return _key(self._chunk_path(block, lane)) in self.records
+
+    def is_present(self, block: int, lane: int = 0) -> bool:
+        path = self._chunk_path(block, lane)
+        record = self.records.get(_key(path))
+        return record is not None and (not record.offsets[-1] or self.locate(path.name).exists())
+
     def read_blocks(self) -> Iterator[NDArray[Any]]:
         if absent := self.absent_chunks():  # All at once, so that one repair restores them.
             raise UnreadableChunksError(absent)
@@ -218,17 +258,8 @@ class StoredArray:
         return union
 
     def absent_chunks(self) -> list[Path]:
-        paths = (
-            self._chunk_path(block, lane)
-            for block in range(self.layout.blocks)
-            for lane in range(self.layout.lanes)
-        )
-        return [
-            path
-            for path in paths
-            if (record := self.records.get(_key(path))) is None
-            or (record.offsets[-1] and not self.locate(path.name).exists())
-        ]
+        chunks = product(range(self.layout.blocks), range(self.layout.lanes))
+        return [self._chunk_path(*chunk) for chunk in chunks if not self.is_present(*chunk)]
 
     def chunk_files(self) -> list[Path]:
         folders = filter(None, (self.path, self.elsewhere))
@@ -301,6 +332,11 @@ def _checksum(rows: NDArray[Any]) -> str:
 def join_lanes(lanes: Iterable[NDArray[Any]], out: NDArray[Any]) -> NDArray[Any]:
     """Put the same rows of each lane side by side in `out`, without the last lane's padding."""
     for index, lane in enumerate(lanes):
-        columns = out[:, index * lane.shape[1] :][:, : lane.shape[1]]
-        columns[:] = lane[:, : columns.shape[1]]
+        put_columns(lane, out, index * lane.shape[1])
     return out
+
+
+def put_columns(values: NDArray[Any], out: NDArray[Any], first_column: int) -> None:
+    """As many of them as `out` has room for."""
+    columns = out[:, first_column:][:, : values.shape[1]]
+    columns[:] = values[:, : columns.shape[1]]

@@ -44,6 +44,7 @@ class Budget:
     memory_bytes: int
     workers: int
     baseline_bytes: int = BASELINE_BYTES
+    processes: int = 1  # On a cluster: how many have this much each.
 
     def peak_bytes(self, memory: Memory, workers: int) -> int:
         thread_bytes = workers * (memory.work_bytes + THREAD_OVERHEAD_BYTES)

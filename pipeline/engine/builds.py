@@ -156,6 +156,11 @@ class Build:
             self._chunks.update(receipt.chunks)
         return receipts
 
+    def saved_receipts(self, units: Iterable[str]) -> list[Receipt]:
+        """Those that are on disk now, whichever process wrote them."""
+        read = (read_record(self.receipt_path(unit), Receipt) for unit in units)
+        return [receipt for receipt in read if receipt is not None]
+
     def record_with(self, arrays: Sequence[StoredArray]) -> BuildRecord:
         """Its record, as it is to be once these arrays exist."""
         record, new = self.record, [each for each in arrays if each.name not in self.record.arrays]

@@ -17,6 +17,7 @@ from hopmill.bundle import FileRecord, file_crc32
 from hopmill.files import flush_path, replacing
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Receipt
+from pipeline.engine.cores import waiting
 from pipeline.engine.direct import write_at
 from pipeline.engine.phases import BundleFile, Receipts, Work, unit
 from pipeline.engine.shared import Shared
@@ -44,6 +45,8 @@ class BundleArray(BundleFile):
     blocks: Blocks
     # Gives a block's rows, in pieces that may share a buffer.
     produce: Callable[[int], Iterable[NDArray[Any]]]
+    blocks_per_unit: int = BLOCKS_PER_UNIT
+    reads_by_block: Sequence[Sequence[StoredArray]] = ()  # If a block needs only some of `reads`.
 
     @classmethod
     def of(
@@ -67,17 +70,24 @@ class BundleArray(BundleFile):
     def stacked(cls, arrays: Sequence["BundleArray"]) -> "BundleArray":
         every = [(array, block) for array in arrays for block in range(array.blocks.count)]
         sizes = Shared(lambda: [array.blocks.sizes.get()[block] for array, block in every])
-        return cls.of(
-            arrays[0].dtype,
-            arrays[0].shape[1:],
-            Blocks(len(every), sum(array.blocks.rows for array in arrays), sizes),
-            lambda index: every[index][0].produce(every[index][1]),
-            [stored for array in arrays for stored in array.reads],
+        rows = sum(array.blocks.rows for array in arrays)
+        return replace(
+            arrays[0],
+            shape=(rows, *arrays[0].shape[1:]),
+            blocks=Blocks(len(every), rows, sizes),
+            produce=lambda index: every[index][0].produce(every[index][1]),
+            reads=[stored for array in arrays for stored in array.reads],
+            reads_by_block=[array.reads for array, _ in every],
         )
 
     def work(self, path: Path) -> list[Work]:
+        reads = self.reads_by_block or [self.reads] * self.blocks.count
         return [
-            replace(unit(name, partial(self._write, path, blocks)), reads=self.reads)
+            replace(
+                unit(name, partial(self._write, path, blocks)),
+                reads=[array for block in blocks for array in reads[block]],
+                bundle_bytes=self.expected_bytes * len(blocks) // self.blocks.count,
+            )
             for name, blocks in self._units(path).items()
         ]
 
@@ -110,11 +120,8 @@ class BundleArray(BundleFile):
         return FileRecord(shape=self.shape, dtype=self.dtype, size_bytes=offsets[-1], crc32=crc32)
 
     def _units(self, path: Path) -> dict[str, range]:
-        blocks = range(self.blocks.count)
-        return {
-            f"bundle-{path.stem}-{first}": blocks[first : first + BLOCKS_PER_UNIT]
-            for first in blocks[::BLOCKS_PER_UNIT]
-        }
+        blocks, size = range(self.blocks.count), self.blocks_per_unit
+        return {f"bundle-{path.stem}-{first}": blocks[first:][:size] for first in blocks[::size]}
 
     def _offsets(self) -> list[int]:
         """Where each block starts in the file, and where the file ends."""
@@ -136,7 +143,8 @@ class BundleArray(BundleFile):
 
         start, stop = offsets[blocks.start], offsets[blocks.stop]
         write_at(path, start, stop - start, pieces(), has_other_writers=True)
-        flush_path(path)
+        with waiting():
+            flush_path(path)
         return Receipt(found={"crc32": crc32})
 
 
@@ -152,7 +160,7 @@ class BundleTable(BundleFile):
                 self.write(file)
             return Receipt(found=measure(path))
 
-        return [unit(f"bundle-{path.name}", write)]
+        return [replace(unit(f"bundle-{path.name}", write), bundle_bytes=self.expected_bytes)]
 
     def is_intact(self, path: Path, receipts: Receipts) -> bool:
         receipt = receipts.get(f"bundle-{path.name}")

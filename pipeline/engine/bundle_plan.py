@@ -6,9 +6,9 @@ are all one case, in which some of the files exist and some do not.
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -43,10 +43,6 @@ class ExistingFile(BundleFile):
     original: Path
     stated: FileRecord
     unusable: set[Path]
-
-    @property
-    def expected_bytes(self) -> int:
-        return 0 if self.shape == self.stated.shape else super().expected_bytes
 
     def work(self, path: Path) -> list[Work]:
         return []
@@ -103,6 +99,14 @@ class BundlePlan:
         files = {name: self._resolved(name, file) for name, file in files.items()}
         work = [work for name, file in files.items() for work in file.work(self.staging / name)]
         return Phase("bundle", work, memory, files=files)
+
+    def opening(
+        self, files: Files, memory: Memory
+    ) -> Generator[Phase, None, dict[str, list[Work]]]:
+        """For files that are written as their rows are computed. Returns the work of each."""
+        phase = self.phase(files, memory)
+        yield replace(phase, work=[])
+        return {name: file.work(self.staging / name) for name, file in phase.files.items()}
 
     def _add(self, bundle: Path) -> None:
         manifest = read_manifest(bundle / MANIFEST_NAME)

@@ -2,12 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from hopmill.bundle import MANIFEST_NAME, FileRecord, Manifest
+from hopmill.bundle import MANIFEST_NAME, Manifest
 from hopmill.files import TEMPORARY_SUFFIX, rename, write_text
 from hopmill.progress import progress
 from pipeline.engine.builds import WritableBuild
@@ -26,21 +25,21 @@ class BundleWriter:
     def __init__(self, path: Path, build: WritableBuild) -> None:
         self._path, self._build = path, build
         self._staging = staging_path(path, build.fingerprint)
-        self._records: dict[str, FileRecord] = {}
+        self._files: dict[str, BundleFile] = {}
 
-    @contextmanager
-    def adding(self, files: Files) -> Iterator[None]:
-        """The block runs the files' work, or what an earlier run has left of it."""
+    def add(self, files: Files) -> None:
+        """Make them ready for their work, or for what an earlier run has left of it."""
         with progress("checking the bundle's files", len(files), "files") as advance:
             for name, file in files.items():
                 self._prepare(self._staging / name, file)
                 advance(1)
-        yield
-        for name, file in files.items():
-            self._records[name] = file.record(self._staging / name, self._build.receipts)
+        self._files |= files
 
     def publish(self, manifest_fields: Mapping[str, Any]) -> None:
-        files = dict(sorted(self._records.items()))
+        files = {
+            name: self._files[name].record(self._staging / name, self._build.receipts)
+            for name in sorted(self._files)
+        }
         manifest = Manifest(fingerprint=self._build.fingerprint, files=files, **manifest_fields)
         for stray in self._staging.iterdir():
             if stray.name not in files:

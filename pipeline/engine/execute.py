@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,35 +27,52 @@ FLUSHES_PER_WORKER = 2
 class Executor(ABC):
     budget: Budget
 
-    def run_phase(self, phase: Phase, build: WritableBuild, units_run: set[str]) -> None:
+    def run(self, phases: Iterable[Phase], build: WritableBuild, units_run: set[str]) -> None:
         """Run the work that lacks a receipt, and add its units to `units_run`."""
-        pending = [work for work in phase.work if not build.receipts.keys() >= set(work.units)]
-        if not pending:
-            return
-        reads = (*phase.reads, *(array for work in pending for array in work.reads))
-        distinct = {array.path: array for array in reads}.values()
-        if absent := [chunk for array in distinct for chunk in array.absent_chunks()]:
-            raise UnreadableChunksError(absent)
-        self.budget.workers_for(phase.memory)  # Raises if not even one fits.
-        count = sum(len(work.units) for work in pending)
-        with progress(f"{build.name}, {phase.title}", count, "units") as advance:
+        for phase in phases:
+            if phase.chains:
+                self._run_chains(phase, build, units_run)
+            elif (pending := self._pending(phase, build)).work:
+                self._run_shared(pending, build, units_run)
+
+    def _run_shared(self, phase: Phase, build: WritableBuild, units_run: set[str]) -> None:
+        with progress(f"{build.name}, {phase.title}", len(phase.work), "pieces") as advance:
 
             def on_done(receipts: Sequence[Receipt]) -> None:
-                build.note(receipts)
-                units_run.update(receipt.unit for receipt in receipts)
-                advance(len(receipts))
+                note_run(receipts, build, units_run)
+                advance(1)
 
-            self._run(replace(phase, work=pending), build, on_done)
+            self.run_work(phase, build, on_done)
+
+    def _run_chains(self, phase: Phase, build: WritableBuild, units_run: set[str]) -> None:
+        for chain in phase.chains:
+            self.run(chain(), build, units_run)
+
+    def _pending(self, phase: Phase, build: WritableBuild) -> Phase:
+        """With only the work that is left. Raises if that could not run."""
+        pending = [work for work in phase.work if work.is_pending(build.receipts)]
+        if pending:
+            reads = (*phase.reads, *(array for work in pending for array in work.reads))
+            distinct = {array.path: array for array in reads}.values()
+            if absent := [chunk for array in distinct for chunk in array.absent_chunks()]:
+                raise UnreadableChunksError(absent)
+            self.budget.workers_for(phase.memory)  # Raises if not even one fits.
+        return replace(phase, work=pending)
 
     @abstractmethod
-    def _run(self, phase: Phase, build: WritableBuild, on_done: OnDone) -> None:
+    def run_work(self, phase: Phase, build: WritableBuild, on_done: OnDone) -> None:
         """On return, all the receipts are on disk."""
 
 
+def note_run(receipts: Sequence[Receipt], build: WritableBuild, units_run: set[str]) -> None:
+    build.note(receipts)
+    units_run.update(receipt.unit for receipt in receipts)
+
+
 class Threads(Executor):
-    def _run(self, phase: Phase, build: WritableBuild, on_done: OnDone) -> None:
+    def run_work(self, phase: Phase, build: WritableBuild, on_done: OnDone) -> None:
         most_flushes = FLUSHES_PER_WORKER * self.budget.workers_for(phase.memory)
-        prepare(phase, self.budget)
+        keep_freed_memory(phase.keeps_freed_memory)
         flushes: deque[Future[None]] = deque()
 
         def run(work: Work, *_predecessor: object) -> Sequence[Receipt]:
@@ -78,15 +95,6 @@ class Threads(Executor):
             _compute(graph, phase, self.budget, after_work)
         for flush in flushes:
             flush.result()
-
-
-def prepare(phase: Phase, budget: Budget) -> None:
-    """Make this process ready for the phase's work."""
-    keep_freed_memory(phase.keeps_freed_memory)
-    if phase.loads:
-        graph: DaskGraph = {("load", index): (load,) for index, load in enumerate(phase.loads)}
-        with progress(f"loading for {phase.title}", len(graph), "blocks") as advance:
-            _compute(graph, phase, budget, lambda _: advance(1))
 
 
 def _compute(

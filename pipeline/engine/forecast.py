@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -22,19 +23,24 @@ class Cost:
     """One stage's."""
 
     units: int = 0
-    core_seconds: float = 0.0
+    # Each phase's seconds on one core, and the part of them that no other core can share.
+    times: list[tuple[float, float]] = field(default_factory=list)
     memory: set[Memory] = field(default_factory=set)  # Of each kind of phase.
     notes: dict[str, int] = field(default_factory=dict)
     # The most that the run has added to the disk at any time in this stage: `files`, `kept_bytes`,
     # `scratch_bytes`, and `all_bytes`, which is those two at the same moment.
     peaks: Counter[str] = field(default_factory=Counter)
 
+    def seconds(self, cores: int) -> float:
+        return sum(max(whole / cores, unshared) for whole, unshared in self.times)
+
 
 class Forecast:
     """`builds` are those that have a result. With `worst`, each guess is the one to fear."""
 
-    def __init__(self, spares: Spares, builds: Builds, worst: bool = False) -> None:
+    def __init__(self, spares: Spares, builds: Builds, processes: int, worst: bool = False) -> None:
         self._spares, self._builds, self._worst = spares, dict(builds), worst
+        self._processes = processes
         self._added: Counter[str] = Counter()
         self._sizes: dict[Path, Counter[str]] = {}  # Of each array met so far. Empty once freed.
 
@@ -57,6 +63,12 @@ class Forecast:
         return cost
 
     def _pretend(self, phase: Phase, build: Build, cost: Cost) -> None:
+        # Chains that run side by side have their scratch on the disk at the same time.
+        for first in range(0, len(phase.chains), self._processes):
+            running = (plan() for plan in phase.chains[first:][: self._processes])
+            for step in filter(None, chain.from_iterable(zip_longest(*running))):
+                self._pretend(step, build, cost)
+
         names = [name for work in phase.work for name in work.units]
         # A unit with the name of an earlier one would be taken for done.
         is_new = len(set(names)) == len(names) and build.receipts.keys().isdisjoint(names)
@@ -73,14 +85,16 @@ class Forecast:
             if array.path not in self._sizes:
                 self._meet(array, is_new=bool(array.absent_chunks()))
         for array in phase.writes:
-            self._meet(array, is_new=True)
-        bundle_bytes = sum(file.expected_bytes for file in phase.files.values())
+            if array.path not in self._sizes:
+                self._meet(array, is_new=True)
+        bundle_bytes = sum(work.bundle_bytes for work in phase.work)
         # Each unit has a receipt, and each array a file of metadata.
         self._added.update(kept_bytes=bundle_bytes, all_bytes=bundle_bytes)
         self._added["files"] += len(names) + len(phase.writes) + len(phase.files)
 
         written_bytes = self._added["all_bytes"] - before_bytes
-        cost.core_seconds += phase.core_seconds + written_bytes * CORE_SECONDS_PER_BYTE_WRITTEN
+        seconds = phase.core_seconds + written_bytes * CORE_SECONDS_PER_BYTE_WRITTEN
+        cost.times.append((seconds, phase.unshared_seconds))
         cost.units += len(names)
         cost.memory.add(phase.memory)
         cost.notes |= phase.notes

@@ -23,13 +23,17 @@ Receipts = Mapping[str, Receipt]
 class Work:
     """What one thread does at a time: a unit, or several that are cheaper together.
 
-    It must be safe to run twice.
+    It must be safe to run twice. Work with no units leaves its result in memory, and always runs.
     """
 
     units: Sequence[str]
     compute: Callable[[], Sequence[Receipt]]  # A receipt for each unit.
     reads: Sequence[StoredArray] = ()  # As the phase's, but checked only if this has to run.
     stream: str | None = None  # The work of one stream runs one piece at a time, in order.
+    bundle_bytes: int = 0  # For a forecast: what it adds to a bundle's files.
+
+    def is_pending(self, receipts: Receipts) -> bool:
+        return not self.units or not receipts.keys() >= set(self.units)
 
     def run(self) -> list[Receipt]:
         named = zip(self.units, self.compute(), strict=True)
@@ -85,22 +89,26 @@ class Phase:
     memory: Memory
     # Checked before any work, so that one repair brings back all that is missing.
     reads: Sequence[StoredArray] = ()
-    writes: Sequence[StoredArray] = ()  # The arrays that it is the first to write to.
+    writes: Sequence[StoredArray] = ()  # The arrays that it may be the first to write to.
     frees: Sequence[StoredArray] = ()  # Scratch of its own build that no later phase reads.
     is_last_to_read_inputs: bool = False  # Their scratch need not wait for the stage to end.
     files: Mapping[str, BundleFile] = field(default_factory=dict)  # Those it adds to a bundle.
-    loads: Sequence[Callable[[], object]] = ()  # Run before the work, in each process that has any.
     keeps_freed_memory: bool = False  # See `budget.keep_freed_memory`.
+    chains: Sequence["Chain"] = ()  # In place of work.
 
     # The rest is only for a forecast, which runs nothing.
     guess: Mapping[str, Any] = field(default_factory=dict)  # What each unit is taken to find.
     worst_guess: Mapping[str, Any] = field(default_factory=dict)  # What would take most memory.
     core_seconds: float = 0.0  # Of computing. The time to write is added to it.
+    unshared_seconds: float = 0.0  # The part of it that is one stream, for one core.
     notes: Mapping[str, int] = field(default_factory=dict)  # Figures for `pipeline plan` to show.
 
 
 # Yields a phase, goes on when that phase is complete, and in the end returns a T.
 Phases = Generator[Phase, None, T]
+# Plans phases that all run in one process, and so may hand on what they hold in memory. If that
+# process dies, it is called again. A phase's chains are independent: a cluster runs one a worker.
+Chain = Callable[[], Iterator[Phase]]
 
 
 class Plan(Generic[T]):

@@ -3,9 +3,9 @@
 import gc
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from pipeline.engine.builds import Build, Outcome, WritableBuild
 from pipeline.engine.bundle_writer import BundleWriter
 from pipeline.engine.execute import Executor
 from pipeline.engine.peaks import watching_memory
-from pipeline.engine.phases import Plan
+from pipeline.engine.phases import Chain, Phase, Plan
 from pipeline.engine.spares import Spare, Spares
 from pipeline.engine.stage import Stage
 from pipeline.engine.store import Store
@@ -96,13 +96,20 @@ class Runner:
         stage.announce()
         build.reopen(report.units_expected or build.record.units_total)
         bundle = stage.bundle_path and BundleWriter(stage.bundle_path, build)
-        for phase in (plan := Plan(stage.phases(build, self._builds))):
-            build.declare(phase.writes)
-            with bundle.adding(phase.files) if bundle else nullcontext():
-                self.executor.run_phase(phase, build, report.units_run)
-            build.free(phase.frees)
-            if phase.is_last_to_read_inputs:
-                self._free_large(self.spares.among_inputs(stage, self._builds))
+        plan = Plan(stage.phases(build, self._builds))
+
+        def looked_after(chain: Chain) -> Iterator[Phase]:
+            """Its phases, with what has to be done before and after the work of each."""
+            for phase in chain():
+                build.declare(phase.writes)
+                if bundle:
+                    bundle.add(phase.files)
+                yield replace(phase, chains=[partial(looked_after, each) for each in phase.chains])
+                build.free(phase.frees)
+                if phase.is_last_to_read_inputs:
+                    self._free_large(self.spares.among_inputs(stage, self._builds))
+
+        self.executor.run(looked_after(plan.__iter__), build, report.units_run)
         if bundle:
             bundle.publish(stage.manifest_fields(build, self._builds))
         build.finish(Outcome(outputs=stage.output_fingerprints(plan.value), facts=plan.value.facts))

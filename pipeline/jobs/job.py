@@ -67,7 +67,7 @@ class Job:
         self.registry = Registry(config)
         wanted = request.stages or ([BUNDLE_STAGES[like.kind]] if like else list(config.needs))
         context = Context(dataset, config, self.budget, self.variant, like, self.registry.types)
-        self.stages = self.registry.stages(context, wanted)
+        self.stages, self.disk = self.registry.stages(context, wanted), context.disk
         has_raw_files = dataset.source is not None or dataset.download_name is not None
         self.spares = Spares(self.stages, config.store.keep_bytes, has_raw_files)
         self.presence = Presence(dataset.folder.store)

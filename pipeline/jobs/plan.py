@@ -7,7 +7,7 @@ from typing import Any
 from hopmill.errors import InputError
 from hopmill.files import allocated_bytes, check_free_disk, free_bytes, is_same_disk
 from hopmill.sizes import format_bytes
-from pipeline.download import expected_peak_bytes
+from pipeline.download import expected_cost
 from pipeline.engine.budget import BudgetError
 from pipeline.engine.bundle_plan import staging_path
 from pipeline.engine.forecast import Cost, Forecast
@@ -43,12 +43,23 @@ def plan(request: Request) -> dict[str, Any]:
 def forecast(job: Job, statuses: Statuses, worst: bool = False) -> dict[str, Cost]:
     """Of the stages that are not done."""
     known = {name: s.build for name, s in statuses.items() if s.build and s.build.record.outcome}
-    ahead = Forecast(job.spares, known, worst)
+    ahead = Forecast(job.spares, known, job.budget.processes, worst)
     return {s.build_name: ahead.of(s) for s in job.stages if statuses[s.build_name].state != "done"}
 
 
 def plan_job(job: Job, statuses: Statuses) -> dict[str, Any]:
-    """Raises if the budget is too small, naming one that is enough for every stage."""
+    """Raises if the budget is too small, naming one that is enough for every stage.
+
+    If the disk is too small for the quickest plan, the job is changed to one that needs less.
+    """
+    planned = _planned(job, statuses)
+    if planned["peak_disk_bytes"] > planned["free_disk_bytes"] and not job.disk.is_short:
+        job.disk.is_short = True
+        return _planned(job, statuses)
+    return planned
+
+
+def _planned(job: Job, statuses: Statuses) -> dict[str, Any]:
     budget, costs, folder = job.budget, forecast(job, statuses), job.dataset.folder
     if _minimum_bytes(job, costs) > budget.memory_bytes:
         raise budget_refusal(job, statuses)
@@ -60,6 +71,7 @@ def plan_job(job: Job, statuses: Statuses) -> dict[str, Any]:
         status, cost = statuses[stage.build_name], costs[stage.build_name]
         units = max(status.units_total or cost.units, 1)
         workers = min(units, budget.workers, *map(budget.workers_for, cost.memory))
+        cores = min(units, workers * budget.processes)
         in_folder, in_scratch = _written_bytes(stage, status)
         written_bytes += in_folder + (0 if is_apart else in_scratch)
         disk_bytes = cost.peaks["kept_bytes" if is_apart else "all_bytes"]
@@ -74,13 +86,15 @@ def plan_job(job: Job, statuses: Statuses) -> dict[str, Any]:
             "peak_memory_bytes": min(max(peaks, default=0), budget.memory_bytes),
             "peak_disk_bytes": max(disk_bytes - written_bytes, 0),
             "peak_scratch_bytes": max(cost.peaks["scratch_bytes"] - in_scratch, 0) * is_apart,
-            "seconds": round((1 - status.units_done / units) * cost.core_seconds / workers, 1),
+            "seconds": round((1 - status.units_done / units) * cost.seconds(cores), 1),
         }
 
     most = {key: max(fields[key] for fields in stages.values()) for key in COSTS}
     peak_bytes = most["peak_disk_bytes"]
+    before = {"hashing": job.dataset.hashes.seconds_left(job.dataset.raw_files)}
     if name := job.dataset.download_name:
-        peak_bytes = expected_peak_bytes(name, folder, peak_bytes)
+        peak_bytes, before = expected_cost(name, folder, peak_bytes)
+    seconds = sum(before.values()) + sum(fields["seconds"] for fields in stages.values())
     return job.report(stages) | {
         **most,
         "memory_budget_bytes": budget.memory_bytes,
@@ -89,7 +103,8 @@ def plan_job(job: Job, statuses: Statuses) -> dict[str, Any]:
         "peak_disk_bytes": peak_bytes,
         "stages_disk_bytes": most["peak_disk_bytes"],  # Without a download.
         "free_disk_bytes": free_bytes(folder.path),
-        "seconds": round(sum(fields["seconds"] for fields in stages.values()), 1),
+        "seconds": round(seconds, 1),
+        "seconds_before_stages": {step: round(each, 1) for step, each in before.items()},
     }
 
 

@@ -70,6 +70,10 @@ def _attempt(request: Request, reports: Reports, marked: set[Path]) -> dict[str,
             from pipeline.cluster.driver import Cluster
 
             cluster = stack.enter_context(Cluster(request))
+            from pipeline.cluster.executor import (
+                ClusterExecutor,  # Now that Dask is known to be here.
+            )
+
             request = replace(request, root=request.root.absolute())  # For the workers to find.
         budget = cluster.budget if cluster else choose_budget(request, is_run=True)
         job = Job(request, budget)
@@ -82,7 +86,7 @@ def _attempt(request: Request, reports: Reports, marked: set[Path]) -> dict[str,
             _ = job.dataset.contents  # Refuses one that was never here, before making its folder.
         with job.presence.joined(), logged(job, request):
             store = _prepare(job, reports, marked)
-            executor = cluster.executor(job) if cluster else Threads(job.budget)
+            executor = ClusterExecutor(cluster, job) if cluster else Threads(job.budget)
             builds = _run_stages(job, store, executor, reports, request.wait)
             _commit(job, store, builds)
 

@@ -50,10 +50,11 @@ def scatter_entries(
     bin_bits: int,
     block_of_bin: NDArray[np.int32],
     block_starts: NDArray[np.int64],
+    advances: NDArray[np.bool_],
     cursors: NDArray[np.int64],
     entries: NDArray[np.int64],
 ) -> None:
-    """Write each entry at its row block's cursor, and advance the cursor."""
+    """Write each entry at its row block's cursor, and advance the cursor if it `advances`."""
     for edge in range(len(edges)):
         source, target = edges[edge, 0], edges[edge, 1]
         if source == target:
@@ -61,11 +62,11 @@ def scatter_entries(
         if out:
             block = block_of_bin[source >> bin_bits]
             entries[cursors[block]] = (source - block_starts[block]) << COLUMN_BITS | target
-            cursors[block] += 1
+            cursors[block] += advances[block]
         if into:
             block = block_of_bin[target >> bin_bits]
             entries[cursors[block]] = (target - block_starts[block]) << COLUMN_BITS | source
-            cursors[block] += 1
+            cursors[block] += advances[block]
 
 
 @kernel
@@ -85,15 +86,18 @@ def compress_entries(
 
 
 @kernel
-def copy_rows(indptr: NDArray[np.int64], indices: Indices, rows: Indices, out: Indices) -> None:
-    """Copy the entries of `rows` to `out`, one row after another."""
-    filled = 0
-    for row in rows:
-        entries = indices[indptr[row] : indptr[row + 1]]
-        destination = out[filled:]
-        for entry in range(len(entries)):
-            destination[entry] = entries[entry]
-        filled += len(entries)
+def keep_rows(indptr: NDArray[np.int64], indices: Indices, rows: Indices) -> int:
+    """Make these rows, which ascend, the first of the CSR. Returns how many entries they have."""
+    kept = 0
+    for place, row in enumerate(rows):
+        start, stop = indptr[row], indptr[row + 1]
+        indptr[place] = kept
+        if start != kept:
+            for entry in range(stop - start):
+                indices[np.uint64(kept + entry)] = indices[np.uint64(start + entry)]
+        kept += stop - start
+    indptr[len(rows)] = kept
+    return kept
 
 
 @kernel
@@ -104,3 +108,11 @@ def mark_neighbours(
     for row in rows:
         for node in indices[indptr[row] : indptr[row + 1]]:
             marks[node >> 3] |= 1 << (node & 7)
+
+
+@kernel
+def deepen(marks: NDArray[np.uint8], step: int, depths: NDArray[np.uint8]) -> None:
+    """Each marked node is at most so many steps from a target."""
+    for node in range(len(depths)):
+        is_marked = marks[node >> 3] >> (node & 7) & 1
+        depths[node] = min(depths[node], step if is_marked else depths[node])

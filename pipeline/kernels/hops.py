@@ -5,7 +5,7 @@ in LLVM's own form to get what Numba does not give: a prefetch of the row some e
 sum that stays in vector registers because its width is a constant.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -25,7 +25,7 @@ TILE_WIDTHS = (1, 2, 4, 8, *range(LINE_COLUMNS, TILE_COLUMNS + 1, LINE_COLUMNS))
 # Entries are summed in float32 in runs of this many, and the runs in float64. A hub's error then
 # stays that of a short row, where a plain float32 sum of a million entries can be off by 1%.
 RUN_ENTRIES = 128
-PREFETCH_ENTRIES = 96  # Measured: 64 to 256 are alike at every width, and 16 is slower.
+PREFETCH_ENTRIES = 64  # Measured: 16 is slower everywhere, and over 64 on older processors.
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -40,6 +40,16 @@ def aligned_zeros(size: int) -> NDArray[np.float32]:
     """A vector that starts on a cache line. Its memory is untouched until it is written."""
     buffer = np.zeros(size + LINE_COLUMNS, np.float32)
     return buffer[-buffer.ctypes.data % LINE_BYTES // 4 :][:size]
+
+
+class Cells(NamedTuple):
+    """Rows of some lanes, in memory. In a slab each row lies together, and for Zarr each lane."""
+
+    values: NDArray[np.float32]  # A vector.
+    lanes: int
+    lane_columns: int
+    lane_step: int
+    row_step: int
 
 
 def _emit_add_rows(
@@ -100,20 +110,20 @@ def propagate(
     self_loops: bool,
     row_scale: NDArray[np.float64],
     slab: NDArray[np.float32],
-    out: NDArray[np.float32],
-) -> bool:
-    """Row i of `out` becomes row_scale[i] * (the sum of its neighbours' rows of `slab`).
+    out: Cells,
+    places: NDArray[np.int64],
+) -> int:
+    """Row places[i] of `out` becomes row_scale[i] * (the sum of its neighbours' rows of `slab`).
 
     indptr: (rows + 1,). nodes: (rows,), the node of each row, which `self_loops` adds to the sum.
     slab: (n, padded_width(lanes * lane_columns)), contiguous.
-    out: (lanes, rows or more, lane_columns).
-    A column's result does not depend on the slab's width. Returns False if any value overflowed.
+    A column's result does not depend on the slab's width. Returns how many rows were done before
+    one overflowed.
     """
-    (lanes, _, lane_columns), rows = out.shape, len(nodes)
+    values, lanes, lane_columns, lane_step, row_step = out
     width = slab.shape[1]
     total = np.empty(width, np.float64)
-    overflowed = False
-    for row in range(rows):
+    for row in range(len(nodes)):
         for column in range(width):
             total[column] = 0.0
         for column in range(0, width, TILE_COLUMNS):
@@ -122,27 +132,52 @@ def propagate(
             for start in range(indptr[row], indptr[row + 1], RUN_ENTRIES):
                 stop = min(start + RUN_ENTRIES, indptr[row + 1])
                 _add_rows(total, slab, column, indices, start, stop)
-        scale = row_scale[row]
+        scale, overflowed = row_scale[row], False
         for lane in range(lanes):
+            first = places[row] * row_step + lane * lane_step
             for column in range(lane_columns):
                 # An unsigned index spares Numba's check for negative ones, so this vectorises.
                 value = total[np.uint64(lane * lane_columns + column)] * scale
                 overflowed |= not abs(value) <= FLOAT32_MAX
-                out[lane, row, column] = value
-    return not overflowed
+                values[np.uint64(first + column)] = value
+        if overflowed:
+            return row
+    return len(nodes)
 
 
 @kernel
-def fill_slab(
+def take_rows(
+    cells: Cells, places: NDArray[np.int64], first_lane: int, out: NDArray[np.float32]
+) -> None:
+    """Fill `out` with these rows, from that lane on, for as many columns as it has."""
+    values, _, lane_columns, lane_step, row_step = cells
+    for row in range(len(places)):
+        first = places[row] * row_step + first_lane * lane_step
+        for start in range(0, out.shape[1], lane_columns):
+            for column in range(min(lane_columns, out.shape[1] - start)):
+                out[row, np.uint64(start + column)] = values[np.uint64(first + column)]
+            first += lane_step
+
+
+@kernel
+def put_rows(
     values: NDArray[np.float32],
     nodes: NDArray[np.int64],
-    node_scale: NDArray[np.float32],
     first_column: int,
     slab: NDArray[np.float32],
 ) -> None:
-    """slab[nodes, first_column:...] = values * node_scale[nodes]. An empty scale means ones."""
+    """slab[nodes, first_column:...] = values."""
     for row in range(len(nodes)):
         node = nodes[row]
-        scale = node_scale[node] if len(node_scale) else np.float32(1)
         for column in range(values.shape[1]):
-            slab[node, np.uint64(first_column + column)] = values[row, column] * scale
+            slab[node, np.uint64(first_column + column)] = values[row, column]
+
+
+@kernel
+def scale_rows(
+    nodes: NDArray[np.int64], node_scale: NDArray[np.float32], slab: NDArray[np.float32]
+) -> None:
+    for node in nodes:
+        scale = node_scale[node]
+        for column in range(slab.shape[1]):
+            slab[node, column] *= scale

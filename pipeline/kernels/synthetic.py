@@ -16,6 +16,7 @@ SIGNAL = 1.5  # The length of a class's mean, in deviations of the features' noi
 
 # One independent stream of hashes for each use.
 _IDS, _EDGES, _LABELS, _MEANS, _NOISE, _SPLIT = range(6)
+_MEAN_SLOTS, _EVEN_WORDS = 256, 0x0000FFFF0000FFFF
 
 
 @kernel
@@ -88,19 +89,35 @@ def fill_classes(
 
 @kernel
 def fill_features(
-    start: int, node_classes: NDArray[np.int64], seed: int, out: NDArray[np.float32]
+    start: int,
+    node_classes: NDArray[np.int64],
+    seed: int,
+    first_column: int,
+    width: int,
+    out: NDArray[np.float32],
 ) -> None:
-    """A faint mean for the node's class, under noise of unit variance. out: (nodes, features)."""
-    means_key, noise_key, width = stream_key(seed, _MEANS), stream_key(seed, _NOISE), out.shape[1]
+    """A faint mean for the node's class, under noise of unit variance. out: (nodes, columns)."""
+    means_key, noise_key, columns = stream_key(seed, _MEANS), stream_key(seed, _NOISE), out.shape[1]
     step = SIGNAL / np.sqrt(width)
+    # The means of the classes that were last met, each in the slot of its remainder.
+    slots = min(len(out), _MEAN_SLOTS)
+    known, means = np.full(slots, -1), np.empty((slots, columns))
+    totals = np.empty(columns, np.int32)
     for row in range(len(out)):
-        for column in range(width):
-            sign = np.int64(hash_of(means_key, node_classes[row] * width + column)) >> 63 | 1
+        slot = node_classes[row] % slots
+        if known[slot] != node_classes[row]:
+            known[slot] = node_classes[row]
+            for column in range(columns):
+                counter = node_classes[row] * width + first_column + column
+                means[slot, column] = (np.int64(hash_of(means_key, counter)) >> 63 | 1) * step
+        for column in range(columns):
             # The sum of four uniform 16-bit numbers is close enough to normal.
-            bits = np.int64(hash_of(noise_key, (start + row) * width + column))
-            total = (bits & 65535) + (bits >> 16 & 65535) + (bits >> 32 & 65535)
-            total += bits >> 48 & 65535
-            out[row, column] = sign * step + (total - 131070) * (np.sqrt(3.0) / 65536)
+            bits = np.int64(hash_of(noise_key, (start + row) * width + first_column + column))
+            pairs = (bits & _EVEN_WORDS) + (bits >> 16 & _EVEN_WORDS)
+            totals[column] = (pairs + (pairs >> 32)) & 0xFFFFF
+        for column in range(columns):
+            noise = np.int32(totals[column] - 131070) * (np.sqrt(3.0) / 65536)
+            out[row, column] = means[slot, column] + noise
 
 
 @kernel

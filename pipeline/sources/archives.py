@@ -21,10 +21,12 @@ from zlib_ng import zlib_ng
 from hopmill.errors import InputError
 from pipeline.engine.shared import Shared
 
-INPUT_BYTES = 1 << 15
+LEAST_INPUT_BYTES = 1 << 15
 OUTPUT_BYTES = 1 << 20
-CURSOR_BYTES = 3 * INPUT_BYTES  # A decompressor's window, its tables, and its unused input.
+CURSOR_BYTES = 3 * LEAST_INPUT_BYTES  # A decompressor's window, its tables, and its unused input.
 MAX_CHECKPOINTS = 128
+# Twice, since a member may be in an archive that is itself inside one.
+INFLATING_BYTES = 2 * (MAX_CHECKPOINTS * CURSOR_BYTES + 3 * OUTPUT_BYTES)
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 InflateError = cast(type[Exception], zlib_ng.error)  # Its type stub wrongly declares an instance.
 
@@ -166,7 +168,8 @@ class _Cursors:
 
     def checkpoint_if_due(self, cursor: _Cursor) -> None:
         with self._lock:
-            if cursor.position >= self._checkpoints[-1].position + self._checkpoint_bytes:
+            is_due = cursor.position >= self._checkpoints[-1].position + self._checkpoint_bytes
+            if is_due and len(cursor.inflater.unconsumed_tail) <= LEAST_INPUT_BYTES:
                 self._checkpoints.append(cursor.fork())
 
 
@@ -197,7 +200,9 @@ class _Deflated(_Member):
     def _inflate(self, cursor: _Cursor, most: int) -> bytes:
         packed = cursor.inflater.unconsumed_tail
         if not packed:
-            size = min(INPUT_BYTES, self._info.compress_size - cursor.consumed)
+            # A little less than should be needed, as a cursor has to keep what is left over.
+            size = min(most, OUTPUT_BYTES) * 7 // 8 * self._info.compress_size // self.size
+            size = min(max(size, LEAST_INPUT_BYTES), self._info.compress_size - cursor.consumed)
             packed = self._archive.read(self._start + cursor.consumed, size)
             cursor.consumed += size
         try:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from hopmill.bundle import Split
 from hopmill.errors import InputError
-from pipeline.engine.shared import Shared
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.sources.archives import Bytes
 from pipeline.sources.folders import Folder
 
@@ -22,6 +22,9 @@ Content = Sequence[Path | str]
 Classes = list[int] | list[str]
 ARROW_BYTES = 55_000_000  # The memory that importing Arrow takes.
 
+PIECE_VALUES = 1 << 18  # Of a read in place: few enough to stay in cache.
+PIECE_BYTES_PER_VALUE = 16  # As it is stored, converted, and cut into lanes.
+READ_SECONDS_PER_BYTE, INFLATE_SECONDS_PER_BYTE = 0.5e-9, 1 / 380e6
 SLOW_BYTES = 10**9  # A larger .npz that is compressed again is slow to list.
 
 Opener = Callable[[Mapping[str, Bytes]], "RawGraph"]
@@ -33,6 +36,17 @@ class RowError(InputError):
     def __init__(self, problem: str, advice: str) -> None:
         super().__init__(f"{problem}. {advice}".strip())
         self.problem = problem
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a table is read in place, a few columns at a time."""
+
+    memory_bytes: int  # Of one read, with its copies.
+    value_seconds: float  # On one core, for each value that is read.
+    piece_rows: int = 0  # It is read so many rows at a time, or with 0 a lane of a block.
+    reads_whole_rows: bool = False  # Whichever columns are wanted.
+    is_compressed: bool = False  # As one stream.
 
 
 class Table(ABC):
@@ -48,6 +62,14 @@ class Table(ABC):
     @abstractmethod
     def read_bytes(self, rows: int) -> int:
         """The peak memory of reading so many rows."""
+
+    def access(self, block_rows: int, lane_columns: int) -> Access | None:
+        """None if it cannot be read in place."""
+        return None
+
+    def read_columns(self, start: int, stop: int, columns: slice, space: Workspace) -> NDArray[Any]:
+        """As `read`, for a table that is read in place. Good until the next read with `space`."""
+        return self.read(start, stop)[:, columns]
 
     def stream(self, row: int) -> str | None:
         """Names the stream that this row is in, or None if any block is as cheap as any other.
@@ -161,6 +183,11 @@ class Source(ABC):
     def shape(self) -> GraphShape:
         """From headers alone, and so for some sources an estimate."""
 
+    @property
+    def feature_array(self) -> Table | None:
+        """The one array that may be all the features, with a row for each node in turn."""
+        return None
+
     def would_read(self, name: str, path: str | None) -> bool:
         """Whether `contents[name]` would include this file if it existed. None means any file."""
         return False
@@ -181,6 +208,10 @@ class ArraySource(Source):
     @property
     def shape(self) -> GraphShape:
         return self.graph.shape
+
+    @property
+    def feature_array(self) -> Table | None:
+        return self.graph.features[0] if self.graph.features else None
 
 
 class NamedFiles(ArraySource):

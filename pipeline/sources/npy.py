@@ -10,15 +10,23 @@ from numpy.lib.format import read_array_header_1_0, read_array_header_2_0, read_
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.engine.shared import Shared
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.sources.archives import (
     CURSOR_BYTES,
-    MAX_CHECKPOINTS,
+    INFLATING_BYTES,
     Bytes,
     DamagedFileError,
     zip_members,
 )
-from pipeline.sources.base import ArrayFile, Table
+from pipeline.sources.base import (
+    INFLATE_SECONDS_PER_BYTE,
+    PIECE_BYTES_PER_VALUE,
+    PIECE_VALUES,
+    READ_SECONDS_PER_BYTE,
+    Access,
+    ArrayFile,
+    Table,
+)
 
 
 def npz_members(npz: Bytes, keys: Iterable[str]) -> dict[str, Bytes]:
@@ -27,6 +35,19 @@ def npz_members(npz: Bytes, keys: Iterable[str]) -> dict[str, Bytes]:
         if key not in members:
             raise InputError(f"{npz.name} has no array {key}. It has: {', '.join(members)}.")
     return {key: members[key] for key in keys}
+
+
+def array_access(columns: int, itemsize: int, is_compressed: bool) -> Access:
+    """To an array whose rows follow one another."""
+    rows = max(PIECE_VALUES // columns, 1)
+    byte_seconds = INFLATE_SECONDS_PER_BYTE if is_compressed else READ_SECONDS_PER_BYTE
+    return Access(
+        memory_bytes=PIECE_BYTES_PER_VALUE * rows * columns + INFLATING_BYTES * is_compressed,
+        value_seconds=itemsize * byte_seconds,
+        piece_rows=rows,
+        reads_whole_rows=True,
+        is_compressed=is_compressed,
+    )
 
 
 class NpyTable(ArrayFile):
@@ -51,19 +72,29 @@ class NpyTable(ArrayFile):
         self._source, self._by_columns = source, fortran_order != transposed
 
     def read_bytes(self, rows: int) -> int:
-        cursors = (self.columns if self._by_columns else 1) + MAX_CHECKPOINTS
-        # Twice, since it may be in an archive that is itself inside one.
-        overhead = 2 * cursors * CURSOR_BYTES if self._source.sequential else 0
-        return rows * self.columns * self._dtype.itemsize + overhead
+        inflating_bytes = INFLATING_BYTES + 2 * self.columns * self._by_columns * CURSOR_BYTES
+        size_bytes = rows * self.columns * self._dtype.itemsize
+        return size_bytes + inflating_bytes * self._source.sequential
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        count = max(min(stop, self.rows) - start, 0)
+        return self.read_columns(start, stop, slice(None), Workspace())
+
+    def access(self, block_rows: int, lane_columns: int) -> Access | None:
+        is_compressed, itemsize = self._source.sequential, self._dtype.itemsize
         if not self._by_columns:
-            return self._fill(np.empty((count, self.columns), self._dtype), start * self.columns)
-        columns = np.empty((self.columns, count), self._dtype)
-        for index, column in enumerate(columns):
+            return array_access(self.columns, itemsize, is_compressed)
+        memory_bytes = PIECE_BYTES_PER_VALUE * block_rows * lane_columns
+        return None if is_compressed else Access(memory_bytes, itemsize * READ_SECONDS_PER_BYTE)
+
+    def read_columns(self, start: int, stop: int, columns: slice, space: Workspace) -> NDArray[Any]:
+        count, wanted = max(min(stop, self.rows) - start, 0), range(self.columns)[columns]
+        if not self._by_columns:
+            rows = space.empty("npy", (count, self.columns), self._dtype, 0)
+            return self._fill(rows, start * self.columns)[:, columns]
+        out = space.empty("npy", (len(wanted), count), self._dtype, 0)
+        for index, column in zip(wanted, out, strict=True):
             self._fill(column, index * self.rows + start)
-        return columns.T
+        return out.T
 
     def stream(self, row: int) -> str | None:
         return self.name if self._source.sequential else None

@@ -16,11 +16,21 @@ from hopmill.errors import InputError
 from hopmill.layout import SYNTHETIC_PREFIX
 from hopmill.settings import Settings, check_known, parse_assignments, validate
 from pipeline.catalog import KNOWN_DATASETS, Counts
+from pipeline.engine.shared import Workspace
 from pipeline.kernels import synthetic as kernels
-from pipeline.sources.base import ArraySource, GraphShape, RawGraph, Table
+from pipeline.sources.base import (
+    PIECE_BYTES_PER_VALUE,
+    PIECE_VALUES,
+    Access,
+    ArraySource,
+    GraphShape,
+    RawGraph,
+    Table,
+)
 
 # Raise it with any change to the graph that a seed gives.
 GENERATOR_VERSION = 1
+VALUE_SECONDS = 1e-9
 
 PRESETS = {
     "demo": Counts(20_000, 160_000, 32, 8, (4_000, 2_000, 14_000)),
@@ -54,6 +64,35 @@ class _GeneratedTable(Table):
         return self.generate(start, count).reshape(count, self.columns)
 
 
+@dataclass
+class _GeneratedFeatures(Table):
+    """Any columns can be made alone, so they need never be stored."""
+
+    name: str
+    spec: SyntheticSpec
+    classes: Callable[[int, int], NDArray[np.int64]]
+
+    def __post_init__(self) -> None:
+        self.columns = self.spec.features
+
+    def read_bytes(self, rows: int) -> int:
+        return rows * (4 * self.columns + 8)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self.read_columns(start, stop, slice(None), Workspace())
+
+    def access(self, block_rows: int, lane_columns: int) -> Access:
+        rows = max(PIECE_VALUES // self.columns, 1)
+        return Access(PIECE_BYTES_PER_VALUE * rows * self.columns, VALUE_SECONDS, rows)
+
+    def read_columns(self, start: int, stop: int, columns: slice, space: Workspace) -> NDArray[Any]:
+        count, wanted = max(min(stop, self.spec.nodes) - start, 0), range(self.columns)[columns]
+        out = space.empty("generated", (count, len(wanted)), np.float32, 0)
+        classes = self.classes(start, count)
+        kernels.fill_features(start, classes, self.spec.seed, wanted.start, self.columns, out)
+        return out
+
+
 class SyntheticSource(ArraySource):
     def __init__(self, dataset: str) -> None:
         name, *assignments = dataset.removeprefix(SYNTHETIC_PREFIX).split(",")
@@ -80,7 +119,7 @@ class SyntheticSource(ArraySource):
         return RawGraph(
             GraphShape(spec.nodes, spec.edges, spec.features, spec.targets),
             edges=table(spec.edges, 2, 8, self._edges),
-            features=[table(spec.nodes, spec.features, 4, self._features, 8)],
+            features=[_GeneratedFeatures(self.name, spec, self._classes)],
             labels=table(spec.nodes, 1, 8, self._labels, 17),
             split={
                 split: table(stop - start, 1, 8, partial(self._split_nodes, start))
@@ -100,11 +139,6 @@ class SyntheticSource(ArraySource):
         spec, classes = self.spec, np.empty(count, np.int64)
         kernels.fill_classes(start, spec.nodes, self._communities, spec.classes, spec.seed, classes)
         return classes
-
-    def _features(self, start: int, count: int) -> NDArray[np.float32]:
-        features = np.empty((count, self.spec.features), np.float32)
-        kernels.fill_features(start, self._classes(start, count), self.spec.seed, features)
-        return features
 
     def _labels(self, start: int, count: int) -> NDArray[np.float64]:
         """As in ogbn-papers100M, only the nodes in a split have a label."""

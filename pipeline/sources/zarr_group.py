@@ -15,13 +15,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
-from pipeline.engine.shared import Shared
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.sources.archives import Bytes, DamagedFileError
-from pipeline.sources.base import ArrayFile, ArraySource, GraphShape, RawGraph, Source
+from pipeline.sources.base import (
+    PIECE_VALUES,
+    Access,
+    ArrayFile,
+    ArraySource,
+    GraphShape,
+    RawGraph,
+    Source,
+)
 from pipeline.sources.folders import Folder
 
 ARRAYS = ("edge_index", "node_feat", "node_label", "split")
 IN_PLACE_BYTES = 80_000_000  # The most memory for one read of features that stay in place.
+VALUE_SECONDS = 6e-9
 CHUNKS_AT_ONCE = 2
 METADATA_NAMES = ("zarr.json", ".zarray")
 # Zarr would load any codec that the metadata names, and some of those unpickle their input.
@@ -41,8 +50,8 @@ def find_zarr(folder: Folder) -> Source | None:
 
 class ZarrSource(ArraySource):
     is_own = True
-    library_bytes = 20_000_000 + IN_PLACE_BYTES
-    # Its features are numbers that were prepared elsewhere, and may be read in place.
+    library_bytes = 20_000_000
+    # Its features are numbers that were prepared elsewhere.
     settings: Mapping[str, Any] = {"ingest.encode": False}
 
     def __init__(self, folder: Folder) -> None:
@@ -137,6 +146,24 @@ class ZarrTable(ArrayFile):
         stored_bytes = (2 * whole + 3 * CHUNKS_AT_ONCE * chunk) * self._dtype.itemsize
         unpacked_bytes = 0 if self._packing.is_plain else values * UNPACKING_BYTES_PER_VALUE
         return int(stored_bytes + unpacked_bytes)
+
+    def access(self, block_rows: int, lane_columns: int) -> Access | None:
+        """Each read must take little that is not wanted."""
+        if self.chunk_columns <= lane_columns:
+            rows, columns, piece_rows = block_rows, lane_columns, 0
+        else:
+            rows = piece_rows = self.chunk_rows * max(
+                PIECE_VALUES // self.columns // self.chunk_rows, 1
+            )
+            columns = self.columns
+        if self.chunk_rows > 2 * block_rows or self.read_bytes(rows, columns) > IN_PLACE_BYTES:
+            return None
+        memory_bytes = self.read_bytes(rows, columns) + 8 * rows * columns
+        is_whole = lane_columns < self.columns <= self.chunk_columns
+        return Access(memory_bytes, VALUE_SECONDS, piece_rows, reads_whole_rows=is_whole)
+
+    def read_columns(self, start: int, stop: int, columns: slice, space: Workspace) -> NDArray[Any]:
+        return self.read(start, stop, columns)
 
     def read(self, start: int, stop: int, columns: slice = slice(None)) -> NDArray[Any]:
         where = (slice(start, stop), columns)[: len(self.shape)]

@@ -22,6 +22,11 @@ from pipeline.stages.views import View
 LIKE = "--like"
 
 
+@dataclass
+class Disk:
+    is_short: bool = False  # The quickest plan has proved not to fit, so time is given for room.
+
+
 @dataclass(frozen=True)
 class Context:
     """What one command gives to all its stages."""
@@ -33,6 +38,7 @@ class Context:
     like: Preparation | None
     stage_types: Mapping[str, "type[GraphStage[Any]]"]
     unusable_files: set[Path] = field(default_factory=set)  # See `BundlePlan`.
+    disk: Disk = field(default_factory=Disk)
 
 
 class GraphStage(Stage[ResultT]):

@@ -13,8 +13,8 @@ from hopmill.settings import Settings
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div, join_lanes
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.phases import Phase, Phases, unit, units
-from pipeline.engine.shared import Shared
+from pipeline.engine.phases import Phase, Phases, Work, unit, units
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.engine.stage import Result
 from pipeline.kernels.coarsen import add_by_part, mark_joined_parts
 from pipeline.kernels.csr import Indices
@@ -24,6 +24,7 @@ from pipeline.stages.partition.labelling import count_labels
 from pipeline.stages.partition.stage import Partition
 from pipeline.stages.stored_csr import StoredCsr
 
+MOST_LANES_AT_ONCE = 16
 CORE_SECONDS_PER_ENTRY = 6e-9
 CORE_SECONDS_PER_VALUE = 2e-9
 
@@ -71,12 +72,22 @@ class Coarsen(GraphStage[CoarseNodes]):
         joined = build.new_scratch("joined", layout, groups * parts)
         edges = build.new_array("edges", ArrayLayout.ragged("int32", 1, most_pairs, 2), most_pairs)
 
-        mean_bytes = (features.layout.block_rows + 5 * parts) * features.layout.row_bytes
+        # Features that are read in place may come a whole row at a time, so in as few passes as
+        # keep the workers busy.
+        lanes, size = range(means.layout.lanes), 1
+        if graph.ingested.in_place:
+            size = min(ceil_div(len(lanes), self.context.budget.workers), MOST_LANES_AT_ONCE)
+        mean_bytes = (features.layout.block_rows + (3 + 2 * size) * parts) * means.layout.row_bytes
+        mean_bytes += features.reader_bytes
         edge_bytes = graph.block_bytes + parts**2 // 4 + 16 * most_pairs
         memory = Memory(shared_bytes=4 * graph.nodes, work_bytes=max(mean_bytes, edge_bytes))
-        work = units(
-            "features", range(means.layout.lanes), partial(_average, features, part, means)
-        )
+        work = [
+            Work(
+                [f"features-{lane}" for lane in some],
+                partial(_average, features, part, means, some),
+            )
+            for some in (lanes[first:][:size] for first in lanes[::size])
+        ]
         work += units("joined", range(groups), partial(_mark, csr, part, parts, joined))
         seconds = graph.nodes * graph.ingested.shape.features * CORE_SECONDS_PER_VALUE
         seconds += csr.entries * CORE_SECONDS_PER_ENTRY
@@ -91,14 +102,17 @@ class Coarsen(GraphStage[CoarseNodes]):
 
 
 def _average(
-    features: StoredArray, part: Shared[Indices], means: StoredArray, lane: int
-) -> Receipt:
-    sums = np.zeros((means.layout.rows, *means.layout.row_shape))
+    features: StoredArray, part: Shared[Indices], means: StoredArray, lanes: range
+) -> list[Receipt]:
+    (width,), parts, space = means.layout.row_shape, means.layout.rows, Workspace()
+    sums = np.zeros((parts, len(lanes) * width))
     for block in range(features.layout.blocks):
-        nodes = slice(*features.layout.bounds(block))
-        add_by_part(features.read(block, lane), part.get()[nodes], sums)
-    sums /= count_labels(part.get(), len(sums))[:, None]
-    return Receipt(chunks=means.write(0, sums, lane))
+        of_block = part.get()[slice(*features.layout.bounds(block))]
+        for rows, column, values in features.tiles(block, lanes, space):
+            add_by_part(values, of_block[rows], sums[:, column:][:, : values.shape[1]])
+    sums /= count_labels(part.get(), parts)[:, None]
+    each_lane = zip(lanes, np.hsplit(sums, len(lanes)), strict=True)
+    return [Receipt(chunks=means.write(0, values, lane)) for lane, values in each_lane]
 
 
 def _mark(

@@ -1,12 +1,13 @@
 """csr: sorts the edges into blocks of rows, without repeats or self loops.
 
-Three passes, none of which holds more than a block: count the entries by row, to cut row blocks of
-even size; group each block of edges by row block; sort each row block's share of all of those.
+Three passes: count the entries by row, to cut row blocks of even size; group each block of edges by
+row block, in memory or else on the disk; sort each row block's share of all of those.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,22 @@ from numpy.typing import NDArray
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.phases import Phase, Phases, unit, units
+from pipeline.engine.direct import HUGE_PAGE_BYTES
+from pipeline.engine.phases import Phase, Phases, Work, unit, units
 from pipeline.engine.records import fingerprint
 from pipeline.engine.shared import Workspace
 from pipeline.kernels import csr as kernels
-from pipeline.kernels.csr import Indices
 from pipeline.stages.base import GraphStage
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.graph import Graph
+from pipeline.stages.grouping import MAX_BINS, Bins, Grouped, Grouper, HeldEntries, StoredEntries
 from pipeline.stages.stored_csr import CsrSettings, Direction, StoredCsr, configured_direction
 from pipeline.stages.views import View
 
-MAX_BINS = 1 << 16  # Counts of this many bins of rows stay in cache.
 EDGE_BLOCKS_PER_COUNT = 8
-CORE_SECONDS_PER_ENTRY_SORTED = 20e-9
+CORE_SECONDS_PER_ENTRY_GROUPED, CORE_SECONDS_PER_ENTRY_SORTED = 5e-9, 15e-9
+MOST_ROUNDS = 4  # Reading the edges more often costs more than storing their entries.
+BUCKETS = "buckets"
 
 
 class Csr(GraphStage[StoredCsr]):
@@ -59,7 +62,7 @@ class Csr(GraphStage[StoredCsr]):
 
     def plan(self, build: Build, graph: Graph) -> Phases[StoredCsr]:
         geometry, edges = graph.geometry, graph.ingested.edges
-        bins = _Bins.of(graph.nodes, self.direction)
+        bins = Bins.of(graph.nodes, self.direction)
         edge_blocks = edges.layout.blocks
         block_bytes = edges.layout.block_rows * (edges.layout.row_bytes + 16)
         edge_memory = Memory(work_bytes=block_bytes + 32 * MAX_BINS)
@@ -78,46 +81,82 @@ class Csr(GraphStage[StoredCsr]):
         row_starts = np.minimum(first_bins << bins.bits, graph.nodes)
         blocks = len(row_starts) - 1
 
-        layout = ArrayLayout.ragged("int64", edge_blocks, 2 * edges.layout.block_rows)
-        buckets = build.new_scratch("buckets", layout, entries)
-        group = partial(_group, bins, first_bins, edges, buckets, Workspace())
-        yield Phase(
-            "grouping",
-            units("group", range(edge_blocks), group),
-            edge_memory,
-            reads=[edges],
-            writes=[buckets],
-            is_last_to_read_inputs=True,
-        )
-
         layout = ArrayLayout.ragged("int64", blocks, int(np.diff(row_starts).max()) + 1)
         indptr = build.new_array("indptr", layout, graph.nodes)
         layout = ArrayLayout.ragged(geometry.index_dtype, blocks, largest)
         indices = build.new_array("indices", layout, entries)
-        sort = partial(_sort, row_starts, buckets, indptr, indices, Workspace())
-        yield Phase(
-            "sorting",
-            units("sort", range(blocks), sort),
-            Memory(work_bytes=largest * (8 + geometry.index_bytes) + geometry.csr_block_rows * 16),
-            reads=[buckets],
-            writes=[indptr, indices],
-            frees=[buckets],
-            guess={"max_degree": geometry.usual_max_degree},
-            worst_guess={"max_degree": min(graph.nodes, geometry.shape.edges)},
-            core_seconds=entries * CORE_SECONDS_PER_ENTRY_SORTED,
+        sort = partial(_sort, row_starts, indptr, indices, Workspace())
+        sort_bytes = largest * (8 + geometry.index_bytes) + geometry.csr_block_rows * 16
+
+        def sorting(some: Sequence[int], grouped: Grouped, memory: Memory) -> Phase:
+            return Phase(
+                "sorting",
+                units("sort", some, partial(sort, grouped)),
+                memory,
+                writes=[indptr, indices],
+                guess={"max_degree": geometry.usual_max_degree},
+                worst_guess={"max_degree": min(graph.nodes, geometry.shape.edges)},
+                core_seconds=entries * len(some) / blocks * CORE_SECONDS_PER_ENTRY_SORTED,
+            )
+
+        def held_memory(count: int) -> Memory:
+            held_bytes = 8 * min(entries, count * largest) + edge_blocks * HUGE_PAGE_BYTES
+            return Memory(held_bytes, max(sort_bytes, edge_memory.work_bytes))
+
+        def in_memory(some: Sequence[int]) -> Iterator[Phase]:
+            held, memory = HeldEntries(grouper, some), held_memory(len(some))
+            work = [Work([], partial(held.fill, block)) for block in range(edge_blocks)]
+            yield Phase("grouping", work, memory, reads=[edges], core_seconds=seconds)
+            yield sorting(some, held, memory)
+
+        grouper, seconds = (
+            Grouper(bins, first_bins, edges),
+            entries * CORE_SECONDS_PER_ENTRY_GROUPED,
         )
+        left = [block for block in range(blocks) if f"sort-{block}" not in build.receipts]
+        if size := self._round_size(build, blocks, held_memory, seconds):
+            rounds = [partial(in_memory, left[at:][:size]) for at in range(0, len(left), size)]
+            yield Phase("sorting", [], Memory(), chains=rounds)
+        else:
+            layout = ArrayLayout.ragged("int64", edge_blocks, 2 * edges.layout.block_rows)
+            stored = StoredEntries(grouper, buckets := build.new_scratch(BUCKETS, layout, entries))
+            yield Phase(
+                "grouping",
+                units("group", range(edge_blocks), stored.fill) if left else [],
+                edge_memory,
+                reads=[edges],
+                writes=[buckets],
+                is_last_to_read_inputs=True,
+                core_seconds=seconds,
+            )
+            phase = sorting(range(blocks), stored, Memory(work_bytes=sort_bytes))
+            yield replace(phase, reads=[buckets], frees=[buckets])
 
         entry_starts = list(accumulate(indices.block_sizes(), initial=0))
         return StoredCsr(
             build=build,
             direction=self.direction,
             entries=entry_starts[-1],
-            self_loops=build.total("self_loops"),
+            self_loops=max(sum(edges.block_sizes()) - entries // bins.entries_per_edge, 0),
             repeated_edges=(entries - entry_starts[-1]) // bins.entries_per_edge,
             max_degree=max(build.all_found("max_degree")),
             row_starts=row_starts.tolist(),
             entry_starts=entry_starts,
         )
+
+    def _round_size(
+        self, build: Build, blocks: int, memory_of: Callable[[int], Memory], core_seconds: float
+    ) -> int | None:
+        """How many row blocks to group in memory at a time. None if the disk is the better place.
+
+        Each round reads all the edges, and a kill loses its grouping.
+        """
+        budget, lost_seconds = self.context.budget, self.context.config.store.lost_seconds
+        is_quick = core_seconds / budget.workers < lost_seconds
+        if BUCKETS in build.record.arrays or budget.processes > 1 or not is_quick:
+            return None
+        sizes = (ceil_div(blocks, rounds) for rounds in range(1, MOST_ROUNDS + 1))
+        return next((n for n in sizes if budget.allows(memory_of(n), budget.workers)), None)
 
     def describe(self, result: StoredCsr) -> str:
         return (
@@ -127,37 +166,13 @@ class Csr(GraphStage[StoredCsr]):
         )
 
 
-@dataclass(frozen=True)
-class _Bins:
-    """Consecutive rows, 2^bits to a bin. Blocks are cut only between bins."""
-
-    out: bool  # An edge is an entry in its source's row.
-    into: bool  # An edge is an entry in its target's row.
-    bits: int
-    count: int
-
-    @classmethod
-    def of(cls, nodes: int, direction: Direction) -> "_Bins":
-        bits = (ceil_div(nodes, MAX_BINS) - 1).bit_length()
-        return cls(direction != "in", direction != "out", bits, ceil_div(nodes, 1 << bits))
-
-    @property
-    def entries_per_edge(self) -> int:
-        return self.out + self.into
-
-    def entries(self, edges: Indices) -> NDArray[np.int64]:
-        counts = np.zeros(self.count, np.int64)
-        kernels.count_entries(edges, self.out, self.into, self.bits, counts)
-        return counts
-
-
-def _count(bins: _Bins, edges: StoredArray, counts: StoredArray, share: int) -> Receipt:
+def _count(bins: Bins, edges: StoredArray, counts: StoredArray, share: int) -> Receipt:
     blocks, space = range(edges.layout.blocks)[share * EDGE_BLOCKS_PER_COUNT :], Workspace()
     found = [bins.entries(edges.read(b, space=space)) for b in blocks[:EDGE_BLOCKS_PER_COUNT]]
     return Receipt(chunks=counts.write(share, np.sum(found, axis=0)))
 
 
-def _cut(geometry: Geometry, bins: _Bins, counts: StoredArray) -> Receipt:
+def _cut(geometry: Geometry, bins: Bins, counts: StoredArray) -> Receipt:
     bin_entries = sum(counts.read_blocks(), np.zeros(bins.count, np.int64))
     most_bins = ceil_div(geometry.csr_block_rows, 1 << bins.bits)
     cuts = cut_blocks(bin_entries, geometry.csr_block_entries, most_bins)
@@ -174,7 +189,7 @@ def cut_blocks(bin_entries: NDArray[np.int64], most_entries: int, most_bins: int
     return cuts
 
 
-def _guess_cuts(geometry: Geometry, bins: _Bins) -> tuple[dict[str, Any], dict[str, Any]]:
+def _guess_cuts(geometry: Geometry, bins: Bins) -> tuple[dict[str, Any], dict[str, Any]]:
     """Even blocks, with every edge distinct. At worst, one node is joined to all the others."""
     nodes, entries = geometry.shape.nodes, geometry.shape.edges * bins.entries_per_edge
     most_entries = geometry.csr_block_entries
@@ -184,43 +199,18 @@ def _guess_cuts(geometry: Geometry, bins: _Bins) -> tuple[dict[str, Any], dict[s
     return usual, {"largest": min(most_entries + 2 * nodes, entries)}
 
 
-def _group(
-    bins: _Bins,
-    first_bins: NDArray[np.int64],
-    edges: StoredArray,
-    buckets: StoredArray,
-    space: Workspace,
-    block: int,
-) -> Receipt:
-    """Writes one chunk, with a segment for each row block."""
-    pairs = edges.read(block, space=space)
-    offsets = np.concatenate([[0], bins.entries(pairs).cumsum()])[first_bins]
-    block_of_bin = np.repeat(np.arange(len(first_bins) - 1, dtype=np.int32), np.diff(first_bins))
-    entries = space.empty("entries", (offsets[-1],), np.int64, buckets.layout.block_rows)
-    first_rows = first_bins << bins.bits
-    kernels.scatter_entries(
-        pairs, bins.out, bins.into, bins.bits, block_of_bin, first_rows, offsets.copy(), entries
-    )
-    return Receipt(
-        chunks=buckets.write(block, entries, offsets=offsets.tolist()),
-        found={"self_loops": len(pairs) - len(entries) // bins.entries_per_edge},
-    )
-
-
 def _sort(
     row_starts: NDArray[np.int64],
-    buckets: StoredArray,
     indptr: StoredArray,
     indices: StoredArray,
     space: Workspace,
+    grouped: Grouped,
     block: int,
 ) -> Receipt:
-    chunks = range(buckets.layout.blocks)
-    sizes = (buckets.offsets(chunk)[block + 1] - buckets.offsets(chunk)[block] for chunk in chunks)
-    ends = list(accumulate(sizes, initial=0))
+    ends = list(accumulate(grouped.sizes(block), initial=0))
     entries = space.empty("entries", (ends[-1],), np.int64, indices.layout.block_rows)
-    for chunk in chunks:
-        buckets.read(chunk, segment=block, out=entries[ends[chunk] : ends[chunk + 1]])
+    for edge_block, (start, stop) in enumerate(pairwise(ends)):
+        grouped.read(edge_block, block, entries[start:stop])
     entries.sort()
     offsets = np.zeros(row_starts[block + 1] - row_starts[block] + 1, np.int64)
     columns = space.empty("columns", entries.shape, indices.layout.dtype, indices.layout.block_rows)

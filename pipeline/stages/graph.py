@@ -53,6 +53,10 @@ class Graph:
         return max(min(self.geometry.csr_block_entries + hub, self.csr.entries), *found)
 
     @property
+    def joined_features_bytes(self) -> int:
+        return self.geometry.joined_features_bytes + self.features.reader_bytes
+
+    @property
     def block_bytes(self) -> int:
         """The memory of any one of the CSR's blocks, and of a few numbers for each of its rows."""
         entry_bytes = self.block_entries * self.geometry.index_bytes

@@ -1,5 +1,6 @@
 """Some of a graph's nodes, such as those that get a row in a bundle."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.bundle import Split
-from pipeline.engine.arrays import ArrayLayout, StoredArray, join_lanes
+from pipeline.engine.arrays import ArrayLayout, StoredArray, put_columns
 from pipeline.engine.bundle_files import Blocks, BundleArray
 from pipeline.engine.shared import Shared
 from pipeline.stages.ingested import Ingested
@@ -47,9 +48,13 @@ class Targets:
 
         def produce(block: int) -> Iterator[NDArray[Any]]:
             mask = self.mask.get()[slice(*layout.bounds(block))]
-            lanes = (array.read(block, lane).compress(mask, axis=0) for lane in range(layout.lanes))
             out = np.empty((np.count_nonzero(mask), layout.columns or 1), layout.dtype)
-            yield join_lanes((lane.reshape(len(out), -1) for lane in lanes), out)
+            filled: Counter[int] = Counter()
+            for rows, column, values in array.tiles(block) if len(out) else ():
+                kept = values.compress(mask[rows], axis=0)
+                put_columns(kept, out[filled[column] :][: len(kept)], column)
+                filled[column] += len(kept)
+            yield out
 
         row_shape = () if layout.columns is None else (layout.columns,)
         return BundleArray.of(layout.dtype, row_shape, self.cut_as(layout), produce)

@@ -159,13 +159,14 @@ class _Verifier:
         ingest = self._find("ingest", lambda b: build.is_made_from(b) and csr.is_made_from(b))
         chunk_bytes, source = bundle.manifest.settings["store.chunk_bytes"], self._dataset.source
         whole = Graph(WHOLE, {"ingest": ingest, "csr": csr}, self._dataset, chunk_bytes)
-        memory = Memory(hops.BYTES_PER_NODE * whole.nodes, 5 * whole.geometry.chunk_bytes)
+        work_bytes = 5 * whole.geometry.chunk_bytes + whole.features.reader_bytes
+        memory = Memory(hops.BYTES_PER_NODE * whole.nodes, work_bytes)
         self._job.budget.workers_for(memory)
         has_raw = source is not None and ingest.record.identity.inputs == self._dataset.contents
         if has_raw and isinstance(source, ArraySource):
             absent = hops.absent_edges(source.graph.edges, whole.ingested.shape.edges, whole.csr)
             yield from (Problem(csr.path, "wrong", f"It lacks the edge at {at}.") for at in absent)
-        elif whole.ingested.in_place:
+        elif whole.ingested.in_place and not has_raw:
             raise _InputsGoneError
 
         is_apart = bundle.manifest.settings["inductive"] & (bundle.array("split") == Split.TRAIN)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.bundle import NO_FOLD, Bundle, Split
-from pipeline.engine.arrays import StoredArray, join_lanes
+from pipeline.engine.arrays import StoredArray
 from pipeline.sources.base import Table
 from pipeline.stages.graph import Graph
 from pipeline.stages.stored_csr import StoredCsr
@@ -154,15 +154,9 @@ def _last_hop_needed(csr: StoredCsr, nodes: NDArray[np.int64], hops: int) -> NDA
     return last
 
 
-def _block_of(features: StoredArray, block: int) -> NDArray[np.float32]:
-    layout = features.layout
-    out = np.empty((len(range(*layout.bounds(block))), layout.columns or 1), np.float32)
-    return join_lanes((features.read(block, lane) for lane in range(layout.lanes)), out)
-
-
 def _mixture(features: StoredArray) -> NDArray[np.float64]:
     """Weights that give each column about the same say, whatever its scale."""
-    largest = abs(_block_of(features, 0)).max(axis=0).astype(np.float64)
+    largest = abs(features.read_joined(0)).max(axis=0).astype(np.float64)
     signed = np.random.default_rng(0).uniform(1, 2, len(largest)) * (-1) ** np.arange(len(largest))
     return np.asarray(signed / np.where(largest > 0, largest, 1))
 
@@ -170,7 +164,7 @@ def _mixture(features: StoredArray) -> NDArray[np.float64]:
 def _first_vectors(features: StoredArray, weights: NDArray[np.float64]) -> Vectors:
     vectors = np.ones((3, features.layout.rows))
     for block in range(features.layout.blocks):
-        values, nodes = _block_of(features, block), slice(*features.layout.bounds(block))
+        values, nodes = features.read_joined(block), slice(*features.layout.bounds(block))
         vectors[MIXTURE, nodes] = np.einsum("ij,j->i", values, weights)
         vectors[SIZE, nodes] = np.einsum("ij,j->i", abs(values), abs(weights))
     return vectors

@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hopmill.errors import InputError
-from pipeline.sources.base import ARROW_BYTES, Content, GraphShape, Source
+from pipeline.sources.base import ARROW_BYTES, Content, GraphShape, Source, Table
 from pipeline.sources.folders import Folder
+from pipeline.sources.npy import NpyTable
 from pipeline.sources.tables.description import (
     NONE,
     TABLES,
@@ -101,6 +102,12 @@ class TableSource(Source):
                 f"`features: {name}` in dataset.yaml or, to go without, `features: none`."
             )
         return schema
+
+    @cached_property
+    def feature_array(self) -> Table | None:
+        _, parts = self.tables.get("features", (None, []))
+        is_array = len(parts) == 1 and parts[0].path.lower().endswith(".npy")
+        return NpyTable(parts[0].file) if is_array else None
 
     @cached_property
     def shape(self) -> GraphShape:

@@ -25,6 +25,10 @@ class IngestSettings(Settings):
     edge_counts: bool = Field(
         description="Add each node's counts of incoming and outgoing rows, before repeats merge."
     )
+    copy_features: bool = Field(
+        description="Copy the features into the store however large they are, so that the raw "
+        "files can be deleted."
+    )
     random_features: int = Field(ge=1, le=4096, description="How many, if the data has none.")
     valid_share: float = Field(gt=0, lt=1, description="Of the nodes, if the data has no split.")
     test_share: float = Field(ge=0, lt=1, description="Of the nodes, if the data has no split.")

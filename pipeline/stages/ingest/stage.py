@@ -9,26 +9,28 @@ from hopmill.errors import HopmillError
 from hopmill.progress import say
 from pipeline.catalog import KNOWN_DATASETS
 from pipeline.dataset import Dataset
-from pipeline.engine.arrays import ArrayLayout
 from pipeline.engine.builds import Build
 from pipeline.engine.phases import Phases, Plan
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Builds
-from pipeline.sources.base import ArraySource, RawGraph, Table
+from pipeline.sources.archives import INFLATING_BYTES
+from pipeline.sources.base import Access, ArrayFile, ArraySource, RawGraph, Table
+from pipeline.sources.npy import array_access
 from pipeline.sources.synthetic import SyntheticSource
 from pipeline.sources.tables.description import Description
 from pipeline.sources.tables.source import TableSource
-from pipeline.sources.zarr_group import IN_PLACE_BYTES, ZarrSource, ZarrTable
 from pipeline.stages.base import LIKE, Context, GraphStage
 from pipeline.stages.graph import Graph
+from pipeline.stages.in_place import InPlaceFeatures
 from pipeline.stages.ingest import released
 from pipeline.stages.ingest.classes import ClassFinder
+from pipeline.stages.ingest.placing import access_in_place
 from pipeline.stages.ingest.settings import IngestSettings
-from pipeline.stages.ingest.storing import ARRAYS, Storing, numbered_names
+from pipeline.stages.ingest.storing import ARRAYS, Storing
 from pipeline.stages.ingest.summary import describe_ingested, with_what_was_made_up
 from pipeline.stages.ingest.training import TrainingIngest
 from pipeline.stages.ingest.writing import content_fingerprints, store_graph
-from pipeline.stages.ingested import Ingested, InPlaceFeatures
+from pipeline.stages.ingested import Ingested
 from pipeline.stages.views import View
 
 if TYPE_CHECKING:
@@ -61,10 +63,12 @@ class Ingest(GraphStage[Ingested]):
 
     @cached_property
     def _present_settings(self) -> dict[str, Any]:
-        if (like := self.context.like) is None:
-            return super().identity_settings()
-        columns = like.model_dump(mode="json", include={"columns"})
-        return super().identity_settings() | {LIKE: fingerprint(columns)}
+        settings = super().identity_settings()
+        if not self.settings.copy_features:  # Then any build serves, with a copy or without.
+            del settings["ingest.copy_features"]
+        if like := self.context.like:
+            settings[LIKE] = fingerprint(like.model_dump(mode="json", include={"columns"}))
+        return settings
 
     def input_fingerprints(self, builds: Builds) -> dict[str, str]:
         return self.context.dataset.contents
@@ -133,44 +137,33 @@ class Ingest(GraphStage[Ingested]):
 
     def _storing(self, build: Build, raw: RawGraph) -> Phases[Ingested]:
         dataset, chunk_bytes = self.context.dataset, int(self.context.config.store.chunk_bytes)
-        keeps_values = isinstance(dataset.source, TableSource)
+        is_text = isinstance(dataset.source, TableSource)
+        # An array that is taken whole has nothing to be parsed.
+        keeps_values = is_text and not isinstance(next(iter(raw.features), None), ArrayFile)
         storing = Storing(build, raw, self.settings, chunk_bytes, self.context.like, keeps_values)
-        if self._can_stay_in_place(storing.geometry.features):
-            storing.arrays["features"] = InPlaceFeatures.of(storing.arrays["features"], dataset)
+        if access := access_in_place(storing, self.context):
+            stored = storing.arrays["features"]
+            storing.arrays["features"] = InPlaceFeatures.of(stored, dataset, access)
         return store_graph(storing)
-
-    def _can_stay_in_place(self, layout: ArrayLayout) -> bool:
-        """Whether the features can be read from the user's Zarr array, and so need no copy.
-
-        A block of one lane must read little else, and give what a copy would hold.
-        """
-        source, like, settings = self.context.dataset.source, self.context.like, self.settings
-        is_remote = self.context.dataset.is_remote
-        if not isinstance(source, ZarrSource) or is_remote or not source.graph.features:
-            return False
-        table, (width,) = source.graph.features[0], layout.row_shape
-        assert isinstance(table, ZarrTable)
-        return (
-            settings.missing_features == "error"
-            and not settings.encode
-            and not settings.edge_counts
-            and (like is None or [c.name for c in like.columns] == numbered_names(table.columns))
-            and table.chunk_columns <= width
-            and table.chunk_rows <= 2 * layout.block_rows
-            and table.read_bytes(layout.block_rows, width) <= IN_PLACE_BYTES
-        )
 
 
 @dataclass
 class _Unread(Table):
     columns: int
     name: str = "a stand-in"
+    is_packed: bool = False  # It stands for a compressed array of float32.
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         raise NotImplementedError
 
     def read_bytes(self, rows: int) -> int:
-        return 8 * rows * self.columns
+        return 8 * rows * self.columns + INFLATING_BYTES * self.is_packed
+
+    def access(self, block_rows: int, lane_columns: int) -> Access | None:
+        return array_access(self.columns, 4, is_compressed=True) if self.is_packed else None
+
+    def stream(self, row: int) -> str | None:
+        return self.name if self.is_packed else None
 
 
 def _expected_graph(dataset: Dataset, like: Preparation | None) -> RawGraph:
@@ -187,12 +180,17 @@ def _expected_graph(dataset: Dataset, like: Preparation | None) -> RawGraph:
     feature_names = [column.name for column in like.columns] if like else None
     if feature_names is not None:
         shape = replace(shape, features=len(feature_names))
-    half = shape.features // 2
+    # As if from two tables, since joining them takes more memory.
+    half, known = shape.features // 2, KNOWN_DATASETS.get(dataset.settings_name)
+    features: list[Table] = [_Unread(each) for each in (half, shape.features - half) if each]
+    if is_packed := known is not None and known.has_packed_arrays:
+        features = [_Unread(shape.features, is_packed=True)]
+    elif isinstance(source, TableSource) and (array := source.feature_array):
+        features = [array] if array.columns == shape.features else features
     return RawGraph(
         shape,
-        edges=_Unread(2),
-        # As if from two tables, since joining them takes more memory.
-        features=[_Unread(each) for each in (half, shape.features - half) if each],
+        edges=_Unread(2, is_packed=is_packed),
+        features=features,
         labels=_Unread(shape.label_columns),
         split=None,
         counts_from="an estimate",

@@ -2,6 +2,7 @@
 
 from hopmill.columns import COUNT_NAMES
 from hopmill.wording import show, some
+from pipeline.sources.synthetic import SyntheticSource
 from pipeline.stages.base import Context
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingested import Ingested
@@ -50,8 +51,14 @@ def with_what_was_made_up(
     if not stored.columns:
         given = "the run had none" if stored.given_features else "none were given"
         add("features", f"{given}, so {settings.random_features} random ones, {hashed}")
-    if stored.in_place:
-        add("features", "read from the Zarr array itself, and not copied")
+    if stored.in_place and isinstance(context.dataset.source, SyntheticSource):
+        add("features", "generated as they are read, and not stored")
+    elif stored.in_place:
+        add(
+            "features",
+            "read in place, so the raw files must stay. --set ingest.copy_features=true would "
+            "copy them",
+        )
     if filled := stored.filled_values:
         add("features", f"{filled:,} missing, filled with {settings.missing_features}")
     if settings.edge_counts:

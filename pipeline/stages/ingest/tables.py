@@ -66,6 +66,7 @@ class TableIngest:
 
     def __init__(self, source: TableSource, build: Build, context: Context, may_drop: bool) -> None:
         self._schema, self._description, self._build = source.schema, source.description, build
+        self._array = source.feature_array
         self._budget, self._may_drop = context.budget, may_drop
         self._needs_two_classes = context.like is None  # An export that is only scored does not.
         # The estimated counts size these units. They come from the files, and so never vary.
@@ -85,6 +86,8 @@ class TableIngest:
         labels, classes = yield from self._labels()
         given = [(c, numbers(c, "features")) for c in schema.node_tables if c.find("features")]
         features = [self._by_node("features", *pair) for pair in given]
+        if len(features) == 1 and self._is_whole_array(features[0]):
+            features = [self._array or features[0]]
         split = self._split()
 
         held_bytes = index_bytes(self.nodes.count)
@@ -152,6 +155,15 @@ class TableIngest:
             yield replace(phase, memory=Memory(shared_bytes, work_bytes))
         yield Phase("checking", [], Memory(), frees=scratch)
         return plan.value
+
+    def _is_whole_array(self, features: Table) -> bool:
+        """Then it can be read with no conversion, and perhaps in place."""
+        return (
+            self._array is not None
+            and isinstance(features, ColumnTable)
+            and features.name == self._array.name
+            and [*features.indices] == [*range(self._array.columns)]
+        )
 
     def _text_bytes(self, columns: Columns) -> int:
         """A file's reader, and a block of cells in pieces, joined, and as hashes."""

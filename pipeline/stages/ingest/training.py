@@ -97,7 +97,7 @@ class TrainingIngest(GraphStage[Ingested]):
 
         shared_bytes = graph.nodes * (2 + whole.index_bytes)
         work_bytes = 4 * edges.layout.block_rows * edges.layout.row_bytes
-        work_bytes = max(work_bytes, whole.joined_features_bytes)
+        work_bytes = max(work_bytes, graph.joined_features_bytes)
         work = units("count", range(edges.layout.blocks), count)
         memory, every_edge = Memory(shared_bytes, work_bytes), {"kept": edges.layout.block_rows}
         yield Phase("counting the edges", work, memory, reads=[edges], guess=every_edge)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from pipeline.engine.builds import Receipt
 from pipeline.engine.direct import aligned_empty
 from pipeline.engine.phases import Phase, Phases, Plan, unit
 from pipeline.engine.records import fingerprint
-from pipeline.sources.base import Table
+from pipeline.sources.base import INFLATE_SECONDS_PER_BYTE, Table
+from pipeline.stages.in_place import InPlaceFeatures
 from pipeline.stages.ingest.blocks import (
     DROP_ADVICE,
     PIECE_VALUES,
@@ -24,14 +26,14 @@ from pipeline.stages.ingest.blocks import (
     multiple_labels,
     read_block,
 )
+from pipeline.stages.ingest.encoding import ENCODING_BYTES_PER_VALUE
 from pipeline.stages.ingest.features import LEAST_PIECE_ROWS, FeatureWriter
 from pipeline.stages.ingest.fitting import ColumnFitter, record_bytes
 from pipeline.stages.ingest.split import split_bytes, write_split
 from pipeline.stages.ingest.storing import ARRAYS, Storing
-from pipeline.stages.ingested import Ingested, InPlaceFeatures
+from pipeline.stages.ingested import Ingested
 
-CORE_SECONDS_PER_VALUE = 8e-9
-ENCODING_BYTES_PER_VALUE = 32  # Of the piece that is being encoded: its copies and masks.
+CORE_SECONDS_PER_VALUE = 3e-9
 
 
 def content_fingerprints(stored: Ingested) -> dict[str, str]:
@@ -110,13 +112,19 @@ def store_graph(storing: Storing, edges_from: Sequence[StoredArray] = ()) -> Pha
     features = FeatureWriter(storing, fitting.value, fitter.kept)
     checks = [unit(f"check-{name}", partial(_check, run)) for name, run in graph.checks.items()]
     checks.append(unit("labelled", partial(_count_labelled, storing)))
-    values = 2 * graph.shape.edges + graph.shape.nodes * len(storing.feature_names)
+    edge_values = 2 * graph.shape.edges
+    feature_values = graph.shape.nodes * len(storing.feature_names)
+    # A compressed array is read by one core. The edges are inflated half as much again, in int64.
+    streams = [(graph.edges, edge_values * 12), (storing.tables[0][0], feature_values * 4)]
+    stream_bytes = [size for table, size in streams if table.stream(0)]
     yield Phase(
         "features and edges" if edges else "features",
         [*edges, *features.work(), *checks],
         memory,
         frees=fitter.scratch,
-        core_seconds=values * CORE_SECONDS_PER_VALUE,
+        core_seconds=(edge_values + feature_values) * CORE_SECONDS_PER_VALUE
+        + sum(stream_bytes) * INFLATE_SECONDS_PER_BYTE,
+        unshared_seconds=max(stream_bytes, default=0) * INFLATE_SECONDS_PER_BYTE,
     )
     return _result(storing, features)
 
@@ -124,16 +132,21 @@ def store_graph(storing: Storing, edges_from: Sequence[StoredArray] = ()) -> Pha
 def _result(storing: Storing, features: FeatureWriter) -> Ingested:
     build, label_values = storing.build, _label_values(storing)
     sizes = {name: build.found("split")[name] for name in ("train", "valid", "test")}
+    stored = storing.arrays["features"]
+    in_place: dict[str, Any] = (
+        {"access": stored.access} if isinstance(stored, InPlaceFeatures) else {}
+    )
     return Ingested(
         build=build,
         shape=replace(storing.geometry.shape, targets=sum(sizes.values())),
         dropped_edges=build.total("dropped"),
-        in_place=isinstance(storing.arrays["features"], InPlaceFeatures),
+        in_place=bool(in_place),
         classes=label_values if storing.graph.classes is None else storing.graph.classes,
         label_values=label_values,
         unlabelled_nodes=build.total("unlabelled"),
         made_split=build.found("split")["made"],
         **sizes,
+        **in_place,
         **build.found("labelled"),
         **features.result_fields(),
     )

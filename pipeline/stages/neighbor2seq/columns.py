@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import numpy as np
-
-from pipeline.engine.arrays import ArrayLayout, StoredArray
+from pipeline.engine.arrays import ArrayLayout, StoredArray, put_columns
 from pipeline.engine.shared import Workspace
+from pipeline.stages.in_place import InPlaceFeatures
 from pipeline.stages.neighbor2seq.slab import Slab
 
 SEGMENTS_PER_BLOCK = 16
+CORE_SECONDS_PER_VALUE = 1.5e-9
 
 
 class ColumnSource(ABC):
@@ -17,12 +17,22 @@ class ColumnSource(ABC):
     blocks: int  # `load` is called for each.
     reads: Sequence[StoredArray] = ()
     title = "columns"
+    note = "slab_columns"  # The name under which `pipeline plan` gives its slabs' width.
     hops_setting = "neighbor2seq.hops"
     shared_bytes = 0
+    is_in_place = False
+
+    @property
+    def row_starts(self) -> list[int]:
+        return [*range(0, self.layout.rows, self.layout.block_rows), self.layout.rows]
 
     @property
     def load_bytes(self) -> int:
-        return self.layout.block_rows * (self.layout.row_bytes + 8)
+        """A chunk, and the lists of a block's rows."""
+        return self.layout.block_rows * (self.layout.row_bytes + 24)
+
+    def load_seconds(self, lanes: int) -> float:
+        return self.layout.rows * lanes * self.layout.row_shape[0] * CORE_SECONDS_PER_VALUE
 
     @property
     def segment_rows(self) -> int:
@@ -32,25 +42,50 @@ class ColumnSource(ABC):
     def lane_name(self, lane: int) -> str:
         return f"lane{lane}"
 
+    def stream(self, block: int) -> str | None:
+        return None
+
     @abstractmethod
-    def load(self, slab: Slab, space: Workspace, block: int) -> None:
-        """Put one block of rows into each of the slab's lanes."""
+    def load(self, slab: Slab, space: Workspace, block: int) -> slice:
+        """Put one block of rows into each of the slab's lanes. Returns their nodes."""
 
 
 class StoredColumns(ColumnSource):
     def __init__(self, array: StoredArray) -> None:
         self.layout, self.blocks, self.reads = array.layout, array.layout.blocks, [array]
 
-    def load(self, slab: Slab, space: Workspace, block: int) -> None:
-        nodes = np.arange(*self.layout.bounds(block))
-        for lane in slab.lanes:
-            slab.put(lane, nodes, self.reads[0].read(block, lane, space=space))
+    def load(self, slab: Slab, space: Workspace, block: int) -> slice:
+        nodes = slice(*self.layout.bounds(block))
+        for rows, column, values in self.reads[0].tiles(block, slab.lanes, space):
+            put_columns(values, slab.values[nodes][rows], column)
+        return nodes
+
+
+class InPlaceColumns(StoredColumns):
+    is_in_place = True
+
+    def __init__(self, array: InPlaceFeatures, threads: int) -> None:
+        super().__init__(array)
+        self._array, self._threads = array, threads
+
+    @property
+    def load_bytes(self) -> int:
+        return super().load_bytes + self._array.reader_bytes
+
+    def load_seconds(self, lanes: int) -> float:
+        return super().load_seconds(lanes) + self._array.read_seconds(lanes)
+
+    def stream(self, block: int) -> str | None:
+        """Each thread inflates a stretch of its own, from a place that an earlier pass has left."""
+        stretch = block * self._threads // self.blocks
+        return f"stretch {stretch}" if self._array.access.is_compressed else None
 
 
 class Ones(ColumnSource):
     """Its hops are the mass."""
 
     title = "the mass, column"
+    note = "mass_columns"
 
     def __init__(self, features: ArrayLayout) -> None:
         self.layout = features.model_copy(update={"columns": 1, "lane_columns": 1})
@@ -59,6 +94,6 @@ class Ones(ColumnSource):
     def lane_name(self, lane: int) -> str:
         return "mass"
 
-    def load(self, slab: Slab, space: Workspace, block: int) -> None:
-        nodes = np.arange(*self.layout.bounds(block))
-        slab.put(0, nodes, np.ones((len(nodes), 1), np.float32))
+    def load(self, slab: Slab, space: Workspace, block: int) -> slice:
+        slab.values[nodes := slice(*self.layout.bounds(block))] = 1
+        return nodes

@@ -29,12 +29,16 @@ def in_half_precision(
             exponents = by_column if name.startswith("hop") else Shared(np.zeros, 1, np.int16)
             encoded = partial(_encoded, hop, exponents)
             files[name] = replace(hop, dtype="float16", produce=partial(encoded, VALUES))
-            files[name.replace(".", "_exponent.")] = replace(
+            files[exponents_name(name)] = replace(
                 hop, dtype="int16", shape=hop.shape[:1], produce=partial(encoded, ROW_EXPONENTS)
             )
     if first := arrays.get("hop_0.npy"):
         files["column_exponent.npy"] = BundleArray.whole("int16", first.shape[1:], by_column.get)
     return files
+
+
+def exponents_name(name: str) -> str:
+    return name.replace(".", "_exponent.")
 
 
 def _encoded(
@@ -47,8 +51,6 @@ def _encoded(
 
 def _column_exponents(features: StoredArray) -> half.Exponents:
     """Of each column's median size in the first block, which an outlier does not move."""
-    sizes: list[float] = []
-    for lane in range(features.layout.lanes):
-        for column in abs(features.read(0, lane)[:TYPICAL_ROWS].T):
-            sizes.append(float(np.median(column[column > 0])) if column.any() else 0.0)
-    return half.exponents(np.array(sizes[: features.layout.columns]))
+    columns = map(abs, features.read_joined(0)[:TYPICAL_ROWS].T)
+    sizes = [float(np.median(each[each > 0])) if each.any() else 0.0 for each in columns]
+    return half.exponents(np.array(sizes))

@@ -8,7 +8,7 @@ leaves behind still tells the label.
 Hop 0 has a column for each class and a last one of ones, on the nodes whose labels are known.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,13 +20,12 @@ from hopmill.bundle import NO_FOLD, NO_LABEL, Split
 from pipeline.engine.budget import Budget
 from pipeline.engine.builds import Build
 from pipeline.engine.bundle_files import BundleArray
-from pipeline.engine.phases import Phases
 from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.hashing import fill_folds
 from pipeline.stages.bundling import RowSet
+from pipeline.stages.neighbor2seq.chains import BundleWork, Demand
 from pipeline.stages.neighbor2seq.columns import ColumnSource
 from pipeline.stages.neighbor2seq.propagation import Propagation
-from pipeline.stages.neighbor2seq.reach import Reach
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 from pipeline.stages.neighbor2seq.slab import Operator, Slab
 from pipeline.stages.targets import Targets
@@ -72,6 +71,7 @@ def _groups(rows: RowSet, training: Targets, by_rank: Shared[NDArray[np.int8]]) 
 class LabelColumns(ColumnSource):
     """The labels that one group's rows may see."""
 
+    note = "label_slab_columns"
     hops_setting = "neighbor2seq.label_hops"
 
     def __init__(self, rows: RowSet, folds: Folds, group: int) -> None:
@@ -86,15 +86,16 @@ class LabelColumns(ColumnSource):
     def load_bytes(self) -> int:
         return LOAD_CHUNKS * self._rows.graph.geometry.chunk_bytes
 
-    def load(self, slab: Slab, space: Workspace, block: int) -> None:
+    def load(self, slab: Slab, space: Workspace, block: int) -> slice:
         folds, (start, stop) = self._folds, self._labels.layout.bounds(block)
         training = np.flatnonzero(folds.training.mask.get()[start:stop])
         first_rank = sum(folds.training_blocks.sizes.get()[:block])
         ranks = slice(first_rank, first_rank + len(training))
         if self._rows.graph.view.training:
-            slab.values[ranks], nodes = 0, np.arange(ranks.start, ranks.stop)
+            filled, nodes = ranks, np.arange(ranks.start, ranks.stop)
         else:
-            slab.values[start:stop], nodes = 0, training + start
+            filled, nodes = slice(start, stop), training + start
+        slab.values[filled] = 0
         labels = self._labels.read(block)[training]
         is_known = (labels if labels.ndim == 1 else labels[:, 0]) != NO_LABEL
         is_known &= folds.by_rank.get()[ranks] != self._group
@@ -105,6 +106,7 @@ class LabelColumns(ColumnSource):
             columns = self._as_columns(labels[piece])
             for lane in slab.lanes:
                 slab.put(lane, nodes[piece], columns[:, lane * width :][:, :width].copy())
+        return filled
 
     def _as_columns(self, labels: NDArray[Any]) -> NDArray[np.float32]:
         if labels.ndim == 1:
@@ -120,7 +122,7 @@ class LabelHops:
     """Of one row set."""
 
     def __init__(
-        self, build: Build, rows: RowSet, prefix: str, settings: Neighbor2SeqSettings
+        self, build: Build, rows: RowSet, prefix: str, settings: Neighbor2SeqSettings, _: Budget
     ) -> None:
         self._rows, self._hops = rows, settings.label_hops
         self._folds = Folds(rows, settings.label_folds)
@@ -133,16 +135,14 @@ class LabelHops:
                 Operator(settings.operator, settings.self_loops),
                 settings.label_hops,
                 rows.targets,
+                partial(self._folds.targets, group),
             )
             for group in self._folds.expected_sizes
         }
 
-    def phases(self, budget: Budget) -> Phases[None]:
-        for group, each in self._propagations.items():
-            targets = self._folds.targets(group)
-            reach = Reach(each.build, each.graph, each.prefix, targets, each.hops)
-            yield from reach.phases(each.columns.shared_bytes)
-            yield from each.phases(reach, budget)
+    def demands(self, lacking: Mapping[str, BundleWork]) -> list[Demand]:
+        hops = [hop for hop in range(1, self._hops + 1) if f"label_hop_{hop}.npy" in lacking]
+        return [Demand(each, {hop: {} for hop in hops}) for each in self._propagations.values()]
 
     def arrays(self) -> dict[str, BundleArray]:
         blocks = self._rows.targets.cut_at(self._rows.graph.csr.row_starts)

@@ -14,7 +14,7 @@ from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.cores import locked
 from pipeline.engine.phases import Phase, Phases, units
 from pipeline.engine.shared import Shared, Workspace
-from pipeline.kernels.csr import mark_neighbours
+from pipeline.kernels.csr import deepen, mark_neighbours
 from pipeline.stages.graph import Graph
 from pipeline.stages.targets import Targets
 
@@ -31,8 +31,7 @@ class _Depths:
     def after(self, marks: Sequence[StoredArray]) -> NDArray[np.uint8]:
         with locked(self._lock):
             for step, array in enumerate(marks[self._steps :], self._steps + 1):
-                reached = np.unpackbits(array.read_union(), None, len(self._values), "little")
-                np.minimum(self._values, step, out=self._values, where=reached.view(bool))
+                deepen(array.read_union(), step, self._values)
                 self._steps = step
         return self._values
 
@@ -68,6 +67,11 @@ class Reach:
             return [np.flatnonzero(depths == 0)]
         is_needed = (depths > 0) & (depths <= self._hops - hop)
         return [np.flatnonzero(depths == 0), np.flatnonzero(is_needed)]
+
+    def targets_and_others(self, nodes: slice) -> list[NDArray[np.int64]]:
+        """As `rows`, for hop 0, of which every row is read."""
+        is_target = self._targets.mask.get()[nodes]
+        return [np.flatnonzero(is_target), np.flatnonzero(~is_target)]
 
     def expected_rows(self, hop: int) -> list[float]:
         """How many of each in all, were the edges drawn at random."""

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.engine.shared import Shared
-from pipeline.kernels.hops import fill_slab, padded_width
+from pipeline.kernels.hops import Cells, padded_width, put_rows, scale_rows
 from pipeline.stages.stored_csr import StoredCsr
 
 DEGREE_POWERS = {"walk": 0.0, "symmetric": -0.5, "mean": -1.0}
+Buffer = Shared[NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,27 @@ class Operator:
 
 @dataclass(frozen=True)
 class Slab:
-    """Successive slabs use one buffer, as fresh memory is slow."""
-
-    buffer: Shared[NDArray[np.float32]]
+    buffer: Buffer
+    place: int  # It is the buffer's first slab, or its second.
     node_scale: Shared[NDArray[np.float32]]
     nodes: int
-    lanes: list[int]
+    lanes: range
     lane_columns: int
 
     @property
     def values(self) -> NDArray[np.float32]:
-        width = padded_width(len(self.lanes) * self.lane_columns)
-        return self.buffer.get()[: self.nodes * width].reshape(self.nodes, width)
+        size = self.nodes * padded_width(len(self.lanes) * self.lane_columns)
+        return self.buffer.get()[self.place * size :][:size].reshape(self.nodes, -1)
+
+    @property
+    def cells(self) -> Cells:
+        values, width = self.values, self.lane_columns
+        return Cells(values.reshape(-1), len(self.lanes), width, width, values.shape[1])
 
     def put(self, lane: int, nodes: NDArray[np.int64], values: NDArray[np.float32]) -> None:
-        first_column = self.lanes.index(lane) * self.lane_columns
-        fill_slab(values, nodes, self.node_scale.get(), first_column, self.values)
+        put_rows(values, nodes, self.lanes.index(lane) * self.lane_columns, self.values)
+
+    def scale(self, nodes: NDArray[np.int64]) -> None:
+        """Turn these rows of a hop into what the next hop sums."""
+        if len(node_scale := self.node_scale.get()):
+            scale_rows(nodes, node_scale, self.values)

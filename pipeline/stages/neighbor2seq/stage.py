@@ -1,24 +1,25 @@
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from hopmill.errors import InputError
-from pipeline.engine.arrays import ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, input_name
-from pipeline.engine.bundle_files import BLOCKS_PER_UNIT, BundleArray
+from pipeline.engine.bundle_files import BundleArray
 from pipeline.engine.bundle_plan import BundlePlan
-from pipeline.engine.phases import Phases
+from pipeline.engine.phases import Phases, Work
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Builds, Result
 from pipeline.stages.bundling import ROW_OUTPUTS, BundleStage, RowSet, id_table
 from pipeline.stages.graph import Graph
+from pipeline.stages.neighbor2seq.chains import BundleWork, hop_phases
 from pipeline.stages.neighbor2seq.columns import SEGMENTS_PER_BLOCK
 from pipeline.stages.neighbor2seq.features import FeatureHops
-from pipeline.stages.neighbor2seq.half import in_half_precision
+from pipeline.stages.neighbor2seq.half import exponents_name, in_half_precision
 from pipeline.stages.neighbor2seq.labels import GROUP_BYTES_PER_NODE, LabelHops
-from pipeline.stages.neighbor2seq.propagation import BOOKKEEPING_BYTES_PER_ROW
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
+from pipeline.stages.neighbor2seq.sizing import BOOKKEEPING_BYTES_PER_ROW
 
 
 class Hops(Result, frozen=True):
@@ -47,21 +48,26 @@ class Neighbor2Seq(BundleStage[Hops]):
                 "neighbor2seq.label_hops needs training nodes with labels, and this dataset has "
                 "none. Give them their labels, or leave the setting at 0."
             )
-        files = _stacked([rows.arrays() for rows in row_sets])
+        files, budget = _stacked([rows.arrays() for rows in row_sets]), self.context.budget
+        memory, work = self._bundle_memory(row_sets[-1].graph), []
         kinds: list[type[FeatureHops | LabelHops]] = [FeatureHops, LabelHops]
         for kind, key in zip(kinds, self._fingerprints(build), strict=False):
             each_view = [
-                kind(build, rows, "train-" if rows.graph.view.training else "", settings)
+                kind(build, rows, "train-" if rows.graph.view.training else "", settings, budget)
                 for rows in row_sets
             ]
-            arrays = _stacked([hops.arrays() for hops in each_view])
+            parts = [hops.arrays() for hops in each_view]
+            arrays = _stacked(parts)
             if settings.dtype == "float16":
                 arrays = in_half_precision(arrays, row_sets[0].graph.features)
             arrays = {name: replace(array, fingerprint=key) for name, array in arrays.items()}
-            for hops in each_view if bundle.needs_computing(arrays) else ():
-                yield from hops.phases(self.context.budget)
-            files |= arrays
-        yield bundle.phase(files | id_table(row_sets), self._bundle_memory(row_sets[-1].graph))
+            writers = yield from bundle.opening(arrays, memory)
+            for hops, lacking in zip(each_view, _lacking(build, parts, writers), strict=True):
+                lost_seconds = self.context.config.store.lost_seconds
+                yield from hop_phases(hops.demands(lacking), budget, lost_seconds)
+            work += [each for file in writers.values() for each in file]
+        last = bundle.phase(files | id_table(row_sets), memory)
+        yield replace(last, work=[*last.work, *(w for w in work if w.is_pending(build.receipts))])
         return Hops(
             build=build,
             targets=sum(rows.targets.total for rows in row_sets),
@@ -102,14 +108,35 @@ class Neighbor2Seq(BundleStage[Hops]):
         mass_bytes = graph.block_rows * (8 * settings.hops + BOOKKEEPING_BYTES_PER_ROW)
         segment_bytes = geometry.joined_features_bytes // SEGMENTS_PER_BLOCK
         # The units of hop 0 take whole blocks. In inductive mode it has up to twice as many.
-        hop_0_units = ceil_div(2 * geometry.features.blocks, BLOCKS_PER_UNIT)
+        hop_0_units = geometry.features.blocks * (1 + self.context.config.inductive)
         return Memory(
             shared_bytes=(2 + GROUP_BYTES_PER_NODE * bool(settings.label_hops)) * graph.nodes,
             work_bytes=max(segment_bytes, mass_bytes, 2 * geometry.chunk_bytes),
             large_work_count=hop_0_units * (2 if settings.dtype == "float16" else 1),
-            large_work_bytes=geometry.joined_features_bytes,
+            large_work_bytes=graph.joined_features_bytes,
         )
 
 
 def _stacked(each_view: Sequence[Mapping[str, BundleArray]]) -> dict[str, BundleArray]:
     return {name: BundleArray.stacked([each[name] for each in each_view]) for name in each_view[0]}
+
+
+def _lacking(
+    build: Build,
+    each_view: Sequence[Mapping[str, BundleArray]],
+    writers: Mapping[str, Sequence[Work]],
+) -> Iterator[dict[str, BundleWork]]:
+    """For each view, the files that lack rows of it, with the work that writes each block."""
+    firsts: Counter[str] = Counter()
+    for arrays in each_view:
+        lacking: dict[str, BundleWork] = {}
+        for name, array in arrays.items():
+            # A file that another bundle has already has no work.
+            files = [*filter(None, (writers[name], writers.get(exponents_name(name))))]
+            by_block = [*zip(*files, strict=True)]
+            if array.blocks_per_unit == 1:
+                by_block = by_block[firsts[name] :][: array.blocks.count]
+            if any(work.is_pending(build.receipts) for block in by_block for work in block):
+                lacking[name] = dict(enumerate(by_block))
+            firsts[name] += array.blocks.count
+        yield lacking

@@ -1,0 +1,200 @@
+"""Takes columns through the hops, one slab at a time.
+
+Columns are independent, and so each slab's phases are a chain of their own. It starts from its last
+checkpoint, or else from the columns themselves, and ends with the last hop that the bundle lacks.
+"""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from hopmill.files import free_bytes
+from pipeline.engine.arrays import StoredArray, ceil_div
+from pipeline.engine.budget import Budget, Memory
+from pipeline.engine.phases import Phase, Phases, Work
+from pipeline.engine.shared import Shared
+from pipeline.kernels.hops import aligned_zeros
+from pipeline.stages.neighbor2seq.propagation import OTHERS, TARGETS, Propagation
+from pipeline.stages.neighbor2seq.reach import Reach
+from pipeline.stages.neighbor2seq.risk import Risk
+from pipeline.stages.neighbor2seq.sizing import Sizing, choose_sizing, core_seconds, hop_seconds
+from pipeline.stages.neighbor2seq.slab import Buffer, Slab
+from pipeline.stages.neighbor2seq.step import Step
+
+BundleWork = Mapping[int, Sequence[Work]]  # By block.
+FEW_TARGETS = 0.25  # Of the nodes.
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The hops of a propagation that the bundle lacks."""
+
+    propagation: Propagation
+    # With each, the work that writes it there. It has none if the file takes other rows too.
+    hops: Mapping[int, BundleWork]
+
+    def steps_left(self, lanes: Sequence[int]) -> range:
+        """The hops that have to be computed."""
+        each = self.propagation
+        lacking = [hop for hop in self.hops if hop and not self._is_written(lanes, hop)]
+        if not lacking:
+            return range(0)
+        before = range(min(lacking) - 1, 0, -1)
+        is_there = (not any(a.absent_chunks() for a in each.checkpoint(lanes, h)) for h in before)
+        start = next((hop for hop, found in zip(before, is_there, strict=True) if found), 0)
+        return range(start + 1, max(lacking) + 1)
+
+    def _is_written(self, lanes: Sequence[int], hop: int) -> bool:
+        arrays = [self.propagation.stored(lane, hop, TARGETS) for lane in lanes]
+        return all(each.is_written(block) for each in arrays for block in range(each.layout.blocks))
+
+
+def hop_phases(demands: Sequence[Demand], budget: Budget, lost_seconds: float) -> Phases[None]:
+    demands = [demand for demand in demands if demand.steps_left(demand.propagation.lanes)]
+    # Those with the same names have the same targets.
+    for each in {demand.propagation.prefix: demand.propagation for demand in demands}.values():
+        yield from each.new_reach().phases(each.columns.shared_bytes)
+    wide = [demand for demand in demands if len(demand.propagation.lanes) > 1]
+    processes = ceil_div(budget.processes, max(len(wide), 1))
+    sized = [(each, choose_sizing(each.propagation, budget, processes)) for each in demands]
+    # All use the same memory, as fresh memory is slow. Only what is touched counts.
+    size = max(
+        (sizing.buffers * sizing.buffer_size(d.propagation) for d, sizing in sized), default=0
+    )
+    buffer = Shared(aligned_zeros, size)
+    seconds = sum(core_seconds(each.propagation, sizing) for each, sizing in sized)
+
+    chains, leftovers = [], []
+    for demand, sizing in sized:
+        each = demand.propagation
+        risk = Risk(lost_seconds, seconds / budget.processes, budget.workers)
+        # A run under another budget may have left the lanes at different hops.
+        starts = [demand.steps_left([lane]).start for lane in each.lanes]
+        for start, group in groupby(each.lanes, starts.__getitem__):
+            alike = [*group]
+            lanes = range(alike[0], alike[-1] + 1)
+            if start:
+                slabs = (lanes[at:][: sizing.lanes] for at in range(0, len(lanes), sizing.lanes))
+                chains += [_Chain(demand, slab, sizing, buffer, risk).phases for slab in slabs]
+            else:
+                leftovers += _checkpoints(each, lanes, range(each.hops), OTHERS)
+    yield Phase("tidying", [], Memory(), frees=leftovers)
+    yield Phase("hops", [], Memory(), chains=chains)
+
+
+def _checkpoints(
+    propagation: Propagation, lanes: Sequence[int], hops: Sequence[int], kind: int
+) -> list[StoredArray]:
+    """Those that exist."""
+    record = propagation.build.record
+    arrays = (propagation.stored(lane, hop, kind) for lane in lanes for hop in hops)
+    return [each for each in arrays if each.name in record.arrays and each.name not in record.freed]
+
+
+@dataclass(frozen=True)
+class _Chain:
+    demand: Demand
+    lanes: range
+    sizing: Sizing
+    buffer: Buffer
+    risk: Risk
+
+    def phases(self) -> Iterator[Phase]:
+        each, hops = self.demand.propagation, self.demand.steps_left(self.lanes)
+        reach, unsaved_seconds, is_loaded = each.new_reach(), 0.0, False
+        scale = Shared(each.operator.node_scale, each.graph.csr)
+        slabs = [
+            Slab(self.buffer, place, scale, each.graph.nodes, self.lanes, each.lane_columns)
+            for place in range(self.sizing.buffers)
+        ]
+        for hop in hops:
+            source, is_last = slabs[(hop - hops.start) % len(slabs)], hop == hops[-1]
+            result = slabs[(hop - hops.start + 1) % 2] if len(slabs) == 2 else None
+            seconds = hop_seconds(each, sum(reach.expected_rows(hop)), len(self.lanes))
+            is_saved = not is_last and (
+                result is None or self._is_due(unsaved_seconds + self.risk.seconds(seconds))
+            )
+            step = self._step(reach, hop, source, result, is_saved)
+            phase = replace(self._phase(step), core_seconds=seconds)
+            if phase.work and not is_loaded:
+                loading = self._phase(self._step(reach, hop - 1, None, source, False))
+                unsaved_seconds += yield from self._timed(loading)
+            is_whole = not any(a.is_present(0) for a in each.checkpoint(self.lanes, hop))
+            taken_seconds = yield from self._timed(phase)
+            if is_whole and seconds and not is_last:  # The last has few rows, and tells little.
+                self.risk.note(seconds, taken_seconds)
+            unsaved_seconds, is_loaded = (
+                (unsaved_seconds + taken_seconds) * (not is_saved),
+                bool(result),
+            )
+            if is_saved or is_last:
+                yield Phase("tidying", [], Memory(), frees=self._used_up(hop + is_last))
+
+    def _timed(self, phase: Phase) -> Phases[float]:
+        started = time.monotonic()
+        yield phase
+        is_guess = self.demand.propagation.build.is_guess
+        return self.risk.seconds(phase.core_seconds) if is_guess else time.monotonic() - started
+
+    def _is_due(self, unsaved_seconds: float) -> bool:
+        """A checkpoint that is only a precaution must not fill the disk."""
+        each = self.demand.propagation
+        if not self.risk.is_too_much(unsaved_seconds):
+            return False
+        array, size_bytes = each.stored(0, 1, OTHERS), 4 * self.sizing.buffer_size(each)
+        return each.build.is_guess or free_bytes(array.elsewhere or array.path) > 2 * size_bytes
+
+    def _bundle_work(self, hop: int) -> BundleWork:
+        """A file's row has all the columns, so a narrower slab's rows wait in scratch."""
+        has_all = len(self.lanes) == len(self.demand.propagation.lanes)
+        return self.demand.hops.get(hop, {}) if has_all else {}
+
+    def _step(
+        self, reach: Reach, hop: int, source: Slab | None, result: Slab | None, is_saved: bool
+    ) -> Step:
+        each, bundle_work = self.demand.propagation, self._bundle_work(hop)
+        expected_rows = reach.expected_rows(hop)
+        is_kept = hop in self.demand.hops and not bundle_work
+        if not hop:  # Its targets' rows can be read again, and are kept only if that is slow.
+            is_few = expected_rows[TARGETS] <= FEW_TARGETS * each.graph.nodes
+            is_kept = is_kept and is_few and each.columns.is_in_place
+        kinds = range(2 if is_saved else int(is_kept))
+        stores = {
+            lane: [each.stored(lane, hop, kind, expected_rows[kind]) for kind in kinds]
+            for lane in self.lanes
+            if kinds and (source or not hop)
+        }
+        return Step(each, reach, hop, self.lanes, source, result, stores, bundle_work)
+
+    def _phase(self, step: Step) -> Phase:
+        each, columns = self.demand.propagation, self.demand.propagation.columns
+        width = columns.layout.columns or 1
+        stop = min((self.lanes[-1] + 1) * each.lane_columns, width)
+        title = f"hop {step.hop} of {columns.title} {self.lanes[0] * each.lane_columns}-{stop - 1}"
+        loaded: Sequence[StoredArray] = ()
+        if step.source is None:
+            loaded = each.checkpoint(self.lanes, step.hop) if step.hop else columns.reads
+        return Phase(
+            title if step.source else f"loading {title}",
+            step.work(),
+            self.sizing.memory(each),
+            reads=[*loaded, *step.reach.marks],
+            writes=[array for arrays in step.stores.values() for array in arrays],
+            core_seconds=0 if step.hop else columns.load_seconds(len(self.lanes)),
+            notes={columns.note: min(self.sizing.lanes * each.lane_columns, width)},
+        )
+
+    def _used_up(self, hop: int) -> list[StoredArray]:
+        """What is stored of the hops before this one, and is not waiting for the bundle."""
+        each, receipts = self.demand.propagation, self.demand.propagation.build.receipts
+
+        def is_in_bundle(earlier: int) -> bool:
+            work = [work for block in self._bundle_work(earlier).values() for work in block]
+            is_written = bool(work) and not any(each.is_pending(receipts) for each in work)
+            return is_written or earlier not in self.demand.hops
+
+        return [
+            *_checkpoints(each, self.lanes, range(hop), OTHERS),
+            *_checkpoints(each, self.lanes, [*filter(is_in_bundle, range(hop))], TARGETS),
+        ]
