@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -46,10 +46,12 @@ class Finished:
 class Command:
     """`pipeline` or `trainer` as a process. Its peak counts this one's, which must stay small."""
 
-    def __init__(self, program: str, *arguments: object, as_json: bool = True) -> None:
+    def __init__(
+        self, program: str, *arguments: object, as_json: bool = True, through: Sequence[str] = ()
+    ) -> None:
         self._started = time.monotonic()
         command = [sys.executable, "-m", program, *map(str, arguments), *["--json"] * as_json]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen([*through, *command], stdout=subprocess.PIPE)
 
     def finish(self) -> Finished:
         output = self.process.stdout.read()

@@ -14,7 +14,7 @@ from scipy import sparse
 from benchmarks.harness import PRODUCTS, Command, conclude, scratch
 from hopmill.limits import core_limit
 from pipeline.engine.builds import Build
-from pipeline.kernels.hops import LINE_COLUMNS, aligned_zeros, propagate
+from pipeline.kernels.hops import Cells, aligned_zeros, propagate
 from pipeline.sources.synthetic import SyntheticSource
 from pipeline.stages.stored_csr import StoredCsr
 
@@ -43,8 +43,9 @@ def main() -> None:
 
     def one_block(block: int) -> np.ndarray:
         rows = np.arange(csr.row_starts[block], csr.row_starts[block + 1])
-        out = np.empty((columns // LINE_COLUMNS, len(rows), LINE_COLUMNS), np.float32)
-        assert propagate(*blocks[block], rows, False, np.ones(len(rows)), features, out)
+        out = np.empty((len(rows), columns), np.float32)
+        cells, scale = Cells(out.reshape(-1), 1, columns, 0, columns), np.ones(len(rows))
+        propagate(*blocks[block], rows, False, scale, features, cells, rows - rows[0])
         return out
 
     def hopmill() -> list[np.ndarray]:
@@ -56,7 +57,7 @@ def main() -> None:
         "embedding_bag": lambda: torch.nn.functional.embedding_bag(*tensors, mode="sum"),
         "SciPy": lambda: matrix @ features,
     }
-    ours, expected = np.vstack([np.hstack(list(out)) for out in hopmill()]), peers["SciPy"]()
+    ours, expected = np.vstack(hopmill()), peers["SciPy"]()
     for found in (ours, peers["embedding_bag"]().numpy()):
         assert (np.abs(found - expected).max(axis=1) <= 1e-5 * degrees).all()
     del ours, expected, found

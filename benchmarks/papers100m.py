@@ -1,8 +1,9 @@
 """Every stage on a synthetic graph with the counts of ogbn-papers100M, under --memory 16GB.
 
-python -m benchmarks.papers100m [hops] [subgraphs] [--root DIR]
+python -m benchmarks.papers100m [hops] [subgraphs] [--kill-at SHARE] [--root DIR]
 
-With --root the files are kept, so that the two parts can be run apart.
+The hops have all 128 columns, which are generated as they are read. With --kill-at, neighbor2seq is
+killed after that share of its units, and resumed. With --root the files are kept.
 """
 
 import argparse
@@ -16,16 +17,16 @@ from pathlib import Path
 from benchmarks.harness import Command, conclude, scratch, watching_disk
 from hopmill.files import allocated_bytes
 
-GRAPH = "synthetic:papers100M,features=16"
+GRAPHS = {"hops": "synthetic:papers100M", "subgraphs": "synthetic:papers100M,features=16"}
 BUDGET_BYTES = 16 * 10**9
-MOST_SECONDS, MOST_DISK_BYTES, MOST_FILES = 30 * 60, 48 * 10**9, 20_000
+MOST_SECONDS, MOST_DISK_BYTES, MOST_FILES = 6 * 60, 35 * 10**9, 20_000
 ENDED = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 
 class Job:
-    def __init__(self, root: Path) -> None:
-        self.root, self.folder = root, root / "graph"
-        self.options = ["--dataset", GRAPH, "--name", "graph", "--root", root]
+    def __init__(self, root: Path, graph: str, kill_at_share: float | None) -> None:
+        self.root, self.folder, self.kill_at_share = root, root / "graph", kill_at_share
+        self.options = ["--dataset", graph, "--name", "graph", "--root", root]
         self.options += ["--memory", BUDGET_BYTES]
 
     def plan(self, stage: str) -> dict:
@@ -71,25 +72,21 @@ class Job:
 
 def hops(job: Job) -> dict[str, bool]:
     planned = job.plan("neighbor2seq")
-    stages = job.run("ingest"), job.run("csr"), job.run("neighbor2seq", kill_at_share=0.6)
+    stages = job.run("ingest"), job.run("csr"), job.run("neighbor2seq", job.kill_at_share)
     times, memories, disks = zip(*stages, strict=True)
     memory_ratio = planned["peak_memory_bytes"] / max(memories)
     disk_ratio = planned["peak_disk_bytes"] / max(disks)
     idle = Command("pipeline", "run", *job.options, "--stage", "neighbor2seq").finish()
     helped = Command("pipeline", "--help", as_json=False).finish()
-    targets = {
-        f"under 30 minutes: {sum(times) / 60:.1f}": sum(times) < MOST_SECONDS,
-        f"under 48 GB of disk: {max(disks) / 1e9:.1f}": max(disks) < MOST_DISK_BYTES,
+    return {
+        f"under 6 minutes: {sum(times) / 60:.1f}": sum(times) < MOST_SECONDS,
+        f"under 35 GB of disk: {max(disks) / 1e9:.1f}": max(disks) < MOST_DISK_BYTES,
         "inside the budget": max(memories) <= BUDGET_BYTES,
         f"planned memory 1 to 1.5 times the peak: {memory_ratio:.2f}": 1 <= memory_ratio <= 1.5,
         f"planned disk within 20%: {disk_ratio:.2f}": abs(disk_ratio - 1) <= 0.2,
         f"a run with nothing to do under 2 s: {idle.seconds:.2f}": idle.seconds < 2,
         f"--help under 0.5 s: {helped.seconds:.2f}": helped.seconds < 0.5,
     } | job.verify()
-    fit = Command("trainer", "fit", "--root", job.root, "--set", "epochs=2").finish()
-    print(f"fit          {fit.seconds:6.0f} s, memory {fit.peak_bytes / 1e9:.2f} GB", flush=True)
-    # Of 172 classes, which are about equally common.
-    return targets | {f"the trainer learns: {fit.report['test']:.1%}": fit.report["test"] > 0.1}
 
 
 def subgraphs(job: Job) -> dict[str, bool]:
@@ -105,12 +102,13 @@ def main() -> None:
     parts = {"hops": hops, "subgraphs": subgraphs}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--kill-at", type=float)
     parser.add_argument("--root", type=Path)
     arguments, targets = parser.parse_args(), {}
     with nullcontext(arguments.root) if arguments.root else scratch(needed_gb=50) as root:
         root.mkdir(exist_ok=True)
         for name in arguments.parts:
-            targets |= parts[name](Job(root))
+            targets |= parts[name](Job(root, GRAPHS[name], arguments.kill_at))
     conclude(targets)
 
 

@@ -1,6 +1,6 @@
-"""From OGB's binary files to three hops on disk, as whole processes, beside in-memory scripts.
+"""From OGB's binary files to three hops on disk, as whole processes, beside an in-memory script.
 
-python -m benchmarks.versus_scripts [--main-only]
+python -m benchmarks.versus_scripts [main] [others]
 """
 
 import shutil
@@ -37,10 +37,10 @@ def pipeline(raw: Path, *options: object) -> Finished:
     return Command("pipeline", "run", *job, *options).finish()
 
 
-def script(raw: Path, product: str, rows: str = "split") -> Finished:
+def script(raw: Path, *options: object) -> Finished:
     shutil.rmtree(out := raw.with_name("script"), ignore_errors=True)
     time.sleep(PAUSE_S)
-    done = Command("benchmarks.in_memory_script", raw, out, product, rows, as_json=False).finish()
+    done = Command("benchmarks.in_memory_script", raw, out, *options, as_json=False).finish()
     bundle = raw.with_name("root") / "graph" / "bundles" / "hops"
     subprocess.run([sys.executable, "-c", SAME_HOPS, bundle, out], check=True)
     return done
@@ -54,34 +54,48 @@ def show(name: str, runs: list[Finished]) -> float:
     return median(times)
 
 
-def main() -> None:
-    with scratch(needed_gb=25) as folder:
-        pipeline(generate("synthetic:demo,targets=100", folder / "small"))  # Compiles.
-        raw = generate(GRAPH, folder / "raw")
-        cases = {
-            "pipeline": lambda: pipeline(raw),
-            "script, embedding_bag": lambda: script(raw, "embedding_bag"),
-            "pipeline, --memory 1GB": lambda: pipeline(raw, "--memory", "1GB"),
-            "script, SciPy": lambda: script(raw, "scipy"),
-        }
-        # In turns, so that a slow spell falls on all alike.
-        rounds = [{name: run() for name, run in cases.items()} for _ in range(ROUNDS)]
-        ours, bag, small, scipy = (show(name, [each[name] for each in rounds]) for name in cases)
+def in_turns(raw: Path) -> dict[str, bool]:
+    cases = {
+        "pipeline": lambda: pipeline(raw),
+        "script": lambda: script(raw),
+        "pipeline, --memory 1GB": lambda: pipeline(raw, "--memory", "1GB"),
+    }
+    # So that a slow spell falls on all alike.
+    rounds = [{name: run() for name, run in cases.items()} for _ in range(ROUNDS)]
+    ours, theirs, small = (show(name, [each[name] for each in rounds]) for name in cases)
+    return {
+        f"at least 2.5 times as fast as the script: {theirs / ours:.2f}": theirs >= 2.5 * ours,
+        f"under 1GB, no slower than it: {theirs / small:.2f} times as fast": theirs >= small,
+    }
 
-        if "--main-only" not in sys.argv:
-            show("pipeline, one worker", [pipeline(raw, "--workers", 1)])
-            show("pipeline, rows=all", [pipeline(raw, "--set", "neighbor2seq.rows=all")])
-            show("script, embedding_bag, all rows", [script(raw, "embedding_bag", "all")])
-            packed = generate(GRAPH, folder / "packed", "--compress")
-            show("pipeline, compressed input", [pipeline(packed)])
-            show("script, embedding_bag, compressed input", [script(packed, "embedding_bag")])
-    conclude(
-        {
-            f"at least 4 times as fast as SciPy's: {scipy / ours:.2f}": scipy >= 4 * ours,
-            f"no slower than embedding_bag's: {bag / ours:.2f} times as fast": bag >= ours,
-            f"under 1GB, at most 2.5 times as long: {small / ours:.2f}": small <= 2.5 * ours,
-        }
-    )
+
+def others(raw: Path) -> dict[str, bool]:
+    cases = {
+        "rows=all": (["--set", "neighbor2seq.rows=all"], ["--all-rows"]),
+        "10 hops": (["--set", "neighbor2seq.hops=10"], ["--hops", 10]),
+        "label hops": (["--set", "neighbor2seq.label_hops=2"], ["--label-hops", 2]),
+        "compressed input": ([], []),
+    }
+    targets = {}
+    for name, (settings, options) in cases.items():
+        files = raw if settings else generate(GRAPH, raw.with_name("packed"), "--compress")
+        ours = show(f"pipeline, {name}", [pipeline(files, *settings)])
+        theirs = show(f"script, {name}", [script(files, *options)])
+        targets[f"{name}, no slower than the script: {theirs / ours:.2f}"] = theirs >= ours
+    return targets
+
+
+def main() -> None:
+    parts, targets = {"main": in_turns, "others": others}, {}
+    with scratch(needed_gb=20) as folder:
+        small = generate("synthetic:demo,targets=100", folder / "small")
+        pipeline(
+            small, "--set", "store.keep_bytes=0", "--set", "neighbor2seq.label_hops=1"
+        )  # Compiles.
+        raw = generate(GRAPH, folder / "raw")
+        for name in sys.argv[1:] or parts:
+            targets |= parts[name](raw)
+    conclude(targets)
 
 
 if __name__ == "__main__":

@@ -1,31 +1,34 @@
 """`--scheduler` gives the bundles that threads give, whatever happens to the workers."""
 
+import itertools
 import os
 import shutil
 from collections import Counter
 
 import pytest
 
-from pipeline.cluster import driver
+from pipeline.cluster import driver, executor, worker
 from tests.support.cluster import running_cluster
-from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments, bundle_digests
+from tests.support.commands import BOTH_BUNDLES, SMALL_CHUNKS, Hopmill, assignments, bundle_digests
 from tests.support.graphs import flip_byte, random_graph, set_line
 from tests.support.oracle import assert_bundle_matches
 from tests.support.tables import Tables
 from tests.test_stops import wait_until
 
-# Each worker notes when it loads what a phase shares.
+# Each worker notes the features that it reads.
 PRELOAD = """
 import os
-from pipeline.cluster import worker
-from pipeline.engine import execute
+from pipeline.engine.arrays import StoredArray
 
-def noting(phase, budget):
-    with open("loads", "a") as file:
-        print(os.getpid(), phase.title, file=file)
-    execute.prepare(phase, budget)
+read = StoredArray.read
 
-worker.prepare = noting
+def noting(self, block, lane=0, **keywords):
+    if self.name == "features":
+        with open("loads", "a") as file:
+            print(os.getpid(), block, lane, file=file)
+    return read(self, block, lane, **keywords)
+
+StoredArray.read = noting
 """
 
 
@@ -60,13 +63,32 @@ def test_every_stage_gives_the_same_bytes(cluster, hopmill, graph, tmp_path, mon
     assert hopmill.problems() == {}
 
 
-def test_a_worker_loads_a_slab_once_for_all_its_units(cluster, hopmill, toy):
+def test_each_worker_takes_columns_of_its_own_through_the_hops(cluster, hopmill, toy):
     cluster.loads.write_text("")
-    hopmill.run(random_graph(0, 600, 3000).write_binary(toy), "--scheduler", cluster.address)
-    loads = Counter(line for line in cluster.loads.read_text().splitlines() if "of columns" in line)
-    assert set(loads.values()) == {1}
-    assert {line.split()[0] for line in loads} == {str(each.pid) for each in cluster.workers}
-    assert len(list(hopmill.store().glob("neighbor2seq/receipts/hop1-lane0-*"))) > 10
+    graph, large = random_graph(0, 600, 3000, features=64), {"store.keep_bytes": 0}
+    raw = graph.write_binary(toy, compressed=False)
+    hopmill.run(raw, "--scheduler", cluster.address, settings=large)
+    assert_bundle_matches(hopmill.bundle(), graph)
+    loads = [line.split() for line in cluster.loads.read_text().splitlines()]
+    assert set(Counter((block, lane) for _, block, lane in loads).values()) == {1}
+    assert len({(pid, lane) for pid, _, lane in loads}) == 4
+    assert not any(hopmill.store().glob("neighbor2seq/hop*-others"))
+
+
+def test_a_worker_that_has_lost_its_slab_starts_it_again(cluster, hopmill, graph, raw, monkeypatch):
+    """As one does that is restarted at the same address."""
+    submit, links = executor._Tasks.submit, itertools.count()
+
+    def forgetful(self, tag, task, arguments, *rest):
+        if task is worker.run_link and arguments[1] and next(links) in (3, 6):
+            self._cluster.client.run(worker.unload, workers=[tag])
+        return submit(self, tag, task, arguments, *rest)
+
+    monkeypatch.setattr(executor._Tasks, "submit", forgetful)
+    job = ["--dataset", raw, "--stage", hopmill.stage, "--scheduler", cluster.address]
+    said = hopmill.invoke("pipeline", "run", *job, *assignments(SMALL_CHUNKS)).stderr
+    assert said.count("another takes its work") == 2
+    assert_bundle_matches(hopmill.bundle(), graph)
 
 
 def test_the_budget_is_the_smallest_workers(cluster, hopmill, raw):

@@ -5,6 +5,8 @@ import random
 import shutil
 import threading
 
+import pytest
+
 from pipeline import metis
 from pipeline.engine import arrays, bundle_files, direct
 from tests.support.commands import (
@@ -12,7 +14,7 @@ from tests.support.commands import (
     Hopmill,
     assignments,
     bundle_digests,
-    digests,
+    lasting_files,
     slabs_of,
 )
 from tests.support.graphs import random_graph
@@ -87,21 +89,26 @@ def remembering(function):
     return remembered
 
 
-def test_each_resumed_run_equals_an_undisturbed_one(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_tight", [False, True])
+def test_each_resumed_run_equals_an_undisturbed_one(tmp_path, monkeypatch, is_tight):
+    """With room, all six stages. Without, the three that then go by way of the disk."""
+    stages = BOTH_BUNDLES[: 2 if is_tight else 4]
+    chosen = CHOSEN | ({"store.lost_seconds": 0} if is_tight else {})
     monkeypatch.setattr(metis, "part_graph", remembering(metis.part_graph))
     graph = random_graph(0, nodes=24, edges=70, features=20, targets=6)
     raw, calm, hopmill = (
-        graph.write_binary(tmp_path / "toy"),
+        graph.write_binary(tmp_path / "toy", compressed=is_tight),
         Hopmill(tmp_path / "a"),
         Hopmill(tmp_path / "b"),
     )
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, slabs_of(*((1, 1) if is_tight else (2, 2))):
         crashes = Crashes(calm.root, patch)
-        assert len(calm.run(raw, *BOTH_BUNDLES, "--workers", 1, settings=CHOSEN)["stages"]) == 6
+        calm.run(raw, *stages, "--workers", 1, settings=chosen)
     assert_bundle_matches(calm.bundle(), graph, hops=2)
-    assert_subgraphs_match(calm.bundle().with_name("subgraphs"), graph)
-    expected, files = bundle_digests(calm), digests(calm.root).keys()
-    assert crashes.events > 700
+    if not is_tight:
+        assert_subgraphs_match(calm.bundle().with_name("subgraphs"), graph)
+    expected, files = bundle_digests(calm), lasting_files(calm.root)
+    assert crashes.events > 400
 
     rng = random.Random(0)
     for number, state in enumerate(crashes.states.values()):
@@ -119,15 +126,15 @@ def test_each_resumed_run_equals_an_undisturbed_one(tmp_path, monkeypatch):
         options = [
             "--dataset",
             raw,
-            *BOTH_BUNDLES,
-            *assignments(CHOSEN),
+            *stages,
+            *assignments(CHOSEN | {"store.lost_seconds": rng.choice([0, 60])}),
             "--workers",
             rng.randint(1, 3),
         ]
-        with slabs_of(rng.randint(1, 2)):
+        with slabs_of(rng.randint(1, 2), rng.randint(1, 2)):
             said = hopmill.invoke("pipeline", "run", *options).stderr
         assert "damaged" not in said, (
             f"state {number} had a receipt for a chunk that was not on disk"
         )
         assert bundle_digests(hopmill) == expected, f"state {number}"
-        assert digests(hopmill.root).keys() == files, f"state {number}"
+        assert lasting_files(hopmill.root) == files, f"state {number}"

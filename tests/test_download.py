@@ -91,9 +91,33 @@ def test_a_permanent_failure_is_not_retried(server, download, fault, message):
 
 
 def test_free_disk_is_checked_first(server, download, monkeypatch):
-    monkeypatch.setattr(files, "free_bytes", lambda _: server.archive.stat().st_size + 1)
+    monkeypatch.setattr(files, "free_bytes", lambda _: server.archive.stat().st_size - 1)
     assert "Downloading ogbn-arxiv needs" in download(status=2)
     assert len(server.requests) == 1
+
+
+def test_a_zip_with_no_room_to_be_unpacked_is_read_as_it_is(hopmill, graph, server, monkeypatch):
+    monkeypatch.setattr("pipeline.download.free_bytes", lambda _: 1000)
+    hopmill.run(NAME)
+    assert [path.name for path in (hopmill.root / NAME / "raw").iterdir()] == ["arxiv.zip"]
+    assert_bundle_matches(hopmill.bundle(NAME), graph)
+
+
+@pytest.mark.parametrize(
+    ("free_gb", "peak_gb", "is_unpacked"), [(300, 153, True), (125, 121, True), (100, 96, False)]
+)
+def test_the_plan_of_papers100m_follows_the_disk(
+    hopmill, monkeypatch, free_gb, peak_gb, is_unpacked
+):
+    for module in ("download", "jobs.plan"):
+        monkeypatch.setattr(f"pipeline.{module}.free_bytes", lambda _: free_gb * 10**9)
+    options, chosen = ["--memory", "16GB", "--workers", 64], {"store.chunk_bytes": "16MiB"}
+    planned = hopmill.pipeline("plan", "ogbn-papers100M", *options, settings=chosen)
+    before, stages = planned["seconds_before_stages"], planned["stages"]
+    assert planned["peak_disk_bytes"] / 1e9 == pytest.approx(peak_gb, rel=0.15)
+    assert planned["peak_disk_bytes"] < free_gb * 10**9
+    assert (before["downloading"], before["unpacking"] > 0) == (603, is_unpacked)
+    assert stages["ingest"]["seconds"] > 56.9e9 / 380e6  # However many cores there are.
 
 
 def test_the_download_and_the_stages_must_fit_together(hopmill, server, monkeypatch):
@@ -104,8 +128,8 @@ def test_the_download_and_the_stages_must_fit_together(hopmill, server, monkeypa
 
 
 def test_papers100m_is_refused_before_the_server_is_asked(hopmill, server, monkeypatch):
-    monkeypatch.setattr(files, "free_bytes", lambda _: 125 * 10**9)
-    assert "This run needs 15" in hopmill.run("ogbn-papers100M", status=2)
+    monkeypatch.setattr(files, "free_bytes", lambda _: 70 * 10**9)
+    assert "This run needs" in hopmill.run("ogbn-papers100M", status=2)
     assert server.requests == []
 
 

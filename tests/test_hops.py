@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.stages.neighbor2seq.propagation import Propagation
 from tests.support.commands import Hopmill, digests, slabs_of
 from tests.support.graphs import random_graph, read_csv_graph, real_folder, tiny_graph
 from tests.support.oracle import assert_bundle_matches
@@ -40,18 +39,17 @@ def test_real_graphs_match_scipy_under_large_and_small_budgets(turn, name, tmp_p
         assert digests(small.bundle(name)) == digests(large.bundle(name))
 
 
-def test_a_tight_budget_narrows_the_slab_and_changes_no_byte(tmp_path, monkeypatch):
+def test_a_tight_budget_narrows_the_slab_and_changes_no_byte(tmp_path):
     dataset, chunks = "synthetic:demo,nodes=100000,features=200", {"store.chunk_bytes": "1MiB"}
-    large, small, widths = Hopmill(tmp_path / "a"), Hopmill(tmp_path / "b"), []
-    choose = Propagation.lanes_per_slab
-    monkeypatch.setattr(
-        Propagation, "lanes_per_slab", lambda *a: widths.append(choose(*a)) or widths[-1]
-    )
-    large.run(dataset, "--name", "toy", "--memory", "4GB", settings=chunks)
-    assert widths[-1] == 13
-    least = small.least_budget(dataset, settings=chunks)
-    small.run(dataset, "--name", "toy", "--memory", least, settings=chunks)
-    assert widths[-1] <= 3
+    large, small = Hopmill(tmp_path / "a"), Hopmill(tmp_path / "b")
+    widths = []
+    for hopmill, memory in ((large, "4GB"), (small, small.least_budget(dataset, settings=chunks))):
+        options = ["--name", "toy", "--memory", memory]
+        planned = hopmill.pipeline("plan", dataset, *options, settings=chunks)
+        widths.append(planned["stages"]["neighbor2seq"]["slab_columns"])
+        hopmill.run(dataset, *options, settings=chunks)
+    assert widths[0] == 200
+    assert widths[1] <= 48
     assert digests(small.bundle()) == digests(large.bundle())
 
 
@@ -85,15 +83,21 @@ def odd_graphs(draw):
         }
     ),
     chunk_bytes=st.sampled_from([1024, 4096, 1 << 24]),
-    lanes=st.integers(1, 3),
+    slabs=st.tuples(st.integers(1, 3), st.integers(1, 2)),
+    store=st.fixed_dictionaries(
+        {
+            "store.lost_seconds": st.sampled_from([0, 60]),
+            "store.keep_bytes": st.sampled_from([0, "1MB"]),
+        }
+    ),
     workers=st.integers(1, 3),
     order=st.sampled_from(["C", "F", None]),
 )
-def test_odd_graphs_match_scipy(graph, options, chunk_bytes, lanes, workers, order):
-    with tempfile.TemporaryDirectory() as folder, slabs_of(lanes):
+def test_odd_graphs_match_scipy(graph, options, chunk_bytes, slabs, store, workers, order):
+    with tempfile.TemporaryDirectory() as folder, slabs_of(*slabs):
         hopmill, raw = Hopmill(Path(folder) / "root"), Path(folder) / "toy"
         graph.write_binary(raw, order) if order else graph.write_csv(raw)
-        chosen = as_settings(**options) | {"store.chunk_bytes": chunk_bytes}
+        chosen = as_settings(**options) | store | {"store.chunk_bytes": chunk_bytes}
         hopmill.run(raw, "--workers", workers, settings=chosen)
         assert_bundle_matches(hopmill.bundle(), graph, **options)
 
@@ -153,17 +157,17 @@ def test_overflow_names_the_hop_and_the_other_operators(hopmill, tmp_path):
 
 
 def test_hops_are_computed_only_where_the_targets_need_them(hopmill, tmp_path, monkeypatch):
-    from pipeline.stages.neighbor2seq import propagation
+    from pipeline.stages.neighbor2seq import step
 
     path = tiny_graph([(node, node + 1) for node in range(99)], np.arange(100))
     path.splits = {"train": [0], "valid": [], "test": []}
-    computed, propagate = [], propagation.propagate
+    computed, propagate = [], step.propagate
 
     def spy(indptr, indices, nodes, *rest):
         computed.extend(nodes)
         return propagate(indptr, indices, nodes, *rest)
 
-    monkeypatch.setattr(propagation, "propagate", spy)
+    monkeypatch.setattr(step, "propagate", spy)
     hopmill.run(path.write_binary(tmp_path / "toy"))
     assert_bundle_matches(hopmill.bundle(), path)
     assert sorted(computed) == sorted([0, 1, 2, 0, 1, 0, 0, 1, 0])  # And the mass.

@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 from pipeline.kernels.csr import COLUMN_BITS, compress_entries
-from pipeline.kernels.hops import aligned_zeros, padded_width, propagate
+from pipeline.kernels.hops import Cells, aligned_zeros, padded_width, propagate
 from pipeline.stages.csr import cut_blocks
 from pipeline.stages.ppr import _csr_arrays
 
@@ -16,7 +16,9 @@ def multiply(matrix, values, lane_columns, index_dtype=np.int32):
     slab[:, :columns] = values
     out = np.full((columns // lane_columns, rows, lane_columns), np.nan, np.float32)
     indptr, indices = matrix.indptr.astype(np.int64), matrix.indices.astype(index_dtype)
-    assert propagate(indptr, indices, np.arange(rows), False, np.ones(rows), slab, out)
+    cells = Cells(out.reshape(-1), len(out), lane_columns, out[0].size, lane_columns)
+    every = np.arange(rows)
+    assert propagate(indptr, indices, every, False, np.ones(rows), slab, cells, every) == rows
     return np.hstack(list(out))
 
 

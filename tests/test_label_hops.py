@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hopmill.bundle import Bundle
-from pipeline.stages.neighbor2seq import propagation
+from pipeline.stages.neighbor2seq import step
 from tests.support.commands import Hopmill, digests, ran, slabs_of
 from tests.support.graphs import random_graph
 from tests.support.oracle import adjacency, assert_bundle_matches, transition
@@ -129,7 +129,9 @@ def test_a_failed_run_resumes_to_the_same_bundle(hopmill, raw, monkeypatch, has_
     if has_features:
         hopmill.run(raw)
     with monkeypatch.context() as patch:
-        patch.setattr(propagation, "propagate", failing_after(70, propagation.propagate, OSError()))
+        patch.setattr(
+            step, "propagate", failing_after(12 if has_features else 35, step.propagate, OSError())
+        )
         hopmill.run(raw, settings=TWO_HOPS, status=1)
     assert any("labels-" in path.name for path in hopmill.store().glob("*/receipts/*"))
     with slabs_of(1):

@@ -114,22 +114,22 @@ def test_a_planetoid_pickle_is_never_run(refused, with_a_gap, toy, tmp_path, par
     ("options", "in_place"),
     [
         ({}, False),
+        ({"chunks": (5, 40)}, True),
         ({"chunks": (16, 8)}, True),
         ({"chunks": (8, 8), "shards": (32, 40)}, True),
         ({"chunks": (16, 8), "zarr_format": 2}, True),
     ],
 )
 def test_zarr_is_read_in_place_where_its_chunks_allow(hopmill, graph, toy, options, in_place):
-    report = hopmill.run(
-        write_zarr(graph, toy, **options), "--stage", "neighbor2seq", "--stage", "ppr"
-    )
+    both, large = ("--stage", "neighbor2seq", "--stage", "ppr"), {"store.keep_bytes": 0}
+    report = hopmill.run(write_zarr(graph, toy, **options), *both, settings=large)
     assert_bundle_matches(hopmill.bundle(), graph, rows="all")
     assert_subgraphs_match(hopmill.bundle().with_name("subgraphs"), graph)
     assert report["stages"]["ingest"]["in_place"] == in_place
     assert any(hopmill.store().glob("ingest/features/[0-9]*")) != in_place
 
     graph.features[7, 7] = zarr.open_group(toy)["node_feat"][7, 7] = 9
-    assert ran(hopmill.run(toy)) == ["ingest", "neighbor2seq"]
+    assert ran(hopmill.run(toy, settings=large)) == ["ingest", "neighbor2seq"]
     assert_bundle_matches(hopmill.bundle(), graph, rows="all")
     shutil.rmtree(toy)
     assert ran(hopmill.run("toy")) == []

@@ -252,7 +252,7 @@ def test_a_run_with_other_settings_keeps_the_only_csr(hopmill, graph, raw):
 def test_bundles_are_the_only_copy_of_features_read_in_place(hopmill, graph, toy):
     both = ("--stage", "neighbor2seq", "--stage", "ppr")
     write_zarr(graph, toy, chunks=(16, 3))
-    report = hopmill.run(toy, *both, settings=TWO_HOPS | {"partition.parts": 40})
+    report = hopmill.run(toy, *both, settings=TWO_HOPS | FREE_ALL | {"partition.parts": 40})
     assert report["stages"]["ingest"]["in_place"]
     shutil.rmtree(toy)
     for stage in ("neighbor2seq", "coarsen", "ppr"):

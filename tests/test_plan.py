@@ -90,7 +90,7 @@ def test_a_disk_too_small_is_refused_and_what_is_written_counts(hopmill, raw, mo
     needed_bytes = TypeAdapter(ByteSize).validate_python(re.search(r"needs (\S+) of", message)[1])
     monkeypatch.setattr(files, "free_bytes", lambda _: needed_bytes)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", failing_after(200, os.replace, OSError()))
+        patch.setattr(os, "replace", failing_after(130, os.replace, OSError()))
         hopmill.run(raw, status=1)
     assert hopmill.pipeline("plan", raw)["peak_disk_bytes"] < 0.8 * needed_bytes
     monkeypatch.setattr(files, "free_bytes", lambda _: 0)

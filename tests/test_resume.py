@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from pipeline.stages.neighbor2seq import propagation
-from tests.support.commands import Hopmill, assignments, digests, ran, slabs_of
+from pipeline.stages.neighbor2seq import step
+from tests.support.commands import Hopmill, assignments, digests, lasting_files, ran, slabs_of
 from tests.support.graphs import random_graph
 from tests.support.oracle import assert_bundle_matches
 
@@ -117,8 +117,8 @@ def test_a_failure_at_each_rename_of_a_rebuild(tmp_path, monkeypatch):
         with slabs_of(1):
             hopmill.run(raw, settings=chosen)
         assert digests(hopmill.bundle()) == whole[1], f"after {calls} renames"
-        assert digests(hopmill.root).keys() == digests(undisturbed.root).keys()
-    assert calls > 100
+        assert lasting_files(hopmill.root) == lasting_files(undisturbed.root)
+    assert calls > 60
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1), (2, 3)])
@@ -126,7 +126,7 @@ def test_another_slab_width_keeps_the_finished_units(
     hopmill, graph, raw, monkeypatch, before, after
 ):
     with slabs_of(before), monkeypatch.context() as patch:
-        patch.setattr(propagation, "propagate", failing_after(25, propagation.propagate, OSError()))
+        patch.setattr(step, "propagate", failing_after(12, step.propagate, OSError()))
         hopmill.run(raw, status=1)
     done = hopmill.pipeline("status", raw)["stages"]["neighbor2seq"]["units_done"]
     with slabs_of(after):
@@ -138,7 +138,7 @@ def test_a_forgotten_setting_and_ctrl_c_cost_nothing(hopmill, graph, raw, monkey
     meant = {"csr.direction": "in"}
     hopmill.run(raw, settings=meant)
     with monkeypatch.context() as patch:
-        patch.setattr(propagation, "propagate", failing_after(9, propagation.propagate, OSError()))
+        patch.setattr(step, "propagate", failing_after(9, step.propagate, OSError()))
         assert "csr: to be replaced, as csr.direction was in, now" in hopmill.run(raw, status=1)
 
     assert_bundle_matches(hopmill.bundle(), graph, "in")

@@ -13,8 +13,8 @@ from hopmill import half
 from hopmill.bundle import Bundle
 from pipeline import metis
 from pipeline.engine import direct
-from pipeline.stages.neighbor2seq import propagation
-from tests.support.commands import BOTH_BUNDLES, Hopmill, bundle_digests, digests, ran
+from pipeline.stages.neighbor2seq import step
+from tests.support.commands import BOTH_BUNDLES, Hopmill, bundle_digests, digests, ran, slabs_of
 from tests.support.graphs import flip_byte
 from tests.support.oracle import assert_bundle_matches
 from tests.test_resume import failing_after
@@ -31,7 +31,7 @@ def test_fewer_hops_and_other_labels_compute_nothing(
     hopmill.run(raw, settings=FREE_ALL | mode)
     fewer, fresh = mode | {"neighbor2seq.hops": 2}, Hopmill(tmp_path / "fresh")
     with monkeypatch.context() as patch:
-        patch.setattr(propagation, "propagate", None)
+        patch.setattr(step, "propagate", None)
         hopmill.run(raw, "--variant", "short", settings=fewer)
         graph.labels = (graph.labels + 1) % 3
         hopmill.run(graph.write_csv(raw), settings=fewer)
@@ -75,9 +75,10 @@ def test_hops_are_not_taken_from_a_damaged_bundle_or_for_other_targets(hopmill, 
 def test_scratch_may_be_lost(hopmill, raw, tmp_path, monkeypatch, renames, then):
     calm, scratch = Hopmill(tmp_path / "calm"), tmp_path / "node"
     calm.run(raw, *BOTH_BUNDLES)
-    with monkeypatch.context() as patch:
+    options = [*BOTH_BUNDLES, "--scratch", scratch, "--workers", 1]
+    with monkeypatch.context() as patch, slabs_of(2):
         patch.setattr(os, "replace", failing_after(renames, os.replace, OSError()))
-        hopmill.run(raw, *BOTH_BUNDLES, "--scratch", scratch, "--workers", 1, status=1)
+        hopmill.run(raw, *options, settings={"store.lost_seconds": 0}, status=1)
     in_store = {path.parent.name for path in hopmill.store().glob("*/*/[0-9]*")}
     assert in_store <= {"features", "labels", "split", "indptr", "indices"}
     assert any(scratch.glob("*/*/*/[0-9]*"))
@@ -123,7 +124,7 @@ def test_a_forgotten_number_of_hops_and_a_stop_cost_nothing(hopmill, graph, raw,
     with monkeypatch.context() as patch:
         patch.setattr(metis, "part_graph", failing_after(0, None, OSError()))
         hopmill.run(raw, *BOTH_BUNDLES, settings=FREE_ALL, status=1)
-    monkeypatch.setattr(propagation, "propagate", None)
+    monkeypatch.setattr(step, "propagate", None)
     hopmill.run(raw, settings=FREE_ALL | {"neighbor2seq.hops": 5})
     assert_bundle_matches(hopmill.bundle(), graph, hops=5)
 

@@ -28,9 +28,9 @@ GATED = """
 import sys, time
 from pathlib import Path
 from pipeline.cli import main
-from pipeline.stages.neighbor2seq import propagation
+from pipeline.stages.neighbor2seq import step
 
-gate, propagate = Path(sys.argv.pop(1)), propagation.propagate
+gate, propagate = Path(sys.argv.pop(1)), step.propagate
 
 def gated(*arguments):
     gate.with_suffix(".reached").touch()
@@ -38,7 +38,7 @@ def gated(*arguments):
         time.sleep(0.01)
     return propagate(*arguments)
 
-propagation.propagate = gated
+step.propagate = gated
 main()
 """
 

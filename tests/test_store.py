@@ -251,7 +251,8 @@ def test_scratch_is_freed_and_rebuilt_when_needed(hopmill, graph, raw):
     ],
 )
 def test_damage_that_a_run_meets_is_repaired(hopmill, raw, file, damage):
-    hopmill.run(raw, settings=FREE_ALL if file.startswith("csr") else {})
+    with slabs_of(2):
+        hopmill.run(raw, settings=FREE_ALL if file.startswith("csr") else {})
     expected = digests(hopmill.bundle())
     shutil.rmtree(hopmill.bundle())
     damage(hopmill.store() / file)

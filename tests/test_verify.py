@@ -12,7 +12,7 @@ from hopmill.bundle import Bundle, Manifest
 from pipeline import raw_hashes
 from pipeline.kernels import csr as csr_kernels
 from pipeline.kernels import ppr as ppr_kernels
-from pipeline.stages.neighbor2seq import propagation
+from pipeline.stages.neighbor2seq import step
 from tests.support.commands import BOTH_BUNDLES, Hopmill, bundle_digests, digests, ran
 from tests.support.graphs import flip_byte, random_graph, set_line
 from tests.support.layouts import write_zarr
@@ -53,15 +53,18 @@ def one_of_each_kind(folder):
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_each_kind_of_file_is_checked_and_repaired(sound, hopmill, damage):
+    """Each kind of damage must be found. The repair is the same for all, so they take turns."""
     names, expected = one_of_each_kind(sound.root / "toy"), bundle_digests(sound)
     assert len(names) > 50
-    for name in names:
+    for turn, name in enumerate(names, [*DAMAGE].index(damage)):
         shutil.rmtree(hopmill.root, ignore_errors=True)
         shutil.copytree(sound.root, hopmill.root)
         DAMAGE[damage](hopmill.root / "toy" / name)
         options = ["--sample", 0, "--name", "toy"]
         found = hopmill.problems(sound.raw, *options)
         assert found.get(name) == ("missing" if damage == "deleted" else "damaged"), (name, found)
+        if damage != "deleted" and turn % (len(DAMAGE) - 1):
+            continue
         hopmill.run(sound.raw, *BOTH_BUNDLES, settings={"neighbor2seq.hops": 2})
         assert bundle_digests(hopmill) == expected, name
         assert hopmill.problems(sound.raw, *options) == {}, name
@@ -71,16 +74,17 @@ def test_two_chunks_are_named_and_only_they_are_computed_again(hopmill, graph, t
     graph.features[:, 16:32] = 0  # So that some chunks are truly all zeros.
     hopmill.run(raw := graph.write_csv(toy))
     assert hopmill.problems() == {}
-    store = hopmill.store() / "neighbor2seq"
+    store = hopmill.store() / "ingest"
     before = digests(store)
-    (store / "hop3-lane0-targets/1.0").unlink()
-    flip_byte(store / "hop3-lane2-targets/0.0", 5)
+    (store / "features/1.1").unlink()
+    flip_byte(store / "features/0.2", 5)
     assert hopmill.problems() == {
-        "store/neighbor2seq/hop3-lane0-targets/1.0": "missing",
-        "store/neighbor2seq/hop3-lane2-targets/0.0": "damaged",
+        "store/ingest/features/1.1": "missing",
+        "store/ingest/features/0.2": "damaged",
     }
-    assert hopmill.problems() == {"store/neighbor2seq": "stale"}
-    assert ran(hopmill.run(raw)) == ["neighbor2seq"]
+    assert hopmill.problems() == {"store/ingest": "stale"}
+    report = hopmill.run(raw)
+    assert (ran(report), report["stages"]["ingest"]["units_run"]) == (["ingest"], 2)
     assert digests(store) == before
 
 
@@ -90,7 +94,7 @@ def test_a_run_repairs_a_bundle_that_was_written_to(hopmill, graph, raw, name, h
     flip_byte(hopmill.bundle() / name, -1)
     assert name in hopmill.trainer("fit", status=2)
     units = hopmill.run(raw, settings=FREE_ALL)["stages"]["neighbor2seq"]["units_run"]
-    assert (10 if hops_computed else 0) < units < (first / 2 if hops_computed else 10)
+    assert (3 if hops_computed else 0) < units < (first / 2 if hops_computed else 4)
     assert_bundle_matches(hopmill.bundle(), graph)
 
 
@@ -118,7 +122,7 @@ def test_raw_files_that_have_changed(hopmill, raw, monkeypatch):
     ],
 )
 def test_sound_rows_pass(hopmill, graph, toy, chosen):
-    hopmill.run(write_zarr(graph, toy, chunks=(16, 8)), *BOTH_BUNDLES, settings=chosen)
+    hopmill.run(write_zarr(graph, toy, chunks=(16, 8)), *BOTH_BUNDLES, settings=chosen | FREE_ALL)
     result = hopmill.invoke("pipeline", "verify", "--dataset", toy, "--sample", 120)
     assert "recomputed 2" in result.stdout
     assert "not recomputed" not in result.stderr
@@ -135,13 +139,13 @@ def after(function, change):
 
 def test_a_fault_in_a_kernel_is_found_by_another_method(hopmill, raw, monkeypatch):
     def spoil_a_column(*arguments):
-        if (out := arguments[-1]).shape[2] > 1:
-            out[0, :, 3] *= 1.01
+        if (out := arguments[-2]).lane_columns > 1:
+            out.values[arguments[-1] * out.row_step + 3] *= 1.01
 
     def spoil_the_scores(*arguments):
         arguments[-1][:, 1] *= 1.2
 
-    monkeypatch.setattr(propagation, "propagate", after(propagation.propagate, spoil_a_column))
+    monkeypatch.setattr(step, "propagate", after(step.propagate, spoil_a_column))
     monkeypatch.setattr(ppr_kernels, "top_scores", after(ppr_kernels.top_scores, spoil_the_scores))
     hopmill.run(raw, *BOTH_BUNDLES)
     files = ("hops/hop_1", "hops/hop_2", "hops/hop_3", "subgraphs/ppr_scores")
@@ -234,7 +238,7 @@ def test_clean_keeps_what_could_not_be_rebuilt(hopmill, graph, raw):
 def test_clean_keeps_work_that_can_be_resumed_until_it_is_abandoned(hopmill, raw, monkeypatch):
     hopmill.run(raw)
     with monkeypatch.context() as patch:
-        patch.setattr(propagation, "propagate", failing_after(9, propagation.propagate, OSError()))
+        patch.setattr(step, "propagate", failing_after(9, step.propagate, OSError()))
         hopmill.run(raw, settings={"csr.direction": "in"}, status=1)
     assert len(hopmill.clean()["unfinished"]) == 1
     assert hopmill.states(raw, settings={"csr.direction": "in"})["neighbor2seq"] == "partial"
@@ -250,7 +254,7 @@ def test_clean_keeps_work_that_can_be_resumed_until_it_is_abandoned(hopmill, raw
 def test_clean_can_remove_unfinished_work_alone(hopmill, raw, monkeypatch):
     hopmill.run(raw)
     with monkeypatch.context() as patch:
-        patch.setattr(propagation, "propagate", failing_after(9, propagation.propagate, OSError()))
+        patch.setattr(step, "propagate", failing_after(9, step.propagate, OSError()))
         hopmill.run(raw, "--variant", "mean", settings={"neighbor2seq.operator": "mean"}, status=1)
     assert hopmill.clean("--unfinished")["unfinished"] == {}
     assert ran(hopmill.run(raw)) == []

@@ -61,7 +61,7 @@ def test_packed_features_are_read_in_place_and_an_earlier_misreading_is_redone(
     with monkeypatch.context() as patch:  # As version 0.1 read it.
         patch.setattr(zarr_group, "_read_packing", lambda _: zarr_group.Packing())
         hopmill.run(toy, "--stage", "ingest")
-    report = hopmill.run(toy)
+    report = hopmill.run(toy, settings={"store.keep_bytes": 0})
     assert "ingest" in ran(report)
     assert report["stages"]["ingest"]["in_place"]
     small_graph.features = small_graph.features / 4 + 3

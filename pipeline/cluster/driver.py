@@ -65,12 +65,12 @@ class Cluster:
         except Exception as error:  # A lost connection shows in many forms.
             raise self.lost() from error
 
-    def running_workers(self) -> list[dict[str, Any]]:
+    def running_workers(self) -> dict[str, dict[str, Any]]:
         with self.connected():
             workers = self.client.sync(self.client.scheduler.identity, n_workers=-1)["workers"]
-        return [each for each in workers.values() if each["status"] == "running"]
+        return {address: each for address, each in workers.items() if each["status"] == "running"}
 
-    def wait_for_workers(self) -> list[dict[str, Any]]:
+    def wait_for_workers(self) -> dict[str, dict[str, Any]]:
         started, is_said = time.monotonic(), False
         while not (workers := self.running_workers()):
             if time.monotonic() - started > WORKERLESS_S:
@@ -93,10 +93,10 @@ class Cluster:
     def _budget(self) -> Budget:
         """Each worker's: that of the smallest, as all must plan the same slabs."""
         request, workers = self._request, self.wait_for_workers()
-        limits = [worker.usable_bytes(each["memory_limit"]) for each in workers]
+        limits = [worker.usable_bytes(each["memory_limit"]) for each in workers.values()]
         limits = list(filter(None, [*limits, request.memory_bytes]))
         if not limits:
             raise InputError("The workers have no memory limit. Give them one, or give --memory.")
-        threads = max(each["nthreads"] for each in workers)
+        threads = max(each["nthreads"] for each in workers.values())
         threads = min(threads, request.workers or threads)
         return Budget(min(limits), threads, worker.BASELINE_BYTES, processes=len(workers))

@@ -100,7 +100,7 @@ class ClusterExecutor(Executor):
         title = f"{build.name}, {phase.title}"
         with closing(tasks), progress(title, len(waiting), "parts") as advance:
             while waiting or running:
-                alive = [each["address"] for each in self._cluster.wait_for_workers()]
+                alive = self._cluster.wait_for_workers()
                 for address in running.keys() - alive:
                     start_again(address)
                 for address in alive:

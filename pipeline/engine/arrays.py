@@ -181,7 +181,15 @@ class StoredArray:
             self._write_file(path, rows)
         offsets = offsets or (0, len(rows))
         checksums = [_checksum(rows[start:stop]) for start, stop in pairwise(offsets)]
-        return {_key(path): ChunkRecord(offsets=list(offsets), checksums=checksums)}
+        return {chunk_key(path): ChunkRecord(offsets=list(offsets), checksums=checksums)}
+
+    def write_lanes(self, block: int, rows: NDArray[Any]) -> dict[str, ChunkRecord]:
+        """As `write`, for a block with all its columns."""
+        (width,), chunks = self.layout.row_shape, dict[str, ChunkRecord]()
+        chunk = aligned_empty(len(rows) * width, self.layout.dtype).reshape(-1, width)
+        for lane in range(self.layout.lanes):
+            chunks |= self.write(block, take_lane(rows, lane, chunk), lane)
+        return chunks
 
     def offsets(self, block: int, lane: int = 0) -> list[int]:
         return self._record(self._chunk_path(block, lane)).offsets
@@ -238,11 +246,11 @@ class StoredArray:
 
     def is_written(self, block: int, lane: int = 0) -> bool:
         """By the receipts. It may since have been freed or lost."""
-        return _key(self._chunk_path(block, lane)) in self.records
+        return chunk_key(self._chunk_path(block, lane)) in self.records
 
     def is_present(self, block: int, lane: int = 0) -> bool:
         path = self._chunk_path(block, lane)
-        record = self.records.get(_key(path))
+        record = self.records.get(chunk_key(path))
         return record is not None and (not record.offsets[-1] or self.locate(path.name).exists())
 
     def read_blocks(self) -> Iterator[NDArray[Any]]:
@@ -316,12 +324,12 @@ class StoredArray:
         return self.path / (f"{block}" if self.layout.columns is None else f"{block}.{lane}")
 
     def _record(self, path: Path) -> ChunkRecord:
-        if (record := self.records.get(_key(path))) is None:
+        if (record := self.records.get(chunk_key(path))) is None:
             raise UnreadableChunksError([path])
         return record
 
 
-def _key(chunk: Path) -> str:
+def chunk_key(chunk: Path) -> str:
     return f"{chunk.parent.name}/{chunk.name}"
 
 
@@ -333,6 +341,13 @@ def join_lanes(lanes: Iterable[NDArray[Any]], out: NDArray[Any]) -> NDArray[Any]
     """Put the same rows of each lane side by side in `out`, without the last lane's padding."""
     for index, lane in enumerate(lanes):
         put_columns(lane, out, index * lane.shape[1])
+    return out
+
+
+def take_lane(rows: NDArray[Any], lane: int, out: NDArray[Any]) -> NDArray[Any]:
+    """Padded with zeros, if it is the last."""
+    columns = rows[:, lane * out.shape[1] :][:, : out.shape[1]]
+    out[:, : columns.shape[1]], out[:, columns.shape[1] :] = columns, 0
     return out
 
 

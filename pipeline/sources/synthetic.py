@@ -73,7 +73,7 @@ class _GeneratedFeatures(Table):
     classes: Callable[[int, int], NDArray[np.int64]]
 
     def __post_init__(self) -> None:
-        self.columns = self.spec.features
+        self.rows, self.columns = self.spec.nodes, self.spec.features
 
     def read_bytes(self, rows: int) -> int:
         return rows * (4 * self.columns + 8)
@@ -86,7 +86,7 @@ class _GeneratedFeatures(Table):
         return Access(PIECE_BYTES_PER_VALUE * rows * self.columns, VALUE_SECONDS, rows)
 
     def read_columns(self, start: int, stop: int, columns: slice, space: Workspace) -> NDArray[Any]:
-        count, wanted = max(min(stop, self.spec.nodes) - start, 0), range(self.columns)[columns]
+        count, wanted = max(min(stop, self.rows) - start, 0), range(self.columns)[columns]
         out = space.empty("generated", (count, len(wanted)), np.float32, 0)
         classes = self.classes(start, count)
         kernels.fill_features(start, classes, self.spec.seed, wanted.start, self.columns, out)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,20 @@ from numpy.typing import NDArray
 
 from hopmill.columns import Column
 from pipeline.dataset import Dataset
-from pipeline.engine.arrays import StoredArray, Tile, UnreadableChunksError
+from pipeline.engine.arrays import (
+    ChunkRecord,
+    StoredArray,
+    Tile,
+    UnreadableChunksError,
+    chunk_key,
+    take_lane,
+)
 from pipeline.engine.shared import Workspace
-from pipeline.sources.base import Access
+from pipeline.sources.base import PIECE_VALUES, Access
 from pipeline.stages.ingest.encoding import ENCODING_BYTES_PER_VALUE, Encoder
 
 ENCODED_VALUES = 1 << 17  # At a time.
+LEAST_ROWS = 1024  # Of a piece, however wide. Fewer would not pay for the calls.
 
 
 @dataclass(frozen=True)
@@ -54,20 +61,30 @@ class InPlaceFeatures(StoredArray):
         (width,), (start, stop) = self.layout.row_shape, self.layout.bounds(block)
         step = self.access.piece_rows
         cuts = [start, *(range(start // step * step + step, stop, step) if step else ()), stop]
-        digests = {lane: xxhash.xxh3_64() for lane in lanes}
-        for group in [lanes] if step else [range(lane, lane + 1) for lane in lanes]:
+        digests = [xxhash.xxh3_64() for _ in lanes]
+        # All the lanes of a few rows at a time, or else one lane of them all.
+        for places in [slice(0, None)] if step else [slice(at, at + 1) for at in range(len(lanes))]:
             for first, end in pairwise(cuts):
-                values = self._values(first, end, group, space)
-                chunk = space.empty("a lane in place", (end - first, width), np.float32, 0)
-                for place, lane in enumerate(group):
-                    chunk[:] = values[:, place * width :][:, :width]
-                    digests[lane].update(chunk.data)
-                yield Tile(slice(first - start, end - start), lanes.index(group[0]) * width, values)
-        for lane, digest in digests.items():
+                values = self._values(first, end, lanes[places], space)
+                _digest_lanes(values, width, digests[places], space)
+                yield Tile(slice(first - start, end - start), places.start * width, values)
+        for lane, digest in zip(lanes, digests, strict=True):
             if [digest.hexdigest()] != self._record(
                 path := self._chunk_path(block, lane)
             ).checksums:
                 raise UnreadableChunksError([path])
+
+    def write_lanes(self, block: int, rows: NDArray[Any]) -> dict[str, ChunkRecord]:
+        """Only their checksums, a piece at a time, so that it stays in cache."""
+        digests, space = [xxhash.xxh3_64() for _ in range(self.layout.lanes)], Workspace()
+        for first in range(0, len(rows), step := max(PIECE_VALUES // rows.shape[1], LEAST_ROWS)):
+            _digest_lanes(rows[first : first + step], self.layout.row_shape[0], digests, space)
+        return {
+            chunk_key(self._chunk_path(block, lane)): ChunkRecord(
+                offsets=[0, len(rows)], checksums=[digest.hexdigest()]
+            )
+            for lane, digest in enumerate(digests)
+        }
 
     def _values(self, start: int, stop: int, lanes: range, space: Workspace) -> NDArray[np.float32]:
         """As a copy in the store would have them."""
@@ -91,9 +108,6 @@ class InPlaceFeatures(StoredArray):
                 used[:] = given
         return values
 
-    def _write_file(self, path: Path, rows: NDArray[Any]) -> None:
-        pass
-
     def _read_rows(self, block: int, lane: int, first: int, out: NDArray[Any]) -> bool:
         for rows, _, values in self.tiles(block, range(lane, lane + 1)):
             out[rows] = values
@@ -101,3 +115,11 @@ class InPlaceFeatures(StoredArray):
 
     def is_present(self, block: int, lane: int = 0) -> bool:
         return True
+
+
+def _digest_lanes(
+    values: NDArray[Any], width: int, digests: Sequence[xxhash.xxh3_64], space: Workspace
+) -> None:
+    chunk = space.empty("a lane in place", (len(values), width), np.float32, 0)
+    for lane, digest in enumerate(digests):
+        digest.update(take_lane(values, lane, chunk).data)

@@ -13,7 +13,8 @@ from unittest import mock
 from click.testing import CliRunner
 
 from pipeline.cli import main as pipeline
-from pipeline.stages.neighbor2seq.propagation import Propagation
+from pipeline.stages.neighbor2seq import chains
+from pipeline.stages.neighbor2seq.sizing import Sizing
 from trainer.cli import main as trainer
 
 BOTH_BUNDLES = ("--stage", "neighbor2seq", "--stage", "ppr")
@@ -119,13 +120,23 @@ def digests(folder):
     }
 
 
+def lasting_files(root):
+    """Without what depends on the slabs' width: the receipts, and the folders of freed arrays."""
+    names = digests(root).keys()
+    return {name for name in names if "/receipts/" not in name and "zarr.json" not in name}
+
+
 def bundle_digests(hopmill, name="toy"):
     every = digests(hopmill.root / name / "bundles")
     return {path: digest for path, digest in every.items() if not path.startswith(".")}
 
 
 @contextmanager
-def slabs_of(lanes):
+def slabs_of(lanes, buffers=1):
     """What a tight budget does to a large graph. A toy's whole slab is smaller than any margin."""
-    with mock.patch.object(Propagation, "lanes_per_slab", return_value=lanes):
+
+    def chosen(propagation, *_):
+        return Sizing(min(lanes, len(propagation.lanes)), buffers)
+
+    with mock.patch.object(chains, "choose_sizing", chosen):
         yield

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.columns import COUNT_NAMES, Column
-from pipeline.engine.arrays import ChunkRecord, StoredArray
+from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Receipt
-from pipeline.engine.direct import aligned_empty
 from pipeline.engine.phases import Work
 from pipeline.engine.shared import Shared
 from pipeline.kernels.csr import count_ends
@@ -59,14 +58,7 @@ class FeatureWriter:
 
     def _write(self, block: int) -> Receipt:
         features, found = self._features(block)
-        (width,) = self._array.layout.row_shape
-        chunks: dict[str, ChunkRecord] = {}
-        chunk = aligned_empty(len(features) * width, np.float32).reshape(-1, width)
-        for lane in range(self._array.layout.lanes):
-            columns = features[:, lane * width : (lane + 1) * width]
-            chunk[:, : columns.shape[1]], chunk[:, columns.shape[1] :] = columns, 0
-            chunks |= self._array.write(block, chunk, lane)
-        return Receipt(chunks=chunks, found=found)
+        return Receipt(chunks=self._array.write_lanes(block, features), found=found)
 
     def _features(self, block: int) -> tuple[NDArray[Any], dict[str, Any]]:
         """A block's features, checked, and what its receipt says of them."""
