@@ -22,11 +22,12 @@ ROUNDS = 3
 NETWORK = "10.213.0"  # It exists only between the namespaces.
 # Each worker notes the bytes of features that it reads.
 PRELOAD = """
-import socket
+import functools, inspect, socket
 from pipeline.engine.arrays import StoredArray
 
-read_rows = StoredArray._read_rows
+read_rows = inspect.unwrap(StoredArray._read_rows)  # Dask runs this file twice.
 
+@functools.wraps(read_rows)
 def noting(self, block, lane, first, out):
     if self.name == "features":
         with open(f"read-{socket.gethostname()}", "a") as file:

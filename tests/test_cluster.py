@@ -17,11 +17,12 @@ from tests.test_stops import wait_until
 
 # Each worker notes the features that it reads.
 PRELOAD = """
-import os
+import functools, inspect, os
 from pipeline.engine.arrays import StoredArray
 
-read = StoredArray.read
+read = inspect.unwrap(StoredArray.read)  # Dask runs this file twice.
 
+@functools.wraps(read)
 def noting(self, block, lane=0, **keywords):
     if self.name == "features":
         with open("loads", "a") as file:

@@ -104,7 +104,7 @@ def test_a_zip_with_no_room_to_be_unpacked_is_read_as_it_is(hopmill, graph, serv
 
 
 @pytest.mark.parametrize(
-    ("free_gb", "peak_gb", "is_unpacked"), [(300, 153, True), (125, 121, True), (100, 96, False)]
+    ("free_gb", "peak_gb", "is_unpacked"), [(300, 153, True), (125, 121, True), (110, 96, False)]
 )
 def test_the_plan_of_papers100m_follows_the_disk(
     hopmill, monkeypatch, free_gb, peak_gb, is_unpacked

@@ -244,7 +244,7 @@ def test_scratch_is_freed_and_rebuilt_when_needed(hopmill, graph, raw):
         "ingest/build.json",
         "csr/indptr/1",
         "neighbor2seq/hop3-lane1-targets/1.0",
-        "neighbor2seq/reach1/0",
+        "neighbor2seq/within1/0",
         "neighbor2seq/receipts/hop3-lane0-1.json",
         "variants.json",
         "dataset.json",

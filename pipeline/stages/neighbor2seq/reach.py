@@ -12,7 +12,7 @@ from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.cores import locked
-from pipeline.engine.phases import Phase, Phases, units
+from pipeline.engine.phases import Phase, Phases, unit, units
 from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.csr import deepen, mark_neighbours
 from pipeline.stages.graph import Graph
@@ -31,7 +31,7 @@ class _Depths:
     def after(self, marks: Sequence[StoredArray]) -> NDArray[np.uint8]:
         with locked(self._lock):
             for step, array in enumerate(marks[self._steps :], self._steps + 1):
-                deepen(array.read_union(), step, self._values)
+                deepen(array.read(0), step, self._values)
                 self._steps = step
         return self._values
 
@@ -47,18 +47,22 @@ class Reach:
         layout = ArrayLayout.ragged("uint8", len(self._groups), size := ceil_div(graph.nodes, 8))
         # Hop 1 reads every node's features, so the farthest step is not needed.
         steps = range(1, hops if targets.total < graph.nodes else 0)
-        self.marks = [
+        self._found = [  # By each group of blocks.
             build.new_scratch(f"{prefix}reach{step}", layout, len(self._groups) * size)
             for step in steps
         ]
+        whole = ArrayLayout.whole("uint8", size)
+        self.marks = [build.new_scratch(f"{prefix}within{step}", whole) for step in steps]
 
     def phases(self, shared_bytes: int) -> Phases[None]:
         nodes = self._graph.nodes
         memory = Memory(3 * nodes + shared_bytes, nodes // 8 + self._graph.block_bytes)
-        for step, array in enumerate(self.marks, 1):
-            work = units(array.name, range(len(self._groups)), partial(self._mark, step))
+        for step, (found, marks) in enumerate(zip(self._found, self.marks, strict=True), 1):
+            work = units(found.name, range(len(self._groups)), partial(self._mark, step))
             title, earlier = f"finding the rows {step} from a target", self.marks[: step - 1]
-            yield Phase(title, work, memory, reads=earlier, writes=[array])
+            yield Phase(title, work, memory, reads=earlier, writes=[found])
+            work = [unit(marks.name, partial(_join, found, marks))]
+            yield Phase(title, work, memory, reads=[found], writes=[marks], frees=[found])
 
     def rows(self, hop: int, block: int) -> list[NDArray[np.int64]]:
         """The block's targets and, if another hop follows, the other rows that it will read."""
@@ -88,4 +92,8 @@ class Reach:
         for block in self._groups[group]:
             if len(frontier := np.flatnonzero(depths[csr.rows(block)] == step - 1)):
                 mark_neighbours(*csr.read(block, space), frontier, marks)
-        return Receipt(chunks=self.marks[step - 1].write(group, marks))
+        return Receipt(chunks=self._found[step - 1].write(group, marks))
+
+
+def _join(found: StoredArray, marks: StoredArray) -> Receipt:
+    return Receipt(chunks=marks.write(0, found.read_union()))
