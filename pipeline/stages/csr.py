@@ -4,7 +4,7 @@ Three passes: count the entries by row, to cut row blocks of even size; group ea
 row block, in memory or else on the disk; sort each row block's share of all of those.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -64,8 +64,7 @@ class Csr(GraphStage[StoredCsr]):
         geometry, edges = graph.geometry, graph.ingested.edges
         bins = Bins.of(graph.nodes, self.direction)
         edge_blocks = edges.layout.blocks
-        block_bytes = edges.layout.block_rows * (edges.layout.row_bytes + 16)
-        edge_memory = Memory(work_bytes=block_bytes + 32 * MAX_BINS)
+        edge_memory = Memory(work_bytes=_edge_block_bytes(edges))
 
         shares = ceil_div(edge_blocks, EDGE_BLOCKS_PER_COUNT)
         layout = ArrayLayout.ragged("int64", shares, bins.count)
@@ -76,62 +75,13 @@ class Csr(GraphStage[StoredCsr]):
         usual, worst = _guess_cuts(geometry, bins)
         work = [unit("cut", partial(_cut, geometry, bins, counts))]
         yield Phase("cutting", work, edge_memory, reads=[counts], guess=usual, worst_guess=worst)
-        cut = build.found("cut")
-        first_bins, entries, largest = np.array(cut["first_bins"]), cut["entries"], cut["largest"]
-        row_starts = np.minimum(first_bins << bins.bits, graph.nodes)
-        blocks = len(row_starts) - 1
-
-        layout = ArrayLayout.ragged("int64", blocks, int(np.diff(row_starts).max()) + 1)
-        indptr = build.new_array("indptr", layout, graph.nodes)
-        layout = ArrayLayout.ragged(geometry.index_dtype, blocks, largest)
-        indices = build.new_array("indices", layout, entries)
-        sort = partial(_sort, row_starts, indptr, indices, Workspace())
-        sort_bytes = largest * (8 + geometry.index_bytes) + geometry.csr_block_rows * 16
-
-        def sorting(some: Sequence[int], grouped: Grouped, memory: Memory) -> Phase:
-            return Phase(
-                "sorting",
-                units("sort", some, partial(sort, grouped)),
-                memory,
-                writes=[indptr, indices],
-                guess={"max_degree": geometry.usual_max_degree},
-                worst_guess={"max_degree": min(graph.nodes, geometry.shape.edges)},
-                core_seconds=entries * len(some) / blocks * CORE_SECONDS_PER_ENTRY_SORTED,
-            )
-
-        def held_memory(count: int) -> Memory:
-            held_bytes = 8 * min(entries, count * largest) + edge_blocks * HUGE_PAGE_BYTES
-            return Memory(held_bytes, max(sort_bytes, edge_memory.work_bytes))
-
-        def in_memory(some: Sequence[int]) -> Iterator[Phase]:
-            held, memory = HeldEntries(grouper, some), held_memory(len(some))
-            work = [Work([], partial(held.fill, block)) for block in range(edge_blocks)]
-            yield Phase("grouping", work, memory, reads=[edges], core_seconds=seconds)
-            yield sorting(some, held, memory)
-
-        grouper, seconds = (
-            Grouper(bins, first_bins, edges),
-            entries * CORE_SECONDS_PER_ENTRY_GROUPED,
-        )
-        left = [block for block in range(blocks) if f"sort-{block}" not in build.receipts]
-        if size := self._round_size(build, blocks, held_memory, seconds):
-            rounds = [partial(in_memory, left[at:][:size]) for at in range(0, len(left), size)]
-            yield Phase("sorting", [], Memory(), chains=rounds)
+        sorter = _Sorter(build, graph, bins, **build.found("cut"))
+        if size := self._round_size(build, sorter):
+            yield from sorter.in_memory(size)
         else:
-            layout = ArrayLayout.ragged("int64", edge_blocks, 2 * edges.layout.block_rows)
-            stored = StoredEntries(grouper, buckets := build.new_scratch(BUCKETS, layout, entries))
-            yield Phase(
-                "grouping",
-                units("group", range(edge_blocks), stored.fill) if left else [],
-                edge_memory,
-                reads=[edges],
-                writes=[buckets],
-                is_last_to_read_inputs=True,
-                core_seconds=seconds,
-            )
-            phase = sorting(range(blocks), stored, Memory(work_bytes=sort_bytes))
-            yield replace(phase, reads=[buckets], frees=[buckets])
+            yield from sorter.by_way_of_the_disk()
 
+        indices, entries = sorter.indices, sorter.entries
         entry_starts = list(accumulate(indices.block_sizes(), initial=0))
         return StoredCsr(
             build=build,
@@ -140,23 +90,22 @@ class Csr(GraphStage[StoredCsr]):
             self_loops=max(sum(edges.block_sizes()) - entries // bins.entries_per_edge, 0),
             repeated_edges=(entries - entry_starts[-1]) // bins.entries_per_edge,
             max_degree=max(build.all_found("max_degree")),
-            row_starts=row_starts.tolist(),
+            row_starts=sorter.row_starts.tolist(),
             entry_starts=entry_starts,
         )
 
-    def _round_size(
-        self, build: Build, blocks: int, memory_of: Callable[[int], Memory], core_seconds: float
-    ) -> int | None:
+    def _round_size(self, build: Build, sorter: "_Sorter") -> int | None:
         """How many row blocks to group in memory at a time. None if the disk is the better place.
 
         Each round reads all the edges, and a kill loses its grouping.
         """
         budget, lost_seconds = self.context.budget, self.context.config.store.lost_seconds
-        is_quick = core_seconds / budget.workers < lost_seconds
+        is_quick = sorter.grouping_seconds / budget.workers < lost_seconds
         if BUCKETS in build.record.arrays or budget.processes > 1 or not is_quick:
             return None
-        sizes = (ceil_div(blocks, rounds) for rounds in range(1, MOST_ROUNDS + 1))
-        return next((n for n in sizes if budget.allows(memory_of(n), budget.workers)), None)
+        sizes = (ceil_div(sorter.blocks, rounds) for rounds in range(1, MOST_ROUNDS + 1))
+        fitting = (n for n in sizes if budget.allows(sorter.held_memory(n), budget.workers))
+        return next(fitting, None)
 
     def describe(self, result: StoredCsr) -> str:
         return (
@@ -164,6 +113,81 @@ class Csr(GraphStage[StoredCsr]):
             f"{result.max_degree:,}; {result.repeated_edges:,} repeated edges merged, "
             f"{result.self_loops:,} self loops removed."
         )
+
+
+class _Sorter:
+    """Plans the last two passes, once the row blocks have been cut."""
+
+    def __init__(
+        self,
+        build: Build,
+        graph: Graph,
+        bins: Bins,
+        first_bins: list[int],
+        entries: int,
+        largest: int,
+    ) -> None:
+        self._build, self._graph, self._edges = build, graph, graph.ingested.edges
+        self._grouper, self._largest = Grouper(bins, np.array(first_bins), self._edges), largest
+        self.row_starts = np.minimum(np.array(first_bins) << bins.bits, graph.nodes)
+        self.blocks, self.entries = len(first_bins) - 1, entries
+        self.grouping_seconds = entries * CORE_SECONDS_PER_ENTRY_GROUPED
+
+        geometry = graph.geometry
+        layout = ArrayLayout.ragged("int64", self.blocks, int(np.diff(self.row_starts).max()) + 1)
+        self.indptr = build.new_array("indptr", layout, graph.nodes)
+        layout = ArrayLayout.ragged(geometry.index_dtype, self.blocks, largest)
+        self.indices = build.new_array("indices", layout, entries)
+        self._sort_bytes = largest * (8 + geometry.index_bytes) + geometry.csr_block_rows * 16
+        self._left = [b for b in range(self.blocks) if f"sort-{b}" not in build.receipts]
+
+    def held_memory(self, blocks: int) -> Memory:
+        held_bytes = 8 * min(self.entries, blocks * self._largest)
+        held_bytes += self._edges.layout.blocks * HUGE_PAGE_BYTES
+        return Memory(held_bytes, max(self._sort_bytes, _edge_block_bytes(self._edges)))
+
+    def in_memory(self, round_size: int) -> Phases[None]:
+        def one_round(blocks: Sequence[int]) -> Iterator[Phase]:
+            held, memory = HeldEntries(self._grouper, blocks), self.held_memory(len(blocks))
+            work = [Work([], partial(held.fill, b)) for b in range(self._edges.layout.blocks)]
+            yield self._grouping(work, memory)
+            yield self._sorting(blocks, held, memory)
+
+        firsts = range(0, len(self._left), round_size)
+        rounds = [partial(one_round, self._left[first:][:round_size]) for first in firsts]
+        yield Phase("sorting", [], Memory(), chains=rounds)
+
+    def by_way_of_the_disk(self) -> Phases[None]:
+        edges = self._edges.layout
+        layout = ArrayLayout.ragged("int64", edges.blocks, 2 * edges.block_rows)
+        buckets = self._build.new_scratch(BUCKETS, layout, self.entries)
+        stored = StoredEntries(self._grouper, buckets)
+        work = units("group", range(edges.blocks), stored.fill) if self._left else []
+        phase = self._grouping(work, Memory(work_bytes=_edge_block_bytes(self._edges)))
+        yield replace(phase, writes=[buckets], is_last_to_read_inputs=True)
+        phase = self._sorting(range(self.blocks), stored, Memory(work_bytes=self._sort_bytes))
+        yield replace(phase, reads=[buckets], frees=[buckets])
+
+    def _grouping(self, work: Sequence[Work], memory: Memory) -> Phase:
+        return Phase("grouping", work, memory, [self._edges], core_seconds=self.grouping_seconds)
+
+    def _sorting(self, blocks: Sequence[int], grouped: Grouped, memory: Memory) -> Phase:
+        sort = partial(_sort, self.row_starts, self.indptr, self.indices, Workspace(), grouped)
+        geometry = self._graph.geometry
+        return Phase(
+            "sorting",
+            units("sort", blocks, sort),
+            memory,
+            writes=[self.indptr, self.indices],
+            guess={"max_degree": geometry.usual_max_degree},
+            worst_guess={"max_degree": min(geometry.shape.nodes, geometry.shape.edges)},
+            core_seconds=self.entries * len(blocks) / self.blocks * CORE_SECONDS_PER_ENTRY_SORTED,
+        )
+
+
+def _edge_block_bytes(edges: StoredArray) -> int:
+    """A block, its entries, and the counts of the bins."""
+    return edges.layout.block_rows * (edges.layout.row_bytes + 16) + 32 * MAX_BINS
 
 
 def _count(bins: Bins, edges: StoredArray, counts: StoredArray, share: int) -> Receipt:

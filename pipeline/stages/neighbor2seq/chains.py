@@ -37,13 +37,20 @@ class Demand:
     def steps_left(self, lanes: Sequence[int]) -> range:
         """The hops that have to be computed."""
         each = self.propagation
-        lacking = [hop for hop in self.hops if hop and not self._is_written(lanes, hop)]
+        wanted = (hop for hop in self.hops if hop and not self.is_in_bundle(hop))
+        lacking = [hop for hop in wanted if not self._is_written(lanes, hop)]
         if not lacking:
             return range(0)
         before = range(min(lacking) - 1, 0, -1)
-        is_there = (not any(a.absent_chunks() for a in each.checkpoint(lanes, h)) for h in before)
-        start = next((hop for hop, found in zip(before, is_there, strict=True) if found), 0)
+        start = next((hop for hop in before if each.has_checkpoint(lanes, hop)), 0)
         return range(start + 1, max(lacking) + 1)
+
+    def is_in_bundle(self, hop: int) -> bool:
+        if hop not in self.hops:
+            return True
+        work = [each for block in self.hops[hop].values() for each in block]
+        receipts = self.propagation.build.receipts
+        return bool(work) and not any(each.is_pending(receipts) for each in work)
 
     def _is_written(self, lanes: Sequence[int], hop: int) -> bool:
         arrays = [self.propagation.stored(lane, hop, TARGETS) for lane in lanes]
@@ -59,10 +66,8 @@ def hop_phases(demands: Sequence[Demand], budget: Budget, lost_seconds: float) -
     processes = ceil_div(budget.processes, max(len(wide), 1))
     sized = [(each, choose_sizing(each.propagation, budget, processes)) for each in demands]
     # All use the same memory, as fresh memory is slow. Only what is touched counts.
-    size = max(
-        (sizing.buffers * sizing.buffer_size(d.propagation) for d, sizing in sized), default=0
-    )
-    buffer = Shared(aligned_zeros, size)
+    sizes = (sizing.buffers * sizing.buffer_size(each.propagation) for each, sizing in sized)
+    buffer = Shared(aligned_zeros, max(sizes, default=0))
     seconds = sum(core_seconds(each.propagation, sizing) for each, sizing in sized)
 
     chains, leftovers = [], []
@@ -78,18 +83,9 @@ def hop_phases(demands: Sequence[Demand], budget: Budget, lost_seconds: float) -
                 slabs = (lanes[at:][: sizing.lanes] for at in range(0, len(lanes), sizing.lanes))
                 chains += [_Chain(demand, slab, sizing, buffer, risk).phases for slab in slabs]
             else:
-                leftovers += _checkpoints(each, lanes, range(each.hops), OTHERS)
+                leftovers += each.existing(lanes, range(each.hops), OTHERS)
     yield Phase("tidying", [], Memory(), frees=leftovers)
     yield Phase("hops", [], Memory(), chains=chains)
-
-
-def _checkpoints(
-    propagation: Propagation, lanes: Sequence[int], hops: Sequence[int], kind: int
-) -> list[StoredArray]:
-    """Those that exist."""
-    record = propagation.build.record
-    arrays = (propagation.stored(lane, hop, kind) for lane in lanes for hop in hops)
-    return [each for each in arrays if each.name in record.arrays and each.name not in record.freed]
 
 
 @dataclass(frozen=True)
@@ -124,10 +120,8 @@ class _Chain:
             taken_seconds = yield from self._timed(phase)
             if is_whole and seconds and not is_last:  # The last has few rows, and tells little.
                 self.risk.note(seconds, taken_seconds)
-            unsaved_seconds, is_loaded = (
-                (unsaved_seconds + taken_seconds) * (not is_saved),
-                bool(result),
-            )
+            unsaved_seconds = 0 if is_saved else unsaved_seconds + taken_seconds
+            is_loaded = result is not None
             if is_saved or is_last:
                 yield Phase("tidying", [], Memory(), frees=self._used_up(hop + is_last))
 
@@ -156,9 +150,8 @@ class _Chain:
         each, bundle_work = self.demand.propagation, self._bundle_work(hop)
         expected_rows = reach.expected_rows(hop)
         is_kept = hop in self.demand.hops and not bundle_work
-        if not hop:  # Its targets' rows can be read again, and are kept only if that is slow.
-            is_few = expected_rows[TARGETS] <= FEW_TARGETS * each.graph.nodes
-            is_kept = is_kept and is_few and each.columns.is_in_place
+        if not hop:  # Many rows of it are as quickly read again from where they came.
+            is_kept = is_kept and expected_rows[TARGETS] <= FEW_TARGETS * each.graph.nodes
         kinds = range(2 if is_saved else int(is_kept))
         stores = {
             lane: [each.stored(lane, hop, kind, expected_rows[kind]) for kind in kinds]
@@ -187,14 +180,6 @@ class _Chain:
 
     def _used_up(self, hop: int) -> list[StoredArray]:
         """What is stored of the hops before this one, and is not waiting for the bundle."""
-        each, receipts = self.demand.propagation, self.demand.propagation.build.receipts
-
-        def is_in_bundle(earlier: int) -> bool:
-            work = [work for block in self._bundle_work(earlier).values() for work in block]
-            is_written = bool(work) and not any(each.is_pending(receipts) for each in work)
-            return is_written or earlier not in self.demand.hops
-
-        return [
-            *_checkpoints(each, self.lanes, range(hop), OTHERS),
-            *_checkpoints(each, self.lanes, [*filter(is_in_bundle, range(hop))], TARGETS),
-        ]
+        each, in_bundle = self.demand.propagation, [*filter(self.demand.is_in_bundle, range(hop))]
+        others = each.existing(self.lanes, range(hop), OTHERS)
+        return [*others, *each.existing(self.lanes, in_bundle, TARGETS)]

@@ -20,7 +20,6 @@ class ColumnSource(ABC):
     note = "slab_columns"  # The name under which `pipeline plan` gives its slabs' width.
     hops_setting = "neighbor2seq.hops"
     shared_bytes = 0
-    is_in_place = False
 
     @property
     def row_starts(self) -> list[int]:
@@ -62,8 +61,6 @@ class StoredColumns(ColumnSource):
 
 
 class InPlaceColumns(StoredColumns):
-    is_in_place = True
-
     def __init__(self, array: InPlaceFeatures, threads: int) -> None:
         super().__init__(array)
         self._array, self._threads = array, threads

@@ -6,6 +6,7 @@ other rows that the next hop reads. Together they are a checkpoint. Neither is a
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -64,11 +65,18 @@ class Propagation:
         blocks = len(self.row_starts(hop)) - 1
         block_rows = self.graph.block_rows if hop else self.columns.layout.block_rows
         layout = ArrayLayout.ragged("float32", blocks, block_rows, self.lane_columns)
-        name = f"{self.name(lane, hop)}-{KINDS_OF_ROWS[kind]}"
-        return self.build.new_scratch(name, layout, expected_rows)
+        return self.build.new_scratch(self._array_name(lane, hop, kind), layout, expected_rows)
+
+    def existing(self, lanes: Sequence[int], hops: Sequence[int], kind: int) -> list[StoredArray]:
+        names = self.build.record.arrays.keys() - self.build.record.freed
+        every = product(lanes, hops, [kind])
+        return [self.stored(*each) for each in every if self._array_name(*each) in names]
 
     def checkpoint(self, lanes: Sequence[int], hop: int) -> list[StoredArray]:
         return [self.stored(lane, hop, kind) for lane in lanes for kind in (TARGETS, OTHERS)]
+
+    def has_checkpoint(self, lanes: Sequence[int], hop: int) -> bool:
+        return not any(array.absent_chunks() for array in self.checkpoint(lanes, hop))
 
     def segment_offsets(self, hop: int, block: int, rows: NDArray[np.int64]) -> list[int]:
         """Propagations for the same bundle rows cut at the same nodes, so they can be merged."""
@@ -101,3 +109,6 @@ class Propagation:
 
         blocks = self.bundle_rows.cut_at(self.row_starts(hop))
         return BundleArray.of("float32", (width,), blocks, produce, () if otherwise else arrays)
+
+    def _array_name(self, lane: int, hop: int, kind: int) -> str:
+        return f"{self.name(lane, hop)}-{KINDS_OF_ROWS[kind]}"

@@ -24,18 +24,14 @@ class Sizing:
         return propagation.graph.nodes * padded_width(self.lanes * propagation.lane_columns)
 
     def memory(self, propagation: Propagation) -> Memory:
-        graph, columns, lane_columns = (
-            propagation.graph,
-            propagation.columns,
-            propagation.lane_columns,
-        )
+        graph, columns = propagation.graph, propagation.columns
+        lane_columns = propagation.lane_columns
         # Each node's distance from a target, whether it is one, and its scale.
         node_bytes = 2 + 4 * propagation.operator.scales_nodes
         held_lanes = self.lanes if self.buffers == 1 else 1
+        row_bytes = BOOKKEEPING_BYTES_PER_ROW + 4 * held_lanes * lane_columns
         compute_bytes = graph.block_entries * graph.geometry.index_bytes
-        compute_bytes += graph.block_rows * (
-            BOOKKEEPING_BYTES_PER_ROW + 4 * held_lanes * lane_columns
-        )
+        compute_bytes += graph.block_rows * row_bytes
         segment_bytes = 4 * columns.segment_rows * self.lanes * lane_columns
         slab_bytes = 4 * self.buffers * self.buffer_size(propagation)
         return Memory(

@@ -92,9 +92,9 @@ class Step:
             receipts += [receipt for writer in writers for receipt in writer.compute()]
         finally:
             del each.at_hand.get()[self.hop, block]
-        for nodes in places if slab else ():
-            assert slab is not None
-            slab.scale(nodes)
+        if slab:
+            for nodes in places:
+                slab.scale(nodes)
         return receipts
 
     def _room(self, rows: Sequence[Rows]) -> tuple[Cells, list[Rows]]:
