@@ -3,28 +3,79 @@
 Node n + c is the coarse node of part c. The edge from a node to its coarse node is never stored:
 `part` implies it. A coarse node's neighbours, its members and then other coarse nodes, are a second
 CSR. Without coarse nodes, `part` is empty.
+
+The order of the pushes decides the scores, within their bound. A bundle's nodes and its scores may
+be repaired one without the other, so that order is part of the format.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.kernels import kernel
+from pipeline.kernels import inlined, kernel
 from pipeline.kernels.csr import Indices
+from pipeline.kernels.hashing import hash_of
+from pipeline.kernels.prefetch import prefetch
 
 PADDING = -1
-# A slot of the hash table. A threshold of 0 has not been looked up.
-NODE, RESIDUAL, THRESHOLD, SCORE = range(4)
-FREE = -1.0
-# Most targets touch a few thousand nodes, and a table this small stays in cache. A target that
-# fills half of it starts again with a larger one.
-FIRST_TABLE_BITS = 13
-SLOT_BYTES = 4 * 8 + 2 * 8
+LARGE_DEGREE = 255  # In `degrees`, it stands for that or more.
+FIRST_TABLE_BITS = 10
+SLOTS_PER_NODE = 8  # While memory allows. Each collision is a mispredicted branch.
+HASHED_NEIGHBOURS = 8
+ONE = np.uint64(1)
 
 
-def table_bits(nodes: int, max_degree: int, alpha: float, epsilon: float) -> int:
-    """Enough for any target: after its own, all pushes cross at most 1 / (alpha epsilon) edges."""
-    most_touched = min(nodes, int(1 / (alpha * epsilon)) + max_degree + 2)
-    return max((2 * most_touched + 1).bit_length(), FIRST_TABLE_BITS)
+class CoarsenedGraph(NamedTuple):
+    indptr: NDArray[np.int64]
+    indices: Indices
+    part: Indices
+    coarse_indptr: NDArray[np.int64]
+    coarse_indices: Indices
+    # Each edge that is crossed needs one. As bytes, they miss the caches far less than `indptr`.
+    degrees: NDArray[np.uint8]
+
+
+class PushSpace(NamedTuple):
+    """A thread's memory. A node's place in these arrays is the order in which a push reached it."""
+
+    nodes: NDArray[np.uint64]
+    residuals: NDArray[np.float64]
+    scores: NDArray[np.float64]
+    queue: NDArray[np.uint64]  # A ring of places.
+    neighbours: NDArray[np.uint64]  # Of the node that is being pushed, and then their places.
+    # Hashes a node to its place plus a base. Raising the base empties it, whatever its size.
+    table: NDArray[np.int64]
+
+    @classmethod
+    def for_nodes(cls, most: int) -> "PushSpace":
+        """The system supplies only the pages that come to be used."""
+        places = most + 1
+        return cls(
+            nodes=np.empty(places, np.uint64),
+            residuals=np.zeros(places),
+            scores=np.zeros(places),
+            queue=np.empty(places, np.uint64),
+            neighbours=np.empty(places, np.uint64),
+            table=np.zeros(_table_slots(most), np.int64),
+        )
+
+    @staticmethod
+    def bytes_for(most: int) -> int:
+        return 8 * (5 * (most + 1) + _table_slots(most))
+
+
+def _table_slots(most: int) -> int:
+    return 1 << max((2 * most).bit_length(), FIRST_TABLE_BITS)
+
+
+def most_reached(nodes: int, alpha: float, epsilon: float, top_k: int) -> int:
+    """A bound on the nodes that one target's pushes reach, which no hub changes.
+
+    A push keeps alpha epsilon or more for each edge that it crosses. The target's own push may keep
+    less, but then it crosses under 1 / epsilon edges, or else only `top_k`.
+    """
+    return min(nodes, int((1 + 1 / alpha) / epsilon) + top_k + 2)
 
 
 @kernel
@@ -36,119 +87,226 @@ def fill_members(part: Indices, cursors: NDArray[np.int64], coarse_indices: Indi
 
 
 @kernel
+def fill_degrees(indptr: NDArray[np.int64], implied: int, degrees: NDArray[np.uint8]) -> None:
+    for row in range(len(indptr) - 1):
+        degrees[row] = min(indptr[row + 1] - indptr[row] + implied, LARGE_DEGREE)
+
+
+@inlined
+def _degree(
+    indptr: NDArray[np.int64], coarse_indptr: NDArray[np.int64], implied: int, node: int
+) -> int:
+    coarse = node - (len(indptr) - 1)
+    if coarse < 0:
+        degree: int = indptr[node + 1] - indptr[node] + implied
+    else:
+        degree = coarse_indptr[coarse + 1] - coarse_indptr[coarse]
+    return degree
+
+
+@inlined
+def _find(
+    table: NDArray[np.int64],
+    nodes: NDArray[np.uint64],
+    bits: int,
+    base: int,
+    count: int,
+    node: np.uint64,
+) -> tuple[np.uint64, np.uint64]:
+    """The node's slot and its place, which is `count` if it has not been reached."""
+    # With this, a new node and a known one take the same branch.
+    nodes[np.uint64(count)] = node
+    slot = node * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits)
+    # An empty slot gives a negative place, and so a huge unsigned one.
+    place = min(np.uint64(table[slot] - base), np.uint64(count))
+    while nodes[place] != node:
+        slot = (slot + ONE) & np.uint64((1 << bits) - 1)
+        place = min(np.uint64(table[slot] - base), np.uint64(count))
+    return slot, place
+
+
+@kernel
 def _push(
-    indptr: NDArray[np.int64],
-    indices: Indices,
-    part: Indices,
-    coarse_indptr: NDArray[np.int64],
-    coarse_indices: Indices,
+    graph: CoarsenedGraph,
+    space: PushSpace,
     target: int,
     alpha: float,
     epsilon: float,
+    top_k: int,
     bits: int,
-    table: NDArray[np.float64],
-    touched: NDArray[np.uint64],
-    queue: NDArray[np.uint64],
-) -> int:
-    """Push until each residual is under epsilon times its node's degree.
+    base: int,
+) -> tuple[int, int, int, int]:
+    """Push the target, and then until each residual is under epsilon times its node's degree.
 
-    Returns how many slots are listed in `touched`, negated if the table filled up first.
+    What the target's first push keeps is left out of `space.scores`.
+    Returns the nodes reached, the edges crossed, and the table's bits and base.
     """
-    nodes, has_coarse = len(indptr) - 1, int(len(part) > 0)
-    mask, shift = np.uint64((1 << bits) - 1), np.uint64(64 - bits)
-    golden, one = np.uint64(0x9E3779B97F4A7C15), np.uint64(1)
-    slot = np.uint64(target) * golden >> shift
-    table[slot, NODE], table[slot, RESIDUAL] = target, 1.0
-    touched[0] = queue[0] = slot  # The target is pushed once, whatever its degree.
-    count, head, tail = 1, np.uint64(0), one
-    while head != tail:
-        pushed = queue[head & mask]
-        head += one
-        node, residual = int(table[pushed, NODE]), table[pushed, RESIDUAL]
-        if node < nodes:
-            neighbours, implied = indices[indptr[node] : indptr[node + 1]], has_coarse
-            stored = len(neighbours)
-        else:
-            members = coarse_indices[coarse_indptr[node - nodes] : coarse_indptr[node - nodes + 1]]
-            stored, implied = len(members), 0
-        degree = stored + implied
-        table[pushed, RESIDUAL] = 0.0
-        table[pushed, SCORE] += alpha * residual if degree else residual
-        if 2 * (count + degree) > mask and (2 << bits) <= len(table):
-            return -count
+    indptr, indices, part, coarse_indptr, coarse_indices, degrees = graph
+    nodes, residuals, scores, queue, neighbours, table = space
+    real_nodes, implied = len(indptr) - 1, min(len(part), 1)
+    count = crossed = head = tail = 0
+    node, residual = target, 1.0
+    while True:
+        degree = edges = _degree(indptr, coarse_indptr, implied, node)
         share = (1 - alpha) * residual / degree
-        for entry in range(degree):
-            if entry == stored:
-                other = nodes + part[node]
-            else:
-                other = neighbours[entry] if node < nodes else members[entry]
-            slot = np.uint64(other) * golden >> shift
-            while table[slot, NODE] != other and table[slot, NODE] != FREE:
-                slot = (slot + one) & mask
-            touched[count] = slot
-            count += table[slot, NODE] == FREE
-            before = table[slot, RESIDUAL]
-            table[slot, NODE], table[slot, RESIDUAL] = other, before + share
-            if before + share >= epsilon:  # With less, no degree could let it be pushed.
-                if table[slot, THRESHOLD] == 0:
-                    if other < nodes:
-                        other_degree = indptr[other + 1] - indptr[other] + has_coarse
-                    else:
-                        other_degree = (
-                            coarse_indptr[other - nodes + 1] - coarse_indptr[other - nodes]
-                        )
-                    table[slot, THRESHOLD] = epsilon * other_degree
-                if before < table[slot, THRESHOLD] <= before + share:
-                    queue[tail & mask] = slot
-                    tail += one
-    return count
+        if not crossed and share < epsilon:
+            # No neighbour of this hub will be pushed. They tie, so only the first can be listed.
+            edges = min(degree, top_k)
+        crossed += edges
+
+        if node < real_nodes:
+            start, stored = indptr[node], min(edges, degree - implied)
+            for entry in range(stored):
+                neighbours[np.uint64(entry)] = neighbour = indices[np.uint64(start + entry)]
+                prefetch(degrees, neighbour)
+            if stored < edges:
+                neighbours[stored] = real_nodes + part[node]
+        else:
+            start = coarse_indptr[node - real_nodes]
+            for entry in range(edges):
+                neighbours[np.uint64(entry)] = coarse_indices[np.uint64(start + entry)]
+
+        while SLOTS_PER_NODE * (count + edges) > 1 << bits and 1 << bits < len(table):
+            bits, base = bits + 1, base + count
+            for known in range(count):
+                table[_find(table, nodes, bits, base, count, nodes[known])[0]] = base + known
+
+        # In loops of their own, the reads of the table overlap, and so do those of the residuals.
+        for entry in range(edges):
+            slot, place = _find(table, nodes, bits, base, count, neighbours[np.uint64(entry)])
+            table[slot] = base + np.int64(place)
+            count += place == np.uint64(count)
+            neighbours[np.uint64(entry)] = place
+        for entry in range(edges):
+            place = neighbours[np.uint64(entry)]
+            other, before = nodes[place], residuals[place]
+            residuals[place] = after = before + share
+            if after >= epsilon * degrees[other]:
+                other_degree = np.int64(degrees[other])
+                if other_degree == LARGE_DEGREE:
+                    other_degree = _degree(indptr, coarse_indptr, implied, np.int64(other))
+                if before < epsilon * other_degree <= after:
+                    queue[tail] = place
+                    tail = tail + 1 if tail + 1 < len(queue) else 0
+                    prefetch(indptr, np.int64(other))
+                    prefetch(part, np.int64(other))
+
+        if head == tail:
+            return count, crossed, bits, base
+        place = queue[head]
+        head = head + 1 if head + 1 < len(queue) else 0
+        node, residual = np.int64(nodes[place]), residuals[place]
+        residuals[place] = 0.0
+        scores[place] += alpha * residual
+        upcoming = np.int64(nodes[queue[head]]) if head != tail else real_nodes
+        if upcoming < real_nodes:
+            for entry in range(indptr[upcoming], indptr[upcoming + 1], 16):
+                prefetch(indices, entry)
+
+
+@inlined
+def _ranks_above(score: np.float32, node: int, other_score: np.float32, other: int) -> np.bool:
+    return (score > other_score) | ((score == other_score) & (node < other))
+
+
+@kernel
+def _insert(nodes: Indices, scores: NDArray[np.float32], node: int, score: np.float32) -> None:
+    """Into a list that is in order, at the cost of its last entry, which must rank below it."""
+    place = np.uint64(len(nodes) - 1)
+    while place and _ranks_above(score, node, scores[place - ONE], nodes[place - ONE]):
+        nodes[place], scores[place] = nodes[place - ONE], scores[place - ONE]
+        place -= ONE
+    nodes[place], scores[place] = node, score
+
+
+@kernel
+def _list_best(
+    space: PushSpace, count: int, alpha: float, best_nodes: Indices, best: NDArray[np.float32]
+) -> None:
+    nodes, residuals, scores = space.nodes, space.residuals, space.scores
+    best_nodes[:], best[:] = PADDING, 0
+    last_score, last_node = np.float32(0), PADDING
+    for place in range(count):
+        node, score = np.int64(nodes[place]), np.float32(scores[place] + alpha * residuals[place])
+        if _ranks_above(score, node, last_score, last_node):
+            _insert(best_nodes, best, node, score)
+            last_score, last_node = best[-1], best_nodes[-1]
+
+
+@kernel
+def twin_keys(graph: CoarsenedGraph, targets: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Sorting by these brings twins together: nodes of one part that have the same neighbours.
+
+    It brings each part's nodes together too, whose pushes find much of what they read in cache.
+    """
+    indptr, indices, part = graph.indptr, graph.indices, graph.part
+    keys = np.empty(len(targets), np.uint64)
+    for row, node in enumerate(targets):
+        key = np.uint64(indptr[node + 1] - indptr[node])
+        for entry in range(indptr[node], min(indptr[node + 1], indptr[node] + HASHED_NEIGHBOURS)):
+            key = hash_of(key, indices[entry])
+        keys[row] = key >> np.uint64(16) | np.uint64(part[node] if len(part) else 0) << 48
+    return keys
+
+
+@inlined
+def _are_twins(
+    indptr: NDArray[np.int64], indices: Indices, part: Indices, node: int, other: int
+) -> bool:
+    degree = indptr[node + 1] - indptr[node]
+    same = degree == indptr[other + 1] - indptr[other]
+    same = same and (not len(part) or part[node] == part[other])
+    while same and degree:
+        degree -= 1
+        same = indices[indptr[node] + degree] == indices[indptr[other] + degree]
+    return bool(same)
 
 
 @kernel
 def top_scores(
-    indptr: NDArray[np.int64],
-    indices: Indices,
-    part: Indices,
-    coarse_indptr: NDArray[np.int64],
-    coarse_indices: Indices,
+    graph: CoarsenedGraph,
+    space: PushSpace,
     targets: NDArray[np.int64],
+    order: NDArray[np.int64],
     alpha: float,
     epsilon: float,
-    most_bits: int,
     top_nodes: Indices,
     top: NDArray[np.float32],
-) -> None:
+) -> int:
     """Each target's best nodes and their scores, (targets, top_k): best first, then by node.
 
     A score is p + alpha r. That is still a lower bound, and it ranks the nodes that were never
     pushed, as large coarse nodes are not.
+
+    The first push of a target leaves the same residuals as that of its twin. So twins that follow
+    one another in `order`, such as isolated nodes or a hub's leaves, share all their pushes.
+    `space` must be new. Returns how many edges were crossed.
     """
-    table = np.zeros((1 << most_bits, 4))
-    table[:, NODE] = FREE
-    touched, queue = np.empty(len(table), np.uint64), np.empty(len(table), np.uint64)
-    top_nodes[:], top[:] = PADDING, 0
-    last = top.shape[1] - 1
-    bits = FIRST_TABLE_BITS
-    for row in range(len(targets)):
-        best_nodes, best, count = top_nodes[row], top[row], -1
-        bits = max(bits - 1, FIRST_TABLE_BITS) if row % 8 == 0 else bits
-        while count < 0:
-            count = _push(
-                indptr, indices, part, coarse_indptr, coarse_indices,
-                targets[row], alpha, epsilon, bits, table, touched, queue,
-            )  # fmt: skip
-            bits += count < 0
-            for slot in touched[: abs(count)]:
-                node = int(table[slot, NODE])
-                score = np.float32(table[slot, SCORE] + alpha * table[slot, RESIDUAL])
-                table[slot, NODE] = FREE
-                table[slot, RESIDUAL] = table[slot, THRESHOLD] = table[slot, SCORE] = 0.0
-                if count < 0 or score < best[last]:
-                    continue
-                place = last + 1
-                while place and (score, -node) > (best[place - 1], -best_nodes[place - 1]):
-                    place -= 1
-                    if place < last:
-                        best[place + 1], best_nodes[place + 1] = best[place], best_nodes[place]
-                if place <= last:
-                    best[place], best_nodes[place] = score, node
+    indptr, indices, part = graph.indptr, graph.indices, graph.part
+    nodes, residuals, scores, table = space.nodes, space.residuals, space.scores, space.table
+    top_k = top.shape[1]
+    best_nodes, best = np.empty(top_k, top_nodes.dtype), np.empty(top_k, np.float32)
+    bits, base, count, all_crossed, previous = FIRST_TABLE_BITS, 1, 0, 0, -1
+    for row in order:
+        target = targets[row]
+        if previous < 0 or not _are_twins(indptr, indices, part, target, previous):
+            residuals[:count], scores[:count] = 0.0, 0.0
+            count, crossed, bits, base = _push(
+                graph, space, target, alpha, epsilon, top_k, bits, base + count
+            )
+            all_crossed += crossed
+            _list_best(space, count, alpha, best_nodes, best)
+        previous = target
+
+        own_score = alpha if count else 1.0  # A node with no edge keeps it all.
+        _, found = _find(table, nodes, bits, base, count, np.uint64(target))
+        if found != np.uint64(count):
+            own_score = own_score + scores[found] + alpha * residuals[found]
+        top_nodes[row, -1], top[row, -1], listed = PADDING, 0, 0
+        for place in range(top_k):
+            if best_nodes[place] != target:
+                top_nodes[row, listed], top[row, listed] = best_nodes[place], best[place]
+                listed += 1
+        if _ranks_above(np.float32(own_score), target, top[row, -1], top_nodes[row, -1]):
+            _insert(top_nodes[row], top[row], target, np.float32(own_score))
+    return all_crossed

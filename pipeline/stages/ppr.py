@@ -6,7 +6,6 @@ reclaim. The bundle holds just such a file, so its graph is written first and se
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +47,9 @@ class PprSettings(Settings):
     )
     rows: WhichRows
 
+    def most_reached(self, nodes: int) -> int:
+        return kernels.most_reached(nodes, self.alpha, self.epsilon, self.top_k)
+
 
 class PprLists(Result, frozen=True):
     targets: int
@@ -55,44 +57,40 @@ class PprLists(Result, frozen=True):
     lists_with_coarse_nodes: int | None  # Unknown if the lists came from another bundle.
 
 
-@dataclass(frozen=True)
-class PushGraph:
-    """The graph with its coarse nodes, as `pipeline.kernels.ppr` takes it."""
+def load_graph(bundle: Path, prefix: str = "") -> kernels.CoarsenedGraph:
+    indptr, indices, part, pairs, coarse_features = (
+        _mapped(bundle / f"{prefix}{name}.npy")
+        for name in ("indptr", "indices", "part", "coarse_edges", "coarse_features")
+    )
+    nodes, parts = len(indptr) - 1, len(coarse_features)
+    part = part if parts else part[:0]
+    rows, columns = np.concatenate([pairs, pairs[:, ::-1]]).T
+    members, joined = count_labels(part, parts), np.bincount(rows, minlength=parts)
+    coarse_indptr = np.concatenate([[0], (members + joined).cumsum()])
+    coarse_indices = np.empty(coarse_indptr[-1], index_dtype_for(nodes + parts))
+    kernels.fill_members(part, coarse_indptr.copy(), coarse_indices)
+    # A coarse edge's place is its rank by row, plus all the members up to its row's.
+    order = np.argsort(rows, kind="stable")
+    places = np.arange(len(rows)) + members.cumsum()[rows[order]]
+    coarse_indices[places] = np.int64(nodes) + columns[order]
+    degrees = np.empty(nodes + parts, np.uint8)
+    kernels.fill_degrees(indptr, int(parts > 0), degrees)
+    kernels.fill_degrees(coarse_indptr, 0, degrees[nodes:])
+    return kernels.CoarsenedGraph(indptr, indices, part, coarse_indptr, coarse_indices, degrees)
 
-    indptr: NDArray[np.int64]
-    indices: Indices
-    part: Indices
-    coarse_indptr: NDArray[np.int64]
-    coarse_indices: Indices
 
-    @classmethod
-    def of(cls, bundle: Path, prefix: str = "") -> "PushGraph":
-        indptr, indices, part, pairs, coarse_features = (
-            _mapped(bundle / f"{prefix}{name}.npy")
-            for name in ("indptr", "indices", "part", "coarse_edges", "coarse_features")
-        )
-        nodes, parts = len(indptr) - 1, len(coarse_features)
-        part = part if parts else part[:0]
-        rows, columns = np.concatenate([pairs, pairs[:, ::-1]]).T
-        members, joined = count_labels(part, parts), np.bincount(rows, minlength=parts)
-        coarse_indptr = np.concatenate([[0], (members + joined).cumsum()])
-        coarse_indices = np.empty(coarse_indptr[-1], index_dtype_for(nodes + parts))
-        kernels.fill_members(part, coarse_indptr.copy(), coarse_indices)
-        # A coarse edge's place is its rank by row, plus all the members up to its row's.
-        order = np.argsort(rows, kind="stable")
-        places = np.arange(len(rows)) + members.cumsum()[rows[order]]
-        coarse_indices[places] = np.int64(nodes) + columns[order]
-        return cls(indptr, indices, part, coarse_indptr, coarse_indices)
-
-    def top_scores(
-        self, targets: NDArray[np.int64], settings: PprSettings, table_bits: int
-    ) -> tuple[Indices, NDArray[np.float32]]:
-        nodes = np.empty((len(targets), settings.top_k), self.coarse_indices.dtype)
-        scores = np.empty(nodes.shape, np.float32)
-        graph = self.indptr, self.indices, self.part, self.coarse_indptr, self.coarse_indices
-        alpha, epsilon = settings.alpha, settings.epsilon
-        kernels.top_scores(*graph, targets, alpha, epsilon, table_bits, nodes, scores)
-        return nodes, scores
+def top_lists(
+    graph: kernels.CoarsenedGraph, targets: NDArray[np.int64], settings: PprSettings
+) -> tuple[Indices, NDArray[np.float32]]:
+    """Each target's best nodes, and their scores."""
+    nodes = np.empty((len(targets), settings.top_k), graph.coarse_indices.dtype)
+    scores = np.empty(nodes.shape, np.float32)
+    space = kernels.PushSpace.for_nodes(settings.most_reached(len(graph.degrees)))
+    order = np.argsort(kernels.twin_keys(graph, targets))
+    kernels.top_scores(
+        graph, space, targets, order, settings.alpha, settings.epsilon, nodes, scores
+    )
+    return nodes, scores
 
 
 class Ppr(BundleStage[PprLists]):
@@ -117,10 +115,10 @@ class Ppr(BundleStage[PprLists]):
                 build.new_scratch(f"{prefix}ppr_nodes", self._list_layout(rows, dtype)),
                 build.new_scratch(f"{prefix}ppr_scores", self._list_layout(rows, "float32")),
             ]
-            list_bytes = lists[0].layout.block_rows * self.settings.top_k * 12
+            list_bytes = lists[0].layout.block_rows * (self.settings.top_k * 12 + 24)
             copy_bytes = geometry.joined_features_bytes, graph.block_bytes, 2 * geometry.chunk_bytes
-            # The targets, each node's part, each part's members, and the coarse graph.
-            shared_bytes = graph.nodes * (6 + geometry.index_bytes) + 8 * rows.targets.total
+            # The targets, each node's part and degree, each part's members, and the coarse graph.
+            shared_bytes = graph.nodes * (7 + geometry.index_bytes) + 8 * rows.targets.total
             shared_bytes += 100 * coarse.coarse_edges
             shared_bytes += 4 * coarse.coarse_nodes * geometry.shape.features
             memory = Memory(shared_bytes, max(list_bytes, *copy_bytes))
@@ -156,15 +154,13 @@ class Ppr(BundleStage[PprLists]):
     ) -> Phase:
         graph, settings, real_nodes = rows.graph, self.settings, rows.graph.nodes
         coarse_nodes = graph.result(Coarsen).coarse_nodes and graph.result(Partition).parts_asked
-        table_bits = kernels.table_bits(
-            real_nodes + coarse_nodes, graph.csr.max_degree, settings.alpha, settings.epsilon
-        )
-        push_graph = Shared(PushGraph.of, bundle, prefix)
+        space_bytes = kernels.PushSpace.bytes_for(settings.most_reached(real_nodes + coarse_nodes))
+        push_graph = Shared(load_graph, bundle, prefix)
 
         def push(block: int) -> Receipt:
             targets = _mapped(bundle / f"{prefix}node_index.npy")
             chosen = np.array(targets[slice(*lists[0].layout.bounds(block))])
-            nodes, scores = push_graph.get().top_scores(chosen, settings, table_bits)
+            nodes, scores = top_lists(push_graph.get(), chosen, settings)
             return Receipt(
                 chunks=lists[0].write(block, nodes) | lists[1].write(block, scores),
                 found={f"{prefix}with_coarse": int((nodes.max(axis=1) >= real_nodes).sum())},
@@ -174,7 +170,7 @@ class Ppr(BundleStage[PprLists]):
         return Phase(
             "pushing",
             units(f"{prefix}push", range(lists[0].layout.blocks), push),
-            Memory(shared_bytes, (kernels.SLOT_BYTES << table_bits) + list_bytes),
+            Memory(shared_bytes, space_bytes + list_bytes),
             writes=lists,
             core_seconds=edges_pushed * CORE_SECONDS_PER_EDGE_PUSHED,
         )
