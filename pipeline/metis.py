@@ -19,6 +19,12 @@ BYTES_PER_NODE = 200
 CHILD_BYTES = 50_000_000
 CORE_SECONDS_PER_ENTRY = 1e-6
 SMALL_ENTRIES = 3_000_000  # Up to this size, both of its methods are tried.
+# Its time is quadratic in the components: a million isolated nodes take it many minutes.
+MAX_COMPONENTS = 10_000
+BALLAST_PER_PART = 32
+USUAL_LARGEST_PART = 1.03  # Times the mean, as METIS has it for its k-way method.
+
+Arrays = dict[str, NDArray[Any]]  # A graph, by the names of its arrays.
 
 
 def check_installed() -> None:
@@ -35,15 +41,61 @@ def peak_bytes(nodes: int, entries: int) -> int:
 
 
 def part_graph(
-    indptr: NDArray[Any], indices: NDArray[Any], parts: int, seed: int, **weights: NDArray[Any]
+    indptr: NDArray[Any],
+    indices: NDArray[Any],
+    parts: int,
+    seed: int,
+    largest_part: float = USUAL_LARGEST_PART,
+    **weights: NDArray[Any],
 ) -> NDArray[np.int32]:
     """Each node's part. The graph must be symmetric, without loops. Weights: vweights, eweights."""
-    nodes = len(indptr) - 1
+    from pipeline.kernels.labels import label_components  # The child should not load Numba.
+
+    graph, nodes = {"indptr": indptr, "indices": indices, **weights}, len(indptr) - 1
+    if nodes > MAX_COMPONENTS:
+        components = label_components(indptr, indices)
+        if np.count_nonzero(components == np.arange(nodes)) > MAX_COMPONENTS:
+            packed, numbers = _with_ballast(graph, components, BALLAST_PER_PART * parts)
+            return _ask_child(packed, parts, seed, largest_part)[numbers]
+    return _ask_child(graph, parts, seed, largest_part)
+
+
+def _with_ballast(
+    graph: Arrays, components: NDArray[Any], most: int
+) -> tuple[Arrays, NDArray[Any]]:
+    """Pack the small components into about `most` heavy nodes that have no edges, or fewer.
+
+    Returns that graph, and each node's number in it.
+    """
+    degrees = np.diff(graph["indptr"])
+    node_weights = graph.get("vweights", np.ones_like(degrees))
+    ballast_weight = max(node_weights.sum() // most, 1)
+    component_weights = np.bincount(components, node_weights).astype(np.int64)
+    is_small = component_weights <= ballast_weight
+    ballast = (component_weights * is_small).cumsum() // ballast_weight
+    is_kept = ~is_small[components]
+    # The nodes that are kept come first, in their order.
+    groups = np.where(is_kept, np.arange(len(degrees)), len(degrees) + ballast[components])
+    numbers = np.unique(groups, return_inverse=True)[1]
+
+    kept_entries = is_kept.repeat(degrees)
+    packed = {
+        "indptr": np.append(0, np.bincount(numbers, degrees * is_kept).astype(np.int64).cumsum()),
+        "indices": numbers[graph["indices"][kept_entries]],
+        "vweights": np.bincount(numbers, node_weights).astype(np.int64),
+    }
+    if "eweights" in graph:
+        packed["eweights"] = graph["eweights"][kept_entries]
+    return packed, numbers
+
+
+def _ask_child(graph: Arrays, parts: int, seed: int, largest_part: float) -> NDArray[np.int32]:
+    nodes = len(graph["indptr"]) - 1
     if parts >= nodes:
         return np.arange(nodes, dtype=np.int32)
     request = io.BytesIO()
-    arrays: dict[str, Any] = {"indptr": indptr, "indices": indices, **weights}
-    np.savez(request, options=[parts, seed], **arrays)
+    arrays: dict[str, Any] = graph
+    np.savez(request, options=[parts, seed, round(1000 * (largest_part - 1))], **arrays)
     # -P keeps the working folder, which may hold anything, out of the child's imports.
     search_path = os.pathsep.join(filter(None, sys.path))
     child = subprocess.run(
@@ -72,15 +124,18 @@ def _serve() -> None:
     with np.load(io.BytesIO(sys.stdin.buffer.read())) as request:
         arrays = {name: request[name].astype(np.int64) for name in request.files}
     del request
-    (parts, seed), indptr, indices = map(arrays.pop, ("options", "indptr", "indices"))
+    parts, seed, excess_per_mille = arrays.pop("options").tolist()
+    indptr, indices = arrays.pop("indptr"), arrays.pop("indices")
     # The child ends itself if it hangs, so that it does even when the parent has been killed.
     signal.alarm(600 + len(indices) // 50_000)
     graph, results = pymetis.CSRAdjacency(indptr, indices), []
     # The k-way method is the faster, but cuts far more when parts have only dozens of nodes.
     for recursive in (False, True) if len(indices) < SMALL_ENTRIES else (False,):
-        options = pymetis.Options(seed=seed.item() + 1)  # C's srand takes 0 for 1.
+        options = pymetis.Options(seed=seed + 1)  # C's srand takes 0 for 1.
+        if not recursive:  # There, the excess of each bisection would add up.
+            options.ufactor = excess_per_mille
         results.append(
-            pymetis.part_graph(parts.item(), graph, recursive=recursive, options=options, **arrays)
+            pymetis.part_graph(parts, graph, recursive=recursive, options=options, **arrays)
         )
     # The one that fills the most parts, and then the smaller cut.
     best = min(results, key=lambda result: (-len(set(result.vertex_part)), result.edge_cuts))

@@ -67,7 +67,7 @@ def test_multilevel_merges_clusters_until_metis_can_take_them(
     }[shape]
     sizes, part_graph = [], metis.part_graph
     monkeypatch.setattr(multilevel, "MAX_CLUSTERS", 300)
-    monkeypatch.setattr(multilevel, "SAMPLED_EDGES", 3000)
+    monkeypatch.setattr(multilevel, "MOST_SAMPLED_EDGES", 3000)
     monkeypatch.setattr(
         metis, "part_graph", lambda *a, **k: sizes.extend(map(len, a[:2])) or part_graph(*a, **k)
     )
@@ -110,11 +110,11 @@ def test_a_star_leaves_no_empty_coarse_node(subgraphs, tmp_path, method):
 
 
 def test_an_overfull_part_gives_up_nodes_even_without_neighbours():
-    labels, sizes = np.zeros(10, np.int32), np.array([10, 0, 0], np.int32)
+    labels, sizes = np.zeros(10, np.uint8), np.array([10, 0, 0])
     moves, no_edges = np.empty((10, 3), np.int32), (np.zeros(11, int), np.empty(0, np.int32))
-    assert kernels.propose_moves(*no_edges, 0, labels, sizes, 4, False, 0, 0, moves) == 10
+    assert kernels.propose_moves(*no_edges, 0, labels, sizes, 4, np.uint64(0), moves)[0] == 10
     kernels.apply_moves(moves, 0, 1, 4, labels, sizes)
-    assert sizes.tolist() == np.bincount(labels).tolist() == [4, 3, 3]
+    assert sizes.tolist() == np.bincount(labels).tolist() == [4, 4, 2]
 
 
 def test_multilevel_resumes_from_its_last_finished_pass(hopmill, tmp_path, monkeypatch):
@@ -124,7 +124,7 @@ def test_multilevel_resumes_from_its_last_finished_pass(hopmill, tmp_path, monke
     )
     whole, expected = partition(Hopmill(tmp_path / "calm"), raw, **chosen)
     with monkeypatch.context() as patch:
-        patch.setattr(kernels, "propose_moves", failing_after(30, kernels.propose_moves, OSError()))
+        patch.setattr(kernels, "propose_moves", failing_after(8, kernels.propose_moves, OSError()))
         with pytest.raises(AssertionError, match="Finished work is kept"):
             partition(hopmill, raw, **chosen)
     resumed, part = partition(hopmill, raw, "--workers", 1, **chosen)

@@ -1,7 +1,13 @@
-"""A label for every node, changed by passes over the CSR, each of which is kept when it ends."""
+"""A label for every node, changed by passes over the CSR, each of which is kept when it ends.
 
+A pass has two halves. Row blocks propose changes, in parallel, against labels that stay frozen.
+Then one thread applies them in the order of the nodes. So the workers never change the result.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,82 +16,107 @@ from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.phases import Phase, Phases, unit, units
 from pipeline.engine.shared import Shared, Workspace
-from pipeline.kernels import partition as kernels
 from pipeline.kernels.csr import Indices
+from pipeline.kernels.hashing import stream_key
+from pipeline.kernels.labels import Labels, count_sizes
 from pipeline.stages.graph import Graph
 
-CORE_SECONDS_PER_ENTRY_SCANNED = 10e-9
+CORE_SECONDS_PER_ENTRY_SCANNED = 6e-9
+CORE_SECONDS_PER_NODE_UPDATED = 20e-9
 
-Counts = dict[str, int]
-# Gets the labels, their sizes and, after a scan, what that wrote. Changes the labels in place.
-Update = Callable[..., Counts]
-# Gets a block's indptr, indices and first node, and the labels and sizes. Returns rows and counts.
-Scan = Callable[[Indices, Indices, int, Indices, Indices], tuple[Indices, Counts]]
+Found = dict[str, Any]
+# Gets a block's indptr, indices and first node, the labels, and the pass's key for random choices.
+# Returns rows to store, and counts.
+Scan = Callable[[Indices, Indices, int, Labels, np.uint64], tuple[Indices, Found]]
+# Gets the labels and what the scan stored, or at first nothing. Returns new labels, and findings.
+Update = Callable[..., tuple[Labels, Found]]
 
 
-def count_labels(labels: Indices, most: int) -> Indices:
-    sizes = np.zeros(most, labels.dtype)
-    kernels.count_sizes(labels, sizes)
+def count_labels(labels: Labels, most: int) -> Indices:
+    sizes = np.zeros(most, np.int64 if labels.itemsize != 4 else labels.dtype)
+    count_sizes(labels, sizes)
     return sizes
 
 
+def part_dtype(parts: int) -> str:
+    """The narrower the labels, the more of them are in cache."""
+    return np.min_scalar_type(parts - 1).name
+
+
 class Labelling:
-    """Starts with each node's own number as its label.
+    """The first step must be an update, which makes the labels.
 
     Only the labels of the last finished pass stay on disk, and they are read only when a later
     pass has work to do. So resuming goes straight to the first unfinished one.
     """
 
-    def __init__(self, build: Build, graph: Graph) -> None:
-        self._build, self._graph, self._dtype = build, graph, graph.geometry.index_dtype
-        self._passes, self._label_count = 0, graph.nodes
-        self._scanned: list[StoredArray] = []  # What the last scan wrote, if there has been one.
-        self.stored: list[StoredArray] = []  # The labels, once they have been changed.
-        # Labels and sizes, and a merge's four arrays more; a block, with its table of counts.
+    def __init__(self, build: Build, graph: Graph, seed: int) -> None:
+        self._build, self._graph, self._seed, self._passes = build, graph, seed, 0
+        self._labels: list[StoredArray] = []
+        self._scanned: list[StoredArray] = []  # What a scan has stored since they were made.
+        # Labels and sizes, and a merge's four arrays more; a block, with the labels of a row.
         node_bytes = graph.nodes * graph.geometry.index_bytes
-        self.memory = Memory(6 * node_bytes, graph.block_bytes + 64 * graph.csr.max_degree)
+        self.memory = Memory(6 * node_bytes, graph.block_bytes + 2 * graph.csr.max_degree)
 
     @property
-    def load(self) -> Callable[[], tuple[Indices, Indices]]:
-        """Reads the labels as they are now, and counts the nodes that have each."""
-        return partial(_load, self.stored, self._graph.nodes, self._dtype, self._label_count)
+    def load(self) -> Callable[[], Labels]:
+        """Reads the labels as they are now."""
+        return partial(self._labels[0].read, 0)
+
+    @property
+    def scratch(self) -> list[StoredArray]:
+        """All that has not been freed."""
+        return [*self._labels, *self._scanned]
 
     def scan(
-        self, title: str, scan: Scan, columns: int, most_rows: int, expected_rows: int
-    ) -> Phases[int]:
-        """A pass that changes no label. Returns the number of cut edges that it found."""
+        self,
+        title: str,
+        scan: Scan,
+        shape: tuple[int, int],
+        expected_rows: int,
+        guess: Mapping[str, int],
+    ) -> Phases[Counter[str]]:
+        """`shape` is the most that a block stores. Returns the sums of the blocks' counts."""
         self._passes += 1
-        csr, loaded, space = self._graph.csr, Shared(self.load), Workspace()
-        layout = ArrayLayout.ragged(self._dtype, len(csr.blocks), most_rows, columns)
-        out = self._build.new_scratch(f"pass{self._passes}", layout, expected_rows)
+        csr, labels, space = self._graph.csr, Shared(self.load), Workspace()
+        seed, number = self._seed, self._passes
+        layout = ArrayLayout.ragged(self._graph.geometry.index_dtype, len(csr.blocks), *shape)
+        out = self._build.new_scratch(f"scan{number}", layout, expected_rows)
         self._scanned = [out]
 
         def scan_block(block: int) -> Receipt:
-            rows, counts = scan(*csr.read(block, space), csr.row_starts[block], *loaded.get())
+            key = np.uint64(stream_key(seed, number))
+            rows, counts = scan(*csr.read(block, space), csr.row_starts[block], labels.get(), key)
             return Receipt(chunks=out.write(block, rows), found=counts)
 
         work = units(out.name, csr.blocks, scan_block)
-        seconds = csr.entries * CORE_SECONDS_PER_ENTRY_SCANNED
-        yield Phase(self._title(title), work, self.memory, writes=[out], core_seconds=seconds)
-        return sum(self._build.found(each.units[0]).get("cut", 0) for each in work)
+        yield Phase(
+            self._title(title),
+            work,
+            self.memory,
+            writes=[out],
+            guess=guess,
+            core_seconds=csr.entries * CORE_SECONDS_PER_ENTRY_SCANNED,
+        )
+        found = [self._build.found(each.units[0]) for each in work]
+        return Counter({name: sum(counts[name] for counts in found) for name in guess})
 
     def update(
         self,
         title: str,
         update: Update,
-        guess: Mapping[str, int],
+        dtype: str,
+        guess: Mapping[str, Any],
         memory: Memory | None = None,
         core_seconds: float = 0,
-    ) -> Phases[Counts]:
-        """Change the labels by what the last scan wrote. `update` may find a new label_count."""
-        load, scanned = self.load, self._scanned
-        layout = ArrayLayout.whole(self._dtype, self._graph.nodes)
-        out = self._build.new_scratch(f"labels{self._passes}", layout)
+    ) -> Phases[Found]:
+        """Replace the labels, with some of this dtype."""
+        nodes, before, scanned = self._graph.nodes, self._labels, self._scanned
+        out = self._build.new_scratch(f"update{self._passes}", ArrayLayout.whole(dtype, nodes))
 
         def update_labels() -> Receipt:
-            labels, sizes = load()
-            counts = update(labels, sizes, *scanned)
-            return Receipt(chunks=out.write(0, labels), found=counts)
+            labels, found = update(*(array.read(0) for array in before), *scanned)
+            return Receipt(chunks=out.write(0, labels), found=found)
 
         yield Phase(
             self._title(title),
@@ -93,39 +124,12 @@ class Labelling:
             memory or self.memory,
             reads=scanned,
             writes=[out],
-            frees=[*self.stored, *scanned],
+            frees=self.scratch,
             guess=guess,
-            core_seconds=core_seconds,
+            core_seconds=core_seconds + nodes * CORE_SECONDS_PER_NODE_UPDATED,
         )
-        counts = self._build.found(out.name)
-        self.stored, self._label_count = [out], counts.get("label_count", self._label_count)
-        return counts
-
-    def cut(self) -> Phases[int]:
-        """The number of edges whose ends differ in label."""
-        return self.scan("measuring the cut", partial(scan_cut, 1.0, 0, 0), 2, 0, 0)
+        self._labels, self._scanned = [out], []
+        return self._build.found(out.name)
 
     def _title(self, title: str) -> str:
-        return f"pass {self._passes}, {title}"
-
-
-def _load(
-    stored: list[StoredArray], nodes: int, dtype: str, label_count: int
-) -> tuple[Indices, Indices]:
-    labels = stored[0].read(0) if stored else np.arange(nodes, dtype=dtype)
-    return labels, count_labels(labels, label_count)
-
-
-def scan_cut(
-    share: float,
-    seed: int,
-    most_pairs: int,
-    indptr: Indices,
-    indices: Indices,
-    first_node: int,
-    labels: Indices,
-    _sizes: Indices,
-) -> tuple[Indices, Counts]:
-    pairs = np.empty((min(most_pairs, len(indices)), 2), labels.dtype)
-    found = kernels.cut_edges(indptr, indices, first_node, labels, share, seed, pairs)
-    return pairs[:found], {"cut": found}
+        return f"pass {self._passes}, {title}" if self._passes else title

@@ -11,12 +11,13 @@ from pipeline.engine.arrays import ArrayLayout
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.phases import Phase, Phases, unit
+from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Result
 from pipeline.kernels.csr import Indices
-from pipeline.kernels.partition import relabel
+from pipeline.kernels.labels import Labels, relabel
 from pipeline.stages.base import GraphStage
 from pipeline.stages.graph import Graph
-from pipeline.stages.partition.labelling import Counts, Labelling
+from pipeline.stages.partition.labelling import Found, Labelling, count_labels, part_dtype
 from pipeline.stages.partition.multilevel import multilevel
 from pipeline.stages.stored_csr import StoredCsr
 
@@ -80,34 +81,37 @@ class Partition(GraphStage[Parts]):
 
     def plan(self, build: Build, graph: Graph) -> Phases[Parts]:
         parts, method, seed = self._parts(graph), self._method(graph), self.settings.seed
-        labelling, entries = Labelling(build, graph), graph.csr.entries
+        labelling, entries = Labelling(build, graph, seed), graph.csr.entries
         if method == "multilevel":
-            yield from multilevel(labelling, graph, parts, seed)
+            cut_edges = yield from multilevel(labelling, graph, parts, seed)
         else:
             split = partial(_split_whole, graph.csr, parts, seed)
             memory = Memory(metis.peak_bytes(graph.nodes, entries))
             seconds = entries * metis.CORE_SECONDS_PER_ENTRY
-            yield from labelling.update("METIS", split, {}, memory, seconds)
-        cut_edges = yield from labelling.cut()
+            found = yield from labelling.update(
+                "METIS", split, part_dtype(parts), {"cut": 0}, memory, seconds
+            )
+            cut_edges = found["cut"]
 
         part = build.new_array("part", ArrayLayout.whole("int32", graph.nodes), row="node")
         load = labelling.load
 
         def number_parts() -> Receipt:
-            labels, sizes = load()
-            relabel(labels, ((sizes > 0).cumsum() - 1).astype(labels.dtype))
+            labels = load()
+            sizes, numbers = count_labels(labels, parts), np.empty(len(labels), np.int32)
+            relabel(labels, ((sizes > 0).cumsum() - 1).astype(np.int32), numbers)
             found = {"parts": int(np.count_nonzero(sizes)), "largest": int(sizes.max())}
-            return Receipt(chunks=part.write(0, labels), found=found)
+            return Receipt(chunks=part.write(0, numbers), found=found)
 
         yield Phase(
             "numbering the parts",
-            [unit("part", number_parts)],
+            [unit("numbering", number_parts)],
             labelling.memory,
             writes=[part],
-            frees=labelling.stored,
+            frees=labelling.scratch,
             guess={"parts": parts, "largest": graph.nodes // parts},
         )
-        found = build.found("part")
+        found = build.found("numbering")
         return Parts(
             build=build,
             method=method,
@@ -117,6 +121,17 @@ class Partition(GraphStage[Parts]):
             cut=cut_edges / max(entries // 2, 1),
             balance=found["largest"] * found["parts"] / graph.nodes,
         )
+
+    def output_fingerprints(self, result: Parts) -> dict[str, str]:
+        """By content, unless the parts are METIS's own.
+
+        A repair can then give other parts than the code that first made them did, and all that was
+        built on those must be seen to be stale.
+        """
+        part = result.build.array("part")
+        if result.method == "metis" and part.layout.rows <= metis.MAX_COMPONENTS:
+            return super().output_fingerprints(result)
+        return {"parts": fingerprint([result.build.fingerprint, part.checksums()])}
 
     def describe(self, result: Parts) -> str:
         empty = f" ({result.empty_parts:,} more were left empty)" if result.empty_parts else ""
@@ -144,8 +159,9 @@ class Partition(GraphStage[Parts]):
         return "metis" if is_small else "multilevel"
 
 
-def _split_whole(csr: StoredCsr, parts: int, seed: int, labels: Indices, _sizes: Indices) -> Counts:
+def _split_whole(csr: StoredCsr, parts: int, seed: int) -> tuple[Labels, Found]:
     indptr = np.concatenate([[0], *map(csr.degrees, csr.blocks)]).cumsum()
     indices = np.concatenate(list(csr.indices.read_blocks()))
-    labels[:] = metis.part_graph(indptr, indices, parts, seed)
-    return {"label_count": parts}
+    labels = metis.part_graph(indptr, indices, parts, seed).astype(part_dtype(parts))
+    cut_entries = np.count_nonzero(labels.repeat(np.diff(indptr)) != labels[indices])
+    return labels, {"cut": cut_entries // 2}
