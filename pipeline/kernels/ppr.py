@@ -23,6 +23,7 @@ LARGE_DEGREE = 255  # In `degrees`, it stands for that or more.
 FIRST_TABLE_BITS = 10
 SLOTS_PER_NODE = 8  # While memory allows. Each collision is a mispredicted branch.
 HASHED_NEIGHBOURS = 8
+PREFETCHED_ENTRIES = 48  # Of the row that is next in the queue.
 ONE = np.uint64(1)
 
 
@@ -43,7 +44,7 @@ class PushSpace(NamedTuple):
     residuals: NDArray[np.float64]
     scores: NDArray[np.float64]
     queue: NDArray[np.uint64]  # A ring of places.
-    neighbours: NDArray[np.uint64]  # Of the node that is being pushed, and then their places.
+    neighbours: NDArray[np.uint64]  # Two rows: of a real node, and of a coarse one.
     # Hashes a node to its place plus a base. Raising the base empties it, whatever its size.
     table: NDArray[np.int64]
 
@@ -56,13 +57,13 @@ class PushSpace(NamedTuple):
             residuals=np.zeros(places),
             scores=np.zeros(places),
             queue=np.empty(places, np.uint64),
-            neighbours=np.empty(places, np.uint64),
+            neighbours=np.empty((2, places), np.uint64),
             table=np.zeros(_table_slots(most), np.int64),
         )
 
     @staticmethod
     def bytes_for(most: int) -> int:
-        return 8 * (5 * (most + 1) + _table_slots(most))
+        return 8 * (6 * (most + 1) + _table_slots(most))
 
 
 def _table_slots(most: int) -> int:
@@ -125,6 +126,11 @@ def _find(
     return slot, place
 
 
+@inlined
+def _next(queue: NDArray[np.uint64], position: np.uint64) -> np.uint64:
+    return position + ONE if position + ONE < np.uint64(len(queue)) else np.uint64(0)
+
+
 @kernel
 def _push(
     graph: CoarsenedGraph,
@@ -138,47 +144,54 @@ def _push(
 ) -> tuple[int, int, int, int]:
     """Push the target, and then until each residual is under epsilon times its node's degree.
 
-    What the target's first push keeps is left out of `space.scores`.
-    Returns the nodes reached, the edges crossed, and the table's bits and base.
+    What the target's first push keeps is left out of `space.scores`. Returns the nodes reached,
+    how many times one was looked up, and the table's bits and base. This is one function because
+    a push takes only tens of nanoseconds, and a call that passes arrays would double that.
     """
     indptr, indices, part, coarse_indptr, coarse_indices, degrees = graph
     nodes, residuals, scores, queue, neighbours, table = space
     real_nodes, implied = len(indptr) - 1, min(len(part), 1)
-    count = crossed = head = tail = 0
+    count = lookups = 0
+    head = tail = pushed = np.uint64(0)
     node, residual = target, 1.0
+    # The coarse node that was pushed last. Its neighbours' places stay in the second row.
+    coarse, coarse_place, coarse_least = -1, np.uint64(0), 0.0
     while True:
         degree = edges = _degree(indptr, coarse_indptr, implied, node)
         share = (1 - alpha) * residual / degree
-        if not crossed and share < epsilon:
+        if not count and share < epsilon:
             # No neighbour of this hub will be pushed. They tie, so only the first can be listed.
             edges = min(degree, top_k)
-        crossed += edges
 
+        # List the neighbours.
+        row, unknown = np.uint64(node >= real_nodes), 0 if node == coarse else edges
         if node < real_nodes:
             start, stored = indptr[node], min(edges, degree - implied)
             for entry in range(stored):
-                neighbours[np.uint64(entry)] = neighbour = indices[np.uint64(start + entry)]
+                neighbours[row, np.uint64(entry)] = neighbour = indices[np.uint64(start + entry)]
                 prefetch(degrees, neighbour)
             if stored < edges:
-                neighbours[stored] = real_nodes + part[node]
+                neighbours[row, stored] = real_nodes + part[node]
         else:
             start = coarse_indptr[node - real_nodes]
-            for entry in range(edges):
-                neighbours[np.uint64(entry)] = coarse_indices[np.uint64(start + entry)]
+            for entry in range(unknown):
+                neighbours[row, np.uint64(entry)] = coarse_indices[np.uint64(start + entry)]
+            coarse, coarse_place, coarse_least = node, pushed, epsilon * degree
 
-        while SLOTS_PER_NODE * (count + edges) > 1 << bits and 1 << bits < len(table):
+        # Replace them by their places. In a loop of their own, the reads of the table overlap.
+        while SLOTS_PER_NODE * (count + unknown) > 1 << bits and 1 << bits < len(table):
             bits, base = bits + 1, base + count
             for known in range(count):
                 table[_find(table, nodes, bits, base, count, nodes[known])[0]] = base + known
-
-        # In loops of their own, the reads of the table overlap, and so do those of the residuals.
-        for entry in range(edges):
-            slot, place = _find(table, nodes, bits, base, count, neighbours[np.uint64(entry)])
-            table[slot] = base + np.int64(place)
+        for entry in range(unknown):
+            slot, place = _find(table, nodes, bits, base, count, neighbours[row, np.uint64(entry)])
+            table[slot], neighbours[row, np.uint64(entry)] = base + np.int64(place), place
             count += place == np.uint64(count)
-            neighbours[np.uint64(entry)] = place
+        lookups += unknown
+
+        # Give each its share, and queue those that this brings up to their threshold.
         for entry in range(edges):
-            place = neighbours[np.uint64(entry)]
+            place = neighbours[row, np.uint64(entry)]
             other, before = nodes[place], residuals[place]
             residuals[place] = after = before + share
             if after >= epsilon * degrees[other]:
@@ -186,22 +199,28 @@ def _push(
                 if other_degree == LARGE_DEGREE:
                     other_degree = _degree(indptr, coarse_indptr, implied, np.int64(other))
                 if before < epsilon * other_degree <= after:
-                    queue[tail] = place
-                    tail = tail + 1 if tail + 1 < len(queue) else 0
+                    queue[tail], tail = place, _next(queue, tail)
                     prefetch(indptr, np.int64(other))
                     prefetch(part, np.int64(other))
 
-        if head == tail:
-            return count, crossed, bits, base
-        place = queue[head]
-        head = head + 1 if head + 1 < len(queue) else 0
-        node, residual = np.int64(nodes[place]), residuals[place]
-        residuals[place] = 0.0
-        scores[place] += alpha * residual
-        upcoming = np.int64(nodes[queue[head]]) if head != tail else real_nodes
-        if upcoming < real_nodes:
-            for entry in range(indptr[upcoming], indptr[upcoming + 1], 16):
-                prefetch(indices, entry)
+        # Take the next node. One whose only edge leads back to `coarse` is pushed on the spot.
+        while True:
+            if head == tail:
+                return count, lookups, bits, base
+            pushed, head = queue[head], _next(queue, head)
+            node, residual = np.int64(nodes[pushed]), residuals[pushed]
+            residuals[pushed] = 0.0
+            scores[pushed] += alpha * residual
+            is_isolated = coarse >= 0 and node < real_nodes and degrees[np.uint64(node)] == 1
+            if not is_isolated or real_nodes + part[np.uint64(node)] != coarse:
+                break
+            before = residuals[coarse_place]
+            residuals[coarse_place] = after = before + (1 - alpha) * residual
+            if before < coarse_least <= after:
+                queue[tail], tail = coarse_place, _next(queue, tail)
+        if head != tail and nodes[queue[head]] < np.uint64(real_nodes):
+            for ahead in range(0, PREFETCHED_ENTRIES, 16):
+                prefetch(indices, indptr[nodes[queue[head]]] + ahead)
 
 
 @inlined
@@ -280,21 +299,21 @@ def top_scores(
 
     The first push of a target leaves the same residuals as that of its twin. So twins that follow
     one another in `order`, such as isolated nodes or a hub's leaves, share all their pushes.
-    `space` must be new. Returns how many edges were crossed.
+    `space` must be new. Returns how many times a node was looked up, which measures the work.
     """
     indptr, indices, part = graph.indptr, graph.indices, graph.part
     nodes, residuals, scores, table = space.nodes, space.residuals, space.scores, space.table
     top_k = top.shape[1]
     best_nodes, best = np.empty(top_k, top_nodes.dtype), np.empty(top_k, np.float32)
-    bits, base, count, all_crossed, previous = FIRST_TABLE_BITS, 1, 0, 0, -1
+    bits, base, count, all_lookups, previous = FIRST_TABLE_BITS, 1, 0, 0, -1
     for row in order:
         target = targets[row]
         if previous < 0 or not _are_twins(indptr, indices, part, target, previous):
             residuals[:count], scores[:count] = 0.0, 0.0
-            count, crossed, bits, base = _push(
+            count, lookups, bits, base = _push(
                 graph, space, target, alpha, epsilon, top_k, bits, base + count
             )
-            all_crossed += crossed
+            all_lookups += lookups
             _list_best(space, count, alpha, best_nodes, best)
         previous = target
 
@@ -309,4 +328,4 @@ def top_scores(
                 listed += 1
         if _ranks_above(np.float32(own_score), target, top[row, -1], top_nodes[row, -1]):
             _insert(top_nodes[row], top[row], target, np.float32(own_score))
-    return all_crossed
+    return all_lookups
