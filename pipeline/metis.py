@@ -56,7 +56,7 @@ def part_graph(
         components = label_components(indptr, indices)
         if np.count_nonzero(components == np.arange(nodes)) > MAX_COMPONENTS:
             packed, numbers = _with_ballast(graph, components, BALLAST_PER_PART * parts)
-            return _ask_child(packed, parts, seed, largest_part)[numbers]
+            return np.take(_ask_child(packed, parts, seed, largest_part), numbers)
     return _ask_child(graph, parts, seed, largest_part)
 
 

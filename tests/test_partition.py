@@ -1,5 +1,6 @@
 """Both methods, on ordinary graphs and on those that trouble METIS."""
 
+import shutil
 import signal
 import subprocess
 
@@ -133,6 +134,43 @@ def test_multilevel_resumes_from_its_last_finished_pass(hopmill, tmp_path, monke
     np.testing.assert_array_equal(part, expected)
     kept = {path.parent.name for path in hopmill.store().glob("partition/*/[0-9]*")}
     assert kept == {"part"}
+
+
+def test_multilevel_reads_a_graph_of_communities_only_a_few_times(hopmill):
+    raw, chosen = "synthetic:demo,nodes=8000,edges=160000", {"method": "multilevel", "parts": 4}
+    report, _ = partition(hopmill, raw, chunk_bytes="16MiB", **chosen)
+    assert len(list(hopmill.store().glob("partition/receipts/scan*"))) <= 7
+    assert report["cut"] < 0.2  # The share of the edges that are drawn at random.
+
+
+def test_metis_is_spared_small_components_and_leaves_them_whole(monkeypatch):
+    """Its time is quadratic in their number."""
+    nodes, rng = 30_000, np.random.default_rng(0)
+    ring = rng.permutation(nodes)[:6000]
+    others = np.setdiff1d(np.arange(nodes), ring)[:8000]
+    edges = np.vstack([np.stack([ring, np.roll(ring, 1)], axis=1), others.reshape(-1, 2)])
+    matrix = adjacency(tiny_graph(edges, np.ones(nodes)), "undirected")
+    asked, ask = [], metis._ask_child
+    monkeypatch.setattr(metis, "_ask_child", lambda *a: asked.append(a[0]) or ask(*a))
+    part = metis.part_graph(matrix.indptr, matrix.indices, 10, 0)
+    assert len(asked[0]["vweights"]) <= len(ring) + 10 * metis.BALLAST_PER_PART
+    assert np.bincount(part).max() <= 1.05 * nodes / 10
+    assert (part[others[::2]] == part[others[1::2]]).all()
+    assert (part[ring] != np.roll(part[ring], 1)).sum() <= 20
+
+
+def test_a_repair_that_gives_other_parts_is_built_on_afresh(subgraphs, graph, raw, monkeypatch):
+    """As when the lost parts were made by another version."""
+    chosen = {"partition.method": "multilevel", "partition.parts": 3, "store.chunk_bytes": "1MiB"}
+    subgraphs.run(raw, settings=chosen)
+    before = np.load(subgraphs.bundle() / "part.npy")
+    shutil.rmtree(subgraphs.store() / "partition")
+    monkeypatch.setattr(
+        metis, "part_graph", lambda indptr, *_, **__: np.arange(len(indptr) - 1) % 3
+    )
+    assert ran(subgraphs.run(raw, settings=chosen)) == ["partition", "coarsen", "ppr"]
+    assert (np.load(subgraphs.bundle() / "part.npy") != before).any()
+    assert_subgraphs_match(subgraphs.bundle(), graph)
 
 
 def test_a_crash_of_metis_is_an_error_and_not_the_end_of_the_process(hopmill, raw, monkeypatch):

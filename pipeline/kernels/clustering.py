@@ -51,7 +51,7 @@ def choose_clusters(
     own. A tie goes to the larger cluster, but by chance within each run of `peers` labels, a power
     of two, or all would wish for the same few. When `merging`, it names the best other cluster.
     """
-    votes, voted = np.zeros(VOTE_MASK + 1, np.uint8), np.empty(VOTERS, np.uint64)
+    votes, voted = np.zeros(VOTE_MASK + 1, np.uint8), np.empty(VOTERS, np.int64)
     rows, wished, cut = len(indptr) - 1, 0, 0.0
     for row in range(rows):
         upcoming = min(row + ROWS_AHEAD, rows - 1)
@@ -61,17 +61,20 @@ def choose_clusters(
         node, start, degree = first_node + row, indptr[row], indptr[row + 1] - indptr[row]
         current, voters = labels[node], min(degree, VOTERS)
         shuffle = np.int64(hash_of(key, node)) & (peers - 1)
+        # Gathered first and alone, the random reads overlap.
+        for voter in range(voters):
+            voted[np.uint64(voter)] = labels[np.uint64(indices[np.uint64(start + voter)])]
         best = own_votes = 0
         for voter in range(voters):
-            label = labels[np.uint64(indices[np.uint64(start + voter)])]
-            voted[np.uint64(voter)] = slot = np.uint64(label & VOTE_MASK)
+            label = voted[np.uint64(voter)]
+            slot = label & VOTE_MASK
             votes[slot] += 1
             own_votes += label == current
             is_candidate = (label >= full_clusters) & (label != current)
             merit = (np.int64(votes[slot]) << LABEL_BITS) - (label ^ shuffle)
             best = max(best, merit * is_candidate)
         for voter in range(voters):
-            votes[voted[np.uint64(voter)]] = 0
+            votes[voted[np.uint64(voter)] & VOTE_MASK] = 0
 
         cut += degree * (voters - own_votes) / max(voters, 1)
         best_votes = -(-best >> LABEL_BITS)

@@ -61,7 +61,7 @@ def label_components(indptr: NDArray[np.int64], indices: Indices) -> Indices:
     parents = np.arange(len(indptr) - 1)
     for node in range(len(parents)):
         for neighbour in indices[indptr[node] : indptr[node + 1]]:
-            root, other = root_of(parents, node), root_of(parents, np.int64(neighbour))
+            root, other = root_of(parents, node), root_of(parents, int(neighbour))
             parents[max(root, other)] = min(root, other)
     for node in range(len(parents)):
         parents[node] = parents[parents[node]]

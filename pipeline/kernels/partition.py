@@ -52,7 +52,7 @@ def propose_moves(
         if 2 * own_votes > degree and not is_overfull:
             continue
 
-        shuffle, best = np.int64(hash_of(key, node)) & PART_MASK, 0
+        shuffle, best = int(np.int64(hash_of(key, node))) & PART_MASK, 0
         for voter in range(degree):
             part = voted[np.uint64(voter)]
             votes[part] += 1
@@ -64,7 +64,7 @@ def propose_moves(
         chosen = (best & PART_MASK) ^ shuffle if best else EMPTY
         gain = (best >> PART_BITS) - own_votes
         offered += max(gain, 0)
-        is_upwards = hash_of(~key, chosen) > hash_of(~key, np.int64(current))
+        is_upwards = hash_of(~key, chosen) > hash_of(~key, int(np.int64(current)))
         if is_overfull or (chosen != EMPTY and gain >= 0 and (is_upwards or gain > SMALL_GAIN)):
             moves[proposed, 0], moves[proposed, 1], moves[proposed, 2] = node, chosen, gain
             proposed += 1

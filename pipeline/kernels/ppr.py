@@ -94,6 +94,12 @@ def fill_degrees(indptr: NDArray[np.int64], implied: int, degrees: NDArray[np.ui
 
 
 @inlined
+def _signed(value: np.uint64) -> int:
+    """Indices are unsigned, to spare the check for negative ones, and the two kinds do not mix."""
+    return int(np.int64(value))
+
+
+@inlined
 def _degree(
     indptr: NDArray[np.int64], coarse_indptr: NDArray[np.int64], implied: int, node: int
 ) -> int:
@@ -185,7 +191,7 @@ def _push(
                 table[_find(table, nodes, bits, base, count, nodes[known])[0]] = base + known
         for entry in range(unknown):
             slot, place = _find(table, nodes, bits, base, count, neighbours[row, np.uint64(entry)])
-            table[slot], neighbours[row, np.uint64(entry)] = base + np.int64(place), place
+            table[slot], neighbours[row, np.uint64(entry)] = base + _signed(place), place
             count += place == np.uint64(count)
         lookups += unknown
 
@@ -195,20 +201,20 @@ def _push(
             other, before = nodes[place], residuals[place]
             residuals[place] = after = before + share
             if after >= epsilon * degrees[other]:
-                other_degree = np.int64(degrees[other])
+                other_degree = _signed(degrees[other])
                 if other_degree == LARGE_DEGREE:
-                    other_degree = _degree(indptr, coarse_indptr, implied, np.int64(other))
+                    other_degree = _degree(indptr, coarse_indptr, implied, _signed(other))
                 if before < epsilon * other_degree <= after:
                     queue[tail], tail = place, _next(queue, tail)
-                    prefetch(indptr, np.int64(other))
-                    prefetch(part, np.int64(other))
+                    prefetch(indptr, _signed(other))
+                    prefetch(part, _signed(other))
 
         # Take the next node. One whose only edge leads back to `coarse` is pushed on the spot.
         while True:
             if head == tail:
                 return count, lookups, bits, base
             pushed, head = queue[head], _next(queue, head)
-            node, residual = np.int64(nodes[pushed]), residuals[pushed]
+            node, residual = _signed(nodes[pushed]), residuals[pushed]
             residuals[pushed] = 0.0
             scores[pushed] += alpha * residual
             is_isolated = coarse >= 0 and node < real_nodes and degrees[np.uint64(node)] == 1
@@ -224,8 +230,8 @@ def _push(
 
 
 @inlined
-def _ranks_above(score: np.float32, node: int, other_score: np.float32, other: int) -> np.bool:
-    return (score > other_score) | ((score == other_score) & (node < other))
+def _ranks_above(score: np.float32, node: int, other_score: np.float32, other: int) -> bool:
+    return bool((score > other_score) | ((score == other_score) & (node < other)))
 
 
 @kernel
@@ -246,7 +252,7 @@ def _list_best(
     best_nodes[:], best[:] = PADDING, 0
     last_score, last_node = np.float32(0), PADDING
     for place in range(count):
-        node, score = np.int64(nodes[place]), np.float32(scores[place] + alpha * residuals[place])
+        node, score = _signed(nodes[place]), np.float32(scores[place] + alpha * residuals[place])
         if _ranks_above(score, node, last_score, last_node):
             _insert(best_nodes, best, node, score)
             last_score, last_node = best[-1], best_nodes[-1]
