@@ -84,7 +84,7 @@ def _split_clusters(
     keys, weights = np.unique(keys, return_counts=True)
     indptr = np.searchsorted(keys, np.arange(leading + 1) * leading)
     # The other clusters are small. They are dealt out evenly, and refining finds their places.
-    cluster_parts = np.resize(np.arange(parts, dtype=part_dtype(parts)), count)
+    cluster_parts = np.tile(np.arange(parts, dtype=part_dtype(parts)), ceil_div(count, parts))
     cluster_parts[:leading] = metis.part_graph(
         indptr,
         keys % leading,
