@@ -36,7 +36,7 @@ from pipeline.stages.targets import Targets
 
 MIN_LIST_BLOCKS, MAX_LIST_BLOCKS = 16, 1024
 UNIT_EDGES_PUSHED = 500_000_000
-CORE_SECONDS_PER_EDGE_PUSHED = 1.5e-9
+CORE_SECONDS_PER_EDGE_PUSHED = 0.7e-9
 
 
 class PprSettings(Settings):
