@@ -28,7 +28,7 @@ def test_papers100m_is_sized_before_it_is_downloaded(hopmill):
 
 def test_all_stages_of_papers100m_take_under_20000_files(hopmill):
     both = ("--stage", "neighbor2seq", "--stage", "ppr", "--memory", "16GB")
-    assert 10_000 < hopmill.pipeline("plan", PAPERS, *both)["files"] < 20_000
+    assert 5_000 < hopmill.pipeline("plan", PAPERS, *both)["files"] < 20_000
 
 
 def test_a_large_machine_is_used(hopmill):

@@ -116,7 +116,7 @@ class Ppr(BundleStage[PprLists]):
                 build.new_scratch(f"{prefix}ppr_scores", self._list_layout(rows, "float32")),
             ]
             list_bytes = lists[0].layout.block_rows * (self.settings.top_k * 12 + 24)
-            copy_bytes = geometry.joined_features_bytes, graph.block_bytes, 2 * geometry.chunk_bytes
+            copy_bytes = graph.joined_features_bytes, graph.block_bytes, 2 * geometry.chunk_bytes
             # The targets, each node's part and degree, each part's members, and the coarse graph.
             shared_bytes = graph.nodes * (7 + geometry.index_bytes) + 8 * rows.targets.total
             shared_bytes += 100 * coarse.coarse_edges
