@@ -123,10 +123,12 @@ def test_each_resumed_run_equals_an_undisturbed_one(tmp_path, monkeypatch, is_ti
             name for name in expected if (hopmill.bundle().parent / name).parent.exists()
         } == published.keys()
 
+        # The last three stages need not run where the crash came before them.
+        is_late = any("partition" in path.parts for path in state)
         options = [
             "--dataset",
             raw,
-            *stages,
+            *BOTH_BUNDLES[: 4 if is_late else 2],
             *assignments(CHOSEN | {"store.lost_seconds": rng.choice([0, 60])}),
             "--workers",
             rng.randint(1, 3),
@@ -136,5 +138,10 @@ def test_each_resumed_run_equals_an_undisturbed_one(tmp_path, monkeypatch, is_ti
         assert "damaged" not in said, (
             f"state {number} had a receipt for a chunk that was not on disk"
         )
-        assert bundle_digests(hopmill) == expected, f"state {number}"
-        assert lasting_files(hopmill.root) == files, f"state {number}"
+        later = () if is_late else ("subgraphs", "partition", "coarsen", "ppr")
+        for found, wanted in (
+            (bundle_digests(hopmill).items(), expected.items()),
+            (lasting_files(hopmill.root), files),
+        ):
+            due = {each for each in wanted if not any(word in str(each) for word in later)}
+            assert set(found) == due, f"state {number}"

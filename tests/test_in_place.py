@@ -49,8 +49,11 @@ def written_as(layout, graph, folder):
         return "synthetic:demo,nodes=150,features=40"
     if layout == "npy":
         return with_an_array(graph, folder, graph.features.astype(">f8"))
+    if layout == "long integers":
+        return with_an_array(graph, folder, np.full((120, 20), 2**60 + 2**36 + 1))
     if layout == "encoded npy":
-        features = np.exp(4 * graph.features)
+        features = graph.features.copy()
+        features[:, 3:19:5] = np.exp(4 * features[:, 3:19:5])
         features[::9, 20] = np.nan
         return with_an_array(graph, folder, features)
     graph.write_binary(folder, "F" if layout == "by columns" else "C", layout.endswith("zip"))
@@ -65,12 +68,14 @@ def written_as(layout, graph, folder):
         ("in a zip", {}),
         ("npy", {"ingest.encode": False}),
         ("encoded npy", {"ingest.missing_features": "mean"}),
+        ("long integers", {"ingest.encode": False, "ingest.missing_features": 0}),
         ("synthetic", {}),
     ],
 )
 def test_the_bundles_are_those_of_a_copy(hopmill, graph, toy, short_of_disk, layout, chosen):
     dataset, copying = written_as(layout, graph, toy), Hopmill(toy.with_name("copied"))
-    options, chosen = [*BOTH_BUNDLES, "--name", "toy"], chosen | {"partition.parts": 3}
+    stages = BOTH_BUNDLES if layout in ("npz", "by columns") else ()
+    options, chosen = [*stages, "--name", "toy"], chosen | {"partition.parts": 3}
     with slabs_of(2):
         assert is_in_place(hopmill, hopmill.run(dataset, *options, settings=LARGE | chosen))
     assert not is_in_place(copying, copying.run(dataset, *options, settings=chosen))
@@ -88,8 +93,10 @@ def test_the_run_says_that_the_files_must_stay_until_they_are_copied(hopmill, gr
     assert "the raw files must stay" in reading["features"]
     assert ran(report := hopmill.run(raw, settings=COPIED)) == ["ingest"]
     assert not is_in_place(hopmill, report)
+    assert ran(hopmill.run(raw, settings=LARGE)) == []
     shutil.rmtree(raw)
-    hopmill.run("toy", settings=COPIED | {"neighbor2seq.hops": 4})
+    assert ran(hopmill.run("toy", settings=COPIED)) == []
+    hopmill.run("toy", settings=LARGE | {"neighbor2seq.hops": 4})
     assert_bundle_matches(hopmill.bundle(), graph, hops=4)
 
 

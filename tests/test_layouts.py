@@ -113,7 +113,7 @@ def test_a_planetoid_pickle_is_never_run(refused, with_a_gap, toy, tmp_path, par
 @pytest.mark.parametrize(
     ("options", "in_place"),
     [
-        ({}, False),
+        ({"chunks": (120, 40)}, False),
         ({"chunks": (5, 40)}, True),
         ({"chunks": (16, 8)}, True),
         ({"chunks": (8, 8), "shards": (32, 40)}, True),

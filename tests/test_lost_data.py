@@ -252,13 +252,16 @@ def test_a_run_with_other_settings_keeps_the_only_csr(hopmill, graph, raw):
 def test_bundles_are_the_only_copy_of_features_read_in_place(hopmill, graph, toy):
     both = ("--stage", "neighbor2seq", "--stage", "ppr")
     write_zarr(graph, toy, chunks=(16, 3))
-    report = hopmill.run(toy, *both, settings=TWO_HOPS | FREE_ALL | {"partition.parts": 40})
+    report = hopmill.run(toy, *both, settings=FREE_ALL | TWO_HOPS | {"partition.parts": 40})
     assert report["stages"]["ingest"]["in_place"]
     shutil.rmtree(toy)
     for stage in ("neighbor2seq", "coarsen", "ppr"):
         refuse_clean(hopmill, "--stage", stage)
     before = stored(hopmill)
     assert "--variant" in hopmill.run("toy", settings=ONE_HOP, status=2)
+    for options in (["--variant", "more"], []):
+        said = hopmill.run("toy", *options, settings={"neighbor2seq.hops": 5}, status=2)
+        assert ("raw files again" in said, "--variant" in said) == (True, False)
     assert stored(hopmill) == before
     hopmill.run("toy", "--variant", "one", settings=ONE_HOP)
     said = hopmill.invoke("pipeline", "verify", "--dataset", "toy").stdout

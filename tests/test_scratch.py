@@ -88,3 +88,28 @@ def test_an_inductive_run_resumes_with_other_slabs(
     with slabs_of(*after):
         hopmill.run(raw, settings=chosen)
     assert digests(hopmill.bundle()) == digests(calm.bundle())
+
+
+def test_the_last_hop_goes_on_from_the_blocks_that_it_has(hopmill, raw, monkeypatch):
+    blocks, multiply = [], step.Step._multiply
+
+    def noting(self, block, *arguments):
+        if self.hop == 3 and self.propagation.lane_columns > 1:
+            blocks.append(block)
+            if len(blocks) == 3:
+                raise OSError
+        multiply(self, block, *arguments)
+
+    monkeypatch.setattr(step.Step, "_multiply", noting)
+    for status in (1, 0):
+        hopmill.run(raw, "--workers", 1, settings=ALWAYS, status=status)
+    assert blocks.count(blocks[0]) == 1
+
+
+def test_one_repair_brings_back_every_freed_hop(hopmill, graph, raw):
+    job = ["run", "--dataset", raw, "--stage", "neighbor2seq", "--set", "neighbor2seq.hops=6"]
+    with slabs_of(3):
+        hopmill.invoke("pipeline", *job)
+        (hopmill.bundle() / "hop_6.npy").unlink()
+        assert hopmill.invoke("pipeline", *job).stderr.count("rebuilding scratch") == 1
+    assert_bundle_matches(hopmill.bundle(), graph, hops=6)

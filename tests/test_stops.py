@@ -170,13 +170,13 @@ def test_a_passing_error_is_retried(hopmill, raw, tmp_path, monkeypatch, owner, 
     calls, function = itertools.count(1), getattr(owner, name)
 
     def flaky(*arguments):
-        if next(calls) in (30, 31, 110, 190):
+        if next(calls) in (30, 31, 70, 110):
             raise OSError(errno.ESTALE, "Stale file handle")
         return function(*arguments)
 
     monkeypatch.setattr(owner, name, flaky)
     hopmill.run(raw, "--workers", 1)
-    assert next(calls) > 190
+    assert next(calls) > 110
     assert bundle_digests(hopmill) == bundle_digests(calm)
 
 

@@ -32,7 +32,7 @@ class Cluster:
         from distributed import Client
 
         # Failures reach the user as our own messages.
-        for name in ("distributed", "distributed.client"):
+        for name in ("distributed", "distributed.client", "asyncio"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         address = self._request.scheduler
         try:

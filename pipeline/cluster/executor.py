@@ -22,7 +22,7 @@ from pipeline.engine.execute import Executor, OnDone, note_run
 from pipeline.engine.phases import Chain, Phase
 from pipeline.jobs.job import Job
 
-MOST_DEATHS = 3  # In one chain.
+MOST_DEATHS = 3  # In one chain, with no finished unit between them.
 
 
 @dataclass
@@ -33,6 +33,7 @@ class _Running:
     phases: Iterator[Phase]
     future: Any = None  # Of the phase that is running, whose units are these.
     units: Sequence[str] = ()
+    has_gained: bool = False  # It has finished a unit.
 
 
 class ClusterExecutor(Executor):
@@ -91,7 +92,8 @@ class ClusterExecutor(Executor):
             each = running.pop(address)
             tasks.drop(each.future)
             note_run(build.saved_receipts(each.units), build, units_run)
-            deaths[each.chain] += 1
+            has_gained = each.has_gained or any(unit in build.receipts for unit in each.units)
+            deaths[each.chain] = 1 if has_gained else deaths[each.chain] + 1
             if deaths[each.chain] == MOST_DEATHS:
                 raise _deaths(build)
             say(f"{build.name}: the worker at {address} has gone, and another takes its work.")
@@ -115,6 +117,7 @@ class ClusterExecutor(Executor):
                         raise result
                     else:
                         note_run(result, build, units_run)
+                        running[address].has_gained |= bool(result)
                         go_on(address)
 
     def _order(self, phase: Phase, build: WritableBuild) -> worker.Order:

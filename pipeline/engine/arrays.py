@@ -269,6 +269,10 @@ class StoredArray:
         chunks = product(range(self.layout.blocks), range(self.layout.lanes))
         return [self._chunk_path(*chunk) for chunk in chunks if not self.is_present(*chunk)]
 
+    def has_lost_chunks(self) -> bool:
+        chunks = product(range(self.layout.blocks), range(self.layout.lanes))
+        return any(self.is_written(*chunk) and not self.is_present(*chunk) for chunk in chunks)
+
     def chunk_files(self) -> list[Path]:
         folders = filter(None, (self.path, self.elsewhere))
         return [file for folder in folders for file in folder.glob("[0-9]*")]

@@ -104,6 +104,11 @@ class Phase:
     notes: Mapping[str, int] = field(default_factory=dict)  # Figures for `pipeline plan` to show.
 
 
+def bringing_back(arrays: Sequence[StoredArray]) -> Phase:
+    """Has the units run again whose chunks of these have gone. The plan then starts afresh."""
+    return Phase("checking", [Work([], list)] if arrays else [], Memory(), reads=arrays)
+
+
 # Yields a phase, goes on when that phase is complete, and in the end returns a T.
 Phases = Generator[Phase, None, T]
 # Plans phases that all run in one process, and so may hand on what they hold in memory. If that

@@ -21,7 +21,6 @@ from pipeline.engine.phases import Chain, Phase, Plan
 from pipeline.engine.spares import Spare, Spares
 from pipeline.engine.stage import Stage
 from pipeline.engine.store import Store
-from pipeline.engine.survey import unfinished_reason
 
 MAX_REPAIRS = 2  # Of the same thing, in one command.
 
@@ -138,6 +137,14 @@ class Runner:
         elif damaged:
             more = f", and so are {len(damaged) - 1:,} more" if len(damaged) > 1 else ""
             say(f"{damaged[0]} is missing or damaged{more}. Rebuilding.")
+        elif chunks[0].parent.name in build.record.results:  # It is read in place.
+            self._damage.update(chunks)
+            if self._damage[chunks[0]] > MAX_REPAIRS:
+                raise HopmillError(
+                    f"The raw files give other values for {chunks[0].parent.name} each time that "
+                    "they are read. Check their disk, or add --set ingest.copy_features=true."
+                )
+            say(f"{build.name}: reading the {chunks[0].parent.name} from the raw files again.")
         else:
             # Scratch may be wanted, freed and wanted again, but only while other units get done.
             key = chunks[0].parent, sum(len(each.units_run) for each in self.reports.values())
@@ -151,4 +158,4 @@ class Runner:
 
 
 def _is_done(stage: Stage[Any], build: Build | None) -> bool:
-    return build is not None and build.record.finished and not unfinished_reason(stage, build)
+    return build is not None and build.record.finished and not stage.work_left(build)

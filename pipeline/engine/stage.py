@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from pipeline.engine.builds import Build, Identity, input_name
 from pipeline.engine.phases import Phases
+from pipeline.engine.published import bundle_problem
 
 Builds = Mapping[str, Build]  # Those of the earlier stages, by build name.
 
@@ -81,6 +82,10 @@ class Stage(ABC, Generic[ResultT]):
     def describe(self, result: ResultT) -> str:
         """One line about a finished build."""
         return ", ".join(f"{name} {value}" for name, value in result.facts.items())
+
+    def work_left(self, build: Build) -> str | None:
+        """Why a finished build has more to do, if it has."""
+        return bundle_problem(self.bundle_path, build.fingerprint) if self.bundle_path else None
 
     def check_can_run(self) -> None:
         """Raise if it needs something outside the store, and that has gone."""

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from hopmill.wording import as_typed
 from pipeline.engine.builds import Build, Identity
-from pipeline.engine.published import bundle_problem
 from pipeline.engine.stage import Builds, Stage
 from pipeline.engine.store import Store
 
@@ -19,11 +18,6 @@ class StageStatus:
     units_total: int | None = None  # Unknown until the stage has started.
     build: Build | None = None
     is_waiting: bool = False  # It stays as it is, if the stages before it give the same result.
-
-
-def unfinished_reason(stage: Stage[Any], build: Build) -> str | None:
-    """Why a finished build still has work to do, if it has."""
-    return bundle_problem(stage.bundle_path, build.fingerprint) if stage.bundle_path else None
 
 
 def survey(stages: Sequence[Stage[Any]], store: Store) -> dict[str, StageStatus]:
@@ -59,7 +53,7 @@ def _status(
     if not build.record.finished:
         done = len(build.receipts)
         return StageStatus("partial", reasons, done, max(total, done), build)
-    if problem := unfinished_reason(stage, build):
+    if problem := stage.work_left(build):
         return StageStatus("stale", reasons or [problem], 0, total, build)
     return StageStatus("done", (), total, total, build)
 

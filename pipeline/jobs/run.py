@@ -176,6 +176,7 @@ def _check_can_run(job: Job, store: Store, statuses: Statuses) -> None:
         # An earlier build can stay beside its replacement. An earlier bundle cannot.
         is_replaced = old is not None and old is not status.build and old.fingerprint in kept
         if is_replaced and (path := stage.bundle_path) and path.exists():
+            plan_job(job, statuses)  # Raises if no variant could be made either.
             raise InputError(
                 f"{job.dataset.absent()}\nWithout them, {path} could not be made again, so it was "
                 "not replaced. A run with --variant NAME leaves it alone."

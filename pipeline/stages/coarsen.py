@@ -85,6 +85,7 @@ class Coarsen(GraphStage[CoarseNodes]):
             Work(
                 [f"features-{lane}" for lane in some],
                 partial(_average, features, part, means, some),
+                reads=[features],
             )
             for some in (lanes[first:][:size] for first in lanes[::size])
         ]

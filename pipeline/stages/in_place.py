@@ -1,8 +1,9 @@
 """Features that stay in the raw files. The store has each chunk's checksum, and no chunk."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,43 @@ from pipeline.engine.arrays import (
     chunk_key,
     take_lane,
 )
-from pipeline.engine.shared import Workspace
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.sources.base import PIECE_VALUES, Access
 from pipeline.stages.ingest.encoding import ENCODING_BYTES_PER_VALUE, Encoder
 
 ENCODED_VALUES = 1 << 17  # At a time.
+ENCODING_SECONDS = 2e-8  # For each value.
 LEAST_ROWS = 1024  # Of a piece, however wide. Fewer would not pay for the calls.
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What ingest did to the values."""
+
+    is_in_float64: bool = False  # A very large integer is then rounded twice.
+    changed: Mapping[int, dict[str, Any]] = field(default_factory=dict)  # Each `Column`, by place.
+    _encoders: Shared[dict[range, tuple[list[int], Encoder]]] = field(
+        default_factory=lambda: Shared(dict)
+    )
+
+    def apply(self, given: NDArray[Any], columns: range, out: NDArray[np.float32]) -> None:
+        is_long = self.is_in_float64 and given.dtype.kind in "iu" and given.itemsize == 8
+        out[:] = given.astype(np.float64) if is_long else given
+        if columns not in (known := self._encoders.get()):
+            if not (places := [at for at, column in enumerate(columns) if column in self.changed]):
+                return
+            known[columns] = places, Encoder([Column(**self.changed[columns[at]]) for at in places])
+        places, encoder = known[columns]
+        for first in range(0, len(given), step := max(ENCODED_VALUES // len(places), 1)):
+            rows = slice(first, first + step)
+            out[rows, places] = encoder.encode(given[rows, places])[0]
 
 
 @dataclass(frozen=True)
 class InPlaceFeatures(StoredArray):
     dataset: Dataset
     access: Access
-    encoding: Sequence[dict[str, Any]]  # Each `Column`'s fields, if ingest has changed any value.
+    encoding: Encoding
 
     @classmethod
     def of(
@@ -39,20 +64,22 @@ class InPlaceFeatures(StoredArray):
         stored: StoredArray,
         dataset: Dataset,
         access: Access,
-        encoding: Sequence[dict[str, Any]] = (),
+        encoding: Encoding | None = None,
     ) -> "InPlaceFeatures":
         same = {each.name: getattr(stored, each.name) for each in fields(stored)}
-        array = cls(dataset=dataset, access=access, encoding=encoding, **same)
+        array = cls(dataset=dataset, access=access, encoding=encoding or Encoding(), **same)
         return replace(array, expected_rows=0)
 
     @property
     def reader_bytes(self) -> int:
-        encoding_bytes = ENCODING_BYTES_PER_VALUE * ENCODED_VALUES * bool(self.encoding)
+        encoding_bytes = ENCODING_BYTES_PER_VALUE * ENCODED_VALUES * bool(self.encoding.changed)
         return self.access.memory_bytes + encoding_bytes
 
     def read_seconds(self, lanes: int) -> float:
-        lanes = self.layout.lanes if self.access.reads_whole_rows else lanes
-        return self.layout.rows * lanes * self.layout.row_shape[0] * self.access.value_seconds
+        layout = self.layout
+        columns = (layout.lanes if self.access.reads_whole_rows else lanes) * layout.row_shape[0]
+        encoded = len(self.encoding.changed) * lanes / layout.lanes
+        return layout.rows * (columns * self.access.value_seconds + encoded * ENCODING_SECONDS)
 
     def tiles(
         self, block: int, lanes: range | None = None, space: Workspace | None = None
@@ -95,17 +122,12 @@ class InPlaceFeatures(StoredArray):
             table.read_columns(start, stop, columns, space),
             (stop - start, len(lanes) * width),
         )
-        if given.dtype == np.float32 and given.shape == shape and not self.encoding:
+        if given.dtype == np.float32 and given.shape == shape and not self.encoding.changed:
             return given
         values = space.empty("features in place", shape, np.float32, 0)
         values[:, given.shape[1] :], used = 0, values[:, : given.shape[1]]
         with np.errstate(over="ignore"):  # Then the file has changed, and the checksum says so.
-            if self.encoding:
-                encoder = Encoder([Column(**each) for each in self.encoding[columns]])
-                for at in range(0, len(given), rows := max(ENCODED_VALUES // shape[1], 1)):
-                    used[at : at + rows] = encoder.encode(given[at : at + rows])[0]
-            else:
-                used[:] = given
+            self.encoding.apply(given, range(table.columns)[columns], used)
         return values
 
     def _read_rows(self, block: int, lane: int, first: int, out: NDArray[Any]) -> bool:
@@ -113,8 +135,11 @@ class InPlaceFeatures(StoredArray):
             out[rows] = values
         return True
 
-    def is_present(self, block: int, lane: int = 0) -> bool:
-        return True
+    def absent_chunks(self) -> list[Path]:
+        """Even a forecast asks, so work that would need raw files that have gone never starts."""
+        if self.dataset.download_name is None:
+            self.dataset.require_source()
+        return []
 
 
 def _digest_lanes(

@@ -10,7 +10,7 @@ from pipeline.engine.arrays import StoredArray
 from pipeline.engine.stage import Result
 from pipeline.sources.base import Access, GraphShape
 from pipeline.sources.zarr_group import IN_PLACE_BYTES, VALUE_SECONDS
-from pipeline.stages.in_place import InPlaceFeatures
+from pipeline.stages.in_place import Encoding, InPlaceFeatures
 
 
 class Ingested(Result, frozen=True):
@@ -63,8 +63,12 @@ class Ingested(Result, frozen=True):
         stored = self.build.array("features")
         if not self.in_place:
             return stored
-        is_changed = self.curves or self.filled_values or self.clipped_values
-        encoding = self.columns if self.columns and is_changed else []
+        columns = self.columns or []
+        names = {*self.curves, *(self.filled_features or ()), *self.clipped_features}
+        encoding = Encoding(
+            is_in_float64=any("fill" in column or "limits" in column for column in columns),
+            changed={at: column for at, column in enumerate(columns) if column["name"] in names},
+        )
         return InPlaceFeatures.of(stored, dataset, self.access, encoding)
 
     def nodes_in(self, split: Split) -> int:

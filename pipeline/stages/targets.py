@@ -57,7 +57,7 @@ class Targets:
             yield out
 
         row_shape = () if layout.columns is None else (layout.columns,)
-        return BundleArray.of(layout.dtype, row_shape, self.cut_as(layout), produce)
+        return BundleArray.of(layout.dtype, row_shape, self.cut_as(layout), produce, [array])
 
 
 def _is_in(split: StoredArray, wanted: Collection[Split]) -> Mask:

@@ -25,12 +25,12 @@ MOST_OFFSET_DEVIATIONS = 200.0
 # Between these sizes, sums over many walks stay well inside float32's range.
 LEAST_SIZE, MOST_SIZE = 1e-15, 1e15
 # A value that is repeated counts only so often towards the bulk, which takes more values than that.
-ENCODING_BYTES_PER_VALUE = 32  # Of the piece that is being encoded: its copies and masks.
 MOST_REPEATS, LEAST_BULK_VALUES = 12, 20
 # The limits lie this many ranges beyond the sample's ends, and further if it has few values.
 LIMIT_RANGES, ENOUGH_VALUES = 4.0, 100
 MOST_SCORE, SCORE_STEPS = 4.0, 256
 SCORE_TOLERANCE = 0.05
+ENCODING_BYTES_PER_VALUE = 32  # Of the piece that is being encoded: its copies and masks.
 # Scores at even steps, and the share of normal values below each.
 SCORES = np.linspace(-MOST_SCORE, MOST_SCORE, SCORE_STEPS + 1)
 SHARES = np.array([NormalDist().cdf(score) for score in SCORES])

@@ -33,14 +33,16 @@ def released_classes(dataset: Dataset) -> dict[str, str]:
     return {}
 
 
-def finished_release(dataset: Dataset, settings: Mapping[str, Any]) -> dict[str, Any] | None:
+def finished_release(
+    dataset: Dataset, settings: Mapping[str, Any], needs_copy: bool
+) -> dict[str, Any] | None:
     """The settings as a finished build of that version has them, if one serves for these."""
     as_released = {key: value for key, value in settings.items() if key != ENCODE}
     for build in () if settings[ENCODE] else _ancestors(dataset):
         identity = build.record.identity
         is_released = identity.format_version == RELEASED_VERSION
         if is_released and build.record.finished and identity.settings == as_released:
-            return as_released
+            return None if needs_copy and Ingested.of(build).in_place else as_released
     return None
 
 

@@ -10,7 +10,7 @@ from hopmill.progress import say
 from pipeline.catalog import KNOWN_DATASETS
 from pipeline.dataset import Dataset
 from pipeline.engine.builds import Build
-from pipeline.engine.phases import Phases, Plan
+from pipeline.engine.phases import Phases, Plan, bringing_back
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Builds
 from pipeline.sources.archives import INFLATING_BYTES
@@ -54,18 +54,23 @@ class Ingest(GraphStage[Ingested]):
 
     @property
     def format_version(self) -> int:  # type: ignore[override]
-        is_released = released.finished_release(self.context.dataset, self._present_settings)
-        return released.RELEASED_VERSION if is_released else FORMAT_VERSION
+        return released.RELEASED_VERSION if self._released_settings() else FORMAT_VERSION
 
     def identity_settings(self) -> dict[str, Any]:
-        settings = self._present_settings
-        return released.finished_release(self.context.dataset, settings) or settings
+        return self._released_settings() or self._present_settings
+
+    def _released_settings(self) -> dict[str, Any] | None:
+        dataset, needs_copy = self.context.dataset, self.settings.copy_features
+        return released.finished_release(dataset, self._present_settings, needs_copy)
+
+    def work_left(self, build: Build) -> str | None:
+        lacks_copy = self.settings.copy_features and Ingested.of(build).in_place
+        return "its features are to be copied" if lacks_copy else None
 
     @cached_property
     def _present_settings(self) -> dict[str, Any]:
         settings = super().identity_settings()
-        if not self.settings.copy_features:  # Then any build serves, with a copy or without.
-            del settings["ingest.copy_features"]
+        del settings["ingest.copy_features"]  # It changes no result, and a copy is never dropped.
         if like := self.context.like:
             settings[LIKE] = fingerprint(like.model_dump(mode="json", include={"columns"}))
         return settings
@@ -92,6 +97,8 @@ class Ingest(GraphStage[Ingested]):
     def plan(self, build: Build, graph: Graph) -> Phases[Ingested]:
         if build.record.identity.format_version != FORMAT_VERSION:
             raise HopmillError(f"Another run has changed {build.path}. Repeat the command.")
+        if self.settings.copy_features and "features" in build.record.freed:
+            yield bringing_back([build.array("features")])
         dataset, source = self.context.dataset, self.context.dataset.require_source()
         if isinstance(source, TableSource):
             for phase in (plan := Plan(self._from_tables(build, source))):

@@ -12,7 +12,7 @@ from itertools import groupby
 from hopmill.files import free_bytes
 from pipeline.engine.arrays import StoredArray, ceil_div
 from pipeline.engine.budget import Budget, Memory
-from pipeline.engine.phases import Phase, Phases, Work
+from pipeline.engine.phases import Phase, Phases, Work, bringing_back
 from pipeline.engine.shared import Shared
 from pipeline.kernels.hops import aligned_zeros
 from pipeline.stages.neighbor2seq.propagation import OTHERS, TARGETS, Propagation
@@ -70,7 +70,7 @@ def hop_phases(demands: Sequence[Demand], budget: Budget, lost_seconds: float) -
     buffer = Shared(aligned_zeros, max(sizes, default=0))
     seconds = sum(core_seconds(each.propagation, sizing) for each, sizing in sized)
 
-    chains, leftovers = [], []
+    chains, leftovers, lost = [], [], []
     for demand, sizing in sized:
         each = demand.propagation
         risk = Risk(lost_seconds, seconds / budget.processes, budget.workers)
@@ -82,9 +82,14 @@ def hop_phases(demands: Sequence[Demand], budget: Budget, lost_seconds: float) -
             if start:
                 slabs = (lanes[at:][: sizing.lanes] for at in range(0, len(lanes), sizing.lanes))
                 chains += [_Chain(demand, slab, sizing, buffer, risk).phases for slab in slabs]
+                # With one buffer every hop must be stored anew. One repair then serves for all.
+                for hop in demand.steps_left(lanes)[:-1] if sizing.buffers == 1 else ():
+                    lost += [
+                        array for array in each.checkpoint(lanes, hop) if array.has_lost_chunks()
+                    ]
             else:
                 leftovers += each.existing(lanes, range(each.hops), OTHERS)
-    yield Phase("tidying", [], Memory(), frees=leftovers)
+    yield replace(bringing_back(lost), frees=leftovers)
     yield Phase("hops", [], Memory(), chains=chains)
 
 
@@ -111,19 +116,22 @@ class _Chain:
             is_saved = not is_last and (
                 result is None or self._is_due(unsaved_seconds + self.risk.seconds(seconds))
             )
-            step = self._step(reach, hop, source, result, is_saved)
+            step = replace(self._step(reach, hop, source, result, is_saved), is_last=is_last)
             phase = replace(self._phase(step), core_seconds=seconds)
             if phase.work and not is_loaded:
                 loading = self._phase(self._step(reach, hop - 1, None, source, False))
                 unsaved_seconds += yield from self._timed(loading)
-            is_whole = not any(a.is_present(0) for a in each.checkpoint(self.lanes, hop))
+            is_from_nothing = not any(a.is_present(0) for a in each.checkpoint(self.lanes, hop))
             taken_seconds = yield from self._timed(phase)
-            if is_whole and seconds and not is_last:  # The last has few rows, and tells little.
+            if (
+                is_from_nothing and seconds and not is_last
+            ):  # The last has few rows, and tells little.
                 self.risk.note(seconds, taken_seconds)
             unsaved_seconds = 0 if is_saved else unsaved_seconds + taken_seconds
             is_loaded = result is not None
             if is_saved or is_last:
-                yield Phase("tidying", [], Memory(), frees=self._used_up(hop + is_last))
+                used_up = self._used_up(hop + 1 if is_last else hop)
+                yield Phase("tidying", [], Memory(), frees=used_up)
 
     def _timed(self, phase: Phase) -> Phases[float]:
         started = time.monotonic()

@@ -38,6 +38,7 @@ class Step:
     # By lane: the array of its target rows and, for a checkpoint, that of its other rows.
     stores: Mapping[int, Sequence[StoredArray]] = field(default_factory=dict)
     bundle_work: Mapping[int, Sequence[Work]] = field(default_factory=dict)  # By block.
+    is_last: bool = False  # No hop reads it.
     space: Workspace = field(default_factory=Workspace)
 
     def work(self) -> list[Work]:
@@ -50,7 +51,7 @@ class Step:
             units = {lane: unit for lane, unit in units.items() if unit not in receipts}
             writers = [w for w in self.bundle_work.get(block, ()) if w.is_pending(receipts)]
             is_stored = bool(checkpoint) and all(array.is_present(block) for array in checkpoint)
-            if self.result or units or writers:
+            if (self.result and not self.is_last) or units or writers:
                 work.append(
                     Work(
                         [*units.values(), *(unit for writer in writers for unit in writer.units)],
@@ -62,8 +63,10 @@ class Step:
         return work
 
     def _unit(self, lane: int, block: int) -> str:
-        is_whole = len(self.stores[lane]) > 1 or self.hop == self.propagation.hops
-        return f"{self.propagation.name(lane, self.hop)}{'' if is_whole else '-targets'}-{block}"
+        is_checkpoint = len(self.stores[lane]) > 1 or self.hop == self.propagation.hops
+        return (
+            f"{self.propagation.name(lane, self.hop)}{'' if is_checkpoint else '-targets'}-{block}"
+        )
 
     def _run(
         self, block: int, is_stored: bool, lanes: Sequence[int], writers: Sequence[Work]
