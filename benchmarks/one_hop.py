@@ -14,8 +14,10 @@ from scipy import sparse
 from benchmarks.harness import PRODUCTS, Command, conclude, scratch
 from hopmill.limits import core_limit
 from pipeline.engine.builds import Build
+from pipeline.engine.shared import Workspace
 from pipeline.kernels.hops import Cells, aligned_zeros, propagate
 from pipeline.sources.synthetic import SyntheticSource
+from pipeline.stages.neighbor2seq.slab import new_sweep
 from pipeline.stages.stored_csr import StoredCsr
 
 ROUNDS = 7
@@ -45,7 +47,8 @@ def main() -> None:
         rows = np.arange(csr.row_starts[block], csr.row_starts[block + 1])
         out = np.empty((len(rows), columns), np.float32)
         cells, scale = Cells(out.reshape(-1), 1, columns, 0, columns), np.ones(len(rows))
-        propagate(*blocks[block], rows, False, scale, features, cells, rows - rows[0])
+        sweep = new_sweep(nodes, columns, Workspace())
+        propagate(*blocks[block], rows, False, scale, features, cells, rows - rows[0], sweep)
         return out
 
     def hopmill() -> list[np.ndarray]:

@@ -4,13 +4,16 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from pipeline.engine.shared import Workspace
 from pipeline.kernels.csr import COLUMN_BITS, compress_entries
 from pipeline.kernels.hops import Cells, aligned_zeros, padded_width, propagate
+from pipeline.kernels.sweep import Sweep
 from pipeline.stages.csr import cut_blocks
+from pipeline.stages.neighbor2seq.slab import new_sweep
 from pipeline.stages.ppr import _csr_arrays
 
 
-def multiply(matrix, values, lane_columns, index_dtype=np.int32):
+def multiply(matrix, values, lane_columns, index_dtype=np.int32, sweep=None):
     rows, (nodes, columns) = matrix.shape[0], values.shape
     slab = aligned_zeros(nodes * padded_width(columns)).reshape(nodes, -1)
     slab[:, :columns] = values
@@ -18,7 +21,10 @@ def multiply(matrix, values, lane_columns, index_dtype=np.int32):
     indptr, indices = matrix.indptr.astype(np.int64), matrix.indices.astype(index_dtype)
     cells = Cells(out.reshape(-1), len(out), lane_columns, out[0].size, lane_columns)
     every = np.arange(rows)
-    assert propagate(indptr, indices, every, False, np.ones(rows), slab, cells, every) == rows
+    sweep = sweep or new_sweep(*slab.shape, Workspace())
+    assert (
+        propagate(indptr, indices, every, False, np.ones(rows), slab, cells, every, sweep) == rows
+    )
     return np.hstack(list(out))
 
 
@@ -30,6 +36,22 @@ def test_every_slab_width_matches_scipy(columns, index_dtype):
     matrix, values = sparse.csr_array(dense.astype(float)), rng.random((500, columns), np.float32)
     product = multiply(matrix, values, min(columns, 16), index_dtype)
     np.testing.assert_allclose(product, matrix @ values, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("columns", "entries", "runs"), [(16, 128, 1), (32, 700, 99), (64, 9999, 7)]
+)
+def test_a_sweep_gives_the_same_bits(columns, entries, runs):
+    rng = np.random.default_rng(columns)
+    dense = rng.random((80, 900)) < rng.choice([0, 0, 0.01, 0.3, 1], size=(80, 1))
+    matrix, values = sparse.csr_array(dense), rng.standard_normal((900, columns), np.float32)
+    sums = np.full((runs, columns), np.nan, np.float32)
+    sweep = Sweep(6, np.empty(entries, np.int64), np.empty(runs + 1, np.int64), sums)
+    assert (
+        multiply(matrix, values, 16, sweep=sweep).tobytes()
+        == multiply(matrix, values, 16).tobytes()
+    )
+    assert np.isfinite(sums[0]).all()
 
 
 def test_a_hub_of_a_million_neighbours_loses_no_more_than_a_short_row():

@@ -139,8 +139,8 @@ def after(function, change):
 
 def test_a_fault_in_a_kernel_is_found_by_another_method(hopmill, raw, monkeypatch):
     def spoil_a_column(*arguments):
-        if (out := arguments[-2]).lane_columns > 1:
-            out.values[arguments[-1] * out.row_step + 3] *= 1.01
+        if (out := arguments[-3]).lane_columns > 1:
+            out.values[arguments[-2] * out.row_step + 3] *= 1.01
 
     def spoil_the_scores(*arguments):
         arguments[-1][:, 1] *= 1.2

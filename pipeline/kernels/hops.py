@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 
 from pipeline.kernels import kernel
 from pipeline.kernels.csr import Indices
-from pipeline.kernels.prefetch import emit_prefetch
+from pipeline.kernels.prefetch import LINE_BYTES, LINE_COLUMNS, emit_prefetch
+from pipeline.kernels.sweep import Sweep, sum_runs
 
-LINE_BYTES = 64
-LINE_COLUMNS = LINE_BYTES // 4
 TILE_COLUMNS = 128  # A wider slab is summed in tiles, as wider sums would spill from registers.
 TILE_WIDTHS = (1, 2, 4, 8, *range(LINE_COLUMNS, TILE_COLUMNS + 1, LINE_COLUMNS))
 # Entries are summed in float32 in runs of this many, and the runs in float64. A hub's error then
@@ -112,17 +111,20 @@ def propagate(
     slab: NDArray[np.float32],
     out: Cells,
     places: NDArray[np.int64],
+    sweep: Sweep,
 ) -> int:
     """Row places[i] of `out` becomes row_scale[i] * (the sum of its neighbours' rows of `slab`).
 
     indptr: (rows + 1,). nodes: (rows,), the node of each row, which `self_loops` adds to the sum.
+    indices: these rows' entries, and no others. sweep: with no room, a row is summed at a time.
     slab: (n, padded_width(lanes * lane_columns)), contiguous.
     A column's result does not depend on the slab's width. Returns how many rows were done before
     one overflowed.
     """
     values, lanes, lane_columns, lane_step, row_step = out
     width = slab.shape[1]
-    total = np.empty(width, np.float64)
+    assert width <= TILE_COLUMNS or not len(sweep.pairs)
+    total, run, runs = np.empty(width, np.float64), 0, 0
     for row in range(len(nodes)):
         for column in range(width):
             total[column] = 0.0
@@ -130,8 +132,15 @@ def propagate(
             if self_loops:
                 _add_rows(total, slab, column, nodes, row, row + 1)
             for start in range(indptr[row], indptr[row + 1], RUN_ENTRIES):
-                stop = min(start + RUN_ENTRIES, indptr[row + 1])
-                _add_rows(total, slab, column, indices, start, stop)
+                if not len(sweep.pairs):
+                    stop = min(start + RUN_ENTRIES, indptr[row + 1])
+                    _add_rows(total, slab, column, indices, start, stop)
+                    continue
+                if run == runs:
+                    run, runs = 0, sum_runs(indptr, indices, row, start, RUN_ENTRIES, slab, sweep)
+                for each in range(width):
+                    total[each] += sweep.sums[run, each]
+                run += 1
         scale, overflowed = row_scale[row], False
         for lane in range(lanes):
             first = places[row] * row_step + lane * lane_step

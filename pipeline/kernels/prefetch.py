@@ -7,6 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+LINE_BYTES = 64
+LINE_COLUMNS = LINE_BYTES // 4  # Of float32.
+
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
     """For reading, into the second-level cache, as data. Any address is harmless."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.engine.arrays import ArrayLayout, ceil_div, ceil_power_of_two, floor_power_of_two
 from pipeline.kernels.csr import MAX_BLOCK_ROWS
-from pipeline.kernels.hops import LINE_COLUMNS
+from pipeline.kernels.prefetch import LINE_COLUMNS
 from pipeline.sources.base import GraphShape
 
 

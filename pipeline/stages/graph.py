@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import pairwise
 
 from pipeline.dataset import Dataset
 from pipeline.engine.builds import Build
@@ -43,14 +42,13 @@ class Graph:
     @cached_property
     def block_rows(self) -> int:
         """The most in any of the CSR's blocks."""
-        found = (stop - start for start, stop in pairwise(self.csr.row_starts))
-        return max(self.geometry.csr_block_rows, *found)
+        return max(self.geometry.csr_block_rows, self.csr.largest_block[0])
 
     @cached_property
     def block_entries(self) -> int:
-        found = (stop - start for start, stop in pairwise(self.csr.entry_starts))
+        found = self.csr.largest_block[1]
         hub = max(self.csr.max_degree, self.geometry.usual_max_degree)
-        return max(min(self.geometry.csr_block_entries + hub, self.csr.entries), *found)
+        return max(min(self.geometry.csr_block_entries + hub, self.csr.entries), found)
 
     @property
     def joined_features_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """How later stages read what csr has built, and the setting that decides it."""
 
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -53,6 +54,11 @@ class StoredCsr(Result, frozen=True):
     @property
     def blocks(self) -> range:
         return range(len(self.row_starts) - 1)
+
+    @cached_property
+    def largest_block(self) -> tuple[int, int]:
+        """The most rows, and the most entries."""
+        return int(np.diff(self.row_starts).max()), int(np.diff(self.entry_starts).max())
 
     def rows(self, block: int) -> slice:
         return slice(self.row_starts[block], self.row_starts[block + 1])

@@ -179,7 +179,7 @@ class _Chain:
         return Phase(
             title if step.source else f"loading {title}",
             step.work(),
-            self.sizing.memory(each),
+            self.sizing.memory(each, is_exact=not each.build.is_guess),
             reads=[*loaded, *step.reach.marks],
             writes=[array for arrays in step.stores.values() for array in arrays],
             core_seconds=0 if step.hop else columns.load_seconds(len(self.lanes)),

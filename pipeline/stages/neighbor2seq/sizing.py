@@ -6,6 +6,7 @@ from pipeline.engine.arrays import ceil_div
 from pipeline.engine.budget import Budget, Memory
 from pipeline.kernels.hops import padded_width
 from pipeline.stages.neighbor2seq.propagation import Propagation
+from pipeline.stages.neighbor2seq.slab import sweep_bytes
 
 BOOKKEEPING_BYTES_PER_ROW = 56  # A block's lists of rows and nodes, degrees, offsets and scales.
 CORE_SECONDS_PER_ENTRY = 4e-9
@@ -23,15 +24,19 @@ class Sizing:
     def buffer_size(self, propagation: Propagation) -> int:
         return propagation.graph.nodes * padded_width(self.lanes * propagation.lane_columns)
 
-    def memory(self, propagation: Propagation) -> Memory:
+    def memory(self, propagation: Propagation, is_exact: bool = False) -> Memory:
+        """Unless `is_exact`, for blocks as large as a forecast takes them to be."""
         graph, columns = propagation.graph, propagation.columns
         lane_columns = propagation.lane_columns
         # Each node's distance from a target, whether it is one, and its scale.
         node_bytes = 2 + 4 * propagation.operator.scales_nodes
         held_lanes = self.lanes if self.buffers == 1 else 1
         row_bytes = BOOKKEEPING_BYTES_PER_ROW + 4 * held_lanes * lane_columns
-        compute_bytes = graph.block_entries * graph.geometry.index_bytes
-        compute_bytes += graph.block_rows * row_bytes
+        rows, entries = (
+            graph.csr.largest_block if is_exact else (graph.block_rows, graph.block_entries)
+        )
+        compute_bytes = entries * graph.geometry.index_bytes + rows * row_bytes
+        compute_bytes += sweep_bytes(graph.nodes, padded_width(self.lanes * lane_columns))
         segment_bytes = 4 * columns.segment_rows * self.lanes * lane_columns
         slab_bytes = 4 * self.buffers * self.buffer_size(propagation)
         return Memory(

@@ -5,11 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.engine.shared import Shared
+from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.hops import Cells, padded_width, put_rows, scale_rows
+from pipeline.kernels.prefetch import LINE_COLUMNS
+from pipeline.kernels.sweep import Sweep
 from pipeline.stages.stored_csr import StoredCsr
 
 DEGREE_POWERS = {"walk": 0.0, "symmetric": -0.5, "mean": -1.0}
+# A slab this large is swept, in ranges of this size. A wider one has enough to read from each page.
+SWEPT_BYTES, RANGE_BYTES, MOST_SWEPT_COLUMNS = 1 << 32, 1 << 29, 64
+SWEEP_ENTRIES, SWEEP_RUNS = 1 << 22, 1 << 17
 Buffer = Shared[NDArray[np.float32]]
 
 
@@ -63,3 +68,19 @@ class Slab:
         """Turn these rows of a hop into what the next hop sums."""
         if len(node_scale := self.node_scale.get()):
             scale_rows(nodes, node_scale, self.values)
+
+
+def sweep_bytes(nodes: int, width: int) -> int:
+    """0 for a slab that is not swept."""
+    is_swept = LINE_COLUMNS <= width <= MOST_SWEPT_COLUMNS and 4 * nodes * width >= SWEPT_BYTES
+    return is_swept * (8 * SWEEP_ENTRIES + (8 + 4 * width) * SWEEP_RUNS)
+
+
+def new_sweep(nodes: int, width: int, space: Workspace) -> Sweep:
+    entries, runs = (SWEEP_ENTRIES, SWEEP_RUNS) if sweep_bytes(nodes, width) else (0, 0)
+    return Sweep(
+        range_bits=(RANGE_BYTES // (4 * width)).bit_length() - 1,
+        pairs=space.empty("pairs", (entries,), np.int64, 0),
+        bounds=space.empty("bounds", (runs + 1,), np.int64, 0),
+        sums=space.empty("sums", (runs, width), np.float32, 0),
+    )

@@ -17,11 +17,12 @@ from pipeline.engine.direct import ALIGNMENT
 from pipeline.engine.phases import Work
 from pipeline.engine.shared import Workspace
 from pipeline.kernels.csr import keep_rows
-from pipeline.kernels.hops import LINE_BYTES, Cells, propagate, take_rows
+from pipeline.kernels.hops import Cells, propagate, take_rows
+from pipeline.kernels.prefetch import LINE_BYTES
 from pipeline.stages.neighbor2seq.columns import Ones
 from pipeline.stages.neighbor2seq.propagation import OTHERS, TARGETS, Propagation
 from pipeline.stages.neighbor2seq.reach import Reach
-from pipeline.stages.neighbor2seq.slab import Slab
+from pipeline.stages.neighbor2seq.slab import Slab, new_sweep
 
 ALIGNED_ROWS = ALIGNMENT // LINE_BYTES
 Rows = NDArray[np.int64]
@@ -133,9 +134,9 @@ class Step:
         indices = csr.indices.read(block, space=self.space)
         indices = indices[: keep_rows(indptr, indices, wanted)]
         wanted += csr.row_starts[block]
-        done = propagate(
-            indptr, indices, wanted, operator.self_loops, scale, source.values, cells, where
-        )
+        slab, loops = source.values, operator.self_loops
+        sweep = new_sweep(len(slab), slab.shape[1], self.space)
+        done = propagate(indptr, indices, wanted, loops, scale, slab, cells, where, sweep)
         if done < len(wanted):
             raise self._overflow(int(wanted[done]))
 
