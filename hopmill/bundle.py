@@ -65,6 +65,7 @@ class Manifest(BaseModel, frozen=True):
     # Hopmill 0.1 recorded neither: what was fitted, and which features had a missing value.
     columns: list[Column] | None = None
     filled_features: list[str] | None = None
+    node_types: list[str] = []  # If the graph names them. The rows are of the first.
 
     @property
     def fingerprints(self) -> list[str]:
@@ -89,7 +90,9 @@ class Manifest(BaseModel, frozen=True):
         columns, settings = self.columns, {ENCODE: False} | self.settings
         if columns is None:
             columns = unrecorded_columns(self.feature_names, settings)
-        return Preparation(kind=self.kind, settings=settings, columns=columns)
+        return Preparation(
+            kind=self.kind, settings=settings, columns=columns, node_types=self.node_types
+        )
 
     @property
     def hops(self) -> int:

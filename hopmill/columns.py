@@ -18,9 +18,25 @@ def random_feature_names(seed: int, count: int) -> list[str]:
 class Curve(BaseModel, frozen=True):
     """A rising map of a column's numbers: straight between its points, and flat beyond them."""
 
-    kind: Literal["rescaled", "ranked"]
+    kind: Literal["rescaled", "ranked", "logarithmic"]
     given: list[float]
     encoded: list[float]
+
+
+class Vocabulary(BaseModel, frozen=True):
+    """How a column of categories or text becomes 0/1 features."""
+
+    column: str
+    kind: Literal["categorical", "text"]
+    words: list[str]  # Each has a feature of its own.
+    shared: int  # The features after those. A hash gives one of them to any other word.
+
+    @property
+    def names(self) -> list[str]:
+        others = [f"(other {place + 1})" for place in range(self.shared)]
+        values = [*self.words, *(["(other)"] if self.shared == 1 else others)]
+        mark = "=" if self.kind == "categorical" else ":"
+        return [f"{self.column}{mark}{value}" for value in values]
 
 
 class Column(BaseModel, frozen=True):
@@ -34,6 +50,10 @@ class Column(BaseModel, frozen=True):
     mean: float | None = None
     # The fingerprint of a bundle that recorded no mean, if this one was worked out from its rows.
     mean_of_bundle: str | None = None
+    # The 0/1 feature that marks the nodes that have this column. Other nodes hold 0.
+    mask: str | None = None
+    flag_of: str | None = None  # It is 1 where the column of this name is missing.
+    vocabulary: Vocabulary | None = None  # On the last of the features that it makes.
 
 
 def unrecorded_columns(feature_names: list[str], settings: dict[str, Any]) -> list[Column]:
@@ -53,4 +73,5 @@ class Preparation(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     kind: Literal["hops", "subgraphs"]
     settings: dict[str, Any]
-    columns: list[Column]  # In the order of the features. Empty if the features are random.
+    columns: list[Column]  # In the order of the features. Random ones and counts come after these.
+    node_types: list[str] = []  # The first has the labels.
