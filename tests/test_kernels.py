@@ -8,12 +8,13 @@ from pipeline.engine.shared import Workspace
 from pipeline.kernels.csr import COLUMN_BITS, compress_entries
 from pipeline.kernels.hops import Cells, aligned_zeros, padded_width, propagate
 from pipeline.kernels.sweep import Sweep
+from pipeline.kernels.weights import UNWEIGHTED
 from pipeline.stages.csr import cut_blocks
 from pipeline.stages.neighbor2seq.slab import new_sweep
 from pipeline.stages.ppr import _csr_arrays
 
 
-def multiply(matrix, values, lane_columns, index_dtype=np.int32, sweep=None):
+def multiply(matrix, values, lane_columns, index_dtype=np.int32, sweep=None, weights=UNWEIGHTED):
     rows, (nodes, columns) = matrix.shape[0], values.shape
     slab = aligned_zeros(nodes * padded_width(columns)).reshape(nodes, -1)
     slab[:, :columns] = values
@@ -21,10 +22,11 @@ def multiply(matrix, values, lane_columns, index_dtype=np.int32, sweep=None):
     indptr, indices = matrix.indptr.astype(np.int64), matrix.indices.astype(index_dtype)
     cells = Cells(out.reshape(-1), len(out), lane_columns, out[0].size, lane_columns)
     every = np.arange(rows)
-    sweep = sweep or new_sweep(*slab.shape, Workspace())
-    assert (
-        propagate(indptr, indices, every, False, np.ones(rows), slab, cells, every, sweep) == rows
+    sweep = sweep or new_sweep(*slab.shape, weights is not UNWEIGHTED, Workspace())
+    done = propagate(
+        indptr, indices, every, False, weights, np.ones(rows), slab, cells, every, sweep
     )
+    assert done == rows
     return np.hstack(list(out))
 
 
@@ -46,7 +48,7 @@ def test_a_sweep_gives_the_same_bits(columns, entries, runs):
     dense = rng.random((80, 900)) < rng.choice([0, 0, 0.01, 0.3, 1], size=(80, 1))
     matrix, values = sparse.csr_array(dense), rng.standard_normal((900, columns), np.float32)
     sums = np.full((runs, columns), np.nan, np.float32)
-    sweep = Sweep(6, np.empty(entries, np.int64), np.empty(runs + 1, np.int64), sums)
+    sweep = Sweep(6, np.empty(entries, np.int64), None, np.empty(runs + 1, np.int64), sums)
     assert (
         multiply(matrix, values, 16, sweep=sweep).tobytes()
         == multiply(matrix, values, 16).tobytes()

@@ -19,6 +19,7 @@ from pipeline.engine.spares import Spares
 from pipeline.engine.store import Store
 from pipeline.engine.survey import StageStatus, survey
 from pipeline.stages.base import LIKE, Context
+from pipeline.stages.graph import arrays_of
 from pipeline.stages.ingest.released import has_released_settings
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.registry import Registry
@@ -69,7 +70,7 @@ class Job:
         context = Context(dataset, config, self.budget, self.variant, like, self.registry.types)
         self.stages, self.disk = self.registry.stages(context, wanted), context.disk
         has_raw_files = dataset.source is not None or dataset.download_name is not None
-        self.spares = Spares(self.stages, config.store.keep_bytes, has_raw_files)
+        self.spares = Spares(self.stages, config.store.keep_bytes, has_raw_files, arrays_of)
         self.presence = Presence(dataset.folder.store)
         self.scratch = _own_scratch(request, dataset.folder)
 

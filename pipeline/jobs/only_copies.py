@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pipeline.engine.builds import Build, input_name
 from pipeline.engine.store import Store
 from pipeline.jobs.job import Job
+from pipeline.stages.graph import arrays_of
 
 
 def only_copies(job: Job, store: Store) -> set[str]:
@@ -43,7 +44,6 @@ def _reads(build: Build, builds: Collection[Build]) -> Iterator[str]:
 
 
 def _holds(build: Build, output: str) -> bool:
-    """An output that is not one array, such as the CSR, is a result, and is never freed."""
-    if output not in build.record.arrays:
-        return True
-    return output not in build.record.freed and not build.array(output).absent_chunks()
+    """An output with no arrays by its name, such as the CSR, is a result, and is never freed."""
+    arrays = arrays_of(build, output)
+    return not any(each.name in build.record.freed or each.absent_chunks() for each in arrays)

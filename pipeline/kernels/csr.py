@@ -53,20 +53,23 @@ def scatter_entries(
     advances: NDArray[np.bool_],
     cursors: NDArray[np.int64],
     entries: NDArray[np.int64],
+    weights: tuple[NDArray[np.float32], NDArray[np.float32]] | None,
 ) -> None:
-    """Write each entry at its row block's cursor, and advance the cursor if it `advances`."""
+    """Write each entry at its row block's cursor, and advance the cursor if it `advances`.
+
+    weights: those of the edges, and room for those of the entries.
+    """
     for edge in range(len(edges)):
         source, target = edges[edge, 0], edges[edge, 1]
         if source == target:
             continue
-        if out:
-            block = block_of_bin[source >> bin_bits]
-            entries[cursors[block]] = (source - block_starts[block]) << COLUMN_BITS | target
-            cursors[block] += advances[block]
-        if into:
-            block = block_of_bin[target >> bin_bits]
-            entries[cursors[block]] = (target - block_starts[block]) << COLUMN_BITS | source
-            cursors[block] += advances[block]
+        for is_entry, row, column in ((out, source, target), (into, target, source)):
+            if is_entry:
+                block = block_of_bin[row >> bin_bits]
+                entries[cursors[block]] = (row - block_starts[block]) << COLUMN_BITS | column
+                if weights is not None:
+                    weights[1][cursors[block]] = weights[0][edge]
+                cursors[block] += advances[block]
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""One hop: each output row is a scaled sum of rows of a slab.
+"""One hop: each output row is a scaled sum of rows of a slab, which may be weighted.
 
 The work is random reads, so speed is a matter of how many are in flight. The inner loop is written
 in LLVM's own form to get what Numba does not give: a prefetch of the row some entries ahead, and a
@@ -18,6 +18,7 @@ from pipeline.kernels import kernel
 from pipeline.kernels.csr import Indices
 from pipeline.kernels.prefetch import LINE_BYTES, LINE_COLUMNS, emit_prefetch
 from pipeline.kernels.sweep import Sweep, sum_runs
+from pipeline.kernels.weights import Weights, emit_weighted
 
 TILE_COLUMNS = 128  # A wider slab is summed in tiles, as wider sums would spill from registers.
 TILE_WIDTHS = (1, 2, 4, 8, *range(LINE_COLUMNS, TILE_COLUMNS + 1, LINE_COLUMNS))
@@ -52,16 +53,26 @@ class Cells(NamedTuple):
 
 
 def _emit_add_rows(
-    _typing: Any, total: Any, slab: Any, column: Any, indices: Any, start: Any, stop: Any
+    _typing: Any,
+    total: Any,
+    slab: Any,
+    column: Any,
+    indices: Any,
+    weights: Any,
+    start: Any,
+    stop: Any,
 ) -> Any:
-    """total[tile] += slab[indices[start:stop], tile].sum(0), for the tile starting at `column`."""
+    """total[tile] += weights[start:stop] @ slab[indices[start:stop], tile].
+
+    The tile starts at `column`. Weights of None are ones.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         total, slab, indices = (
             context.make_array(signature.args[position])(context, builder, arguments[position])
             for position in (0, 1, 3)
         )
-        column, start, stop = (arguments[position] for position in (2, 4, 5))
+        column, start, stop = (arguments[position] for position in (2, 5, 6))
         i64, byte_pointer = ir.IntType(64), ir.IntType(8).as_pointer()
         slab_width = builder.extract_value(slab.shape, 1)
         columns_left = builder.sub(slab_width, column)
@@ -90,12 +101,15 @@ def _emit_add_rows(
                     for offset in range(0, 4 * width, LINE_BYTES):
                         emit_prefetch(builder, builder.gep(upcoming, [i64(offset)]))
                     row = load(tile_of(loop.index), floats)
+                    row = emit_weighted(context, builder, weights, arguments[4], loop.index, row)
                     builder.store(builder.fadd(builder.load(running), row), running)
                 tile = builder.bitcast(builder.gep(total.data, [column]), doubles.as_pointer())
                 run_sum = builder.fpext(builder.load(running), doubles)
                 builder.store(builder.fadd(load(tile, doubles), run_sum), tile, align=8)
 
-    return types.void(total, slab, types.int64, indices, types.int64, types.int64), generate
+    return types.void(
+        total, slab, types.int64, indices, weights, types.int64, types.int64
+    ), generate
 
 
 _add_rows: Any = intrinsic(_emit_add_rows)
@@ -107,19 +121,20 @@ def propagate(
     indices: Indices,
     nodes: NDArray[np.int64],
     self_loops: bool,
+    weights: Weights,
     row_scale: NDArray[np.float64],
     slab: NDArray[np.float32],
     out: Cells,
     places: NDArray[np.int64],
     sweep: Sweep,
 ) -> int:
-    """Row places[i] of `out` becomes row_scale[i] * (the sum of its neighbours' rows of `slab`).
+    """Row places[i] of `out` becomes row_scale[i] * (the sum of its neighbours' weighted rows).
 
     indptr: (rows + 1,). nodes: (rows,), the node of each row, which `self_loops` adds to the sum.
     indices: these rows' entries, and no others. sweep: with no room, a row is summed at a time.
     slab: (n, padded_width(lanes * lane_columns)), contiguous.
     A column's result does not depend on the slab's width. Returns how many rows were done before
-    one overflowed.
+    one was out of range. That one is written too.
     """
     values, lanes, lane_columns, lane_step, row_step = out
     width = slab.shape[1]
@@ -130,14 +145,17 @@ def propagate(
             total[column] = 0.0
         for column in range(0, width, TILE_COLUMNS):
             if self_loops:
-                _add_rows(total, slab, column, nodes, row, row + 1)
+                _add_rows(total, slab, column, nodes, weights.loops, row, row + 1)
             for start in range(indptr[row], indptr[row + 1], RUN_ENTRIES):
                 if not len(sweep.pairs):
                     stop = min(start + RUN_ENTRIES, indptr[row + 1])
-                    _add_rows(total, slab, column, indices, start, stop)
+                    _add_rows(total, slab, column, indices, weights.entries, start, stop)
                     continue
                 if run == runs:
-                    run, runs = 0, sum_runs(indptr, indices, row, start, RUN_ENTRIES, slab, sweep)
+                    run = 0
+                    runs = sum_runs(
+                        indptr, indices, weights.entries, row, start, RUN_ENTRIES, slab, sweep
+                    )
                 for each in range(width):
                     total[each] += sweep.sums[run, each]
                 run += 1
@@ -149,7 +167,7 @@ def propagate(
                 value = total[np.uint64(lane * lane_columns + column)] * scale
                 overflowed |= not abs(value) <= FLOAT32_MAX
                 values[np.uint64(first + column)] = value
-        if overflowed:
+        if overflowed or 0 < total[0] * scale < weights.least_result:
             return row
     return len(nodes)
 

@@ -16,12 +16,18 @@ from numpy.typing import NDArray
 from pipeline.kernels import kernel
 from pipeline.kernels.csr import COLUMN_BITS, MAX_NODES, Indices
 from pipeline.kernels.prefetch import LINE_COLUMNS, prefetch
+from pipeline.kernels.weights import Floats, emit_weighted
 
 PREFETCH_ENTRIES = 32
 
 
-def _emit_add_row(_typing: Any, sums: Any, _run: Any, slab: Any, _node: Any) -> Any:
-    """sums[run] += slab[node], a cache line at a time. Numba would first check for an overlap."""
+def _emit_add_row(
+    _typing: Any, sums: Any, _run: Any, slab: Any, _node: Any, weights: Any, _entry: Any
+) -> Any:
+    """sums[run] += slab[node] * weights[entry], a cache line at a time.
+
+    Numba would first check for an overlap. Weights of None are ones.
+    """
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         target = context.make_array(sums)(context, builder, arguments[0])
@@ -35,10 +41,11 @@ def _emit_add_row(_typing: Any, sums: Any, _run: Any, slab: Any, _node: Any) -> 
 
         with cgutils.for_range_slice(builder, i64(0), width, i64(LINE_COLUMNS)) as (column, _):
             into, added = line(target, arguments[1], column), line(source, arguments[3], column)
-            total = builder.fadd(builder.load(into, align=4), builder.load(added, align=4))
-            builder.store(total, into, align=4)
+            added = builder.load(added, align=4)
+            added = emit_weighted(context, builder, weights, arguments[4], arguments[5], added)
+            builder.store(builder.fadd(builder.load(into, align=4), added), into, align=4)
 
-    return types.void(sums, types.int64, slab, types.int64), generate
+    return types.void(sums, types.int64, slab, types.int64, weights, types.int64), generate
 
 
 _add_row: Any = intrinsic(_emit_add_row)
@@ -49,6 +56,7 @@ class Sweep(NamedTuple):
 
     range_bits: int  # A range is 2^bits rows.
     pairs: NDArray[np.int64]  # Each entry, as `run << COLUMN_BITS | node`.
+    pair_weights: Floats | None  # None exactly if the entries' are.
     bounds: NDArray[np.int64]  # (runs + 1,)
     sums: NDArray[np.float32]  # (runs, the slab's width)
 
@@ -57,6 +65,7 @@ class Sweep(NamedTuple):
 def sum_runs(
     indptr: NDArray[np.int64],
     indices: Indices,
+    weights: Floats | None,
     row: int,
     start: int,
     run_entries: int,
@@ -67,7 +76,7 @@ def sum_runs(
 
     A row's entries ascend, so each run is summed in its own order, and to the same bits.
     """
-    bits, pairs, bounds, sums = sweep
+    bits, pairs, pair_weights, bounds, sums = sweep
     runs, bounds[0], width = 0, start, slab.shape[1]
     while runs < len(sums) and bounds[runs] + run_entries - start <= len(pairs):
         if bounds[runs] == len(indices):
@@ -82,9 +91,13 @@ def sum_runs(
         cursors[np.uint64((node >> bits) + 1)] += 1
     cursors = cursors.cumsum()
     for run in range(runs):
-        for node in indices[bounds[run] : bounds[run + 1]]:
+        first = bounds[run]
+        for offset, node in enumerate(indices[first : bounds[run + 1]]):
             place = np.uint64(node >> bits)
             pairs[np.uint64(cursors[place])] = run << COLUMN_BITS | node
+            if weights is not None:
+                weight = weights[np.uint64(first + offset)]
+                pair_weights[np.uint64(cursors[place])] = weight  # type: ignore[index]
             cursors[place] += 1
 
     sums[:runs] = 0
@@ -94,5 +107,6 @@ def sum_runs(
         for column in range(0, width, LINE_COLUMNS):
             prefetch(slab, (ahead & MAX_NODES - 1) * width + column)
             prefetch(sums, (ahead >> COLUMN_BITS) * width + column)
-        _add_row(sums, pairs[entry] >> COLUMN_BITS, slab, pairs[entry] & MAX_NODES - 1)
+        pair = pairs[entry]
+        _add_row(sums, pair >> COLUMN_BITS, slab, pair & MAX_NODES - 1, pair_weights, entry)
     return runs

@@ -15,14 +15,13 @@ from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.phases import Phase, Phases, Work, unit, units
 from pipeline.engine.shared import Shared, Workspace
-from pipeline.engine.stage import Result
 from pipeline.kernels.coarsen import add_by_part, mark_joined_parts
 from pipeline.kernels.csr import Indices
 from pipeline.stages.base import GraphStage
 from pipeline.stages.graph import Graph
 from pipeline.stages.partition.labelling import count_labels
 from pipeline.stages.partition.stage import Partition
-from pipeline.stages.stored_csr import StoredCsr
+from pipeline.stages.stored_csr import StoredCsr, UnweightedResult
 
 MOST_LANES_AT_ONCE = 16
 CORE_SECONDS_PER_ENTRY = 6e-9
@@ -33,7 +32,7 @@ class CoarsenSettings(Settings):
     enabled: bool = Field(description="Whether to add a coarse node for each part.")
 
 
-class CoarseNodes(Result, frozen=True):
+class CoarseNodes(UnweightedResult, frozen=True):
     coarse_nodes: int
     coarse_edges: int
 
@@ -96,10 +95,17 @@ class Coarsen(GraphStage[CoarseNodes]):
 
         work = [unit("edges", partial(_list_edges, joined, edges))]
         yield Phase("listing the edges", work, memory, [joined], writes=[edges], frees=[joined])
-        return CoarseNodes(build=build, coarse_nodes=parts, coarse_edges=edges.block_sizes()[0])
+        return CoarseNodes(
+            build=build,
+            coarse_nodes=parts,
+            coarse_edges=edges.block_sizes()[0],
+            ignored_weights=csr.is_weighted,
+        )
 
     def describe(self, result: CoarseNodes) -> str:
-        return f"{result.coarse_nodes:,} coarse nodes, {result.coarse_edges:,} coarse edges."
+        return result.with_weights_note(
+            f"{result.coarse_nodes:,} coarse nodes, {result.coarse_edges:,} coarse edges."
+        )
 
 
 def _average(

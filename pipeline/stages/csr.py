@@ -1,4 +1,4 @@
-"""csr: sorts the edges into blocks of rows, without repeats or self loops.
+"""csr: sorts the edges into blocks of rows, without repeats or self loops. Weights add up.
 
 Three passes: count the entries by row, to cut row blocks of even size; group each block of edges by
 row block, in memory or else on the disk; sort each row block's share of all of those.
@@ -7,7 +7,7 @@ row block, in memory or else on the disk; sort each row block's share of all of 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -20,18 +20,19 @@ from pipeline.engine.direct import HUGE_PAGE_BYTES
 from pipeline.engine.phases import Phase, Phases, Work, unit, units
 from pipeline.engine.records import fingerprint
 from pipeline.engine.shared import Workspace
-from pipeline.kernels import csr as kernels
 from pipeline.stages.base import GraphStage
 from pipeline.stages.geometry import Geometry
-from pipeline.stages.graph import Graph
+from pipeline.stages.graph import Graph, arrays_of
 from pipeline.stages.grouping import MAX_BINS, Bins, Grouped, Grouper, HeldEntries, StoredEntries
+from pipeline.stages.sorting import SortedBlocks
 from pipeline.stages.stored_csr import CsrSettings, Direction, StoredCsr, configured_direction
 from pipeline.stages.views import View
 
 EDGE_BLOCKS_PER_COUNT = 8
 CORE_SECONDS_PER_ENTRY_GROUPED, CORE_SECONDS_PER_ENTRY_SORTED = 5e-9, 15e-9
+CORE_SECONDS_PER_WEIGHT_SORTED = 30e-9
 MOST_ROUNDS = 4  # Reading the edges more often costs more than storing their entries.
-BUCKETS = "buckets"
+BUCKETS, BUCKET_WEIGHTS = "buckets", "bucket_weights"
 
 
 class Csr(GraphStage[StoredCsr]):
@@ -64,13 +65,15 @@ class Csr(GraphStage[StoredCsr]):
         geometry, edges = graph.geometry, graph.ingested.edges
         bins = Bins.of(graph.nodes, self.direction)
         edge_blocks = edges.layout.blocks
-        edge_memory = Memory(work_bytes=_edge_block_bytes(edges))
+        edge_memory = Memory(work_bytes=_edge_block_bytes(edges, is_weighted=False))
 
         shares = ceil_div(edge_blocks, EDGE_BLOCKS_PER_COUNT)
         layout = ArrayLayout.ragged("int64", shares, bins.count)
         counts = build.new_scratch("counts", layout, shares * bins.count)
         work = units("count", range(shares), partial(_count, bins, edges, counts))
-        yield Phase("counting", work, edge_memory, reads=[edges], writes=[counts])
+        # With any weights: they were freed with the edges, and one repair is to bring both back.
+        reads = arrays_of(graph.ingested.build, "edges")
+        yield Phase("counting", work, edge_memory, reads=reads, writes=[counts])
 
         usual, worst = _guess_cuts(geometry, bins)
         work = [unit("cut", partial(_cut, geometry, bins, counts))]
@@ -81,7 +84,7 @@ class Csr(GraphStage[StoredCsr]):
         else:
             yield from sorter.by_way_of_the_disk()
 
-        indices, entries = sorter.indices, sorter.entries
+        indices, entries = sorter.out.indices, sorter.entries
         entry_starts = list(accumulate(indices.block_sizes(), initial=0))
         return StoredCsr(
             build=build,
@@ -90,7 +93,7 @@ class Csr(GraphStage[StoredCsr]):
             self_loops=max(sum(edges.block_sizes()) - entries // bins.entries_per_edge, 0),
             repeated_edges=(entries - entry_starts[-1]) // bins.entries_per_edge,
             max_degree=max(build.all_found("max_degree")),
-            row_starts=sorter.row_starts.tolist(),
+            row_starts=sorter.out.row_starts.tolist(),
             entry_starts=entry_starts,
         )
 
@@ -108,8 +111,9 @@ class Csr(GraphStage[StoredCsr]):
         return next(fitting, None)
 
     def describe(self, result: StoredCsr) -> str:
+        weighted = "weighted " if result.is_weighted else ""
         return (
-            f"{result.entries:,} entries, direction {result.direction}, largest degree "
+            f"{result.entries:,} {weighted}entries, direction {result.direction}, largest degree "
             f"{result.max_degree:,}; {result.repeated_edges:,} repeated edges merged, "
             f"{result.self_loops:,} self loops removed."
         )
@@ -128,23 +132,41 @@ class _Sorter:
         largest: int,
     ) -> None:
         self._build, self._graph, self._edges = build, graph, graph.ingested.edges
-        self._grouper, self._largest = Grouper(bins, np.array(first_bins), self._edges), largest
-        self.row_starts = np.minimum(np.array(first_bins) << bins.bits, graph.nodes)
+        self._grouper = Grouper(bins, np.array(first_bins), self._edges, graph.ingested.weights)
+        self._largest, self._is_weighted = largest, graph.ingested.is_weighted
+        row_starts = np.minimum(np.array(first_bins) << bins.bits, graph.nodes)
         self.blocks, self.entries = len(first_bins) - 1, entries
         self.grouping_seconds = entries * CORE_SECONDS_PER_ENTRY_GROUPED
 
-        geometry = graph.geometry
-        layout = ArrayLayout.ragged("int64", self.blocks, int(np.diff(self.row_starts).max()) + 1)
-        self.indptr = build.new_array("indptr", layout, graph.nodes)
-        layout = ArrayLayout.ragged(geometry.index_dtype, self.blocks, largest)
-        self.indices = build.new_array("indices", layout, entries)
+        geometry, most_rows = graph.geometry, int(np.diff(row_starts).max())
+
+        def new(name: str, dtype: str, most: int, expected_rows: int) -> StoredArray:
+            return build.new_array(
+                name, ArrayLayout.ragged(dtype, self.blocks, most), expected_rows
+            )
+
+        indptr = new("indptr", "int64", most_rows + 1, graph.nodes)
+        indices = new("indices", geometry.index_dtype, largest, entries)
+        self.out = SortedBlocks(row_starts, indptr, indices)
         self._sort_bytes = largest * (8 + geometry.index_bytes) + geometry.csr_block_rows * 16
+        if self._is_weighted:
+            weights = new("weights", "float32", largest, entries)
+            sums = new("row_sums", "float64", most_rows, graph.nodes)
+            self.out = replace(self.out, weighted=(weights, sums))
+            # The weights before and after their repeats are added up, and their order.
+            self._sort_bytes += largest * (4 + 4 + 8) + geometry.csr_block_rows * 8
+        self._group_bytes = _edge_block_bytes(self._edges, self._is_weighted)
         self._left = [b for b in range(self.blocks) if f"sort-{b}" not in build.receipts]
 
     def held_memory(self, blocks: int) -> Memory:
-        held_bytes = 8 * min(self.entries, blocks * self._largest)
-        held_bytes += self._edges.layout.blocks * HUGE_PAGE_BYTES
-        return Memory(held_bytes, max(self._sort_bytes, _edge_block_bytes(self._edges)))
+        entries, slack_bytes = (
+            min(self.entries, blocks * self._largest),
+            self._edges.layout.blocks * HUGE_PAGE_BYTES,
+        )
+        held_bytes = sum(
+            entries * np.dtype(each).itemsize + slack_bytes for each in self._grouper.dtypes
+        )
+        return Memory(held_bytes, max(self._sort_bytes, self._group_bytes))
 
     def in_memory(self, round_size: int) -> Phases[None]:
         def one_round(blocks: Sequence[int]) -> Iterator[Phase]:
@@ -158,36 +180,39 @@ class _Sorter:
         yield Phase("sorting", [], Memory(), chains=rounds)
 
     def by_way_of_the_disk(self) -> Phases[None]:
-        edges = self._edges.layout
-        layout = ArrayLayout.ragged("int64", edges.blocks, 2 * edges.block_rows)
-        buckets = self._build.new_scratch(BUCKETS, layout, self.entries)
+        edges, buckets = self._edges.layout, []
+        for name, dtype in zip((BUCKETS, BUCKET_WEIGHTS), self._grouper.dtypes, strict=False):
+            layout = ArrayLayout.ragged(dtype, edges.blocks, 2 * edges.block_rows)
+            buckets.append(self._build.new_scratch(name, layout, self.entries))
         stored = StoredEntries(self._grouper, buckets)
         work = units("group", range(edges.blocks), stored.fill) if self._left else []
-        phase = self._grouping(work, Memory(work_bytes=_edge_block_bytes(self._edges)))
-        yield replace(phase, writes=[buckets], is_last_to_read_inputs=True)
+        phase = self._grouping(work, Memory(work_bytes=self._group_bytes))
+        yield replace(phase, writes=buckets, is_last_to_read_inputs=True)
         phase = self._sorting(range(self.blocks), stored, Memory(work_bytes=self._sort_bytes))
-        yield replace(phase, reads=[buckets], frees=[buckets])
+        yield replace(phase, reads=buckets, frees=buckets)
 
     def _grouping(self, work: Sequence[Work], memory: Memory) -> Phase:
-        return Phase("grouping", work, memory, [self._edges], core_seconds=self.grouping_seconds)
+        reads = self._grouper.reads
+        return Phase("grouping", work, memory, reads, core_seconds=self.grouping_seconds)
 
     def _sorting(self, blocks: Sequence[int], grouped: Grouped, memory: Memory) -> Phase:
-        sort = partial(_sort, self.row_starts, self.indptr, self.indices, Workspace(), grouped)
-        geometry = self._graph.geometry
+        sort, geometry = partial(self.out.sort, Workspace(), grouped), self._graph.geometry
+        seconds = CORE_SECONDS_PER_ENTRY_SORTED + self._is_weighted * CORE_SECONDS_PER_WEIGHT_SORTED
         return Phase(
             "sorting",
             units("sort", blocks, sort),
             memory,
-            writes=[self.indptr, self.indices],
+            writes=self.out.arrays,
             guess={"max_degree": geometry.usual_max_degree},
             worst_guess={"max_degree": min(geometry.shape.nodes, geometry.shape.edges)},
-            core_seconds=self.entries * len(blocks) / self.blocks * CORE_SECONDS_PER_ENTRY_SORTED,
+            core_seconds=self.entries * len(blocks) / self.blocks * seconds,
         )
 
 
-def _edge_block_bytes(edges: StoredArray) -> int:
-    """A block, its entries, and the counts of the bins."""
-    return edges.layout.block_rows * (edges.layout.row_bytes + 16) + 32 * MAX_BINS
+def _edge_block_bytes(edges: StoredArray, is_weighted: bool) -> int:
+    """A block, its entries, any weights of both, and the counts of the bins."""
+    edge_bytes = edges.layout.row_bytes + 16 + 12 * is_weighted
+    return edges.layout.block_rows * edge_bytes + 32 * MAX_BINS
 
 
 def _count(bins: Bins, edges: StoredArray, counts: StoredArray, share: int) -> Receipt:
@@ -221,25 +246,3 @@ def _guess_cuts(geometry: Geometry, bins: Bins) -> tuple[dict[str, Any], dict[st
     cuts = np.linspace(0, bins.count, min(blocks, bins.count) + 1).astype(int).tolist()
     usual = {"first_bins": cuts, "entries": entries, "largest": min(most_entries, entries)}
     return usual, {"largest": min(most_entries + 2 * nodes, entries)}
-
-
-def _sort(
-    row_starts: NDArray[np.int64],
-    indptr: StoredArray,
-    indices: StoredArray,
-    space: Workspace,
-    grouped: Grouped,
-    block: int,
-) -> Receipt:
-    ends = list(accumulate(grouped.sizes(block), initial=0))
-    entries = space.empty("entries", (ends[-1],), np.int64, indices.layout.block_rows)
-    for edge_block, (start, stop) in enumerate(pairwise(ends)):
-        grouped.read(edge_block, block, entries[start:stop])
-    entries.sort()
-    offsets = np.zeros(row_starts[block + 1] - row_starts[block] + 1, np.int64)
-    columns = space.empty("columns", entries.shape, indices.layout.dtype, indices.layout.block_rows)
-    kernels.compress_entries(entries, offsets, columns)
-    return Receipt(
-        chunks=indptr.write(block, offsets) | indices.write(block, columns[: offsets[-1]]),
-        found={"max_degree": int(np.diff(offsets).max())},
-    )

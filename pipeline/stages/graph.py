@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from pipeline.dataset import Dataset
+from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Build
 from pipeline.engine.stage import ResultT, Stage
 from pipeline.stages.geometry import Geometry
@@ -12,6 +13,13 @@ from pipeline.stages.stored_csr import StoredCsr
 from pipeline.stages.views import View
 
 NUMBERS_PER_ROW_BYTES = 48
+OUTPUT_ARRAYS = {"edges": ("edges", "weights")}  # Any other has at most the array of its name.
+
+
+def arrays_of(build: Build, output: str) -> list[StoredArray]:
+    """Those that an output's fingerprint covers. They are kept, and freed, together."""
+    names = OUTPUT_ARRAYS.get(output, (output,))
+    return [build.array(name) for name in names if name in build.record.arrays]
 
 
 class Graph:

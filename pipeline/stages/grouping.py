@@ -1,13 +1,18 @@
-"""csr's middle pass: each block of edges as entries, grouped by the row block that they go to."""
+"""csr's middle pass: each block of edges as entries, grouped by the row block that they go to.
+
+Any weights go along, as a second array in the same order.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.engine.arrays import StoredArray, ceil_div
+from pipeline.engine.arrays import ChunkRecord, StoredArray, ceil_div
 from pipeline.engine.builds import Receipt
 from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels import csr as kernels
@@ -15,7 +20,7 @@ from pipeline.kernels.csr import Indices
 from pipeline.stages.stored_csr import Direction
 
 MAX_BINS = 1 << 16  # Counts of this many bins of rows stay in cache.
-Entries = NDArray[np.int64]
+Entries = Sequence[NDArray[Any]]  # The entries themselves, and their weights if they have any.
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,20 @@ class Grouper:
     bins: Bins
     first_bins: NDArray[np.int64]  # Of each row block, and the end.
     edges: StoredArray
+    weights: StoredArray | None
     space: Workspace = field(default_factory=Workspace)
+
+    @property
+    def reads(self) -> list[StoredArray]:
+        return [self.edges, *filter(None, [self.weights])]
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Of the arrays in its `Entries`."""
+        return ["int64", "float32"][: len(self.reads)]
+
+    def empty(self, size: int, room: Workspace, most: int = 0) -> Entries:
+        return [room.empty(f"entries of {dtype}", (size,), dtype, most) for dtype in self.dtypes]
 
     def group(
         self, edge_block: int, wanted: Sequence[int], room: Workspace
@@ -59,27 +77,42 @@ class Grouper:
         sizes = np.add.reduceat(bins.entries(pairs), first_bins[:-1]) * is_wanted
         offsets = np.concatenate([[0], sizes.cumsum()])
         # The others all go to one spare place, which is quicker than to ask of each.
-        entries = room.empty("entries", (offsets[-1] + 1,), np.int64, 0)
+        entries, weights = self.empty(offsets[-1] + 1, room), None
+        if self.weights:
+            weights = self.weights.read(edge_block, space=self.space), entries[1]
         cursors = np.where(is_wanted, offsets[:-1], offsets[-1])
         block_of_bin = np.repeat(np.arange(blocks, dtype=np.int32), np.diff(first_bins))
         starts = first_bins << bins.bits
         kernels.scatter_entries(
-            pairs, bins.out, bins.into, bins.bits, block_of_bin, starts, is_wanted, cursors, entries
+            pairs,
+            bins.out,
+            bins.into,
+            bins.bits,
+            block_of_bin,
+            starts,
+            is_wanted,
+            cursors,
+            entries[0],
+            weights,
         )
-        return entries[:-1], offsets.tolist()
+        return [each[:-1] for each in entries], offsets.tolist()
 
 
 class Grouped(ABC):
     def __init__(self, grouper: Grouper) -> None:
         self._grouper = grouper
 
-    def sizes(self, block: int) -> list[int]:
-        """How many entries each block of edges has for this row block."""
+    def gather(self, block: int, room: Workspace, most: int) -> Entries:
+        """What all the blocks of edges have for this row block."""
         every = map(self._offsets, range(self._grouper.edges.layout.blocks))
-        return [offsets[block + 1] - offsets[block] for offsets in every]
+        ends = list(accumulate((each[block + 1] - each[block] for each in every), initial=0))
+        entries = self._grouper.empty(ends[-1], room, most)
+        for edge_block, (start, stop) in enumerate(pairwise(ends)):
+            self._read(edge_block, block, [each[start:stop] for each in entries])
+        return entries
 
     @abstractmethod
-    def read(self, edge_block: int, block: int, out: Entries) -> None: ...
+    def _read(self, edge_block: int, block: int, out: Entries) -> None: ...
 
     @abstractmethod
     def _offsets(self, edge_block: int) -> list[int]: ...
@@ -88,7 +121,7 @@ class Grouped(ABC):
 class StoredEntries(Grouped):
     """A chunk for each block of edges, with a segment for each row block."""
 
-    def __init__(self, grouper: Grouper, buckets: StoredArray) -> None:
+    def __init__(self, grouper: Grouper, buckets: Sequence[StoredArray]) -> None:
         super().__init__(grouper)
         self._buckets = buckets
 
@@ -96,13 +129,17 @@ class StoredEntries(Grouped):
         grouper = self._grouper
         every = range(len(grouper.first_bins) - 1)
         entries, offsets = grouper.group(edge_block, every, grouper.space)
-        return Receipt(chunks=self._buckets.write(edge_block, entries, offsets=offsets))
+        chunks: dict[str, ChunkRecord] = {}
+        for array, values in zip(self._buckets, entries, strict=True):
+            chunks |= array.write(edge_block, values, offsets=offsets)
+        return Receipt(chunks=chunks)
 
-    def read(self, edge_block: int, block: int, out: Entries) -> None:
-        self._buckets.read(edge_block, segment=block, out=out)
+    def _read(self, edge_block: int, block: int, out: Entries) -> None:
+        for array, values in zip(self._buckets, out, strict=True):
+            array.read(edge_block, segment=block, out=values)
 
     def _offsets(self, edge_block: int) -> list[int]:
-        return self._buckets.offsets(edge_block)
+        return self._buckets[0].offsets(edge_block)
 
 
 class HeldEntries(Grouped):
@@ -116,9 +153,10 @@ class HeldEntries(Grouped):
         self._held.get()[edge_block] = self._grouper.group(edge_block, self._blocks, Workspace())
         return []
 
-    def read(self, edge_block: int, block: int, out: Entries) -> None:
+    def _read(self, edge_block: int, block: int, out: Entries) -> None:
         entries, offsets = self._held.get()[edge_block]
-        out[:] = entries[offsets[block] : offsets[block + 1]]
+        for held, values in zip(entries, out, strict=True):
+            values[:] = held[offsets[block] : offsets[block + 1]]
 
     def _offsets(self, edge_block: int) -> list[int]:
         return self._held.get()[edge_block][1]

@@ -22,7 +22,6 @@ from pipeline.engine.bundle_files import Blocks, BundleArray
 from pipeline.engine.bundle_plan import BundlePlan
 from pipeline.engine.phases import Phase, Phases, units
 from pipeline.engine.shared import Shared
-from pipeline.engine.stage import Result
 from pipeline.kernels import ppr as kernels
 from pipeline.kernels.csr import Indices
 from pipeline.stages.bundling import ROW_OUTPUTS, BundleStage, RowSet, WhichRows, id_table
@@ -31,7 +30,7 @@ from pipeline.stages.geometry import index_dtype_for
 from pipeline.stages.graph import Graph
 from pipeline.stages.partition.labelling import count_labels
 from pipeline.stages.partition.stage import Partition
-from pipeline.stages.stored_csr import StoredCsr
+from pipeline.stages.stored_csr import StoredCsr, UnweightedResult
 from pipeline.stages.targets import Targets
 
 MIN_LIST_BLOCKS, MAX_LIST_BLOCKS = 16, 1024
@@ -51,7 +50,7 @@ class PprSettings(Settings):
         return kernels.most_reached(nodes, self.alpha, self.epsilon, self.top_k)
 
 
-class PprLists(Result, frozen=True):
+class PprLists(UnweightedResult, frozen=True):
     targets: int
     top_k: int
     lists_with_coarse_nodes: int | None  # Unknown if the lists came from another bundle.
@@ -135,13 +134,16 @@ class Ppr(BundleStage[PprLists]):
             targets=row_sets[-1].targets.total,
             top_k=self.settings.top_k,
             lists_with_coarse_nodes=sum(counts) if counts else None,
+            ignored_weights=row_sets[-1].graph.csr.is_weighted,
         )
 
     def describe(self, result: PprLists) -> str:
         count, coarse = result.lists_with_coarse_nodes, ""
         if count is not None:
             coarse = f" {count / result.targets:.0%} with a coarse node among them,"
-        return f"The top {result.top_k} of {result.targets:,} nodes,{coarse} in {self.bundle_path}."
+        return result.with_weights_note(
+            f"The top {result.top_k} of {result.targets:,} nodes,{coarse} in {self.bundle_path}."
+        )
 
     def _pushing(
         self,

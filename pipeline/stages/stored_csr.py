@@ -52,6 +52,15 @@ class StoredCsr(Result, frozen=True):
         return self.build.array("indices")
 
     @property
+    def is_weighted(self) -> bool:
+        return "weights" in self.build.record.arrays
+
+    @property
+    def weights(self) -> StoredArray:
+        """One for each of `indices`, if it is weighted."""
+        return self.build.array("weights")
+
+    @property
     def blocks(self) -> range:
         return range(len(self.row_starts) - 1)
 
@@ -73,3 +82,18 @@ class StoredCsr(Result, frozen=True):
 
     def degrees(self, block: int) -> NDArray[np.int64]:
         return np.diff(self.indptr.read(block))
+
+    def row_sums(self, block: int) -> NDArray[np.float64]:
+        """The weighted degrees."""
+        if self.is_weighted:
+            return self.build.array("row_sums").read(block)
+        return self.degrees(block).astype(np.float64)
+
+
+class UnweightedResult(Result, frozen=True):
+    """Of a stage that takes each of the CSR's entries for 1."""
+
+    ignored_weights: bool = False  # The graph had some.
+
+    def with_weights_note(self, summary: str) -> str:
+        return f"{summary} The edges' weights are ignored." if self.ignored_weights else summary

@@ -159,7 +159,8 @@ class _Verifier:
         ingest = self._find("ingest", lambda b: build.is_made_from(b) and csr.is_made_from(b))
         chunk_bytes, source = bundle.manifest.settings["store.chunk_bytes"], self._dataset.source
         whole = Graph(WHOLE, {"ingest": ingest, "csr": csr}, self._dataset, chunk_bytes)
-        work_bytes = 5 * whole.geometry.chunk_bytes + whole.features.reader_bytes
+        chunks = 5 + 2 * whole.csr.is_weighted
+        work_bytes = chunks * whole.geometry.chunk_bytes + whole.features.reader_bytes
         memory = Memory(hops.BYTES_PER_NODE * whole.nodes, work_bytes)
         self._job.budget.workers_for(memory)
         has_raw = source is not None and ingest.record.identity.inputs == self._dataset.contents

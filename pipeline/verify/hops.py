@@ -76,7 +76,7 @@ class Sample:
         """The nodes' entries, in hop 0 and in as many more as that setting says."""
         csr, hops = self.graph.csr, self._setting(key)
         needed_until = _last_hop_needed(csr, nodes, hops)
-        degrees = np.concatenate([csr.degrees(block) for block in csr.blocks], dtype=np.float64)
+        degrees = _weighted_degrees(csr)
         yield vectors[:, nodes]
         for hop in range(1, hops + 1):
             vectors = self._step(vectors, degrees, needed_until >= hop)
@@ -94,10 +94,10 @@ class Sample:
         if operator == "symmetric":
             divide(vectors, 0.5)
         summed = vectors * loops
-        for rows, columns in _entries(csr, is_wanted):
+        for rows, columns, weights in _entries(csr, is_wanted):
             starts = np.flatnonzero(np.diff(rows, prepend=-1))
             for total, vector in zip(summed, vectors, strict=True):
-                total[rows[starts]] += np.add.reduceat(vector[columns], starts)
+                total[rows[starts]] += np.add.reduceat(vector[columns] * weights, starts)
         if operator != "walk":
             divide(summed, 0.5 if operator == "symmetric" else 1)
         return summed
@@ -131,25 +131,36 @@ def absent_edges(edges: Table, count: int, csr: StoredCsr) -> Iterator[str]:
                 yield edges.place(row)
 
 
-def _entries(
-    csr: StoredCsr, is_wanted: NDArray[np.bool_]
-) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    """The wanted rows' entries in pieces, as rows and columns."""
+def _entries(csr: StoredCsr, is_wanted: NDArray[np.bool_]) -> Iterator[tuple[NDArray[Any], ...]]:
+    """The wanted rows' entries in pieces, as rows, columns and weights."""
     for block in csr.blocks:
         if (wanted := is_wanted[csr.rows(block)]).any():
             indptr, indices = csr.read(block)
             degrees = np.diff(indptr)
             nodes = (np.flatnonzero(wanted) + csr.row_starts[block]).astype(indices.dtype)
-            rows, columns = nodes.repeat(degrees[wanted]), indices[wanted.repeat(degrees)]
+            rows, is_kept = nodes.repeat(degrees[wanted]), wanted.repeat(degrees)
+            ones = np.broadcast_to(1.0, len(rows))
+            weights = csr.weights.read(block)[is_kept] if csr.is_weighted else ones
+            entries = rows, indices[is_kept], weights
             for start in range(0, len(rows), PIECE_ENTRIES):
-                yield rows[start:][:PIECE_ENTRIES], columns[start:][:PIECE_ENTRIES]
+                yield tuple(each[start:][:PIECE_ENTRIES] for each in entries)
+
+
+def _weighted_degrees(csr: StoredCsr) -> NDArray[np.float64]:
+    """From the entries, so that csr's own sums are checked too."""
+    if not csr.is_weighted:
+        return np.concatenate([csr.degrees(block) for block in csr.blocks], dtype=np.float64)
+    degrees = np.zeros(csr.row_starts[-1])
+    for rows, _, weights in _entries(csr, np.ones(len(degrees), bool)):
+        degrees[rows[0] : rows[-1] + 1] += np.bincount(rows - rows[0], weights)
+    return degrees
 
 
 def _last_hop_needed(csr: StoredCsr, nodes: NDArray[np.int64], hops: int) -> NDArray[np.uint8]:
     last = np.zeros(csr.row_starts[-1], np.uint8)
     last[nodes] = hops
     for hop in range(hops, 1, -1):
-        for _, columns in _entries(csr, last == hop):
+        for _, columns, _ in _entries(csr, last == hop):
             last[columns] = np.maximum(last[columns], hop - 1)
     return last
 

@@ -9,6 +9,7 @@ from pipeline.stages.neighbor2seq.propagation import Propagation
 from pipeline.stages.neighbor2seq.slab import sweep_bytes
 
 BOOKKEEPING_BYTES_PER_ROW = 56  # A block's lists of rows and nodes, degrees, offsets and scales.
+BALANCING_BYTES_PER_ROW = 32  # To scale its weights.
 CORE_SECONDS_PER_ENTRY = 4e-9
 CORE_SECONDS_PER_ENTRY_COLUMN = 0.25e-9
 CORE_SECONDS_PER_VALUE_SPILT = 6e-9  # To write it, and to load it again.
@@ -27,16 +28,18 @@ class Sizing:
     def memory(self, propagation: Propagation, is_exact: bool = False) -> Memory:
         """Unless `is_exact`, for blocks as large as a forecast takes them to be."""
         graph, columns = propagation.graph, propagation.columns
-        lane_columns = propagation.lane_columns
+        lane_columns, is_weighted = propagation.lane_columns, graph.csr.is_weighted
         # Each node's distance from a target, whether it is one, and its scale.
         node_bytes = 2 + 4 * propagation.operator.scales_nodes
         held_lanes = self.lanes if self.buffers == 1 else 1
         row_bytes = BOOKKEEPING_BYTES_PER_ROW + 4 * held_lanes * lane_columns
+        row_bytes += BALANCING_BYTES_PER_ROW * is_weighted
         rows, entries = (
             graph.csr.largest_block if is_exact else (graph.block_rows, graph.block_entries)
         )
-        compute_bytes = entries * graph.geometry.index_bytes + rows * row_bytes
-        compute_bytes += sweep_bytes(graph.nodes, padded_width(self.lanes * lane_columns))
+        compute_bytes = entries * (graph.geometry.index_bytes + 4 * is_weighted) + rows * row_bytes
+        width = padded_width(self.lanes * lane_columns)
+        compute_bytes += sweep_bytes(graph.nodes, width, is_weighted)
         segment_bytes = 4 * columns.segment_rows * self.lanes * lane_columns
         slab_bytes = 4 * self.buffers * self.buffer_size(propagation)
         return Memory(

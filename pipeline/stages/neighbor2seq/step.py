@@ -17,14 +17,16 @@ from pipeline.engine.direct import ALIGNMENT
 from pipeline.engine.phases import Work
 from pipeline.engine.shared import Workspace
 from pipeline.kernels.csr import keep_rows
-from pipeline.kernels.hops import Cells, propagate, take_rows
+from pipeline.kernels.hops import FLOAT32_MAX, Cells, propagate, take_rows
 from pipeline.kernels.prefetch import LINE_BYTES
+from pipeline.kernels.weights import UNWEIGHTED
 from pipeline.stages.neighbor2seq.columns import Ones
 from pipeline.stages.neighbor2seq.propagation import OTHERS, TARGETS, Propagation
 from pipeline.stages.neighbor2seq.reach import Reach
 from pipeline.stages.neighbor2seq.slab import Slab, new_sweep
 
 ALIGNED_ROWS = ALIGNMENT // LINE_BYTES
+FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # Smaller values lose digits.
 Rows = NDArray[np.int64]
 
 
@@ -123,22 +125,33 @@ class Step:
         for kind, its_places in zip(rows, places, strict=True):
             where[kind] = its_places
         wanted = np.flatnonzero(where >= 0)
-        where, degrees = where[wanted], np.diff(indptr)[wanted]
-        scale = operator.row_scale(degrees)
+        sums = csr.row_sums(block) if csr.is_weighted else np.diff(indptr)
+        where, sums = where[wanted], sums[wanted].astype(np.float64, copy=False)
+        scale, is_mass = operator.row_scale(sums), isinstance(each.columns, Ones)
+        # A model divides by the mass. Under `walk`, small weights can shrink it to nothing.
+        least = FLOAT32_TINY if is_mass and operator.name == "walk" else 0.0
 
-        # Unless nodes are scaled, the first hop of ones is a row's count, which needs no entries.
-        if self.hop == 1 and isinstance(each.columns, Ones) and not operator.scales_nodes:
-            cells.values[where] = (degrees + operator.self_loops) * scale
+        # Unless nodes are scaled, the first hop of ones is a row's sum, which needs no entries.
+        if self.hop == 1 and is_mass and not operator.scales_nodes:
+            mass = (sums + operator.self_loops) * scale
+            if len(bad := np.flatnonzero((mass > FLOAT32_MAX) | (mass > 0) & (mass < least))):
+                raise self._out_of_range(csr.row_starts[block] + wanted[bad[0]], mass[bad[0]] < 1)
+            cells.values[where] = mass
             return
         # The kernel prefetches along `indices`, which must then hold only what it will read.
-        indices = csr.indices.read(block, space=self.space)
+        indices, weights = csr.indices.read(block, space=self.space), UNWEIGHTED
+        if csr.is_weighted:
+            values, kept = csr.weights.read(block, space=self.space), indptr.copy()
+            keep_rows(kept, values.view(np.int32), wanted)  # As it is compiled for those already.
+            weights = operator.balance(kept, sums, values, scale)._replace(least_result=least)
         indices = indices[: keep_rows(indptr, indices, wanted)]
         wanted += csr.row_starts[block]
         slab, loops = source.values, operator.self_loops
-        sweep = new_sweep(len(slab), slab.shape[1], self.space)
-        done = propagate(indptr, indices, wanted, loops, scale, slab, cells, where, sweep)
+        sweep = new_sweep(len(slab), slab.shape[1], csr.is_weighted, self.space)
+        done = propagate(indptr, indices, wanted, loops, weights, scale, slab, cells, where, sweep)
         if done < len(wanted):
-            raise self._overflow(int(wanted[done]))
+            is_small = abs(cells.values[where[done] * cells.row_step]) <= least
+            raise self._out_of_range(wanted[done], bool(least) and is_small)
 
     def _store(
         self, block: int, lane: int, cells: Cells, places: Sequence[Rows], offsets: Sequence[int]
@@ -157,12 +170,22 @@ class Step:
             chunks |= array.write(block, values, offsets=() if kind == OTHERS else offsets)
         return Receipt(chunks=chunks)
 
-    def _overflow(self, node: int) -> InputError:
-        fewer = f"{self.propagation.columns.hops_setting}={self.hop - 1}"
-        advice = (
-            f"Counts of walks grow with every hop: use --set {fewer}, or "
-            "--set neighbor2seq.operator=symmetric or mean, which stay in range."
-            if self.propagation.operator.name == "walk"
-            else "Scale the features down."
-        )
-        return InputError(f"Hop {self.hop} of node {node} is too large for float32. {advice}")
+    def _out_of_range(self, node: int, is_small: bool) -> InputError:
+        each = self.propagation
+        is_weighted = each.graph.csr.is_weighted
+        if each.operator.name == "walk":
+            cause = (
+                "Every hop multiplies by the weights: bring them nearer to 1, or"
+                if is_weighted
+                else "Counts of walks grow with every hop:"
+            )
+            advice = (
+                f"{cause} use --set {each.columns.hops_setting}={self.hop - 1}, or "
+                "--set neighbor2seq.operator=symmetric or mean, which stay in range."
+            )
+        elif is_weighted and each.operator.scales_nodes:  # A directed graph's hops can grow.
+            advice = "Scale the features down, or use --set neighbor2seq.operator=mean."
+        else:
+            advice = "Scale the features down."
+        size = "small" if is_small else "large"
+        return InputError(f"Hop {self.hop} of node {node} is too {size} for float32. {advice}")

@@ -12,14 +12,13 @@ from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.phases import Phase, Phases, unit
 from pipeline.engine.records import fingerprint
-from pipeline.engine.stage import Result
 from pipeline.kernels.csr import Indices
 from pipeline.kernels.labels import Labels, relabel
 from pipeline.stages.base import GraphStage
 from pipeline.stages.graph import Graph
 from pipeline.stages.partition.labelling import Found, Labelling, count_labels, part_dtype
 from pipeline.stages.partition.multilevel import multilevel
-from pipeline.stages.stored_csr import StoredCsr
+from pipeline.stages.stored_csr import StoredCsr, UnweightedResult
 
 DEFAULT_PARTS = 100
 MIN_DEFAULT_PART_NODES = 20
@@ -47,7 +46,7 @@ class PartitionSettings(Settings):
         return None if parts == "auto" else parts
 
 
-class Parts(Result, frozen=True):
+class Parts(UnweightedResult, frozen=True):
     method: Literal["metis", "multilevel"]
     parts: int  # Those that have members.
     empty_parts: int
@@ -120,6 +119,7 @@ class Partition(GraphStage[Parts]):
             cut_edges=cut_edges,
             cut=cut_edges / max(entries // 2, 1),
             balance=found["largest"] * found["parts"] / graph.nodes,
+            ignored_weights=graph.csr.is_weighted,
         )
 
     def output_fingerprints(self, result: Parts) -> dict[str, str]:
@@ -135,7 +135,7 @@ class Partition(GraphStage[Parts]):
 
     def describe(self, result: Parts) -> str:
         empty = f" ({result.empty_parts:,} more were left empty)" if result.empty_parts else ""
-        return (
+        return result.with_weights_note(
             f"{result.parts:,} part{'s' * (result.parts > 1)}{empty} by {result.method}; "
             f"{result.cut:.1%} of edges are cut, and the largest part is {result.balance:.2f} "
             "times the mean."
