@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from pipeline.kernels.csr import COLUMN_BITS
+from pipeline.engine.shared import Workspace
+from pipeline.kernels.csr import COLUMN_BITS, MAX_BLOCK_ROWS, MAX_NODES
 from pipeline.kernels.sweep import Sweep
 from pipeline.kernels.weights import Weights, add_repeats
+from pipeline.stages.sorting import sort_entries
 from tests.test_kernels import multiply
 
 
@@ -41,9 +43,21 @@ def test_a_sweep_gives_the_same_bits(columns, entries, runs):
 
 
 def added(entries, weights):
-    order, merged = entries.argsort(), np.empty(len(set(entries)), np.float32)
-    add_repeats(entries[order], order, weights, merged, sums := np.zeros(3))
-    return merged, sums
+    order = entries.argsort(kind="stable")
+    add_repeats(entries[order], merged := weights[order], sums := np.zeros(3))
+    return merged[: len(set(entries))], sums
+
+
+@pytest.mark.parametrize(
+    ("rows", "nodes"), [(1, 1), (1, 2049), (3, 1024), (5000, 10**6), (MAX_BLOCK_ROWS, MAX_NODES)]
+)
+def test_weights_are_sorted_with_their_entries(rows, nodes):
+    rng = np.random.default_rng(nodes)
+    entries = rng.integers(rows, size=9000) << COLUMN_BITS | rng.integers(nodes, size=9000)
+    order, weights = entries.argsort(kind="stable"), np.arange(9000, dtype=np.float32)
+    found = sort_entries([entries.copy(), weights], rows, nodes, Workspace(), 0)
+    np.testing.assert_array_equal(found[0], entries[order])
+    np.testing.assert_array_equal(found[1], order)
 
 
 def test_repeats_add_up_to_their_exact_sum_rounded():

@@ -18,7 +18,7 @@ from pipeline.kernels import kernel
 from pipeline.kernels.csr import Indices
 from pipeline.kernels.prefetch import LINE_BYTES, LINE_COLUMNS, emit_prefetch
 from pipeline.kernels.sweep import Sweep, sum_runs
-from pipeline.kernels.weights import Weights, emit_weighted
+from pipeline.kernels.weights import Weights, emit_weight
 
 TILE_COLUMNS = 128  # A wider slab is summed in tiles, as wider sums would spill from registers.
 TILE_WIDTHS = (1, 2, 4, 8, *range(LINE_COLUMNS, TILE_COLUMNS + 1, LINE_COLUMNS))
@@ -73,7 +73,7 @@ def _emit_add_rows(
             for position in (0, 1, 3)
         )
         column, start, stop = (arguments[position] for position in (2, 5, 6))
-        i64, byte_pointer = ir.IntType(64), ir.IntType(8).as_pointer()
+        i64 = ir.IntType(64)
         slab_width = builder.extract_value(slab.shape, 1)
         columns_left = builder.sub(slab_width, column)
         last_entry = builder.sub(indices.nitems, i64(1))
@@ -90,22 +90,33 @@ def _emit_add_rows(
 
         tile_width = minimum(columns_left, i64(TILE_COLUMNS))
         for width in TILE_WIDTHS:
+            # A vector for each cache line. LLVM takes apart one whose width is no power of two.
             floats, doubles = (
-                ir.VectorType(kind(), width) for kind in (ir.FloatType, ir.DoubleType)
+                ir.VectorType(kind(), min(width, LINE_COLUMNS))
+                for kind in (ir.FloatType, ir.DoubleType)
             )
+            lines = [i64(first) for first in range(0, width, LINE_COLUMNS)]
             with builder.if_then(builder.icmp_signed("==", tile_width, i64(width))):
-                running = cgutils.alloca_once_value(builder, floats(None))
+                sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in lines]
                 with cgutils.for_range(builder, stop, start=start) as loop:
-                    ahead = builder.add(loop.index, i64(PREFETCH_ENTRIES))
-                    upcoming = builder.bitcast(tile_of(minimum(ahead, last_entry)), byte_pointer)
-                    for offset in range(0, 4 * width, LINE_BYTES):
-                        emit_prefetch(builder, builder.gep(upcoming, [i64(offset)]))
-                    row = load(tile_of(loop.index), floats)
-                    row = emit_weighted(context, builder, weights, arguments[4], loop.index, row)
-                    builder.store(builder.fadd(builder.load(running), row), running)
-                tile = builder.bitcast(builder.gep(total.data, [column]), doubles.as_pointer())
-                run_sum = builder.fpext(builder.load(running), doubles)
-                builder.store(builder.fadd(load(tile, doubles), run_sum), tile, align=8)
+                    upcoming = tile_of(
+                        minimum(builder.add(loop.index, i64(PREFETCH_ENTRIES)), last_entry)
+                    )
+                    for line in lines:
+                        emit_prefetch(builder, builder.gep(upcoming, [line]))
+                    tile, weigh = (
+                        tile_of(loop.index),
+                        emit_weight(context, builder, weights, arguments[4], loop.index),
+                    )
+                    for line, running in zip(lines, sums, strict=True):
+                        row = weigh(load(builder.gep(tile, [line]), floats))
+                        builder.store(builder.fadd(builder.load(running), row), running)
+                for line, running in zip(lines, sums, strict=True):
+                    place = builder.gep(total.data, [builder.add(column, line)])
+                    added = builder.fadd(
+                        load(place, doubles), builder.fpext(builder.load(running), doubles)
+                    )
+                    builder.store(added, builder.bitcast(place, doubles.as_pointer()), align=8)
 
     return types.void(
         total, slab, types.int64, indices, weights, types.int64, types.int64

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pipeline.kernels import kernel
 from pipeline.kernels.csr import COLUMN_BITS, MAX_NODES, Indices
 from pipeline.kernels.prefetch import LINE_COLUMNS, prefetch
-from pipeline.kernels.weights import Floats, emit_weighted
+from pipeline.kernels.weights import Floats, emit_weight
 
 PREFETCH_ENTRIES = 32
 
@@ -33,6 +33,7 @@ def _emit_add_row(
         target = context.make_array(sums)(context, builder, arguments[0])
         source = context.make_array(slab)(context, builder, arguments[2])
         width, i64 = builder.extract_value(source.shape, 1), ir.IntType(64)
+        weigh = emit_weight(context, builder, weights, arguments[4], arguments[5])
 
         def line(array: Any, row: Any, column: Any) -> Any:
             pointer = builder.gep(array.data, [builder.add(builder.mul(row, width), column)])
@@ -41,8 +42,7 @@ def _emit_add_row(
 
         with cgutils.for_range_slice(builder, i64(0), width, i64(LINE_COLUMNS)) as (column, _):
             into, added = line(target, arguments[1], column), line(source, arguments[3], column)
-            added = builder.load(added, align=4)
-            added = emit_weighted(context, builder, weights, arguments[4], arguments[5], added)
+            added = weigh(builder.load(added, align=4))
             builder.store(builder.fadd(builder.load(into, align=4), added), into, align=4)
 
     return types.void(sums, types.int64, slab, types.int64, weights, types.int64), generate

@@ -153,7 +153,7 @@ class _Sorter:
             weights = new("weights", "float32", largest, entries)
             sums = new("row_sums", "float64", most_rows, graph.nodes)
             self.out = replace(self.out, weighted=(weights, sums))
-            # The weights before and after their repeats are added up, and their order.
+            # The weights, and a spare copy of them and of the entries.
             self._sort_bytes += largest * (4 + 4 + 8) + geometry.csr_block_rows * 8
         self._group_bytes = _edge_block_bytes(self._edges, self._is_weighted)
         self._left = [b for b in range(self.blocks) if f"sort-{b}" not in build.receipts]

@@ -10,8 +10,8 @@ from pipeline.engine.arrays import ChunkRecord, StoredArray
 from pipeline.engine.builds import Receipt
 from pipeline.engine.shared import Workspace
 from pipeline.kernels import csr as kernels
-from pipeline.kernels.weights import add_repeats
-from pipeline.stages.grouping import Grouped
+from pipeline.kernels.weights import DIGIT_BITS, add_repeats, sort_by_digit
+from pipeline.stages.grouping import Entries, Grouped
 
 
 @dataclass(frozen=True)
@@ -28,24 +28,35 @@ class SortedBlocks:
     def sort(self, space: Workspace, grouped: Grouped, block: int) -> Receipt:
         first, stop = self.row_starts[block : block + 2]
         most = self.indices.layout.block_rows
-        entries, *weights = grouped.gather(block, space, most)
-        order = entries.argsort() if weights else None
-        entries.sort()  # It is as quick as to take them in that order, and needs no copy.
+        gathered, nodes = grouped.gather(block, space, most), int(self.row_starts[-1])
+        entries, *weights = sort_entries(gathered, int(stop - first), nodes, space, most)
         offsets = np.zeros(stop - first + 1, np.int64)
         columns = space.empty("columns", entries.shape, self.indices.layout.dtype, most)
         kernels.compress_entries(entries, offsets, columns)
         results = [offsets, columns[: offsets[-1]]]
 
-        if order is not None:
-            merged = space.empty("merged", (offsets[-1],), np.float32, most)
-            add_repeats(entries, order, weights[0], merged, sums := np.zeros(stop - first))
+        if weights:
+            add_repeats(entries, weights[0], sums := np.zeros(stop - first))
             if np.isinf(sums).any():
                 raise InputError(
                     f"The weights of the edges between node {first + sums.argmax()} and one of its "
                     "neighbours add up to more than float32 holds. Scale the weights down."
                 )
-            results += [merged, sums]
+            results += [weights[0][: offsets[-1]], sums]
         chunks: dict[str, ChunkRecord] = {}
         for array, values in zip(self.arrays, results, strict=True):
             chunks |= array.write(block, values)
         return Receipt(chunks=chunks, found={"max_degree": int(np.diff(offsets).max())})
+
+
+def sort_entries(given: Entries, rows: int, nodes: int, space: Workspace, most: int) -> Entries:
+    """The given arrays are overwritten. With weights, so is as much again of `space`."""
+    if len(given) == 1:
+        given[0].sort()
+        return given
+    spare: Entries = [space.empty(f"spare {a.dtype}", a.shape, a.dtype, most) for a in given]
+    column_bits = (nodes - 1).bit_length()
+    for shift in range(0, (rows - 1).bit_length() + column_bits, DIGIT_BITS):
+        sort_by_digit(given[0], given[1], column_bits, shift, spare[0], spare[1])
+        given, spare = spare, given
+    return given
