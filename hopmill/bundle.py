@@ -30,7 +30,7 @@ NO_LABEL = -1
 NO_FOLD = -1  # Of a row whose label hops hold every training label.
 FEATURE_BATCH_VALUES = 1 << 20
 
-TaskKind = Literal["binary", "multiclass", "multilabel"]
+TaskKind = Literal["binary", "multiclass", "multilabel", "regression"]
 
 
 class Split(IntEnum):
@@ -75,6 +75,15 @@ class Manifest(BaseModel, frozen=True):
     @property
     def checksums(self) -> dict[str, int]:
         return {name: record.crc32 for name, record in self.files.items()}
+
+    @property
+    def is_regression(self) -> bool:
+        return self.task == "regression"
+
+    @property
+    def masks(self) -> set[str]:
+        """The features that mark which nodes have some other column."""
+        return {column.mask for column in self.columns or () if column.mask is not None}
 
     @property
     def features_file(self) -> str:
@@ -249,10 +258,14 @@ class Bundle:
         return view
 
     def labelled_rows(self, split: Split) -> NDArray[np.int64]:
-        labels = self.array("labels")
-        # An unlabelled row of a multi-label task has NO_LABEL in every column.
-        first_column = labels if labels.ndim == 1 else labels[:, 0]
-        return np.flatnonzero((self.array("split") == split) & (first_column != NO_LABEL))
+        return np.flatnonzero((self.array("split") == split) & has_label(self.array("labels")))
+
+
+def has_label(labels: NDArray[Any]) -> NDArray[np.bool_]:
+    """For each row. Classes are stored as integers, and a regression's labels as floats."""
+    # An unlabelled row of a multi-label task has NO_LABEL in every column.
+    first = labels if labels.ndim == 1 else labels[:, 0]
+    return np.asarray(~np.isnan(first) if first.dtype.kind == "f" else first != NO_LABEL)
 
 
 def file_crc32(path: Path, start: int, stop: int) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from hopmill.columns import Column, Vocabulary
 from tests.support.commands import BOTH_BUNDLES, Hopmill
 from tests.support.tables import Tables
 from tests.test_fixtures import ARCHIVE, AS_MADE
@@ -29,7 +30,7 @@ DRAWS = {
 class InMemory:
     """What `drift` reads of a bundle, so that hundreds of exports take a second."""
 
-    def __init__(self, features, degrees, split=None, num_nodes=None):
+    def __init__(self, features, degrees, split=None, num_nodes=None, columns=()):
         features = np.asarray(features, np.float32)
         self.feature_batches = lambda rows: [features[rows]]
         split = np.ones(len(features)) if split is None else split
@@ -40,6 +41,8 @@ class InMemory:
             num_nodes=num_nodes or len(features),
             settings={"inductive": False},
             files={},
+            columns=columns,
+            masks={column.mask for column in columns if column.mask},
         )
 
 
@@ -94,6 +97,33 @@ def test_a_bundle_of_the_splits_nodes_is_compared_with_the_same_nodes_of_a_whole
     part = InMemory(features[chosen], degrees[chosen], num_nodes=3000)
     assert drift.moves_in(part, *drift.summarise(whole)) == []
     assert drift.moves_in(whole, *drift.summarise(part)) == []
+
+
+def cities(seed, shares):
+    """Four known cities and a feature for all others, and then a mask that follows the first."""
+    features = np.random.default_rng(seed).multinomial(1, shares, 3000)
+    words = Vocabulary(column="city", kind="categorical", words=[*"abcd"], shared=1)
+    columns = [Column(name=f"x{place}", mask="x5") for place in range(4)]
+    columns += [Column(name="x4", vocabulary=words), Column(name="x5")]
+    return InMemory(np.hstack([features, features[:, :1]]), np.ones(3000), columns=columns)
+
+
+@pytest.mark.parametrize(
+    ("shares", "expected"),
+    [
+        ([0.42, 0.21, 0.056, 0.014, 0.3], None),  # A new city.
+        ([0.857, 0, 0.114, 0.029, 0], None),  # One has vanished.
+        ([0.6, 0, 0.08, 0, 0.32], None),  # Two have been renamed.
+        ([0.3, 0.6, 0.08, 0.02, 0], "of its known values are"),
+        ([0, 0, 0, 0, 1], "a node has 0.00 values that the model knows"),
+    ],
+)
+def test_categories_move_together_and_may_come_and_go(shares, expected):
+    summary = drift.summarise(cities(0, [0.6, 0.3, 0.08, 0.02, 0]))
+    moves = drift.moves_in(cities(1, shares), *summary)
+    assert [(move.column, expected in move.how) for move in moves] == [("city", True)] * bool(
+        expected
+    )
 
 
 def shop(seed, nodes=800):

@@ -63,7 +63,8 @@ class UserModule(HopNetwork):
         if outputs.shape != (expected := (len(hops), self._num_outputs)):
             raise InputError(
                 f"The module returned the shape {tuple(outputs.shape)}. It must return a logit for "
-                f"each node and class, which for this batch is {expected}."
+                "each node and class, or for a regression one number a node, which for this batch "
+                f"is {expected}."
             )
         return outputs
 
@@ -75,6 +76,8 @@ class HopDataset(Dataset[Item]):
     are `hops`, `label_hops`, `inputs`, `loading` and `shuffle`, as for `trainer fit`. With
     `like`, it takes that dataset's settings, scaling, columns and classes instead; and `valid`
     and `test` leave out the nodes that a module trained on that dataset's bundle has seen.
+
+    A regression's label is a row of one standardised number, or of NaN where there is none.
     """
 
     def __init__(
@@ -97,7 +100,7 @@ class HopDataset(Dataset[Item]):
             self._inputs = copy.deepcopy(like._inputs)
             self._inputs.match(opened, lambda: LIKE_ADVICE)
         trained_on, shape = self._inputs.trained_on, self._inputs.shape
-        self._task = task_of(trained_on)
+        self._task = task_of(trained_on).for_model(self._inputs)
         self._attach(opened)
         every = np.arange(opened.num_rows)
         self._rows = every if split == "all" else self._bundle.labelled_rows(Split[split.upper()])
@@ -108,6 +111,7 @@ class HopDataset(Dataset[Item]):
             self._training_data = like._training_data or TrainingData.of(like._bundle, None)
             self._compare_with(self._training_data)
         self.task, self.classes = self._task.name, self._task.classes
+        self.num_outputs = self._task.num_outputs
         self.nodes = opened.array("node_index")[self._rows]
         self.shape = shape.length, shape.width
         self.label_shape = shape.label_hops, shape.label_width
@@ -140,6 +144,12 @@ class HopDataset(Dataset[Item]):
             item = self._item(batch)
             # In order, they may be views of the rows that are kept.
             yield item if rng else tuple(tensor.clone() for tensor in item)
+
+    def in_label_units(self, standard: Tensor) -> Tensor:
+        """A regression's outputs, or its items' labels, in the label's own units, as float64."""
+        if self._inputs.label_units is None:
+            raise InputError(f"in_label_units is for a regression, and this task is {self.task}.")
+        return self._inputs.label_units.restored(standard)
 
     def _item(self, batch: Batch) -> Item:
         return *batch.tensors, self._task.targets(batch.labels)
@@ -177,8 +187,9 @@ def fit(
 ) -> dict[str, Any]:
     """Train `module` in place, as `trainer fit` trains its own models, and return its scores.
 
-    It gets batches of what `HopDataset` gives with these settings, and returns logits. It is left
-    on the device, in evaluation mode, with the weights of the epoch that validated best.
+    It gets batches of what `HopDataset` gives with these settings, and returns logits or, for a
+    regression, standardised labels. It is left on the device, in evaluation mode, with the weights
+    of the epoch that validated best.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"fit takes an instance of nn.Module first, and got {module!r}.")

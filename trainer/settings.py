@@ -38,7 +38,7 @@ class ModelSettings(Settings):
     DEFAULTS: ClassVar[Defaults] = {}  # This model's own, for settings that it inherits.
 
     metric: str | None = Field(
-        None, description="The validation score to maximise. Unset: accuracy, roc_auc or micro_f1."
+        None, description="The validation score to go by. Unset: accuracy, roc_auc, micro_f1 or r2."
     )
     threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["validation"] = Field(
         "validation",
@@ -75,8 +75,9 @@ class ModelSettings(Settings):
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
         """What `trainer tune` may vary, around these adapted settings."""
-        # Class weights can only cost accuracy.
-        return {} if self.metric == "accuracy" else {"class_weights": ("none", "sqrt", "balanced")}
+        if manifest.is_regression or self.metric == "accuracy":  # Weights can only cost accuracy.
+            return {}
+        return {"class_weights": ("none", "sqrt", "balanced")}
 
     def memory_advice(self, device: torch.device) -> str:
         """What to change when training runs out of memory."""

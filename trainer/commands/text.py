@@ -8,34 +8,41 @@ from typing import TYPE_CHECKING, Any
 from hopmill.sizes import format_duration
 from hopmill.text_tables import table
 from hopmill.wording import assigned
+from trainer.metrics import metric_named
 
 if TYPE_CHECKING:
     from trainer.experiments.recipes import Recipe
 
 RUN_COLUMNS = ("run", "model", "bundle", "valid", "test", "seeds", "weights", "time", "settings")
+# Shown after the chosen metric, where the task has them.
+OTHER_METRICS = ("average_precision", "precision", "recall", "r2", "mae", "rmse")
 
 
 def of_scores(result: dict[str, Any]) -> str:
-    lines = []
+    lines, show = [], metric_named(result["metric"]).show
+    noun = "class" if metric_named(result["metric"]).kind == "share" else "value"
     for split in ("valid", "test"):
         line = f"{split} {result['metric']}: "
         if result[split] is None:
-            line += "none, as the scored nodes have no labels or only one class"
+            line += f"none, as the scored nodes have no labels or only one {noun}"
         else:
-            line += f"{result[split]:.4f}"
+            line += show(result[split])
             if len(result["seeds"]) > 1:
-                line += f" +/- {result[f'{split}_deviation']:.4f} over {len(result['seeds'])} seeds"
+                deviation = show(result[f"{split}_deviation"])
+                line += f" +/- {deviation} over {len(result['seeds'])} seeds"
             line += f" on {result[f'{split}_nodes']:,} labelled nodes"
-            if "positive_class" in result:
-                names = ("average_precision", "precision", "recall")
-                beside = (name for name in names if name != result["metric"])
-                scores = ", ".join(f"{name} {result[f'{split}_{name}']:.4f}" for name in beside)
-                line += f" ({scores.replace('_', ' ')})"
+            others = [
+                f"{name.replace('_', ' ')} {metric_named(name).show(result[f'{split}_{name}'])}"
+                for name in OTHER_METRICS
+                if f"{split}_{name}" in result
+            ]
+            if others:
+                line += f" ({', '.join(others)})"
         if left_out := result[f"{split}_nodes_left_out"]:
             line += f"; {left_out:,} more are left out, as the run has seen their labels"
         lines.append(line)
     for group in result.get("by_degree", ()):
-        score = "none, as it has one class" if group["test"] is None else f"{group['test']:.4f}"
+        score = f"none, as it has one {noun}" if group["test"] is None else show(group["test"])
         lines.append(
             f"  degree {group['min_degree']:,} to {group['max_degree']:,}, "
             f"{group['nodes']:,} nodes: {score}"
@@ -49,11 +56,12 @@ def of_scores(result: dict[str, Any]) -> str:
 
 
 def of_search(result: dict[str, Any]) -> str:
-    first = result["default_valid"]
+    first, show = result["default_valid"], metric_named(result["metric"]).show
+    has_gained = first is not None and result["best_trial"] > 1
     return (
-        f"valid {result['metric']}: {result['valid']:.4f} on {result['valid_nodes']:,} labelled "
-        f"nodes, in trial {result['best_trial']} of {result['trials']}"
-        + (f"; {first:.4f} in the first" if first is not None and result["best_trial"] > 1 else "")
+        f"valid {result['metric']}: {show(result['valid'])} on {result['valid_nodes']:,} "
+        f"labelled nodes, in trial {result['best_trial']} of {result['trials']}"
+        + (f"; {show(first)} in the first" if has_gained else "")
         + "\n"
         f"settings: {result['config']}\n"
         f"To train with them and score the test split:\n  {result['command']}"
@@ -79,11 +87,13 @@ def of_runs(rows: Sequence[dict[str, Any]], root: Path) -> str:
 
 
 def _run_cells(row: dict[str, Any]) -> list[str]:
+    show = metric_named(row["metric"]).show
+
     def score(split: str) -> str:
         if row[split] is None:
             return "none" if row["finished"] else "unfinished"
-        deviation = f" ± {row[f'{split}_deviation']:.4f}" if row["seeds"] > 1 else ""
-        return f"{row[split]:.4f}{deviation} on {row[f'{split}_nodes']:,} nodes"
+        deviation = f" ± {show(row[f'{split}_deviation'])}" if row["seeds"] > 1 else ""
+        return f"{show(row[split])}{deviation} on {row[f'{split}_nodes']:,} nodes"
 
     return [
         Path(row["run"]).name,

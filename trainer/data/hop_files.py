@@ -23,6 +23,8 @@ class HopFiles:
     ) -> None:
         names = [f"hop_{hop}" for hop in hops], [f"label_hop_{n + 1}" for n in range(label_hops)]
         stacks = {"hops": names[0], "label_hops": names[1], "mass": ["hop_mass"]}
+        if label_hops and bundle.manifest.is_regression:
+            stacks["label_scale"] = ["label_scale"]
         if "column_exponent.npy" in bundle.manifest.files:
             for key, files in zip(("hops", "label_hops"), names, strict=True):
                 stacks[f"{key}_exponent"] = [f"{name}_exponent" for name in files]
@@ -51,14 +53,19 @@ class HopFiles:
         return Batch(rows, tuple(tensors[:-1]), tensors[-1][0])
 
     def decode(self, gathered: Tensors) -> Tensors:
-        """The hops, (batch, hops, features); their mass, (batch, hops); and any label hops."""
+        """The hops, (batch, hops, features); their mass, (batch, hops); and any label hops.
+
+        A regression's label hops are followed by their scale, (batch, 2).
+        """
         stored = dict(zip(self._stacks, gathered, strict=True))
         hops, label_hops = stored["hops"], stored.get("label_hops")
         if "hops_exponent" in stored:
             hops = half.decode(hops, stored["hops_exponent"], self._by_column, torch)
             if label_hops is not None:
                 label_hops = half.decode(label_hops, stored["label_hops_exponent"], None, torch)
-        labels = () if label_hops is None else (label_hops.transpose(0, 1),)
+        labels = [] if label_hops is None else [label_hops.transpose(0, 1)]
+        if "label_scale" in stored:
+            labels.append(stored["label_scale"][0])
         return hops.transpose(0, 1), stored["mass"][0, :, self._hops], *labels
 
     def paged_bytes(self, rows: Rows) -> int:

@@ -16,6 +16,7 @@ from hopmill.wording import show, some
 from trainer.data.batches import Batch, Prepare, Tensors, prefetch
 from trainer.data.hop_files import HopFiles, block_batches
 from trainer.data.inputs import Inputs, InputShape
+from trainer.data.masks import Masks
 from trainer.data.matching import missing_from
 from trainer.data.rows import Rows, even_batches
 from trainer.data.scaling import HopScaling, Moments, means_and_log_mass
@@ -58,24 +59,27 @@ class HopInputs(Inputs):
         last = _count(settings.hops, "hops", manifest)
         self._hops = range(last if settings.ONLY_LAST_HOP else 0, last + 1)
         label_hops = _count(settings.label_hops, "label_hops", manifest)
-        length, width, classes = len(self._hops), len(manifest.feature_names), len(manifest.classes)
+        length, width = len(self._hops), len(manifest.feature_names)
+        # Those before the log of the weight. A regression has a mean and a flag.
+        label_columns = 2 if manifest.is_regression else len(manifest.classes)
         self.scaling = self.label_scaling = None
         if settings.inputs == "scaled":
-            self.scaling = HopScaling(length, width, manifest.binary_features)
-            width += 1
+            self.scaling = HopScaling(length, width, manifest.binary_features, Masks.of(manifest))
+            width = self.scaling.mean.shape[-1]
         if label_hops:
-            self.label_scaling = HopScaling(label_hops, classes, are_shares=True)
-        self.shape = InputShape(width, length, label_hops, classes + 1)
+            self.label_scaling = HopScaling(label_hops, label_columns, are_shares=True)
+        self.shape = InputShape(width, length, label_hops, label_columns + 1)
         self.hop_names = [
             *(f"hop {hop}" for hop in self._hops),
             *(f"label hop {hop + 1}" for hop in range(label_hops)),
         ]
-        self.needs_fitting = settings.inputs == "scaled" or label_hops > 0
+        self.needs_fitting = any(self.children())  # Each of those holds statistics.
 
-    def fit(self, bundle: Bundle, train_rows: Rows) -> None:
-        if not self.needs_fitting:
+    def _fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
+        if self.scaling is None and self.label_scaling is None:
             return
-        files, moments = self._files(bundle), (Moments(), Moments())
+        has_masks = self.scaling is not None and self.scaling.masks is not None
+        files, moments = self._files(bundle), (Moments(skips_nan=has_masks), Moments())
         loader = HopLoader(files, self._unscaled, self.settings)
         for batch in loader(train_rows, max(FIT_BATCH_BYTES // files.row_bytes, 1)):
             for running, values in zip(moments, batch.tensors, strict=False):
@@ -106,14 +110,18 @@ class HopInputs(Inputs):
         pairs = zip((self.scaling, self.label_scaling), self._unscaled(*stored), strict=False)
         return tuple(x if scaling is None else scaling.standardise_(x) for scaling, x in pairs)
 
-    def _unscaled(self, hops: Tensor, mass: Tensor, *label_hops: Tensor) -> Tensors:
+    def _unscaled(self, hops: Tensor, mass: Tensor, *labels: Tensor) -> Tensors:
         """A batch's tensors before they are standardised."""
         hops = self._in_training_order(hops)
         if self.scaling is None:
             features = hops.clamp(-self.settings.RAW_LIMIT, self.settings.RAW_LIMIT).contiguous()
         else:
-            features = means_and_log_mass(hops, mass)
-        return features, *map(self._label_shares, label_hops)
+            features = means_and_log_mass(hops, mass, self.scaling.masks)
+        if not labels:
+            return (features,)
+        if self.label_units is not None:
+            return features, self.label_units.of_label_hops(*labels)
+        return features, self._label_shares(*labels)
 
     def _label_shares(self, label_hops: Tensor) -> Tensor:
         by_class, total = label_hops[..., :-1], label_hops[..., -1]

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from hopmill.bundle import Bundle, Manifest
 from hopmill.errors import InputError
+from hopmill.wording import show
 from trainer.data.batches import Loader
-from trainer.data.matching import Names, column_differences, places_of
+from trainer.data.label_units import LabelUnits
+from trainer.data.matching import Names, column_differences, places_of, task_difference
 from trainer.data.rows import Rows
 
 MAX_SCORED_ROWS = 2048  # In one batch.
@@ -50,15 +52,22 @@ class Inputs(nn.Module, ABC):
         self.settings, self.trained_on = settings, manifest
         self._feature_order: list[int] | None = None  # In a bundle that has another order.
         self._class_order: list[int] | None = None
+        self.label_units = LabelUnits() if manifest.is_regression else None
         self.register_buffer("_placed", torch.empty(0), persistent=False)
 
     @property
     def device(self) -> torch.device:
         return self.get_buffer("_placed").device
 
-    @abstractmethod
     def fit(self, bundle: Bundle, train_rows: Rows) -> None:
         """Measure the statistics that it scales by."""
+        if self.label_units is not None:
+            self.label_units.fit(bundle.array("labels")[train_rows])
+        self._fit_scaling(bundle, train_rows)
+
+    @abstractmethod
+    def _fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
+        """Those of a batch's tensors."""
 
     @abstractmethod
     def loader(self, bundle: Bundle, reused: Rows | None = None) -> Loader:
@@ -70,6 +79,8 @@ class Inputs(nn.Module, ABC):
 
     def match(self, bundle: Bundle, advice: Callable[[], str]) -> None:
         """Find its columns in another bundle by name, or say why that bundle cannot be read."""
+        if difference := task_difference(self.trained_on, bundle.manifest):
+            raise InputError(f"{bundle.path} does not suit this model: {difference}.")
         if differences := "; ".join(self._differences(bundle.manifest)):
             raise InputError(f"{bundle.path} does not suit this model: {differences}. {advice()}")
         old, new = self.trained_on, bundle.manifest
@@ -83,6 +94,9 @@ class Inputs(nn.Module, ABC):
         trained_on = self.trained_on
         if offered.kind != trained_on.kind:
             return [f"it is a {offered.kind} bundle, not a {trained_on.kind} one"]
+        for old, new in zip(trained_on.node_types[:1], offered.node_types[:1], strict=False):
+            if old != new:
+                return [f"its rows are nodes of the type {show(new)}, not {show(old)}"]
         settings = [
             f"{key} is {offered.settings[key]}, not {trained_on.settings[key]}"
             for key in self.pipeline_settings

@@ -14,6 +14,13 @@ from hopmill.columns import MISSING_FEATURES, Column
 from hopmill.wording import show, some
 
 Names = Sequence[int | str]
+# The fields of a `Column` that give its feature its meaning.
+COLUMN_DIFFERENCES = {
+    "curve": "it has other scales for",
+    "vocabulary": "it has other categories or words for",
+    "mask": "other nodes have the columns",
+    "flag_of": "other missing values are flagged by",
+}
 
 
 def places_of(wanted: Names, among: Names) -> list[int]:
@@ -36,6 +43,26 @@ def class_columns(labels: NDArray[Any], classes: Names, wanted: Names) -> NDArra
     return np.where(first[:, None] == NO_LABEL, np.int8(NO_LABEL), has_class)
 
 
+def as_numbers(labels: NDArray[Any]) -> NDArray[np.float64]:
+    """A regression's labels as they are. An export with no labels has NO_LABEL, and gets NaN."""
+    return labels if labels.dtype.kind == "f" else np.broadcast_to(np.nan, len(labels))
+
+
+def task_difference(trained_on: Manifest, offered: Manifest) -> str | None:
+    """Numbers and classes cannot stand for each other. A bundle with no labels suits either."""
+    if trained_on.is_regression and offered.classes:
+        return (
+            "its labels are classes, and the model predicts a number. If they are numbers, put "
+            "`task: regression` in its dataset.yaml, and repeat `pipeline run`"
+        )
+    if offered.is_regression and not trained_on.is_regression:
+        return (
+            "its labels are numbers, and the model predicts classes. If they are classes, take "
+            "`task: regression` out of its dataset.yaml, and repeat `pipeline run`"
+        )
+    return None
+
+
 def column_differences(trained_on: Manifest, offered: Manifest) -> list[str]:
     """Features that only one has, or where one number in the export gives them different values.
 
@@ -49,8 +76,10 @@ def column_differences(trained_on: Manifest, offered: Manifest) -> list[str]:
 
     known = {column.name: column for column in trained_on.preparation().columns}
     pairs = [(known[new.name], new) for new in offered.preparation().columns if new.name in known]
-    if names := [show(new.name) for old, new in pairs if old.curve != new.curve]:
-        differences.append(f"it has other scales for {some(names)}")
+    for key, difference in COLUMN_DIFFERENCES.items():
+        changed = [new for old, new in pairs if getattr(old, key) != getattr(new, key)]
+        if names := [show(c.vocabulary.column if c.vocabulary else c.name) for c in changed]:
+            differences.append(f"{difference} {some(names)}")
 
     # A fill matters only where a value was missing, and only if the model knows a fill at all.
     filled = set(

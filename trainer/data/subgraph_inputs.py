@@ -14,6 +14,7 @@ from hopmill.bundle import Bundle, Manifest, Split
 from trainer.data.batches import Batch, Loader, Prepare, Tensors, prefetch
 from trainer.data.graph import FILES, Graph
 from trainer.data.inputs import Inputs, InputShape
+from trainer.data.masks import Masks
 from trainer.data.rows import Rows, even_batches, fixed_sample
 from trainer.data.scaling import NodeScaling
 from trainer.devices import should_keep
@@ -48,9 +49,9 @@ class SubgraphInputs(Inputs):
     def __init__(self, settings: SubgraphSettings, manifest: Manifest) -> None:
         super().__init__(settings, manifest)
         self.shape = InputShape(len(manifest.feature_names))
-        self.scaling = NodeScaling(self.shape.width, manifest.binary_features)
+        self.scaling = NodeScaling(self.shape.width, manifest.binary_features, Masks.of(manifest))
 
-    def fit(self, bundle: Bundle, train_rows: Rows) -> None:
+    def _fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
         self.scaling.measure(bundle.array("features"))
 
     def loader(self, bundle: Bundle, reused: Rows | None = None) -> Loader:

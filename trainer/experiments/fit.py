@@ -10,6 +10,7 @@ from hopmill.files import write_json
 from hopmill.progress import say
 from trainer.devices import describe_hardware
 from trainer.experiments.choice import Choice
+from trainer.metrics import metric_named
 from trainer.results.evaluate import evaluate
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
@@ -76,7 +77,8 @@ def _train_seed(setup: Setup, model: str, run: Run, seed: int, title: str) -> No
     save_state(run.checkpoint_path(seed), vars(checkpoint))
     say(
         f"{title}: kept epoch {checkpoint.best_epoch} of {checkpoint.epochs}, valid {setup.metric} "
-        f"{checkpoint.valid:.4f} on {len(setup.data.valid_rows):,} labelled nodes. {history.remark}"
+        f"{metric_named(setup.metric).show(checkpoint.valid)} on "
+        f"{len(setup.data.valid_rows):,} labelled nodes. {history.remark}"
     )
 
 

@@ -22,6 +22,7 @@ from hopmill.progress import say
 from hopmill.wording import assigned
 from trainer.devices import DeviceMemoryError
 from trainer.experiments.choice import Choice
+from trainer.metrics import metric_named
 from trainer.runs.folder import changes_between, check_unused, read_record
 from trainer.settings import Range, SearchSpace
 from trainer.training.learner import DivergedError
@@ -49,12 +50,18 @@ class SearchRecord(BaseModel):
     @property
     def best(self) -> Trial | None:
         scored = [trial for trial in self.trials if trial.valid is not None]
-        return max(scored, key=lambda t: (t.valid, -(t.valid_loss or 0)), default=None)
+        return max(scored, key=lambda t: (self.merit(t), -(t.valid_loss or 0)), default=None)
+
+    def merit(self, trial: Trial) -> float:
+        """Higher is better, and a trial that failed is the worst."""
+        metric = metric_named(self.identity["metric"])
+        return -math.inf if trial.valid is None else metric.merit(trial.valid)
 
 
 class Search:
     def __init__(self, choice: Choice, seed: int, out: Path | None) -> None:
         self._choice, self._seed, self._first = choice, seed, choice.setup
+        self._show = metric_named(self._first.metric).show
         settings, manifest = self._first.settings, choice.bundle.manifest
         space = settings.search_space(manifest)
         self._space = {key: values for key, values in space.items() if key not in choice.given}
@@ -130,14 +137,14 @@ class Search:
         record.trials, record.under_way = [*record.trials, trial], None
         self._save()
         resume_path.unlink(missing_ok=True)
-        outcome = trial.failure or f"{trial.valid:.4f}"
+        outcome = str(trial.failure) if trial.valid is None else self._show(trial.valid)
         if trial is record.best:
             outcome += ", the best so far"
         say(f"{title}: {outcome} ({' '.join(assigned(trial.settings))})")
 
     def _propose(self) -> dict[str, Any]:
         """The defaults come first, so that the best is never worse than they are."""
-        if finished := [(trial.settings, trial.valid or 0) for trial in self._record.trials]:
+        if finished := [(t.settings, self._record.merit(t)) for t in self._record.trials]:
             return next_settings(self._space, finished, self._seed)
         defaults = self._first.settings.recorded()
         # Where a count is left open, the model reads all that the bundle holds.
@@ -148,12 +155,12 @@ class Search:
 
     def _save(self) -> None:
         write_text(self._record_path, self._record.model_dump_json(indent=2) + "\n")
-        if best := self._record.best:
+        if (best := self._record.best) and best.valid is not None:
             settings = self._choice.setup_with(best.settings).settings.recorded()
             write_text(
                 self._config_path,
                 f"# The best of {len(self._record.trials)} trials, with a validation "
-                f"{self._first.metric} of {best.valid:.4f}.\n"
+                f"{self._first.metric} of {self._show(best.valid)}.\n"
                 f"# Made for the bundle {str(self._choice.bundle.path)!r}.\n"
                 + yaml.safe_dump({"model": self._choice.model} | settings, sort_keys=False),
             )
@@ -185,7 +192,7 @@ class Search:
 def next_settings(
     space: SearchSpace, finished: Sequence[tuple[Mapping[str, Any], float]], seed: int
 ) -> dict[str, Any]:
-    """By Optuna's tree-structured Parzen estimator, from each finished trial's settings and score.
+    """By Optuna's tree-structured Parzen estimator, from each finished trial's settings and merit.
 
     The study is made anew from those each time, and seeded by their number. So a search that was
     stopped goes on exactly as it would have, and its state is one small file.

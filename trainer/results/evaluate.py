@@ -19,7 +19,7 @@ from trainer.devices import INFERENCE_ADVICE, Loading, explaining_memory
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run
 from trainer.runs.training_data import compare_with_training, held_out, is_split_anew
-from trainer.tasks.scoring import ClassCounts, Scores, probability_of
+from trainer.tasks.scoring import ClassCounts, PredictionGroup, Scores, probability_of
 from trainer.training.learner import Learner, Outputs, if_scorable, scored_rows
 
 DEGREE_GROUPS = 5
@@ -64,7 +64,7 @@ class Details:
 
     @torch.no_grad()
     def weigh_hops(self, learner: Learner, loader: Loader) -> None:
-        """A hop's influence is how far the probabilities move when each node is given another's."""
+        """A hop's influence is how far the predictions move when each node is given another's."""
         if not (names := learner.inputs.hop_names) or len(self._valid_rows) < 2:
             return
 
@@ -100,6 +100,10 @@ class Details:
             "classes": self._manifest.classes,
             "bundle_settings": self._manifest.settings,
             "by_class": _by_class([s.class_counts for s in self._scores if s.class_counts]),
+            "by_prediction": [
+                PredictionGroup(*np.mean(by_seed, axis=0).tolist())._asdict()
+                for by_seed in zip(*(s.by_prediction for s in self._scores), strict=True)
+            ],
             "by_degree": [
                 {
                     "min_degree": int(self._degrees[group[0]]),

@@ -5,6 +5,7 @@ It reads only what `fit` wrote, so it needs no bundle and scores nothing again.
 
 import math
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +15,10 @@ from hopmill.errors import InputError
 from hopmill.files import write_text
 from hopmill.sizes import format_duration
 from hopmill.wording import as_typed
+from trainer.metrics import METRICS, Metric, metric_named
 from trainer.runs.folder import Run
 
 MARK = b'<meta name="generator" content="Hopmill">'
-METRIC_NAMES = {"roc_auc": "ROC-AUC", "f1": "F1", "micro_f1": "micro-F1", "macro_f1": "macro-F1"}
 # Of very many classes, the tables show the largest.
 MOST_ROWS = 500
 MOST_IN_MATRIX = 40
@@ -49,29 +50,88 @@ def write_report(run: Run, output: Path | None) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    metrics, details = run.read(run.metrics_path), run.read(run.details_path)
+    metric = metric_named(metrics["metric"])
     environment.filters |= {
-        "percent": lambda share: "n/a" if share is None else f"{100 * share:.1f}",
+        "score": partial(_score, metric),
+        "percent": _percent,
         "count": lambda number: (
             f"{number:,.0f}" if number >= 10 or number % 1 == 0 else f"{number:.1f}"
         ),
         "duration": format_duration,
         "typed": as_typed,
     }
-    metrics, details = run.read(run.metrics_path), run.read(run.details_path)
+    by_degree = [group[details["split"]] for group in details["by_degree"]]
+    score_unit = _chart_unit(metric, metrics["valid"])
     page = environment.get_template("page.html").render(
         name=run.path.resolve().name,  # The page gets passed on, so it names no path.
         record=run.record(),
         metrics=metrics,
         details=details,
-        metric=METRIC_NAMES.get(metrics["metric"], metrics["metric"].replace("_", " ")),
+        metric=metric.title,
+        in_percent=metric.kind == "share",
+        other_scores=_other_scores(metrics),
+        degree_bars=_bar_lengths(metric, by_degree),
+        predictions=prediction_rows(details.get("by_prediction", [])),
+        score_unit=score_unit,
         split={"test": "test", "valid": "validation"}[details["split"]],
         loss_chart=_chart(run, metrics["seeds"], {"train": "train_loss", "valid": "valid_loss"}),
-        score_chart=_chart(run, metrics["seeds"], {"valid": "valid"}, scale=100),
+        score_chart=_chart(run, metrics["seeds"], {"valid": "valid"}, unit=score_unit),
         classes=class_rows(details, metrics[f"{details['split']}_nodes"]),
         matrix=confusion_matrix(details),
     )
     write_text(output, page)
     return output
+
+
+def _percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{100 * share:.1f}"
+
+
+def _score(metric: Metric, score: float | None) -> str:
+    return _percent(score) if score is None or metric.kind == "share" else metric.show(score)
+
+
+def _other_scores(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    """A regression's metrics beside the chosen one, of the last split that is scored."""
+    split, name = ("valid", "Validation") if metrics["test"] is None else ("test", "Test")
+    return [
+        (f"{name} {metric.title}", metric.show(metrics[f"{split}_{key}"]))
+        for key, metric in METRICS.items()
+        if metric.kind != "share" and f"{split}_{key}" in metrics
+    ]
+
+
+def _bar_lengths(metric: Metric, scores: list[float | None]) -> list[float]:
+    """From 0 to 1. An error has no bound, so the largest fills its bar."""
+    sizes = [max(score or 0, 0) for score in scores]
+    full = max(sizes) if metric.kind == "error" else 1
+    return [size / (full or 1) for size in sizes]
+
+
+def _chart_unit(metric: Metric, score: float) -> float:
+    """What 1 on the axis stands for. It keeps the ticks' labels short."""
+    if metric.kind == "share":
+        return 0.01
+    is_short = metric.kind == "fit" or not score or 0.1 <= score < 1000
+    return 1.0 if is_short else 10.0 ** math.floor(math.log10(score))
+
+
+def prediction_rows(groups: list[dict[str, float]]) -> list[dict[str, Any]]:
+    """With enough digits to tell the groups apart, however large the labels' offset is."""
+    if not groups:
+        return []
+    largest = max(abs(group[key]) for group in groups for key in ("prediction", "label"))
+    error = min(group["error"] for group in groups)
+    digits = 6
+    if 0 < error < largest:
+        digits = min(max(3 + math.ceil(math.log10(largest) - math.log10(error)), digits), 17)
+    bars = _bar_lengths(METRICS["mae"], [group["error"] for group in groups])
+    return [
+        {key: f"{group[key]:,.{digits}g}" for key in ("prediction", "label")}
+        | {"nodes": group["nodes"], "error": METRICS["mae"].show(group["error"]), "bar": bar}
+        for group, bar in zip(groups, bars, strict=True)
+    ]
 
 
 class Matrix(NamedTuple):
@@ -114,10 +174,10 @@ def _largest(details: dict[str, Any], most: int) -> list[int]:
     return sorted(sorted(range(len(by_class)), key=lambda index: -by_class[index]["nodes"])[:most])
 
 
-def _chart(run: Run, seeds: list[Any], keys: dict[str, str], scale: float = 1) -> dict[str, Any]:
+def _chart(run: Run, seeds: list[Any], keys: dict[str, str], unit: float = 1) -> dict[str, Any]:
     """Learning curves, in an SVG's coordinates. `keys` has an epoch's key for each kind of line."""
     curves = [
-        (kind, seed, [scale * epoch[key] for epoch in run.history(seed["seed"])])
+        (kind, seed, [epoch[key] / unit for epoch in run.history(seed["seed"])])
         for kind, key in keys.items()
         for seed in seeds
     ]

@@ -14,6 +14,7 @@ from hopmill.columns import MISSING_FEATURES
 from hopmill.layout import BUNDLE_STAGES, DatasetFolder
 from hopmill.wording import as_typed
 from trainer.devices import Loading, choose_device
+from trainer.metrics import metric_named
 from trainer.runs.folder import Run, find_finished_run
 from trainer.training.catalog import MODELS
 from trainer.training.learner import Learner
@@ -39,7 +40,9 @@ class Checkpoint:
     @classmethod
     def best_of(cls, run: Run) -> Self:
         """That of the seed that validated best."""
-        return max((cls.load(run, seed) for seed in run.record().seeds), key=lambda c: c.valid)
+        record = run.record()
+        merit = metric_named(record.settings["metric"]).merit
+        return max((cls.load(run, seed) for seed in record.seeds), key=lambda c: merit(c.valid))
 
     def restore(self, run: Run, bundle: Bundle, loading: Loading = "auto") -> Learner:
         """Its learner, on the CPU and ready to read `bundle`, unless that does not suit it."""

@@ -3,6 +3,8 @@
 A column is summed up by a few of its values, the cuts, and the count of nodes on each side of each.
 Counts mean the same whatever increasing map the pipeline has put a column through, and no extreme
 cell can sway them. A move must be both beyond chance and large enough to matter.
+
+The features of a column of categories or text are judged together, as words come and go.
 """
 
 import math
@@ -14,8 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hopmill.bundle import Bundle, Split
+from hopmill.bundle import Bundle, Manifest, Split
+from hopmill.columns import Vocabulary
+from hopmill.layout import BUNDLE_STAGES
 from hopmill.wording import show, some
+from trainer.data.matching import places_of
 from trainer.data.rows import Rows, fixed_places, fixed_sample, read_columns
 
 MOST_ROWS, LEAST_ROWS = 20_000, 256
@@ -28,6 +33,7 @@ LEAST_SHARE = 0.15
 LEAST_DEGREE_CHANGE = 0.08
 # In standard errors. An edge adds to two degrees, so they vary more than independent draws do.
 LEAST_DEGREE_ERRORS = 5.5
+LEAST_KNOWN_SHARE = 0.5  # Of a column's known words a node, beside training's.
 MOST_DESCRIBED = 10
 
 Shares = NDArray[np.float64]
@@ -55,10 +61,18 @@ def moves_in(bundle: Bundle, columns: pa.Table, degrees: pa.Table) -> list[Moved
     # Like is compared with like: every node if both have them all, or else those in a split.
     place = 0 if next(iter(then)) == next(iter(now)) else -1
     then_name, (name, rows) = [*then][place], [*now.items()][place]
-    return [
-        *_degree_moves(then[then_name], _summarise_degrees(bundle, name, rows)),
-        *_column_moves(columns.filter(pc.field("nodes") == then_name), bundle, rows),
-    ]
+    moves = _degree_moves(then[then_name], _summarise_degrees(bundle, name, rows))
+    summary = columns.filter(pc.field("nodes") == then_name)
+    vocabularies = _vocabularies(bundle.manifest)
+    # A mask says only what kind of node a row is.
+    apart = bundle.manifest.masks.union(*(features for _, features in vocabularies))
+    if len(numbers := summary.filter(~pc.field("column").isin(pa.array(apart, pa.string())))):
+        moves += _column_moves(numbers, bundle, rows)
+    for vocabulary, features in vocabularies:
+        if known := features[: len(vocabulary.words)]:
+            of_words = summary.take(places_of(known, summary["column"].to_pylist()))
+            moves += _word_moves(vocabulary, of_words, bundle, rows)
+    return moves
 
 
 def describe_moves(bundle: Path, moves: list[Moved]) -> str:
@@ -73,12 +87,15 @@ def describe_moves(bundle: Path, moves: list[Moved]) -> str:
 
 def _groups(bundle: Bundle) -> dict[str, Rows]:
     """A sample of each group that the bundle has. Where they are the same, only `all`."""
-    split, groups = bundle.array("split"), {}
-    row_bytes = 4 * len(bundle.manifest.feature_names)
+    manifest, split, groups = bundle.manifest, bundle.array("split"), {}
+    row_bytes = 4 * len(manifest.feature_names)
     most = min(max(SAMPLE_BYTES // row_bytes, LEAST_ROWS), MOST_ROWS)
-    if len(split) == bundle.manifest.num_nodes:
+    # With node types, `all` are those of the labelled type.
+    has_all = manifest.settings.get(f"{BUNDLE_STAGES[manifest.kind]}.rows") == "all"
+    nodes = len(split) if has_all else manifest.num_nodes
+    if len(split) == nodes:
         groups["all"] = fixed_places(len(split), most)
-    if 0 < np.count_nonzero(split != Split.NONE) < bundle.manifest.num_nodes:
+    if 0 < np.count_nonzero(split != Split.NONE) < nodes:
         groups["split"] = fixed_sample(np.flatnonzero(split != Split.NONE), most)
     return groups
 
@@ -171,6 +188,51 @@ def _column_moves(summary: pa.Table, bundle: Bundle, rows: Rows) -> list[Moved]:
             how = "its values are now all the same"
         moves.append(Moved(names[column], how))
     return moves
+
+
+def _vocabularies(manifest: Manifest) -> list[tuple[Vocabulary, list[str]]]:
+    """Each with the names of its features."""
+    return [
+        (column.vocabulary, manifest.feature_names[stop - len(column.vocabulary.names) : stop])
+        for stop, column in enumerate(manifest.columns or (), start=1)
+        if column.vocabulary is not None
+    ]
+
+
+def _word_moves(
+    vocabulary: Vocabulary, summary: pa.Table, bundle: Bundle, rows: Rows
+) -> list[Moved]:
+    """It has moved if the known words have become scarce, or those still in use have other shares.
+
+    So a new word, or one that has vanished, is no move. `summary` is of the known words' features.
+    """
+    nodes, words = summary["count"][0].as_py(), len(summary)
+    median, below, up_to = (as_matrix(summary[key])[:, 0] for key in ("cuts", "below", "up_to"))
+    then = nodes - np.where(median > 0, below, up_to)
+    now = np.count_nonzero(read_columns(bundle, rows, summary["column"].to_pylist()), axis=0)
+    least_evidence = 2 * math.log(len(bundle.manifest.feature_names) / FALSE_ALARMS)
+
+    then_known, now_known = then.sum() / nodes, now.sum() / len(rows)
+    evidence = _g_statistic(then_known / words, nodes * words, now_known / words, len(rows) * words)
+    if now_known < LEAST_KNOWN_SHARE * then_known and evidence > least_evidence:
+        how = (
+            f"a node has {now_known:.2f} values that the model knows as a mean, against "
+            f"{then_known:.2f} in training"
+        )
+        return [Moved(vocabulary.column, how)]
+
+    if not len(in_use := np.flatnonzero((then > 0) & (now > 0))):
+        return []
+    then_total, now_total = then[in_use].sum(), now[in_use].sum()
+    then, now = then[in_use] / then_total, now[in_use] / now_total
+    evidence = _g_statistic(then, then_total, now, now_total) * (abs(now - then) > LEAST_SHARE)
+    if evidence[word := evidence.argmax()] <= least_evidence:
+        return []
+    how = (
+        f"{now[word]:.1%} of its known values are {show(vocabulary.words[in_use[word]])}, against "
+        f"{then[word]:.1%} in training"
+    )
+    return [Moved(vocabulary.column, how)]
 
 
 def _g_statistic(first: Shares, first_count: int, second: Shares, second_count: int) -> Shares:

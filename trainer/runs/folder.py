@@ -20,6 +20,7 @@ from hopmill.errors import InputError
 from hopmill.files import write_text
 from hopmill.layout import DatasetFolder
 from hopmill.progress import say
+from trainer.metrics import metric_named
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -206,7 +207,8 @@ def compare_runs(root: Path, names: Sequence[str], dataset: str | None) -> list[
                 say(f"Left out: {error}")
 
     def place(row: dict[str, Any]) -> tuple[Any, ...]:
-        rank = math.inf if row["valid"] is None else -row["valid"]
+        merit = metric_named(row["metric"]).merit
+        rank = math.inf if row["valid"] is None else -merit(row["valid"])
         return row["dataset"], row["metric"], rank, row["run"]
 
     return sorted((row for row in rows if dataset in (None, row["dataset"])), key=place)

@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from hopmill.bundle import IDS_NAME, NO_LABEL, Bundle, Split
+from hopmill.bundle import IDS_NAME, Bundle, Split, has_label
 from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.wording import show
-from trainer.data.matching import Names, class_columns
+from trainer.data.matching import Names, as_numbers, class_columns
 from trainer.data.rows import Rows, fixed_places, fixed_sample, read_columns, read_ids
 from trainer.runs import drift
 from trainer.runs.folder import Run
@@ -209,10 +209,14 @@ def _some_of(names: Names) -> list[str]:
 
 
 def _traits(bundle: Bundle, rows: Rows, columns: list[str], classes: list[str]) -> Traits:
+    """With no classes, the labels are a regression's."""
+    labels, offered = bundle.array("labels")[rows], bundle.manifest.classes
     return {
         "features": read_columns(bundle, rows, columns),
         "degree": bundle.array("degree")[rows, None],
-        "labels": class_columns(bundle.array("labels")[rows], bundle.manifest.classes, classes),
+        "labels": (
+            class_columns(labels, offered, classes) if classes else as_numbers(labels)[:, None]
+        ),
     }
 
 
@@ -222,8 +226,8 @@ def _are_other_nodes(then: Traits, now: Traits, has_ids: bool) -> bool:
     A tie says that they are the same nodes: a score is safer on too few than on seen ones.
     Ids that the user gave are doubted only if the labels speak against them too.
     """
-    has_label = now["labels"][:, 0] != NO_LABEL
-    by_label = _likeness(then["labels"][has_label], now["labels"][has_label])
+    is_labelled = has_label(now["labels"])
+    by_label = _likeness(then["labels"][is_labelled], now["labels"][is_labelled])
     if has_ids and (by_label is None or by_label >= ALIKE):
         return False
     likenesses = *(_likeness(then[key], now[key]) for key in ("features", "degree")), by_label

@@ -3,11 +3,13 @@
 from hopmill.bundle import Manifest
 from trainer.tasks.base import Task
 from trainer.tasks.classification import Binary, Multiclass, Multilabel
+from trainer.tasks.regression import Regression
 
 TASKS: dict[str, type[Task]] = {
     "multiclass": Multiclass,
     "binary": Binary,
     "multilabel": Multilabel,
+    "regression": Regression,
 }
 
 

@@ -1,14 +1,14 @@
 """What the rest of the trainer asks of a kind of label."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
 from hopmill.bundle import Bundle, Manifest
-from hopmill.errors import InputError
+from trainer.data.inputs import Inputs
 from trainer.data.rows import Rows
 from trainer.tasks.scoring import Scorer
 
@@ -19,11 +19,17 @@ class Task(ABC):
     The methods that are not abstract suit a task with no classes and no threshold.
     """
 
-    metrics: ClassVar[tuple[str, ...]]  # The first is the default. Higher is better in all.
+    metrics: ClassVar[tuple[str, ...]]  # The first is the default. See trainer/metrics.py.
     has_threshold: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = False  # Class weights and self-training need them.
+    label_noun: ClassVar[str] = "class"  # As in "the nodes are all of one class".
 
     def __init__(self, manifest: Manifest) -> None:
         self.name, self.classes = manifest.task, manifest.classes
+
+    def for_model(self, inputs: Inputs) -> Self:
+        """Ready for the outputs of the model with these inputs, which may be fitted later."""
+        return self
 
     @property
     def num_outputs(self) -> int:
@@ -43,7 +49,7 @@ class Task(ABC):
 
     def pseudo_label_loss(self, outputs: Tensor, teacher_outputs: Tensor) -> Tensor:
         """The loss against a teacher's confident predictions, for self-training."""
-        raise InputError(f"self_training does not work with {self.name} labels.")
+        raise NotImplementedError
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         """The outputs on the scale that a user reads."""

@@ -28,6 +28,8 @@ COUNTED_ROWS = 1 << 14  # At a time.
 class Classification(Task):
     """What the tasks with classes share. Another bundle's classes are matched by name."""
 
+    has_classes = True
+
     def __init__(self, manifest: Manifest) -> None:
         super().__init__(manifest)
         self._names = pa.array(self.classes)

@@ -41,11 +41,21 @@ class ClassCounts(NamedTuple):
         return ClassCounts(*(counts.sum(axis=-1) for counts in self)).f1
 
 
+class PredictionGroup(NamedTuple):
+    """Rows whose predicted numbers are close: their count, and their means."""
+
+    nodes: int
+    prediction: float
+    label: float
+    error: float  # Absolute.
+
+
 class Scores(NamedTuple):
     by_metric: dict[str, float]
     threshold: float = 0.0  # The one that they were taken at.
     class_counts: ClassCounts | None = None
     confusion: Sequence[tuple[int, int, int]] = ()  # True class, predicted class, rows.
+    by_prediction: Sequence[PredictionGroup] = ()  # From the lowest up.
 
 
 class Scorer:

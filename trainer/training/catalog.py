@@ -66,6 +66,9 @@ class Setup:
             )
         if settings.threshold != "validation" and not task.has_threshold:
             raise InputError("threshold is for two classes, or for several labels a node.")
+        for key, unused in (("class_weights", "none"), ("self_training", 0)):
+            if not task.has_classes and getattr(settings, key, unused) != unused:
+                raise InputError(f"{key} is for classes, and not for {task.name}. Leave it out.")
         settings = settings.model_copy(update={"metric": self.metric})
         self.settings = settings.adapted(len(self.data.train_rows))
 

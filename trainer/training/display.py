@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hopmill.progress import describe_pace, progress, say
+from trainer.metrics import metric_named
 from trainer.training.learner import History
 
 LOG_INTERVAL_S = 5.0
@@ -47,9 +48,13 @@ class Display:
 
     def show(self, history: History, epochs_left: int) -> None:
         last, count = history.epochs[-1], len(history.epochs)
-        loss, score = f"loss {last['train_loss']:.4f}", f"valid {self._metric} {last['valid']:.4f}"
+        show = metric_named(self._metric).show
+        loss, score = (
+            f"loss {last['train_loss']:.4f}",
+            f"valid {self._metric} {show(last['valid'])}",
+        )
         if self._is_live:
-            best = f"best {history.best['valid']:.4f} in epoch {history.best_epoch + 1}"
+            best = f"best {show(history.best['valid'])} in epoch {history.best_epoch + 1}"
             lines = (
                 f"{_curve([epoch['train_loss'] for epoch in history.epochs])} {loss}",
                 f"{_curve([epoch['valid'] for epoch in history.epochs])} {score}",

@@ -16,6 +16,7 @@ from hopmill.progress import Track, progress
 from trainer.data.batches import Loader
 from trainer.data.inputs import Inputs
 from trainer.data.rows import Rows, extreme_value_advice, fixed_sample
+from trainer.metrics import metric_named
 from trainer.tasks import task_of
 from trainer.tasks.scoring import Scores, margin_of
 from trainer.training.state import Control, Weights
@@ -49,19 +50,21 @@ class TrainingSet(NamedTuple):
                 "split."
             )
         if not task.can_train(train_bundle.array("labels"), train_rows):
+            note = " Note that a label of -1 means no label." if task.has_classes else ""
             raise InputError(
-                f"The training nodes in {bundle.path} are all of one class. Note that a label "
-                "of -1 means no label."
+                f"The training nodes in {bundle.path} are all of one {task.label_noun}.{note}"
             )
         if len(valid_rows := scored_rows(bundle, Split.VALID, scored_nodes)):
             return cls(train_bundle, train_rows, bundle, valid_rows)
         if len(scored_rows(bundle, Split.VALID, None)):
             raise InputError(
-                "The sample of validation nodes has only one class. Raise scored_nodes."
+                f"The sample of validation nodes has only one {task.label_noun}. "
+                "Raise scored_nodes."
             )
+        alike = "class out of two" if task.has_classes else task.label_noun
         raise InputError(
-            f"{bundle.path} has no labelled validation nodes, or they are all of one class "
-            "out of two. They are needed to choose the model: change the split or, if the "
+            f"{bundle.path} has no labelled validation nodes, or they are all of one {alike}. "
+            "They are needed to choose the model: change the split or, if the "
             "pipeline made it, ingest.seed or ingest.valid_share."
         )
 
@@ -99,6 +102,7 @@ class History:
     epochs: list[Epoch] = field(default_factory=list)
     best_epoch: int = 0  # Counted from 0.
     remark: str = ""  # For the user, once the training has ended.
+    metric: str = "accuracy"  # That of the epochs' `valid`.
 
     @property
     def best(self) -> Epoch:
@@ -107,21 +111,21 @@ class History:
     def add(self, epoch: Epoch) -> bool:
         """Returns whether it is now the best."""
         self.epochs.append(epoch)
-        if is_best := _rank(epoch) >= _rank(self.best):
+        if is_best := self._rank(epoch) >= self._rank(self.best):
             self.best_epoch = len(self.epochs) - 1
         return is_best
 
     def epochs_left(self, most: int, patience: int) -> int:
         """How many more to run, if none of them validates better."""
         scores = [epoch["valid"] for epoch in self.epochs]
+        perfect = metric_named(self.metric).perfect
         # After a perfect score the loss alone could go on improving for ever.
-        last_gain = scores.index(1.0) if 1.0 in scores else self.best_epoch
+        last_gain = scores.index(perfect) if perfect in scores else self.best_epoch
         return max(min(most, last_gain + 1 + patience) - len(scores), 0)
 
-
-def _rank(epoch: Epoch) -> tuple[float, float]:
-    # A small validation set often ties on the metric.
-    return epoch["valid"], -epoch["valid_loss"]
+    def _rank(self, epoch: Epoch) -> tuple[float, float]:
+        # A small validation set often ties on the metric.
+        return metric_named(self.metric).merit(epoch["valid"]), -epoch["valid_loss"]
 
 
 class Outputs(NamedTuple):
@@ -149,7 +153,7 @@ class Learner(ABC):
     def __init__(self, settings: Any, inputs: Inputs, seed: int) -> None:
         """The settings are adapted. Every random draw must follow from the seed."""
         self.settings, self.inputs, self.seed = settings, inputs, seed
-        self.task = task_of(inputs.trained_on)
+        self.task = task_of(inputs.trained_on).for_model(inputs)
         self.scoring_batch_size = inputs.shape.scoring_batch_size()
 
     @abstractmethod

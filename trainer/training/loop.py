@@ -99,7 +99,8 @@ class Loop:
         assert settings.patience is not None
         self._batch_size, self._limits = settings.batch_size, (settings.epochs, settings.patience)
         self._network, self._device = network, device
-        self._history, self._best_weights, self._position = History(), Weights(), Position()
+        self._history = History(metric=str(settings.metric))
+        self._best_weights, self._position = Weights(), Position()
         self._display = Display(control.title, str(settings.metric))
 
         # A moving average of the weights is what gets validated and kept: it has less of the

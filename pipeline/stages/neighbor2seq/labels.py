@@ -6,6 +6,10 @@ Taking a node's share back out of one common propagation would be cheaper, but t
 leaves behind still tells the label.
 
 Hop 0 has a column for each class and a last one of ones, on the nodes whose labels are known.
+
+A regression has one column in place of the classes': the label less a centre, over a spread.
+Rounding would otherwise erase labels that have a large offset. Each group has its own centre and
+spread, from the labels that it may see, and label_scale.npy gives them for each row.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,13 +20,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmill.bundle import NO_FOLD, NO_LABEL, Split
+from hopmill.bundle import NO_FOLD, Split, has_label
+from hopmill.label_scale import centre_and_spread, in_spreads
+from pipeline.engine.arrays import StoredArray, ceil_div
 from pipeline.engine.budget import Budget
 from pipeline.engine.builds import Build
 from pipeline.engine.bundle_files import BundleArray
 from pipeline.engine.shared import Shared, Workspace
 from pipeline.kernels.hashing import fill_folds
 from pipeline.stages.bundling import RowSet
+from pipeline.stages.ingested import Ingested
 from pipeline.stages.neighbor2seq.chains import BundleWork, Demand
 from pipeline.stages.neighbor2seq.columns import ColumnSource
 from pipeline.stages.neighbor2seq.propagation import Propagation
@@ -33,6 +40,7 @@ from pipeline.stages.targets import Targets
 NO_ROW = -2  # The group of a node that is no target.
 GROUP_BYTES_PER_NODE = 5  # To say which labels it gives, and which it gets.
 LOAD_CHUNKS = 5  # A block of labels, and the lists of its training nodes.
+SCALE_SAMPLE_SIZE = 1 << 14
 
 
 class Folds:
@@ -43,6 +51,8 @@ class Folds:
         self.by_rank = Shared(_draw_folds, self.training.total, count)
         self.training_blocks = self.training.cut_as(rows.whole.labels.layout)
         self.group_of = Shared(_groups, rows, self.training, self.by_rank)
+        # For a regression: a centre and a spread by group. As an index, NO_FOLD is the last.
+        self.scales = Shared(_scales, rows.whole, self.training, self.by_rank, count)
         in_folds = self.training.total * (Split.TRAIN in rows.splits)
         sizes = {NO_FOLD: rows.targets.total - in_folds} | dict.fromkeys(
             range(count), in_folds / count
@@ -68,6 +78,30 @@ def _groups(rows: RowSet, training: Targets, by_rank: Shared[NDArray[np.int8]]) 
     return groups
 
 
+def _scales(
+    whole: Ingested, training: Targets, by_rank: Shared[NDArray[np.int8]], folds: int
+) -> NDArray[np.float64]:
+    """From an even sample of the training labels, which does not depend on how they are cut."""
+    step = max(ceil_div(whole.train_labelled or whole.train, SCALE_SAMPLE_SIZE), 1)
+    pieces, ranked, labelled = [], 0, 0
+    for labels in _training_labels(whole.labels, training):
+        known = np.flatnonzero(has_label(labels))
+        chosen = known[-labelled % step :: step]
+        pieces.append((labels[chosen], by_rank.get()[ranked + chosen]))
+        ranked, labelled = ranked + len(labels), labelled + len(known)
+    sample, fold_of = map(np.concatenate, zip(*pieces, strict=True))
+    return np.array([centre_and_spread(sample[fold_of != g]) for g in (*range(folds), NO_FOLD)])
+
+
+def _training_labels(labels: StoredArray, training: Targets) -> Iterator[NDArray[Any]]:
+    for block in range(labels.layout.blocks):
+        yield labels.read(block)[training.mask.get()[slice(*labels.layout.bounds(block))]]
+
+
+def _width(whole: Ingested) -> int:
+    return (1 if whole.is_regression else len(whole.classes)) + 1
+
+
 class LabelColumns(ColumnSource):
     """The labels that one group's rows may see."""
 
@@ -76,7 +110,7 @@ class LabelColumns(ColumnSource):
 
     def __init__(self, rows: RowSet, folds: Folds, group: int) -> None:
         self._rows, self._folds, self._group, geometry = rows, folds, group, rows.graph.geometry
-        shape = replace(geometry.shape, features=len(rows.whole.classes) + 1)
+        shape = replace(geometry.shape, features=_width(rows.whole))
         self.layout, self._labels = replace(geometry, shape=shape).features, rows.whole.labels
         self.blocks, self.reads = self._labels.layout.blocks, [self._labels]
         self.title = "label columns" if group == NO_FOLD else f"fold {group}'s label columns"
@@ -97,8 +131,7 @@ class LabelColumns(ColumnSource):
             filled, nodes = slice(start, stop), training + start
         slab.values[filled] = 0
         labels = self._labels.read(block)[training]
-        is_known = (labels if labels.ndim == 1 else labels[:, 0]) != NO_LABEL
-        is_known &= folds.by_rank.get()[ranks] != self._group
+        is_known = has_label(labels) & (folds.by_rank.get()[ranks] != self._group)
         nodes, labels = nodes[is_known], labels[is_known]
 
         step, width = self.segment_rows, slab.lane_columns
@@ -109,7 +142,9 @@ class LabelColumns(ColumnSource):
         return filled
 
     def _as_columns(self, labels: NDArray[Any]) -> NDArray[np.float32]:
-        if labels.ndim == 1:
+        if self._rows.whole.is_regression:
+            labels = in_spreads(labels, *self._folds.scales.get()[self._group])[:, None]
+        elif labels.ndim == 1:
             labels = labels[:, None] == self._rows.whole.label_values
         # A fold misses its own share of the labels. Scaled up, the rest sum to as much on average.
         weight = 1.0 if self._group == NO_FOLD else self._folds.count / (self._folds.count - 1)
@@ -146,8 +181,12 @@ class LabelHops:
 
     def arrays(self) -> dict[str, BundleArray]:
         blocks = self._rows.targets.cut_at(self._rows.graph.csr.row_starts)
-        row_shape = (len(self._rows.whole.classes) + 1,)
+        row_shape = (_width(self._rows.whole),)
         arrays = {"label_fold.npy": BundleArray.of("int8", (), blocks, lambda b: [self._groups(b)])}
+        if self._rows.whole.is_regression:
+            arrays["label_scale.npy"] = BundleArray.of(
+                "float64", (2,), blocks, self._row_scales, [self._rows.whole.labels]
+            )
         for hop in range(1, self._hops + 1):
             by_group = [each.target_rows(hop) for each in self._propagations.values()]
             reads = [stored for array in by_group for stored in array.reads]
@@ -160,6 +199,9 @@ class LabelHops:
         """Of the block's targets."""
         groups = self._folds.group_of.get()[self._rows.graph.csr.rows(block)]
         return np.asarray(groups[groups != NO_ROW])
+
+    def _row_scales(self, block: int) -> Iterator[NDArray[np.float64]]:
+        yield self._folds.scales.get()[self._groups(block)]
 
     def _merge(self, by_group: Sequence[BundleArray], block: int) -> Iterator[NDArray[Any]]:
         groups, first = self._groups(block), 0
