@@ -30,7 +30,7 @@ from pipeline.stages.views import View
 
 EDGE_BLOCKS_PER_COUNT = 8
 CORE_SECONDS_PER_ENTRY_GROUPED, CORE_SECONDS_PER_ENTRY_SORTED = 5e-9, 15e-9
-CORE_SECONDS_PER_WEIGHT_SORTED = 30e-9
+CORE_SECONDS_PER_WEIGHT_SORTED = 15e-9
 MOST_ROUNDS = 4  # Reading the edges more often costs more than storing their entries.
 BUCKETS, BUCKET_WEIGHTS = "buckets", "bucket_weights"
 

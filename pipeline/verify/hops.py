@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.bundle import NO_FOLD, Bundle, Split
+from hopmill.label_scale import in_spreads
 from pipeline.engine.arrays import StoredArray
 from pipeline.sources.base import Table
 from pipeline.stages.graph import Graph
@@ -51,19 +52,23 @@ class Sample:
     def wrong_label_hops(self) -> Iterator[tuple[str, int]]:
         """As `wrong_hops`, for the rows of two folds at most: each takes its own passes."""
         bundle, rows, folds = self.bundle, self.rows, self.bundle.array("label_fold")
-        weights = np.random.default_rng(0).uniform(1, 2, len(bundle.manifest.classes) + 1)
+        weights = np.random.default_rng(0).uniform(1, 2, bundle.array("label_hop_1").shape[1])
         count, labels = self._setting("label_folds"), bundle.array("labels")
         training = bundle.labelled_rows(Split.TRAIN)
         for fold in {folds[rows].min(), folds[rows].max()} if len(rows) else ():
             known, in_fold = training[folds[training] != fold], folds[rows] == fold
-            if labels.ndim == 1:
+            if bundle.manifest.is_regression:
+                centre, spread = bundle.array("label_scale")[rows[in_fold][0]]
+                mixed = weights[0] * in_spreads(labels[known], centre, spread)
+            elif labels.ndim == 1:
                 mixed = weights[labels[known]]
             else:
                 mixed = sum(weight * labels[known, c] for c, weight in enumerate(weights[:-1]))
             sources = known if self.graph.view.training else bundle.array("node_index")[known]
             scale = 1 if fold == NO_FOLD else count / (count - 1)
             vectors = np.zeros((SIZE + 1, self.graph.nodes))
-            vectors[:, sources] = scale * (mixed + weights[-1])
+            vectors[MIXTURE, sources] = scale * (mixed + weights[-1])
+            vectors[SIZE, sources] = scale * (abs(mixed) + weights[-1])
             hops = self._exact_hops(vectors, self.nodes[in_fold], "label_hops")
             del vectors
             for hop, exact in islice(enumerate(hops), 1, None):

@@ -43,7 +43,7 @@ class Neighbor2Seq(BundleStage[Hops]):
         self, build: Build, bundle: BundlePlan, row_sets: Sequence[RowSet]
     ) -> Phases[Hops]:
         settings, whole = self.settings, row_sets[-1].whole
-        if settings.label_hops and not (whole.classes and whole.train):
+        if settings.label_hops and not (whole.train and (whole.classes or whole.is_regression)):
             raise InputError(
                 "neighbor2seq.label_hops needs training nodes with labels, and this dataset has "
                 "none. Give them their labels, or leave the setting at 0."
