@@ -14,6 +14,7 @@ from tests.support.graphs import flip_byte, random_graph, set_line
 from tests.support.oracle import assert_bundle_matches
 from tests.support.tables import Tables
 from tests.test_stops import wait_until
+from tests.test_weights import assert_matches_scipy, with_amounts
 
 # Each worker notes the features that it reads.
 PRELOAD = """
@@ -74,6 +75,14 @@ def test_each_worker_takes_columns_of_its_own_through_the_hops(cluster, hopmill,
     assert set(Counter((block, lane) for _, block, lane in loads).values()) == {1}
     assert len({(pid, lane) for pid, _, lane in loads}) == 4
     assert not any(hopmill.store().glob("neighbor2seq/hop*-others"))
+
+
+def test_weights_give_the_same_bytes(cluster, hopmill, graph, toy, tmp_path):
+    weighted, chosen = with_amounts(graph), {"inductive": True, "store.keep_bytes": 0}
+    (threads := Hopmill(tmp_path / "threads")).run(weighted.write(toy), settings=chosen)
+    hopmill.run(toy, "--scheduler", cluster.address, settings=chosen)
+    assert bundle_digests(hopmill) == bundle_digests(threads)
+    assert_matches_scipy(hopmill.bundle(), weighted)
 
 
 def test_a_worker_that_has_lost_its_slab_starts_it_again(cluster, hopmill, graph, raw, monkeypatch):

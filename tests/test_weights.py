@@ -13,7 +13,6 @@ from scipy import sparse
 from hopmill.bundle import Bundle
 from pipeline.stages import csr, sorting
 from pipeline.stages.neighbor2seq import slab, step
-from tests.support.cluster import running_cluster
 from tests.support.commands import BOTH_BUNDLES, Hopmill, digests, ran, slabs_of
 from tests.support.graphs import REAL_GRAPHS, Graph, flip_byte, random_graph, tiny_graph
 from tests.support.oracle import transition
@@ -205,18 +204,6 @@ def test_no_byte_depends_on_the_budget_or_on_the_way(amounts, toy, tmp_path, mon
     for name, value in {"SWEPT_BYTES": 0, "RANGE_BYTES": 4096, "SWEEP_ENTRIES": 200}.items():
         monkeypatch.setattr(slab, name, value)
     assert built("others") == expected
-
-
-def test_a_cluster_gives_the_same_bytes(hopmill, amounts, toy, tmp_path):
-    chosen = LABEL_HOPS | NO_SPARES | {"inductive": True, "neighbor2seq.operator": "symmetric"}
-    with running_cluster(tmp_path / "cluster") as cluster:
-        cluster.add_worker()
-        cluster.add_worker()
-        (threads := Hopmill(tmp_path / "threads")).run(amounts.write(toy), settings=chosen)
-        cluster.wait_for(2)
-        hopmill.run(toy, "--scheduler", cluster.address, settings=chosen)
-    assert digests(hopmill.bundle()) == digests(threads.bundle())
-    assert_matches_scipy(hopmill.bundle(), amounts)
 
 
 @pytest.mark.parametrize(
