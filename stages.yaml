@@ -12,6 +12,9 @@ stages:
       undirected_edges: false
       encode: false
       missing_features: error
+      numbers_only: false
+      category_features: 64
+      text_features: 512
       edge_counts: false
       copy_features: false
       random_features: 32
@@ -66,7 +69,7 @@ store:
 # settings of the Neighbor2Seq and SEIGNN papers.
 datasets:
   own-data:
-    ingest: {encode: true}      # a Zarr group turns it off again
+    ingest: {encode: true, missing_features: flag}      # a Zarr group turns both off again
     neighbor2seq: {rows: all}
     ppr: {rows: all}
   ogbn-products:

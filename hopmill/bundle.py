@@ -30,7 +30,7 @@ NO_LABEL = -1
 NO_FOLD = -1  # Of a row whose label hops hold every training label.
 FEATURE_BATCH_VALUES = 1 << 20
 
-TaskKind = Literal["binary", "multiclass", "multilabel"]
+TaskKind = Literal["binary", "multiclass", "multilabel", "regression"]
 
 
 class Split(IntEnum):

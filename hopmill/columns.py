@@ -8,11 +8,21 @@ ENCODE = "ingest.encode"
 MISSING_FEATURES = "ingest.missing_features"
 # The features that ingest adds. They come from no column, and nothing is fitted to them.
 COUNT_NAMES = ("incoming_rows", "outgoing_rows")
+DIRECTIONS = ("out", "in")  # Of an edge, for the node at its source and for that at its target.
+MISSING_WORD = "(missing)"
 
 
 def random_feature_names(seed: int, count: int) -> list[str]:
     """With the seed in the names, a model refuses features from another."""
     return [f"random{seed}[{column}]" for column in range(count)]
+
+
+def count_name(relation: str, direction: str) -> str:
+    return f"{relation}.{direction}.count"
+
+
+def statistic_names(relation: str, direction: str, column: str) -> list[str]:
+    return [f"{relation}.{direction}.{column}.{each}" for each in ("sum", "mean", "min", "max")]
 
 
 class Curve(BaseModel, frozen=True):
@@ -75,3 +85,8 @@ class Preparation(BaseModel, frozen=True):
     settings: dict[str, Any]
     columns: list[Column]  # In the order of the features. Random ones and counts come after these.
     node_types: list[str] = []  # The first has the labels.
+
+    @property
+    def vocabularies(self) -> dict[str, Vocabulary]:
+        """By the names of their columns."""
+        return {c.vocabulary.column: c.vocabulary for c in self.columns if c.vocabulary}

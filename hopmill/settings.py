@@ -1,7 +1,7 @@
 """Layered settings: defaults, then a --config file, then --set."""
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,8 +35,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def parse_yaml(content: bytes, name: str, as_text: bool = False) -> dict[str, Any]:
     """With `as_text` every scalar stays a string, so that 007 and yes are not 7 and true."""
-    kind = "BaseLoader" if as_text else "SafeLoader"
-    loader = getattr(yaml, f"C{kind}", None) or getattr(yaml, kind)  # libyaml's is the faster.
+    loader = _loader("BaseLoader" if as_text else "SafeLoader")
     try:
         _check_extent(yaml.parse(content, loader))
         document = yaml.load(content, loader)
@@ -46,6 +45,21 @@ def parse_yaml(content: bytes, name: str, as_text: bool = False) -> dict[str, An
     if not isinstance(document or {}, dict):
         raise InputError(f"{name} must hold `key: value` lines.")
     return {str(key): value for key, value in (document or {}).items()}
+
+
+def key_lines(content: bytes) -> dict[str, int]:
+    """The line of each key, by its full name, in a document that `parse_yaml` has accepted."""
+
+    def lines(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, int]]:
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            yield f"{prefix}{key.value}", key.start_mark.line + 1
+            yield from lines(value, f"{prefix}{key.value}.")
+
+    return dict(lines(yaml.compose(content, _loader("BaseLoader")), ""))
+
+
+def _loader(kind: str) -> Any:
+    return getattr(yaml, f"C{kind}", None) or getattr(yaml, kind)  # libyaml's is the faster.
 
 
 @dataclass

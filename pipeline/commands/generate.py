@@ -85,7 +85,7 @@ def _write_tables(folder: Path, graph: RawGraph, read: Reader) -> None:
             )
             start = stop
 
-    edges = chain([np.empty((0, 2), np.int64)], read(graph.edges))
+    edges = chain([np.empty((0, 2), np.int64)], read(graph.pairs))
     edge_tables = (pa.table({"source": pairs[:, 0], "target": pairs[:, 1]}) for pairs in edges)
     _write_parquet(folder / "edges.parquet", edge_tables)
     _write_parquet(folder / "nodes.parquet", node_tables())
@@ -108,7 +108,7 @@ def _write_ogb(
     nodes, edges = [np.array([[shape.nodes]])], [np.array([[shape.edges]])]
     if is_binary:
         # All the sources, and then all the targets.
-        endpoints = (block[:, side] for side in (0, 1) for block in read(graph.edges))
+        endpoints = (block[:, side] for side in (0, 1) for block in read(graph.pairs))
         _write_npz(
             raw / "data.npz",
             compress,
@@ -119,7 +119,7 @@ def _write_ogb(
         )
         _write_npz(raw / "node-label.npz", compress, node_label=("<f4", (shape.nodes, 1), labels))
     else:
-        contents = read(graph.edges), features, labels, nodes, edges
+        contents = read(graph.pairs), features, labels, nodes, edges
         for name, blocks in zip(CSV_FILES, contents, strict=True):
             _write_csv(raw / f"{name}.gz", blocks)
     for split, table in graph.split.items():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ import yaml
 from hopmill.layout import is_url
 from hopmill.wording import show
 from pipeline.dataset import Dataset
-from pipeline.sources.tables.description import NONE, TABLES, table_keys
-from pipeline.sources.tables.schema import ROLES, Columns
+from pipeline.sources.tables.description import GROUPS, NONE, TABLES, table_keys
+from pipeline.sources.tables.schema import FEATURE_ROLES, ROLES, Columns
 from pipeline.sources.tables.source import TableSource
 
 SHOWN_VALUES = 3
@@ -19,7 +20,7 @@ SHOWN_FILES = 20
 SEPARATOR_WORDS = {"\t": "tab", " ": "whitespace"}
 # These take every label to find, so a run settles them, and says how.
 OF_ALL_LABELS = {
-    "task": "multiclass or multilabel",
+    "task": "multiclass or multilabel; regression must be given",
     "positive": "the class that a probability is of, where there are two",
     "unlabelled": "the labels that mean that there is none",
     "label_separator": "what joins several labels of one node",
@@ -39,13 +40,18 @@ def inspect(argument: str, root: Path, name: str | None) -> str:
     if source.description.folder != ".":
         folder = source.name if is_url(source.name) else str(Path(source.name).resolve())
         lines.append(f"folder: {_inline(folder)}")
-    tables = {columns.key: columns for columns in source.schema.tables}
-    for key in TABLES:
-        lines += ["", *_table(tables[key])] if key in tables else ["", f"{key}: {NONE}"]
+    tables = {columns.name: columns for columns in source.schema.tables}
+    for kind, group in groupby(source.description.tables, lambda name: name.kind):
+        names = list(group)
+        lines += ["", f"{GROUPS[kind]}:"] if names[0].own else [""]
+        for table in names:
+            key, absent = (_inline(table.own), "{}") if table.own else (kind, NONE)
+            its = [f"{key}:", *_table(tables[table])] if table in tables else [f"{key}: {absent}"]
+            lines += [f"  {line}" if table.own else line for line in its]
     stated = source.description.model_dump(
-        exclude={"folder", "settings", *TABLES}, exclude_defaults=True
+        exclude={"folder", "settings", *TABLES, *GROUPS.values()}, exclude_defaults=True
     )
-    if source.schema.giving("label"):
+    if source.schema.types[0].giving("label") and stated.get("task") != "regression":
         lines += ["", "# A run finds these from all the labels, unless they are given."]
         lines += [f"# {key}: {what}" for key, what in OF_ALL_LABELS.items() if key not in stated]
     return "\n".join([*lines, *([_block(stated | settings)] if stated or settings else [])])
@@ -54,7 +60,6 @@ def inspect(argument: str, root: Path, name: str | None) -> str:
 def _table(columns: Columns) -> Iterator[str]:
     spec, parts = columns.spec, columns.table.parts
     columns.sample.load(range(len(columns.table.names)))
-    yield f"{columns.key}:"
     files = spec.files[0] if isinstance(spec.files, list) and len(spec.files) == 1 else spec.files
     about = "" if columns.sample.is_whole else "about "
     rows = columns.sample.rows if columns.sample.is_whole else columns.table.estimated_rows
@@ -63,7 +68,7 @@ def _table(columns: Columns) -> Iterator[str]:
         yield from (f"  #   {part.path!r}" for part in parts[:SHOWN_FILES])
         yield from [f"  #   and {len(parts) - SHOWN_FILES:,} more"] * (len(parts) > SHOWN_FILES)
 
-    values = spec.model_dump(include=set(table_keys(columns.key)), exclude_none=True)
+    values = spec.model_dump(mode="json", include=set(table_keys(columns.kind)), exclude_none=True)
     if spec.separator:
         values |= {
             "encoding": spec.encoding,
@@ -79,7 +84,7 @@ def _table(columns: Columns) -> Iterator[str]:
     for role in (*filter(values.__contains__, ROLES), "ignore"):
         indices = columns.unused if role == "ignore" else columns.find(role)
         entries = [f"{_inline(columns.reference(at))}  # {_values(columns, at)}" for at in indices]
-        if (role in ("features", "ignore") and entries) or len(entries) > 1:
+        if (role in (*FEATURE_ROLES, "ignore") and entries) or len(entries) > 1:
             yield from (f"  {role}:", *(f"    - {entry}" for entry in entries))
         elif entries or role != "ignore":
             yield f"  {role}: {entries[0] if entries else NONE}"

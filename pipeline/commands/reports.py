@@ -21,9 +21,7 @@ def plan(report: dict[str, Any]) -> str:
     lines += ["", table(rows, "<>>>>><"), ""]
     if (graph := report["graph"]) is None:
         return "\n".join([*lines, "There is nothing to do."])
-    lines.append(
-        f"{graph['nodes']:,} nodes, {graph['edges']:,} edges, {graph['features']:,} features."
-    )
+    lines.append(_graph(graph))
     if columns := report["stages"].get("neighbor2seq", {}).get("slab_columns"):
         lines.append(f"The hops are computed {columns:,} columns at a time.")
     before = {step: each for step, each in report["seconds_before_stages"].items() if each >= 1}
@@ -40,6 +38,18 @@ def plan(report: dict[str, Any]) -> str:
             f"{_rough_duration(report['seconds'])}.",
         ]
     )
+
+
+def _graph(counts: dict[str, int]) -> str:
+    nodes, edges, features = (f"{counts[key]:,} {key}" for key in ("nodes", "edges", "features"))
+    if counts["node_types"] > 1:
+        nodes += f" of {counts['node_types']} types"
+    if counts["relations"] > 1:
+        edges += f" in {counts['relations']} relations"
+    kinds = {"word_features": "of categories and text", "edge_statistics": "statistics of edges"}
+    if made := [f"{counts[key]:,} {words}" for key, words in kinds.items() if counts[key]]:
+        features += f" ({', '.join(made)})"
+    return f"{nodes}, {edges}, {features}."
 
 
 def _rough_duration(seconds: float) -> str:

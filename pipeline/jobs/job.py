@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from pipeline.engine.spares import Spares
 from pipeline.engine.store import Store
 from pipeline.engine.survey import StageStatus, survey
 from pipeline.stages.base import LIKE, Context
-from pipeline.stages.ingest.released import has_released_settings
+from pipeline.stages.ingest.released import RELEASED_SETTINGS, has_released_settings
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.registry import Registry
 from pipeline.vanished import refusal
@@ -55,15 +56,17 @@ class Job:
         held_bytes = dataset.library_bytes + (len(like.columns) * LIKE_COLUMN_BYTES if like else 0)
         self.budget = replace(budget, baseline_bytes=budget.baseline_bytes + held_bytes)
         if like and dataset.source:
-            dataset.source.known_features = {column.name for column in like.columns}
-        self.config = config = load_config(
-            dataset.settings_name,
-            request.config,
-            request.assignments,
-            dataset.settings,
-            store_defaults={ENCODE: False} if is_own and has_released_settings(dataset) else {},
-            like=like.settings if like else {},
+            dataset.source.like = like
+        layers = dataset.settings_name, request.config, request.assignments, dataset.settings
+        load = partial(load_config, *layers, like=like.settings if like else {})
+        config = (
+            load(store_defaults=RELEASED_SETTINGS)
+            if is_own and has_released_settings(dataset)
+            else None
         )
+        if config is None or config.section("ingest", IngestSettings).encode:
+            config = load()
+        self.config = config
         self.registry = Registry(config)
         wanted = request.stages or ([BUNDLE_STAGES[like.kind]] if like else list(config.needs))
         context = Context(dataset, config, self.budget, self.variant, like, self.registry.types)

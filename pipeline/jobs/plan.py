@@ -15,7 +15,7 @@ from pipeline.engine.stage import Stage
 from pipeline.engine.survey import StageStatus
 from pipeline.jobs.job import Job, Request, Statuses, choose_budget
 from pipeline.jobs.status import status_fields
-from pipeline.stages.ingest.settings import IngestSettings
+from pipeline.stages.ingested import COUNTS, Ingested
 
 PLAN_HASHES_MEGABYTES = 2000
 FILE_OVERHEAD_BYTES = 4096  # A record, or the end of a chunk, takes a whole block.
@@ -35,8 +35,10 @@ def plan(request: Request) -> dict[str, Any]:
     job.check_files()
     report, graph = plan_job(job, statuses := job.survey()), None
     if any(status.state != "done" for status in statuses.values()):
-        settings = job.config.section("ingest", IngestSettings)
-        graph = asdict(settings.stored_shape(job.dataset.shape, request.like))
+        made, counts = statuses["ingest"].build, report["stages"]["ingest"]
+        if made and statuses["ingest"].state == "done":
+            counts = Ingested.of(made).counts
+        graph = asdict(job.dataset.shape) | {key: counts[key] for key in COUNTS}
     return report | {"graph": graph}
 
 

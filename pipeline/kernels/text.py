@@ -38,3 +38,9 @@ def find_lines(
         start, count = min(last + 1, len(text)), count + 1
     offsets[count] = start
     return offsets[: count + 1], first_bytes[: count + 1]
+
+
+@kernel
+def set_bits(packed: NDArray[np.uint32], places: NDArray[np.int64]) -> None:
+    for place in places:
+        packed[place >> 5] |= np.uint32(1 << (place & 31))

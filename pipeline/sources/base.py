@@ -1,9 +1,10 @@
 """What ingest asks of a source. A source parses; ingest checks what the numbers mean."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.bundle import Split
+from hopmill.columns import DIRECTIONS, Preparation, Vocabulary, count_name, statistic_names
 from hopmill.errors import InputError
 from pipeline.engine.shared import Shared, Workspace
 from pipeline.sources.archives import Bytes
@@ -20,6 +22,7 @@ from pipeline.sources.folders import Folder
 # What a fingerprint is made from: a Path is a local file to hash, and text is hashed as it is.
 Content = Sequence[Path | str]
 Classes = list[int] | list[str]
+NO_EDGE = -2
 ARROW_BYTES = 55_000_000  # The memory that importing Arrow takes.
 
 PIECE_VALUES = 1 << 18  # Of a read in place: few enough to stay in cache.
@@ -137,12 +140,61 @@ class GraphShape:
     features: int
     targets: int  # Nodes in any split.
     label_columns: int = 1
+    other_nodes: int = 0  # Of the types that are not predicted. They are numbered last.
+
+    @property
+    def predicted_nodes(self) -> int:
+        return self.nodes - self.other_nodes
+
+
+@dataclass(frozen=True)
+class Relation:
+    name: str
+    rows: int
+    between: tuple[int, int] = (0, 0)  # The places of its ends' node types.
+    has_statistics: bool = False
+    values: tuple[str, ...] = ()  # The columns of numbers that those are taken of.
+
+    @property
+    def statistic_names(self) -> list[str]:
+        names = []
+        for direction in DIRECTIONS if self.has_statistics else ():
+            names.append(count_name(self.name, direction))
+            names += [
+                n for each in self.values for n in statistic_names(self.name, direction, each)
+            ]
+        return names
+
+
+@dataclass(frozen=True, kw_only=True)
+class RawRelation(Relation):
+    table: Table  # Source, target, the values, and any weight that is not one of those.
+    weight: int | None = None  # Its column in the table.
+    has_empty_keys: bool = False  # A row whose source is NO_EDGE is then passed over.
+
+    def stored(self) -> Relation:
+        return Relation(self.name, self.rows, self.between, self.has_statistics, self.values)
+
+
+@dataclass(frozen=True)
+class WordTable:
+    """The features of some columns of categories and text, as the bits of 32-bit numbers."""
+
+    table: Table
+    vocabularies: Sequence[Vocabulary]
+    node_type: int
+
+    @property
+    def names(self) -> list[str]:
+        return [name for vocabulary in self.vocabularies for name in vocabulary.names]
 
 
 @dataclass(frozen=True)
 class RawGraph:
-    shape: GraphShape
-    edges: Table  # Source and target.
+    """A table of labels or features has a row for each node of its type."""
+
+    shape: GraphShape  # Its features are the columns of numbers.
+    edges: Table | Sequence[RawRelation]  # A table has only source and target.
     features: Sequence[Table]  # Side by side. With none, ingest makes random ones.
     labels: Table | None
     # Each split's node numbers, or each node's split. With None, ingest makes a split.
@@ -155,6 +207,31 @@ class RawGraph:
     held_bytes: int = 0  # Memory that all the tables' readers share.
     # Gives the hashes of the ids of nodes start to stop, in pieces. Default: their numbers'.
     id_hashes: Callable[[int, int], Iterable[NDArray[np.uint64]]] | None = None
+    is_regression: bool = False
+    node_types: Mapping[str, int] = field(default_factory=dict)  # Their counts, if they have names.
+    feature_types: Sequence[int] = ()  # Of each table of features. Default: it has every node.
+    words: Sequence[WordTable] = ()
+
+    @property
+    def type_ranges(self) -> list[range]:
+        starts = accumulate(self.node_types.values() or [self.shape.nodes], initial=0)
+        return [range(*bounds) for bounds in pairwise(starts)]
+
+    @property
+    def relations(self) -> Sequence[RawRelation]:
+        if isinstance(self.edges, Table):
+            return [RawRelation("edges", self.shape.edges, table=self.edges)]
+        return self.edges
+
+    @property
+    def pairs(self) -> Table:
+        """The edges of a graph that has no relations."""
+        assert isinstance(self.edges, Table)
+        return self.edges
+
+    @property
+    def is_weighted(self) -> bool:
+        return any(each.weight is not None for each in self.relations)
 
 
 class Source(ABC):
@@ -171,7 +248,7 @@ class Source(ABC):
     is_slow_to_open = False  # Reading its headers takes a pass over a large archive.
     is_own: ClassVar[bool] = False  # A user's own graph, and never a published dataset.
     library_bytes = 0  # The memory of the libraries that read it, which is never given back.
-    known_features: Collection[str] = ()  # The feature columns of the run that --like names.
+    like: Preparation | None = None  # That of the run which --like names.
     settings: Mapping[str, Any] = MappingProxyType({})  # Pipeline settings that it comes with.
     unused: Sequence[str] = ()  # Files or arrays beside its own, which may be meant to be read.
     # For each key of `contents`, its files: each one's path in the dataset, and its origin. This

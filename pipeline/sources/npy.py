@@ -37,6 +37,12 @@ def npz_members(npz: Bytes, keys: Iterable[str]) -> dict[str, Bytes]:
     return {key: members[key] for key in keys}
 
 
+def sparse_format(npz: Bytes) -> str:
+    """Its name, such as csr, ends that array's file, as bytes or as UTF-32."""
+    file = npz_members(npz, ["format"])["format"]
+    return file.read(0, 1024).replace(b"\0", b"")[-3:].decode("latin-1")
+
+
 def array_access(columns: int, itemsize: int, is_compressed: bool) -> Access:
     """To an array whose rows follow one another."""
     rows = max(PIECE_VALUES // columns, 1)
@@ -122,9 +128,7 @@ class SparseEdges(Table):
         self._is_compressed = pair[0] == "indptr"
         if self._first.rows != (self.nodes + 1 if self._is_compressed else self.rows):
             raise self._inconsistent()
-        # The format's name, such as csr or csc, ends that array's file, as bytes or as UTF-32.
-        format_file = self.members["format"].read(0, 1024)
-        self._is_by_columns = format_file.replace(b"\0", b"").endswith(b"csc")
+        self._is_by_columns = sparse_format(npz) == "csc"
         self._indptr = Shared(self._read_indptr)
         self.held_bytes = 9 * self.nodes * self._is_compressed
 

@@ -41,10 +41,14 @@ class CsvTable(Table):
         return 8 * self.columns * rows + self._table.reader_bytes([])
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
+        out, filled = np.empty((stop - start, self.columns)), 0
         try:
-            return self._reader.read(self._table, start, np.empty((stop - start, self.columns)))
+            for piece in self._table.read(start, stop, self._reader.indices):
+                self._reader.read_piece(piece, out[filled : filled + len(piece)])
+                filled += len(piece)
         except RowError as error:  # Its advice is about dataset.yaml, which has no say here.
             raise InputError(f"{error.problem}. {FORM}") from error
+        return out[:filled]
 
     def count_rows(self) -> int:
         return sum(segment.rows for segment in self._table.first.scan().segments)

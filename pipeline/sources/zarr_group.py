@@ -52,7 +52,7 @@ class ZarrSource(ArraySource):
     is_own = True
     library_bytes = 20_000_000
     # Its features are numbers that were prepared elsewhere.
-    settings: Mapping[str, Any] = {"ingest.encode": False}
+    settings: Mapping[str, Any] = {"ingest.encode": False, "ingest.missing_features": "error"}
 
     def __init__(self, folder: Folder) -> None:
         self.name = folder.name

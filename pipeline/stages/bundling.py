@@ -58,6 +58,7 @@ class RowSet:
         """Those that every kind of bundle has."""
         labels, values = self.in_whole.rows_of(self.whole.labels), self.whole.label_values
         csr, targets = self.graph.csr, self.targets
+        is_as_stored = bool(labels.shape[1:]) or self.whole.is_regression
 
         def class_numbers(block: int) -> Iterator[NDArray[Any]]:
             for raw in labels.produce(block):
@@ -68,7 +69,7 @@ class RowSet:
 
         return {
             "node_index.npy": self.node_numbers(),
-            "labels.npy": labels if labels.shape[1:] else replace(labels, produce=class_numbers),
+            "labels.npy": labels if is_as_stored else replace(labels, produce=class_numbers),
             "split.npy": self.in_whole.rows_of(self.whole.split),
             "degree.npy": BundleArray.of("int64", (), targets.cut_at(csr.row_starts), degrees),
         }
@@ -119,7 +120,9 @@ class BundleStage(GraphStage[ResultT]):
                 )
         row_sets, train = [], frozenset([Split.TRAIN])
         if graph.training:
-            everyone, in_whole = Targets.of(graph.training.ingested), Targets.of(whole, train)
+            everyone, in_whole = (
+                Targets.of(each, train) for each in (graph.training.ingested, whole)
+            )
             row_sets.append(RowSet(graph.training, everyone, whole, in_whole, train))
             splits = splits if self.repeats_training_rows else splits - train
         targets = Targets.of(whole, splits)
@@ -135,13 +138,15 @@ class BundleStage(GraphStage[ResultT]):
         settings = {k: v for each in makers for k, v in each.record.identity.settings.items()}
         settings.pop(LIKE, None)
         single_label = "binary" if len(whole.classes) == 2 else "multiclass"
+        of_classes = "multilabel" if whole.shape.label_columns > 1 else single_label
         perhaps_filled = whole.feature_names if whole.filled_values else []
         return {
             "kind": self.bundle_kind,
             "settings": settings,
             "given_settings": [key for key in self.context.config.given if key in settings],
             "known_dataset": name if name in KNOWN_DATASETS else None,
-            "task": "multilabel" if whole.shape.label_columns > 1 else single_label,
+            "task": "regression" if whole.is_regression else of_classes,
+            "node_types": list(whole.node_types),
             "classes": whole.classes,
             "feature_names": whole.feature_names,
             "columns": whole.columns,

@@ -8,9 +8,12 @@ from hopmill.bundle import Split
 from pipeline.dataset import Dataset
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.stage import Result
-from pipeline.sources.base import Access, GraphShape
+from pipeline.sources.base import Access, GraphShape, Relation
 from pipeline.sources.zarr_group import IN_PLACE_BYTES, VALUE_SECONDS
 from pipeline.stages.in_place import Encoding, InPlaceFeatures
+from pipeline.stages.stored_edges import StoredEdges
+
+COUNTS = ("features", "node_types", "relations", "word_features", "edge_statistics")
 
 
 class Ingested(Result, frozen=True):
@@ -18,13 +21,18 @@ class Ingested(Result, frozen=True):
 
     shape: GraphShape
     id_type: Literal["string", "int64"] | None = None  # None if the nodes have only their numbers.
+    node_types: dict[str, int] = {}  # Their counts, in the order of their nodes' numbers.
+    relations: list[Relation] = []
+    is_weighted: bool = False
     dropped_edges: int
+    empty_keys: int = 0  # Rows of a relation that give no edge.
     reading: dict[str, str] = {}  # What was taken from where, in words.
     keeps_released_settings: bool = False  # See ingest/released.py.
 
     given_features: int  # In the raw files.
     feature_names: list[str]
     binary_features: bool  # Every value is 0 or 1.
+    has_random_features: bool = False
     in_place: bool  # The store has the features' checksums, and the raw files their values.
     access: Access = Access(IN_PLACE_BYTES, VALUE_SECONDS)  # If so. Version 0.1 read only Zarr.
     columns: SkipValidation[list[dict[str, Any]] | None] = None  # The fields of each `Column`.
@@ -34,7 +42,9 @@ class Ingested(Result, frozen=True):
     filled_features: list[str] | None = None
     clipped_values: int = 0
     clipped_features: list[str] = []
+    giveaways: list[str] = []  # The columns that all but tell the label.
 
+    is_regression: bool = False  # The labels are then numbers, or NaN, and there are no classes.
     classes: list[int] | list[str]
     label_values: list[int]  # What the array of labels holds for each class.
     unlabelled_nodes: int
@@ -48,8 +58,31 @@ class Ingested(Result, frozen=True):
     test_labelled: int | None = None
 
     @property
+    def counts(self) -> dict[str, int]:
+        """For `pipeline plan`."""
+        words = (each["vocabulary"] for each in self.columns or [] if "vocabulary" in each)
+        counts = (
+            self.shape.features,
+            max(len(self.node_types), 1),
+            max(len(self.relations), 1),
+            sum(len(each["words"]) + each["shared"] for each in words),
+            sum(len(each.statistic_names) for each in self.relations),
+        )
+        return dict(zip(COUNTS, counts, strict=True))
+
+    @property
     def edges(self) -> StoredArray:
         return self.build.array("edges")
+
+    @property
+    def stored_edges(self) -> StoredEdges:
+        relations = self.relations or [Relation("edges", self.shape.edges)]
+        return StoredEdges(self.build, self.edges.layout, relations, self.is_weighted)
+
+    @property
+    def weights(self) -> StoredArray | None:
+        """One for each row of `edges`, in the same blocks."""
+        return self.stored_edges.weights
 
     @property
     def labels(self) -> StoredArray:
@@ -72,4 +105,6 @@ class Ingested(Result, frozen=True):
         return InPlaceFeatures.of(stored, dataset, self.access, encoding)
 
     def nodes_in(self, split: Split) -> int:
-        return (self.shape.nodes - self.shape.targets, self.train, self.valid, self.test)[split]
+        """Of the type that is predicted."""
+        in_none = self.shape.predicted_nodes - self.shape.targets
+        return (in_none, self.train, self.valid, self.test)[split]

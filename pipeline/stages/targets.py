@@ -24,12 +24,20 @@ class Targets:
     mask: Shared[Mask]  # Of all the graph's nodes.
 
     @classmethod
-    def of(cls, ingested: Ingested, splits: Collection[Split] = frozenset(Split)) -> "Targets":
-        """The nodes in these splits. Default: every node."""
-        total, nodes = sum(map(ingested.nodes_in, splits)), ingested.shape.nodes
-        if total == nodes:
-            return cls(total, Shared(lambda: np.broadcast_to(True, nodes)))
-        return cls(total, Shared(_is_in, ingested.split, splits))
+    def of(
+        cls,
+        ingested: Ingested,
+        splits: Collection[Split] | None = None,
+        with_other_types: bool = False,
+    ) -> "Targets":
+        """The nodes of the predicted type that are in these splits. With None, every node."""
+        shape = ingested.shape
+        total = sum(map(ingested.nodes_in, splits or ())) + with_other_types * shape.other_nodes
+        if splits is None or total == shape.nodes:
+            return cls(shape.nodes, Shared(lambda: np.broadcast_to(True, shape.nodes)))
+        return cls(
+            total, Shared(_is_in, ingested.split, splits, shape.predicted_nodes, with_other_types)
+        )
 
     def cut_at(self, row_starts: Sequence[int]) -> Blocks:
         """How many there are in each block of nodes."""
@@ -60,9 +68,10 @@ class Targets:
         return BundleArray.of(layout.dtype, row_shape, self.cut_as(layout), produce, [array])
 
 
-def _is_in(split: StoredArray, wanted: Collection[Split]) -> Mask:
+def _is_in(split: StoredArray, wanted: Collection[Split], predicted: int, others: bool) -> Mask:
     """In place, since np.isin would take several bytes a node."""
     codes = split.read(0).view(np.uint8)
     np.right_shift(np.uint8(sum(1 << each for each in wanted)), codes, out=codes)
     codes &= 1
+    codes[predicted:] = others
     return codes.view(bool)

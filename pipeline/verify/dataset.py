@@ -164,7 +164,7 @@ class _Verifier:
         self._job.budget.workers_for(memory)
         has_raw = source is not None and ingest.record.identity.inputs == self._dataset.contents
         if has_raw and isinstance(source, ArraySource):
-            absent = hops.absent_edges(source.graph.edges, whole.ingested.shape.edges, whole.csr)
+            absent = hops.absent_edges(source.graph.pairs, whole.ingested.shape.edges, whole.csr)
             yield from (Problem(csr.path, "wrong", f"It lacks the edge at {at}.") for at in absent)
         elif whole.ingested.in_place and not has_raw:
             raise _InputsGoneError

@@ -14,6 +14,7 @@ from pipeline.kernels.text import find_byte
 from pipeline.sources.tables.pieces import Piece
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?")
+ADVICE = "Mend it or, to leave the column out, list it under `ignore` in dataset.yaml."
 LIST_MARK = "\x1f"  # Comes before each item of a cell that was a list.
 # Whole numbers as R, NumPy and Java may write them: 1e+05, 2.746000000000000000e+03, 1.0E7.
 SCIENTIFIC = r"-?\d(?:(?:\.\d+)?[eE]\+0\d|\.\d{11,}e\+\d\d|\.\d+E\d\d?)"
@@ -92,7 +93,7 @@ def id_cells(piece: Piece, cells: pa.Array) -> pa.Array:
                 "that it may have been rounded. Export ids as text or as integers."
             )
         cells = pa.array(np.where(is_absent, 0, values).astype(np.int64), mask=is_absent)
-    ids = _text(piece, cells)
+    ids = as_text(piece, cells)
     if pa.types.is_decimal(cells.type):
         return pc.replace_substring_regex(ids, r"\.0+$|E-\d+$", "")
     if may_hold(ids, b"+") or (may_hold(ids, b"E") and may_hold(ids, b".")):
@@ -111,7 +112,7 @@ def id_cells(piece: Piece, cells: pa.Array) -> pa.Array:
 def label_cells(piece: Piece, cells: pa.Array) -> pa.Array:
     """Labels as text. A list becomes one text, with LIST_MARK before each item."""
     if not is_list(cells.type):
-        return _text(piece, cells)
+        return as_text(piece, cells)
     joined = pc.binary_join(cells.cast(pa.list_(pa.string())), LIST_MARK)
     if joined.null_count > cells.null_count:
         row = pc.index(pc.and_(joined.is_null(), cells.is_valid()), True).as_py()
@@ -123,7 +124,7 @@ def _is_whole(values: NDArray[np.float64], below: float) -> NDArray[np.bool_]:
     return np.asarray((abs(values) < below) & (values == values.round()))
 
 
-def _text(piece: Piece, cells: pa.Array) -> pa.Array:
+def as_text(piece: Piece, cells: pa.Array) -> pa.Array:
     if cells.type == pa.uuid() or "binary" in str(cells.type):
         is_uuid = cells.type == pa.uuid()
         values = (cells.storage if is_uuid else cells).to_pylist()
@@ -135,7 +136,7 @@ def _text(piece: Piece, cells: pa.Array) -> pa.Array:
             text.validate(full=True)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise InputError(
-            f"{piece.file}: a column of {cells.type} cannot give ids, labels or splits. Export it "
+            f"{piece.file}: a column of {cells.type} cannot give ids, labels or words. Export it "
             "as UTF-8 text or as integers."
         ) from error
     return text

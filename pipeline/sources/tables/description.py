@@ -2,20 +2,29 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import unquote
 
-from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+)
 
 from hopmill.errors import InputError
-from hopmill.settings import Settings, check_known, parse_yaml
+from hopmill.settings import Settings, check_known, key_lines, parse_yaml
+from hopmill.wording import show, some
 from pipeline.sources.archives import Bytes
 from pipeline.sources.folders import Entry, Folder
 
 MAX_DESCRIPTION_BYTES = 1 << 24
+MAX_TYPES_OR_RELATIONS = 200
 NONE = "none"
 SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "whitespace": " ", "space": " "}
 
@@ -60,7 +69,7 @@ class TableSpec(Settings):
     target: str | None = _key("The column of each edge's target.")
     label: Names | None = _key("The column of labels, or a 0/1 column for each class.")
     split: Names | None = _key("The column of splits, or a true-or-false column for each.")
-    features: Names | None = _key("The columns of features.")
+    features: Names | None = _key("The columns of numbers.")
     vectors: dict[str, PositiveInt] | None = _key("The length of each feature that is a vector.")
     ignore: Names = Field(default_factory=list, description="Columns to leave out.")
     bipartite: bool | None = _key("Sources and targets are two kinds of node, numbered apart.")
@@ -78,6 +87,14 @@ class TableSpec(Settings):
     decimal_commas: Names | None = _key("The columns that have decimal commas, if not all do.")
     thousands: bool | None = _key("The mark that is not the decimal one separates thousands.")
     encoding: str | None = _key("The encoding of text, if it is not UTF-8.")
+
+    categorical: Names | None = _key("The columns of categories.")
+    text: Names | None = _key("The columns of free text, or of tags.")
+    dates: Names | None = _key("The columns of dates, with or without times.")
+    day_first: bool | None = _key("03/04/2020 is the third of April.")
+    weight: str | None = _key("The column of each edge's weight in the hops.")
+    between: tuple[str, str] | None = _key("The node types of the source and the target.")
+    node_type: str | None = _key("The type of the nodes that a separate table is about.")
 
     @field_validator("files")
     @classmethod
@@ -105,6 +122,23 @@ class TableSpec(Settings):
         return encoding
 
 
+GROUPS = {"nodes": "node_types", "edges": "relations"}  # The keys that name several such tables.
+
+
+class TableName(NamedTuple):
+    kind: str  # One of TABLES.
+    own: str = ""  # The name of its node type or relation, if it has one.
+
+    def __str__(self) -> str:
+        return f"{GROUPS[self.kind]}.{self.own}" if self.own else self.kind
+
+    def saying(self, keys: str) -> str:
+        """The line of dataset.yaml that gives the table these keys."""
+        if self.own:
+            return f"`{GROUPS[self.kind]}: {{{self.own}: {{{keys}}}}}`"
+        return f"`{self.kind}: {{{keys}}}`"
+
+
 class Description(Settings):
     folder: str = Field(default=".", description="Where the files are: a path from here, or a URL.")
     layout: Literal["tables", "fixed"] = Field(
@@ -115,22 +149,53 @@ class Description(Settings):
     features: TableSpec | None = _key("A separate table of features.")
     labels: TableSpec | None = _key("A separate table of labels.")
     split: TableSpec | None = _key("A separate table of splits.")
+    node_types: dict[str, TableSpec] | None = _key("In place of nodes: a table for each type.")
+    relations: dict[str, TableSpec] | None = _key("In place of edges: a table for each relation.")
 
-    task: Literal["multiclass", "multilabel"] | None = _key("Whether a node has one label or more.")
+    task: Literal["multiclass", "multilabel", "regression"] | None = _key(
+        "Whether a node has one class, several, or a number."
+    )
     positive: str | None = _key("Of two classes, the one whose probability is predicted.")
     unlabelled: Names | None = _key("The labels that mean that a node has none.")
     label_separator: str | None = _key("What joins several labels of one node.", min_length=1)
     labels_as_written: bool = Field(default=False, description="Accept labels that look mistyped.")
     settings: dict[str, Any] = Field(default_factory=dict, description="As for --set.")
 
+    _file: str = PrivateAttr("dataset.yaml")
+    _lines: dict[str, int] = PrivateAttr(default_factory=dict)  # Of each key, as in `nodes.id`.
+
+    @property
+    def tables(self) -> dict[TableName, TableSpec | None]:
+        """Every table that it may have. With None, a file of the usual name is looked for."""
+        tables: dict[TableName, TableSpec | None] = {}
+        for kind in TABLES:
+            if kind in GROUPS and (group := getattr(self, GROUPS[kind])):
+                tables |= {TableName(kind, own): spec for own, spec in group.items()}
+            else:
+                tables[TableName(kind)] = getattr(self, kind)
+        return tables
+
+    def where(self, key: str) -> str:
+        """The file, and the line of this key or else of the one that it belongs under."""
+        while key and key not in self._lines:
+            key = key.rpartition(".")[0]
+        return f"{self._file}, line {self._lines[key]}" if key else self._file
+
+    def error(self, key: str, problem: str) -> InputError:
+        return InputError(f"{self.where(key)}: {key} {problem}")
+
 
 # The keys that only some tables have.
+FEATURE_KEYS = {"features", "vectors", "categorical", "text", "dates", "day_first"}
 COLUMN_KEYS = {
-    "nodes": {"id", "label", "split", "features", "vectors", "ignore"},
-    "edges": {"source", "target", "bipartite", "first_id", "whole_ids", "ignore"},
-    "features": {"id", "features", "vectors", "ignore"},
-    "labels": {"id", "label", "ignore"},
-    "split": {"id", "split", "ignore"},
+    "nodes": {"id", "label", "split", "ignore", *FEATURE_KEYS},
+    "edges": {
+        *("source", "target", "between", "weight", "features", "ignore"),
+        *("bipartite", "first_id", "whole_ids"),
+    },
+    "features": {"id", "node_type", "ignore", *FEATURE_KEYS},
+    "labels": {"id", "node_type", "label", "ignore"},
+    "split": {"id", "node_type", "split", "ignore"},
 }
 TABLES = tuple(COLUMN_KEYS)
 
@@ -143,28 +208,75 @@ def table_keys(table: str) -> list[str]:
 def read_description(file: Bytes) -> Description:
     if file.size > MAX_DESCRIPTION_BYTES:
         raise InputError(f"{file.name} is over 16 MiB, the limit.")
-    content = parse_yaml(bytes(file.read(0, file.size)), file.name, as_text=True)
+    text = bytes(file.read(0, file.size))
+    content, located = parse_yaml(text, file.name, as_text=True), Description()
+    located._file, located._lines = file.name, key_lines(text)
+    _check_keys(located, content, "", Description.model_fields)
+    for kind in TABLES:
+        if kind in content:
+            content[kind] = _table(located, TableName(kind), content[kind])
+        if kind in GROUPS and isinstance(group := content.get(GROUPS[kind]), dict):
+            group |= {own: _table(located, TableName(kind, own), group[own]) for own in group}
     try:
-        for key in content:
-            check_known(key, Description.model_fields, "key")
-        tables = {name: _table(name, content[name]) for name in TABLES if name in content}
-        return Description.model_validate(content | tables)
+        description = Description.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"][:2]))
-        raise InputError(f"{file.name}: {key} is not valid. {problem['msg']}.") from error
-    except InputError as error:
-        raise InputError(f"{file.name}: {error}") from error
+        depth = 3 if problem["loc"][0] in GROUPS.values() else 2
+        key = ".".join(map(str, problem["loc"][:depth]))
+        raise located.error(key, f"is not valid. {problem['msg']}.") from error
+    description._file, description._lines = located._file, located._lines
+    _check_groups(description)
+    return description
 
 
-def _table(name: str, given: Any) -> Any:
+def _check_keys(
+    located: Description, given: Iterable[str], prefix: str, known: Iterable[str]
+) -> None:
+    for key in (f"{prefix}{key}" for key in given):
+        try:
+            check_known(key, [prefix + each for each in known], "key")
+        except InputError as error:
+            raise InputError(f"{located.where(key)}: {error}") from error
+
+
+def _table(located: Description, name: TableName, given: Any) -> Any:
     """Checks a table's keys, and expands the short form that gives only its files."""
-    if not isinstance(given, Mapping) or (name == "split" and "train" in given):
+    if name.own and name.kind == "nodes" and given in ("", "~", "null"):
+        return {}
+    if not isinstance(given, Mapping) or (name.kind == "split" and "train" in given):
         return {"files": given}
-    known = [f"{name}.{key}" for key in table_keys(name)]
-    for key in given:
-        check_known(f"{name}.{key}", known, "key")
+    _check_keys(located, given, f"{name}.", table_keys(name.kind))
     return given
+
+
+def _check_groups(description: Description) -> None:
+    """That the node types and the relations fit together."""
+    for kind, key in GROUPS.items():
+        if (group := getattr(description, key)) is None:
+            continue
+        if getattr(description, kind) is not None:
+            raise description.error(key, f"takes the place of `{kind}`. Give only one of them.")
+        if not 1 <= len(group) <= MAX_TYPES_OR_RELATIONS or not all(map(str.strip, group)):
+            raise description.error(key, f"must have 1 to {MAX_TYPES_OR_RELATIONS} names.")
+
+    types = list(description.node_types or ())
+    known = f"The node types are {some([*map(show, types)])}." if types else "Add `node_types`."
+    for name, stated in description.tables.items():
+        spec = stated or TableSpec()
+        for key, named in (
+            ("between", spec.between or ()),
+            ("node_type", filter(None, [spec.node_type])),
+        ):
+            for each in (each for each in named if each not in types):
+                raise description.error(
+                    f"{name}.{key}", f"has the unknown type {show(each)}. {known}"
+                )
+        if name.kind == "edges" and len(types) > 1 and spec.between is None:
+            raise description.error(
+                str(name), f"needs `between: [TYPE, TYPE]`, for its source and its target. {known}"
+            )
+        if name.own and spec.files is None and (name.kind == "edges" or spec.model_fields_set):
+            raise description.error(str(name), "needs `files`.")
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from pipeline.sources.tables.cells import LIST_MARK, MISSING, Place
 from pipeline.sources.tables.description import NONE, Description
 from pipeline.sources.tables.numbers import looks_numeric
 
+REGRESSION_ADVICE = "To predict a number, say `task: regression`"
 SEPARATORS = ";|"
 # Among numbers these mean no label. Among words they might be classes.
 DOUBTFUL = {*MISSING, "unknown", "unlabelled", "unlabeled"}
@@ -117,7 +118,7 @@ def find_scheme(cells: Mapping[str, int], description: Description, place: Finde
             f"{place(example[names[0]])}: {labelled:,} nodes have {len(classes):,} different "
             f"labels, such as {show(names[0])}, so those look like names or measurements. In "
             "dataset.yaml, give the column of classes as `label`, or say `label: none`. If each is "
-            "a class, say `labels_as_written: true`."
+            f"a class, say `labels_as_written: true`. {REGRESSION_ADVICE}."
         )
     update = {"classes": classes, "is_multilabel": is_multilabel, "unlabelled": sorted(unlabelled)}
     return reader.model_copy(update=update)
@@ -194,7 +195,7 @@ def _check_spelling(sizes: Mapping[str, int], place: Finder) -> None:
     if not words:
         for name in sizes:
             if _whole_number(name) is None and re.search("[.,]", name):
-                raise refuse(name, "looks like a measurement, and Hopmill predicts classes")
+                raise refuse(name, f"looks like a measurement. {REGRESSION_ADVICE}")
     elif sum(sizes[name] for name in words) < STRAY_SHARE * sum(sizes.values()):
         raise refuse(words[0], "is a word among numbers. Mend it, or list it under `unlabelled`")
 

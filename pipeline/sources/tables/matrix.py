@@ -1,4 +1,4 @@
-"""A .npy file as one of a user's tables."""
+"""A .npy file, or a sparse matrix, as one of a user's tables."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.sources.archives import Bytes
 from pipeline.sources.npy import NpyTable
+from pipeline.sources.sparse import open_array
 from pipeline.sources.tables.pieces import Piece, Scan, Segment, TableFile
 
 PIECE_VALUES = 1 << 19
@@ -31,7 +32,7 @@ class MatrixFile(TableFile):
     names = None
 
     def __init__(self, source: Bytes, holds_edges: bool) -> None:
-        self.name, self._table = source.name, NpyTable(source)
+        self.name, self._table = source.name, open_array(source)
         if holds_edges and self._table.rows == 2 and self._table.columns != 2:
             self._table = NpyTable(source, transposed=True)
         self.width = self._table.columns

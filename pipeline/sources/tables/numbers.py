@@ -19,6 +19,7 @@ from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.base import RowError
 from pipeline.sources.tables.cells import (
+    ADVICE,
     MISSING,
     Place,
     are_missing,
@@ -28,9 +29,9 @@ from pipeline.sources.tables.cells import (
     is_text,
     matches,
 )
+from pipeline.sources.tables.dates import as_days
 from pipeline.sources.tables.description import Mark
 from pipeline.sources.tables.pieces import Piece
-from pipeline.sources.tables.table import FileTable
 
 TRUTHS = {"true": "false", "t": "f", "yes": "no", "y": "n", "on": "off"}
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)"
@@ -42,7 +43,6 @@ LOOKS_NUMERIC = re.compile(f"{NUMBER}|{WITH_COMMA}|{FORMATTED}|true|false", re.I
 IPV4 = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
 LEADING_DIGITS = r"[+-]?[1-9]\d{0,2}"
 OTHER_MARK = {".": ",", ",": "."}
-ADVICE = "Mend it or, to leave the column out, list it under `ignore` in dataset.yaml."
 
 Floats = NDArray[np.float64]
 
@@ -80,6 +80,8 @@ class NumberColumn:
     length: int | None = None  # If each cell is a vector, its length.
     decimal: Mark = "."
     has_thousands: bool = False
+    is_date: bool = False
+    day_first: bool | None = None
 
     @property
     def names(self) -> list[str]:
@@ -95,30 +97,28 @@ class NumberReader:
         self._columns = columns
         widths = np.array([column.length or 1 for column in columns], int)
         self._starts = widths.cumsum() - widths
-        self._is_plain = all(each.length is None and each.decimal == "." for each in columns)
+        self._is_plain = all(
+            c.length is None and c.decimal == "." and not c.is_date for c in columns
+        )
 
-    def read(self, table: FileTable, start: int, out: Floats) -> Floats:
-        """Fills `out` from this row on, and returns as much of it as the table had rows for."""
-        filled = 0
-        for piece in table.read(start, start + len(out), self.indices):
-            self._read_piece(piece, out[filled : filled + len(piece)])
-            filled += len(piece)
-        return out[:filled]
-
-    def _read_piece(self, piece: Piece, out: Floats) -> None:
+    def read_piece(self, piece: Piece, out: Floats) -> None:
         if self._is_plain and (values := piece.matrix(self.indices)) is not None:
             out[:] = values
-            return
+        else:
+            self.convert(piece, piece.columns(self.indices), out)
+
+    def convert(self, piece: Piece, arrays: Sequence[pa.Array], out: Floats) -> None:
+        """`arrays` are the piece's cells in these columns."""
 
         def place(members: Sequence[int], cell: int) -> str:
             member, row = divmod(cell, len(piece))
             return f"{piece.place(row)}, column {show(self._columns[members[member]].name)}"
 
         # Columns of one kind are converted together, as a table may have thousands.
-        arrays, alike = piece.columns(self.indices), defaultdict(list)
+        alike = defaultdict(list)
         for at, (column, cells) in enumerate(zip(self._columns, arrays, strict=True)):
             if column.length is None:
-                alike[cells.type, column.decimal].append(at)
+                alike[cells.type, column.decimal, column.is_date].append(at)
             else:
                 items = out[:, self._starts[at] :][:, : column.length]
                 _fill_vectors(items, column, cells, partial(place, [at]))
@@ -155,6 +155,8 @@ def _fill_vectors(out: Floats, column: NumberColumn, cells: pa.Array, place: Pla
 
 
 def _numbers(column: NumberColumn, cells: pa.Array, place: Place) -> Floats:
+    if column.is_date:
+        return as_days(cells, column.day_first, place)
     if is_text(cells.type):
         return _parse(column, cells.cast(pa.string()), place)
     if cells.null_count == len(cells):

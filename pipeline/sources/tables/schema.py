@@ -12,8 +12,8 @@ from hopmill.errors import InputError
 from hopmill.wording import show, some
 from pipeline.engine.shared import Shared
 from pipeline.sources.base import GraphShape
-from pipeline.sources.tables.cells import MISSING, is_number, is_text
-from pipeline.sources.tables.description import NONE, TableSpec
+from pipeline.sources.tables.cells import MISSING, WHOLE_ID, is_missing, is_number, is_text
+from pipeline.sources.tables.description import NONE, TableName, TableSpec
 from pipeline.sources.tables.names import plain, role_name
 from pipeline.sources.tables.numbers import NumberColumn
 from pipeline.sources.tables.parquet import ParquetFile
@@ -27,7 +27,8 @@ MAX_SEARCHED_CELLS = 1 << 20  # How far to look for a value in columns that are 
 NO_VALUES = pa.array([*MISSING, "[]", None])
 
 # The keys of `TableSpec` that give a column a use. To add a kind of column, add its key here.
-ROLES = ("id", "source", "target", "label", "split", "features")
+FEATURE_ROLES = ("features", "dates", "categorical", "text")
+ROLES = ("id", "source", "target", "weight", "label", "split", *FEATURE_ROLES)
 GUESSED_EDGES_PER_NODE = 10
 
 
@@ -117,12 +118,16 @@ def _filled(cells: pa.Array) -> pa.Array:
 class Columns:
     """One table, and what its columns are for."""
 
-    def __init__(self, key: str, spec: TableSpec, table: FileTable) -> None:
-        self.key, self.spec, self.table = key, spec, table  # The key is its name in dataset.yaml.
+    def __init__(self, name: TableName, number: int, spec: TableSpec, table: FileTable) -> None:
+        self.name, self.kind, self.spec, self.table = name, name.kind, spec, table
+        # It names the table's units and arrays, which a user's own words must not.
+        self.key = f"{name.kind}{number}" if name.own else name.kind
         self.sample = Sample(table)
+        self.prefix = ""  # Of its features' names.
+        self.keys: set[int] = set()  # The columns that relations read.
         self._places: dict[str, list[int]] = {}
-        for index, name in enumerate(table.names):
-            self._places.setdefault(name, []).append(index)
+        for index, column in enumerate(table.names):
+            self._places.setdefault(column, []).append(index)
 
     def find(self, key: str) -> list[int]:
         """The columns that the spec gives under this key, by name or position."""
@@ -154,19 +159,42 @@ class Columns:
 
     @property
     def unused(self) -> list[int]:
-        used = {index for role in ROLES for index in self.find(role)}
+        used = self.keys | {index for role in ROLES for index in self.find(role)}
         return [index for index in range(len(self.table.names)) if index not in used]
 
     def vector_lengths(self) -> dict[int, int]:
         return dict(zip(self.find("vectors"), (self.spec.vectors or {}).values(), strict=True))
 
+    def has_whole_ids(self, indices: Sequence[int]) -> bool:
+        """Whether these columns' ids are all whole numbers, so that 7.0 is 7."""
+        if self.spec.whole_ids is not None:
+            return self.spec.whole_ids
+        ids = (id_ for index in indices for id_ in self.sample.texts(index) if not is_missing(id_))
+        return {bool(re.fullmatch(WHOLE_ID, id_)) for id_ in ids} == {True}
+
+    @property
+    def has_features(self) -> bool:
+        return any(map(self.find, FEATURE_ROLES))
+
+    def feature_name(self, index: int) -> str:
+        """Of a column of dates, categories or text."""
+        name = self.table.names[index]
+        return self.prefix + (name if self.table.has_header else f"column{name}")
+
     def numbers(self, key: str) -> list[NumberColumn]:
         spec, commas = self.spec, set(self.find("decimal_commas"))
-        lengths = self.vector_lengths()
+        if key == "dates":
+            return [
+                NumberColumn(
+                    index, self.feature_name(index), is_date=True, day_first=spec.day_first
+                )
+                for index in self.find(key)
+            ]
+        lengths, prefix = self.vector_lengths(), self.prefix if key == "features" else ""
         return [
             NumberColumn(
                 index,
-                self.table.names[index] if self.table.has_header else f"x{rank}",
+                prefix + (self.table.names[index] if self.table.has_header else f"x{rank}"),
                 lengths.get(index),
                 "," if index in commas else spec.decimal or ".",
                 bool(spec.thousands),
@@ -187,7 +215,7 @@ class Columns:
     def error(self, problem: str, fix: str | None = None) -> InputError:
         table = self.table
         has = some(list(map(show, table.names)), 12) if table.has_header else "no header"
-        advice = f" Say which in dataset.yaml, as in `{self.key}: {{{fix}}}`." if fix else ""
+        advice = f" Say which in dataset.yaml, as in {self.name.saying(fix)}." if fix else ""
         where = table.name if table.has_header else self.sample.first_place
         return InputError(f"{where}: {problem} The table has {has}.{advice}")
 
@@ -208,37 +236,91 @@ class Columns:
         if len(found) != 1:
             advice = " If this export has none, say `label: none`." * (key == "label")
             problem = f"there {'are several such columns' if found else 'is no such column'}"
-            raise self.error(f"{self.key}.{key} is {show(name)}, and {problem}.{advice}")
+            raise self.error(f"{self.name}.{key} is {show(name)}, and {problem}.{advice}")
         return found
 
 
 @dataclass(frozen=True)
-class Schema:
-    edges: Columns
-    node_tables: list[Columns]  # The nodes, features, labels and split tables that there are.
+class NodeType:
+    name: str  # Empty if the graph names no types.
+    tables: list[Columns]  # The nodes, features, labels and split tables that it has.
 
     @property
-    def tables(self) -> list[Columns]:
-        return [*self.node_tables, self.edges]
-
-    @property
-    def nodes(self) -> Columns | None:
+    def listing(self) -> Columns | None:
         """The table that lists the nodes. Without one, the edges do."""
-        listing = (c for c in self.node_tables if c.key in ("nodes", "features") or c.id is None)
+        listing = (c for c in self.tables if c.kind in ("nodes", "features") or c.id is None)
         return next(listing, None)
 
     def giving(self, role: str) -> Columns | None:
-        return next((columns for columns in self.node_tables if columns.find(role)), None)
+        return next((columns for columns in self.tables if columns.find(role)), None)
+
+
+@dataclass(frozen=True)
+class EdgeTable:
+    columns: Columns
+    between: tuple[int, int]  # The places of its ends' types in the schema.
+    reads_keys: bool  # Its table is a node table, in which an empty key gives no edge.
+
+    @property
+    def name(self) -> str:
+        return self.columns.name.own or "edges"
+
+
+@dataclass(frozen=True)
+class Schema:
+    types: list[NodeType]  # The first is the one that is predicted, and has any labels.
+    relations: list[EdgeTable]
+
+    @property
+    def node_tables(self) -> list[Columns]:
+        return [columns for each in self.types for columns in each.tables]
+
+    @property
+    def tables(self) -> list[Columns]:
+        return [*self.node_tables, *(relation.columns for relation in self.relations)]
+
+    @property
+    def has_features(self) -> bool:
+        return any(columns.has_features for columns in self.node_tables)
+
+    def ends_at(self, node_type: int) -> list[tuple[EdgeTable, list[int]]]:
+        """The relations that have this type, each with which of its ends do: 0, 1 or both."""
+        return [
+            (relation, ends)
+            for relation in self.relations
+            if (ends := [end for end in (0, 1) if relation.between[end] == node_type])
+        ]
+
+    def first_id(self, node_type: int) -> int:
+        return max(
+            (each.columns.spec.first_id or 0 for each, _ in self.ends_at(node_type)), default=0
+        )
+
+    def estimate_nodes(self, node_type: int) -> int:
+        if (listing := self.types[node_type].listing) is not None:
+            nodes = listing.table.estimated_rows
+        else:
+            seen, nodes = set[str](), 0
+            for relation, ends in self.ends_at(node_type):
+                listing = edges = relation.columns
+                its_ids = {cell for end in ends for cell in edges.sample.texts(edges.ends[end])}
+                seen |= its_ids
+                if not edges.sample.is_whole:
+                    # A key that repeats within the sample has few more values in the table.
+                    is_few = 2 * len(its_ids) < edges.sample.rows and relation.reads_keys
+                    per_node = 1 if relation.reads_keys else GUESSED_EDGES_PER_NODE
+                    nodes = max(nodes, 0 if is_few else edges.table.estimated_rows // per_node)
+            nodes = max(len(seen), nodes)
+        if not nodes and not node_type:
+            raise InputError(f"{(listing or self.tables[0]).table.name} has no rows.")
+        return nodes
 
     def estimate_shape(self) -> GraphShape:
-        edges, sample = self.edges.table.estimated_rows, self.edges.sample
-        if self.nodes is not None:
-            nodes = self.nodes.table.estimated_rows
-        else:
-            seen = {cell for end in self.edges.ends for cell in sample.texts(end)}
-            nodes = max(len(seen), edges // GUESSED_EDGES_PER_NODE * (not sample.is_whole))
-        if not nodes:
-            raise InputError(f"{(self.nodes or self.edges).table.name} has no rows.")
-        numbers = (each for columns in self.node_tables for each in columns.numbers("features"))
-        features, labels = sum(each.length or 1 for each in numbers), self.giving("label")
-        return GraphShape(nodes, edges, features, nodes, len(labels.find("label")) if labels else 1)
+        """Its features are only the numbers and dates."""
+        edges = sum(relation.columns.table.estimated_rows for relation in self.relations)
+        nodes, *others = map(self.estimate_nodes, range(len(self.types)))
+        numbers = (c.numbers(key) for c in self.node_tables for key in ("features", "dates"))
+        features = sum(column.length or 1 for columns in numbers for column in columns)
+        labels = self.types[0].giving("label")
+        label_columns = len(labels.find("label")) if labels else 1
+        return GraphShape(nodes + sum(others), edges, features, nodes, label_columns, sum(others))

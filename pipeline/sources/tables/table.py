@@ -25,7 +25,7 @@ MAX_SAMPLED_FILES = 4
 _Cursor = tuple[Piece | None, Iterator[Piece]]  # The unread end of a piece, and those after it.
 
 
-def find_format(file: Bytes) -> tuple[Bytes, type[TableFile]]:
+def find_format(file: Bytes, may_be_sparse: bool) -> tuple[Bytes, type[TableFile]]:
     """The file, or for a zip the one file in it, and the class that reads it."""
     if file.name.lower().endswith(".zip"):
         members = [each for name, each in zip_members(file).items() if "__MACOSX" not in name]
@@ -35,11 +35,13 @@ def find_format(file: Bytes) -> tuple[Bytes, type[TableFile]]:
     start, name = file.exactly().read(0, 6), file.name.lower()
     if start.startswith(b"PAR1") or name.endswith(".parquet"):
         return file, ParquetFile
+    if may_be_sparse and name.endswith(".npz"):
+        return file, MatrixFile
     return file, MatrixFile if start == b"\x93NUMPY" or name.endswith(".npy") else TextFile
 
 
 def _open(part: PartFile, spec: TableSpec, holds_edges: bool, first: TableFile | None) -> TableFile:
-    source, kind = find_format(part.file)
+    source, kind = find_format(part.file, may_be_sparse=not holds_edges)
     if kind is ParquetFile:
         return ParquetFile(source, first)
     if kind is MatrixFile:

@@ -73,8 +73,10 @@ def in_pieces(
     return ((first_row + at, values[at : at + rows]) for at in range(0, len(values), rows))
 
 
-def read_block(graph: RawGraph, table: Table, layout: ArrayLayout, block: int) -> NDArray[Any]:
-    (start, stop), rows = layout.bounds(block), layout.rows
+def read_rows(
+    graph: RawGraph, table: Table, start: int, stop: int, rows: int, noun: str = "nodes"
+) -> NDArray[Any]:
+    """Of a table that should have `rows` in all."""
     # One row more than there should be shows a table that is too long.
     values = table.read(start, stop + (stop == rows))
     if start + len(values) != stop:
@@ -83,7 +85,6 @@ def read_block(graph: RawGraph, table: Table, layout: ArrayLayout, block: int) -
             if start + len(values) > stop
             else f"{table.name} ends after {start + len(values):,} rows"
         )
-        noun = "edges" if table is graph.edges else "nodes"
         raise InputError(f"{problem}: {graph.counts_from} give {rows:,} {noun}.")
     return values
 
@@ -108,9 +109,10 @@ def is_many(wrong_rows: int, rows: int) -> bool:
 
 
 def known_nodes(
-    table: Table, start: int, values: NDArray[Any], nodes: int, drop: bool = False, advice: str = ""
+    table: Table, start: int, rows: NDArray[Any], nodes: int, drop: bool = False, advice: str = ""
 ) -> NDArray[Any]:
-    """The rows whose values are all nodes. Any other row is an error, unless it may be dropped."""
+    """The rows whose first two values are nodes. Any other is an error, or may be dropped."""
+    values = rows[:, :2]
     if np.any(fractional := _fractional(values)):
         row, column = _first(np.asarray(fractional))
         raise InputError(
@@ -118,10 +120,10 @@ def known_nodes(
             "a whole number."
         )
     if not values.size or (int(values.min() >= 0) and values.max().item() < nodes):
-        return values
+        return rows
     unknown = (values < 0) | (values >= np.int64(nodes))
     if drop:
-        kept: NDArray[Any] = values[~unknown.any(axis=1)]
+        kept: NDArray[Any] = rows[~unknown.any(axis=1)]
         return kept
     row, column = _first(unknown)
     if values.min() >= 1 and values.max() == nodes:
@@ -145,7 +147,9 @@ def finite_features(
         feature = f"node {start + row}'s feature in column {column} (counting from 0)"
         advice = "Features must be finite numbers that fit float32."
         if np.isnan(values[row, column]):
-            advice = "To fill missing values, add --set ingest.missing_features=mean, or a number."
+            advice = (
+                "To fill missing values, add --set ingest.missing_features=flag, mean or a number."
+            )
             if names:
                 advice += " To leave the column out, list it under `ignore` in dataset.yaml."
         raise InputError(
@@ -165,6 +169,16 @@ def class_labels(table: Table, start: int, values: NDArray[Any]) -> NDArray[np.i
             f"number from 0 to {MAX_CLASSES - 1:,}, and no label is written nan or -1."
         )
     return labels[:, 0].astype(np.int32)
+
+
+def number_labels(table: Table, start: int, values: NDArray[Any]) -> NDArray[np.float64]:
+    if (is_infinite := np.isinf(values)).any():
+        row, _ = _first(is_infinite)
+        raise InputError(
+            f"{table.place(start + row)}: the label is {_show(values[row, 0])}. It must be a "
+            "finite number, or empty."
+        )
+    return values[:, 0].astype(np.float64)
 
 
 def multiple_labels(table: Table, start: int, values: NDArray[Any]) -> NDArray[np.int8]:

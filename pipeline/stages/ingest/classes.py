@@ -105,7 +105,7 @@ class ClassFinder:
 
     def _ask(self, name: str, graph: RawGraph, question: Callable[[RawGraph], int]) -> Phases[int]:
         assert graph.labels is not None
-        rows = min(_block_rows(graph.labels), graph.shape.nodes)
+        rows = min(_block_rows(graph.labels), graph.shape.predicted_nodes)
         work = unit(name, lambda: Receipt(found={"answer": question(graph)}))
         work_bytes = max(graph.labels.read_bytes(rows), split_bytes(graph, graph.shape.nodes))
         yield Phase("looking at the labels", [work], Memory(graph.held_bytes, work_bytes))
@@ -114,8 +114,8 @@ class ClassFinder:
     def _is_one_hot(self, graph: RawGraph) -> bool:
         assert graph.labels is not None
         task = self.description and self.description.task
-        has_any, has_none = False, np.empty(graph.shape.nodes, bool)
-        for start, values in _blocks(graph.labels, graph.shape.nodes):
+        has_any, has_none = False, np.zeros(graph.shape.nodes, bool)
+        for start, values in _blocks(graph.labels, graph.shape.predicted_nodes):
             counts = multiple_labels(graph.labels, start, values).sum(axis=1)
             if (counts > 1).any():
                 if task is None:
@@ -138,7 +138,7 @@ class ClassFinder:
     def _rarer_in_training(self, graph: RawGraph) -> int:
         assert graph.labels is not None
         codes, sizes = read_split(graph, self.settings)[0], np.zeros(2, int)
-        for start, values in _blocks(graph.labels, graph.shape.nodes):
+        for start, values in _blocks(graph.labels, graph.shape.predicted_nodes):
             training = values[codes[start : start + len(values)] == Split.TRAIN]
             sizes += (training == [0, 1]).sum(axis=0)
         return int(sizes[1] <= sizes[0])

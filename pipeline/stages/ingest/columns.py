@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import InitVar, dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,15 +19,17 @@ from pipeline.sources.base import Table
 from pipeline.sources.tables.cells import Place
 from pipeline.sources.tables.names import MASKS, role_name
 from pipeline.sources.tables.numbers import NumberReader
+from pipeline.sources.tables.pieces import Piece
 from pipeline.sources.tables.schema import Columns
 from pipeline.sources.tables.table import FileTable
-from pipeline.stages.geometry import index_dtype_for
 from pipeline.stages.ingest.blocks import block_units
-from pipeline.stages.ingest.nodes import Nodes, endpoints
-from pipeline.stages.ingest.signs import unknown_endpoint_advice, unknown_id_advice
+from pipeline.stages.ingest.nodes import Nodes
+from pipeline.stages.ingest.signs import unknown_id_advice
 from pipeline.stages.ingest.stored_text import StoredText
 
 MAX_SEGMENTS = 256  # Each has a checksum in every block's receipt.
+
+Fill = Callable[[int, NDArray[Any]], None]  # Writes the rows from this one on.
 
 
 @dataclass
@@ -36,9 +37,10 @@ class ColumnTable(Table):
     files: FileTable
     indices: Sequence[int]  # The columns that it reads from the files.
     columns: int
-    fill: Callable[[int, NDArray[Any]], object]  # Writes the rows from this one on.
+    fill: Fill
     dtype: str = "float64"
     names: Sequence[str] = ()
+    extra_bytes: int = 0  # The memory that `fill` works in.
 
     def __post_init__(self) -> None:
         self.name = self.files.name
@@ -49,7 +51,7 @@ class ColumnTable(Table):
         return out
 
     def read_bytes(self, rows: int) -> int:
-        return self.files.reader_bytes(self.indices) + 8 * rows * self.columns
+        return self.files.reader_bytes(self.indices) + self.extra_bytes + 8 * rows * self.columns
 
     def stream(self, row: int) -> str | None:
         return self.files.stream(row) if self.indices else None
@@ -58,28 +60,20 @@ class ColumnTable(Table):
         return self.files.place(row)
 
 
-def endpoint_nodes(edges: Columns, nodes: Nodes, may_drop: bool) -> ColumnTable:
-    """Node numbers or, where such edges may be dropped, ABSENT."""
-
+def by_pieces(
+    files: FileTable, indices: Sequence[int], read_piece: Callable[[Piece, NDArray[Any]], None]
+) -> Fill:
     def fill(start: int, out: NDArray[Any]) -> None:
-        for rows in edges.table.read(start, start + len(out), edges.ends):
-            ends, pairs, out = endpoints(edges, rows), out[: len(rows)], out[len(rows) :]
-            pairs[:, 0], pairs[:, 1] = map(nodes.find, ends)
-            if not may_drop and pairs.min() == ABSENT:
-                row, end = divmod(int(pairs.argmin()), 2)
-                id_ = ends[end][row].as_py()
-                problem = f"{show(id_)} is not a node in {nodes.origin}" if id_ else "is empty"
-                raise InputError(
-                    f"{rows.place(row)}: the {('source', 'target')[end]} {problem}. "
-                    + unknown_endpoint_advice(edges, nodes)
-                )
+        for piece in files.read(start, start + len(out), indices):
+            read_piece(piece, out[: len(piece)])
+            out = out[len(piece) :]
 
-    return ColumnTable(edges.table, edges.ends, 2, fill, index_dtype_for(nodes.count))
+    return fill
 
 
-def numbers(source: Columns, role: str) -> ColumnTable:
-    reader = NumberReader(source.numbers(role))
-    fill = partial(reader.read, source.table)
+def numbers(source: Columns, *roles: str) -> ColumnTable:
+    reader = NumberReader([column for role in roles for column in source.numbers(role)])
+    fill = by_pieces(source.table, reader.indices, reader.read_piece)
     return ColumnTable(source.table, reader.indices, len(reader.names), fill, names=reader.names)
 
 

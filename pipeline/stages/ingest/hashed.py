@@ -33,6 +33,13 @@ def draws(
     return values
 
 
+def in_sample(graph: RawGraph, start: int, stop: int, share: float) -> NDArray[np.bool_]:
+    """Which of these nodes are in a sample of about this share of all."""
+    if 0 < share < 1:
+        return draws(graph, start, stop, 0, FOR_SAMPLE)[:, 0] < share
+    return np.full(stop - start, bool(share))
+
+
 class RandomFeatures(Table):
     """Uniform, with a mean of 0 and a variance of 1."""
 

@@ -1,21 +1,23 @@
 """Ingest's builds from Hopmill 0.1, which have format version 1 and were never encoded.
 
 A finished one is built on as it is. None is ever worked on again, since its receipts mean other
-things now. A build of the present format takes its place, and inherits its classes, and that it is
-not encoded.
+things now. A build of the present format takes its place, and inherits its classes, and that it has
+only numbers, which are not encoded.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from hopmill.columns import ENCODE
+from hopmill.columns import ENCODE, MISSING_FEATURES
 from hopmill.errors import InputError
 from pipeline.dataset import Dataset
 from pipeline.engine.builds import Build
+from pipeline.stages.ingest.settings import NUMBERS_ONLY, OF_TABLES
 from pipeline.stages.ingested import Ingested
 
 RELEASED_VERSION = 1
+RELEASED_SETTINGS = {ENCODE: False, NUMBERS_ONLY: True, MISSING_FEATURES: "error"}
 
 
 def has_released_settings(dataset: Dataset) -> bool:
@@ -37,8 +39,9 @@ def finished_release(
     dataset: Dataset, settings: Mapping[str, Any], needs_copy: bool
 ) -> dict[str, Any] | None:
     """The settings as a finished build of that version has them, if one serves for these."""
-    as_released = {key: value for key, value in settings.items() if key != ENCODE}
-    for build in () if settings[ENCODE] else _ancestors(dataset):
+    as_released = {key: value for key, value in settings.items() if key not in (ENCODE, *OF_TABLES)}
+    asks_for_more = settings[ENCODE] or not settings.get(NUMBERS_ONLY, True)
+    for build in () if asks_for_more else _ancestors(dataset):
         identity = build.record.identity
         is_released = identity.format_version == RELEASED_VERSION
         if is_released and build.record.finished and identity.settings == as_released:

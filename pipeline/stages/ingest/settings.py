@@ -1,11 +1,15 @@
-from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from hopmill.columns import COUNT_NAMES, Preparation
 from hopmill.settings import Settings
-from pipeline.sources.base import GraphShape
+
+NUMBERS_ONLY = "ingest.numbers_only"
+OF_TABLES = (
+    NUMBERS_ONLY,
+    "ingest.category_features",
+    "ingest.text_features",
+)  # Of no other layout.
 
 
 class IngestSettings(Settings):
@@ -18,10 +22,15 @@ class IngestSettings(Settings):
     encode: bool = Field(
         description="Rank or rescale the feature columns that need it. True for your own tables."
     )
-    missing_features: Literal["error", "mean"] | float = Field(
-        description="For a missing value: error, the column's mean over the training nodes, or a "
-        "number to put there."
+    missing_features: Literal["error", "mean", "flag"] | float = Field(
+        description="For a missing value: error; the column's mean over the training nodes; flag, "
+        "which is that mean and a feature that says so; or a number to put there."
     )
+    numbers_only: bool = Field(
+        description="Leave out categories, text and dates, and take no statistics of the edges."
+    )
+    category_features: int = Field(ge=2, le=4096, description="The most for a column of those.")
+    text_features: int = Field(ge=2, le=16384, description="The most for a column of text.")
     edge_counts: bool = Field(
         description="Add each node's counts of incoming and outgoing rows, before repeats merge."
     )
@@ -38,11 +47,11 @@ class IngestSettings(Settings):
     @classmethod
     def _word_or_number(cls, value: str | float) -> str | float:
         try:
-            if value in ("error", "mean") or abs(float(value)) < 1e38:
+            if value in ("error", "mean", "flag") or abs(float(value)) < 1e38:
                 return value
         except (TypeError, ValueError):
             pass
-        raise ValueError("it must be error, mean or a number")
+        raise ValueError("it must be error, mean, flag or a number")
 
     @field_validator("test_share")
     @classmethod
@@ -50,9 +59,3 @@ class IngestSettings(Settings):
         if test_share + info.data.get("valid_share", 0) >= 1:
             raise ValueError("with valid_share it must leave some nodes to train on")
         return test_share
-
-    def stored_shape(self, raw: GraphShape, like: Preparation | None = None) -> GraphShape:
-        """With the columns that ingest takes, and those that it adds."""
-        taken = len(like.columns) if like else raw.features
-        counts = len(COUNT_NAMES) if self.edge_counts else 0
-        return replace(raw, features=(taken or self.random_features) + counts)

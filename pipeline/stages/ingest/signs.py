@@ -7,21 +7,26 @@ no sign: those are real.
 import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from hopmill.errors import InputError
 from hopmill.wording import show
-from pipeline.engine.builds import Build, Receipt
+from pipeline.engine.builds import Receipt
 from pipeline.kernels.ids import ABSENT
 from pipeline.sources.tables import names as known
 from pipeline.sources.tables.cells import WHOLE_ID, are_missing, matches
-from pipeline.sources.tables.schema import Columns
+from pipeline.sources.tables.description import TableName
+from pipeline.sources.tables.schema import Columns, EdgeTable, Schema
 from pipeline.stages.ingest.blocks import DROP_ADVICE, is_many
 from pipeline.stages.ingest.nodes import NO_IDS, TARGET_PREFIX, Nodes, endpoints
+from pipeline.stages.stored_edges import StoredEdges
 
+EDGES = TableName("edges")
 MAX_SURVEYED_PIECES = 256
 MAX_EXAMPLES = 1000
 NUMBER_ID = f"({TARGET_PREFIX})?{WHOLE_ID}"
@@ -30,16 +35,16 @@ HEADER_WORDS = pa.array(
 )
 ONE_BASED = (
     "The ids seem to count from 1, as none is 0 and the largest is the number of nodes. Say "
-    "`edges: {first_id: 1}` in dataset.yaml, or `first_id: 0` if they do not."
+    "{} in dataset.yaml, or `first_id: 0` if they do not."
 )
 SHIFTED = (
     "The edges seem to count from 1, and the nodes' ids from 0. To match them by the order of "
-    "rows, say `id: none` and `ignore` that column, and `edges: {first_id: 1}`, in dataset.yaml."
+    "rows, say `id: none` and `ignore` that column, and {}, in dataset.yaml."
 )
 TWO_KINDS = (
     "The two columns may each number another kind of thing, such as users and items, so that one "
-    "id stands for two nodes. Give each kind its own ids, such as u1 and i1, or, with no node "
-    "table, say `edges: {bipartite: true}` in dataset.yaml."
+    "id stands for two nodes. In dataset.yaml, name both kinds under `node_types` or, with no "
+    "node table, say `edges: {bipartite: true}`."
 )
 # Column names that are of two kinds of nodes, if one has a word of each.
 PEOPLE = "user|customer|client|author|member|patient|student|person|account|actor|driver|card"
@@ -49,12 +54,16 @@ THINGS = (
 )
 
 
-def unknown_endpoint_advice(edges: Columns, nodes: Nodes) -> str:
-    pieces = edges.table.pieces(edges.ends)
-    return unknown_id_advice(nodes, (endpoints(edges, rows) for rows in pieces))
+def unknown_endpoint_advice(edges: Columns, ends: Sequence[Nodes], end: int) -> str:
+    """`ends` are the nodes of both ends' types, and `end` is the one that has an unknown id."""
+    alike = [at for at in (0, 1) if ends[at] is ends[end]]
+    pieces = (endpoints(edges, rows) for rows in edges.table.pieces(edges.ends))
+    return unknown_id_advice(ends[end], ([ids[at] for at in alike] for ids in pieces), edges.name)
 
 
-def unknown_id_advice(nodes: Nodes, pieces: Iterable[Sequence[pa.Array]]) -> str:
+def unknown_id_advice(
+    nodes: Nodes, pieces: Iterable[Sequence[pa.Array]], edges: TableName = EDGES
+) -> str:
     """Why these columns have ids that are no node's. Only a few stray ones may be dropped."""
     unknown: list[set[str]] = [set(), set()]
     rows = wrong_rows = has_zero = 0
@@ -67,7 +76,7 @@ def unknown_id_advice(nodes: Nodes, pieces: Iterable[Sequence[pa.Array]]) -> str
         has_zero |= (found == 0).any()
     examples = sorted(unknown[0] | unknown[1])
     if examples == [str(nodes.count)] and nodes.id_of(0) == "0" and not has_zero:
-        return ONE_BASED if nodes.is_numbered else SHIFTED
+        return (ONE_BASED if nodes.is_numbered else SHIFTED).format(edges.saying("first_id: 1"))
     loose = _loosely(pa.array(examples, pa.string()))
     for _, ids in nodes.pieces():
         if len(alike := ids.filter(pc.is_in(_loosely(ids), loose))):
@@ -92,36 +101,43 @@ def _loosely(ids: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(pc.utf8_lower(plain), r"(^|\D)0+(\d)", r"\1\2")
 
 
-def check_nodes(nodes: Nodes, edges: Columns, build: Build) -> Receipt:
+def check_nodes(nodes: Nodes, named_in: Sequence[tuple[EdgeTable, list[int]]]) -> Receipt:
     """Before any edge is stored. It also builds the index, which finds duplicates."""
     nodes.index.get()
     null_like: list[str] = []
-    has_merged_ids = build.total("with_point")
-    for _, ids in nodes.pieces() if nodes.listing is None else ():
-        _refuse_a_header(ids, edges)
+    tables = [each.columns for each, _ in named_in]
+    for _, ids in nodes.pieces() if nodes.listing is None and tables else ():
+        _refuse_a_header(ids, tables[0])
         is_null_like = are_missing(ids)
         null_like += ids.filter(is_null_like).to_pylist()
-        if has_merged_ids and len(words := ids.filter(~is_null_like & ~matches(ids, NUMBER_ID))):
+        if nodes.has_merged_ids and len(
+            words := ids.filter(~is_null_like & ~matches(ids, NUMBER_ID))
+        ):
             raise InputError(
-                f"{edges.table.name} has the id {show(words[0].as_py())} below ids that are whole "
-                "numbers, and some of those end in .0. If 7 and 7.0 are two nodes, say `edges: "
-                "{whole_ids: false}` in dataset.yaml. If they are one, write them alike."
+                f"{tables[0].table.name} has the id {show(words[0].as_py())} below ids that are "
+                "whole numbers, and some of those end in .0. If 7 and 7.0 are two nodes, say "
+                f"{tables[0].name.saying('whole_ids: false')} in dataset.yaml. If they are one, "
+                "write them alike."
             )
-    if nodes.listing and edges.spec.first_id == 1 and nodes.find(pa.array(["0"]))[0] != ABSENT:
-        raise InputError(f"{nodes.origin}: {SHIFTED} If the ids do match, say `first_id: 0`.")
-    if nodes.listing and nodes.is_numbered:
+    for edges in (each for each in tables if nodes.listing and each.spec.first_id == 1):
+        if nodes.find(pa.array(["0"]))[0] != ABSENT:
+            shifted = SHIFTED.format(edges.name.saying("first_id: 1"))
+            raise InputError(f"{nodes.origin}: {shifted} If the ids do match, say `first_id: 0`.")
+    if nodes.listing and nodes.is_numbered and nodes.count:
         _refuse_gaps(nodes.listing)
-    _refuse_totals(nodes, edges)
+    if nodes.listing or tables:
+        _refuse_totals(nodes, nodes.listing or tables[-1])
     return Receipt(found={"null_like": null_like})
 
 
-def _refuse_totals(nodes: Nodes, edges: Columns) -> None:
+def _refuse_totals(nodes: Nodes, last_table: Columns) -> None:
     """Nodes are numbered as they first appear, so those of the last row are the last one or two."""
-    table = (nodes.listing or edges).table
+    table = last_table.table
     last = range(nodes.count)[-1 if nodes.listing else -2 :]
     names = [id_ for id_ in map(nodes.id_of, last) if re.fullmatch(r"(?i)(grand )?totals?:?", id_)]
-    if names and nodes.listing is None:
-        sources, _ = endpoints(edges, next(table.read(table.rows - 1, table.rows, edges.ends)))
+    if names and nodes.listing is None and table.rows:
+        last_row = next(table.read(table.rows - 1, table.rows, last_table.ends))
+        sources, _ = endpoints(last_table, last_row)
         names = [id_ for id_ in names if id_ == sources[0].as_py()]
     if names:
         raise InputError(
@@ -152,23 +168,33 @@ def _refuse_gaps(listing: Columns) -> None:
             )
 
 
-def check_edges(nodes: Nodes, edges: Columns, build: Build) -> Receipt:
+def check_edges(schema: Schema, types: Sequence[Nodes], stored: StoredEdges) -> Receipt:
     """When they are stored."""
-    may_be_shifted = nodes.is_numbered and edges.spec.first_id is None and build.total("dropped")
-    if may_be_shifted and unknown_endpoint_advice(edges, nodes) == ONE_BASED:
-        raise InputError(f"{edges.table.name}: to drop edges would shift every node. {ONE_BASED}")
-    may_have_two_kinds = edges.spec.bipartite is None and edges.spec.whole_ids
-    if may_have_two_kinds and _has_two_kinds(nodes, edges, build):
-        raise InputError(
-            f"The ids in {edges.show(edges.ends)} overlap. {TWO_KINDS} If they are of one kind, "
-            "say `bipartite: false`."
-        )
+    for place, relation in enumerate(schema.relations):
+        edges, ends = relation.columns, [types[at] for at in relation.between]
+        one_based = ONE_BASED.format(edges.name.saying("first_id: 1"))
+        may_be_shifted = edges.spec.first_id is None and stored.build.total("dropped")
+        for end in (end for end in (0, 1) if may_be_shifted and ends[end].is_numbered):
+            if unknown_endpoint_advice(edges, ends, end) == one_based:
+                raise InputError(
+                    f"{edges.table.name}: to drop edges would shift every node. {one_based}"
+                )
+        may_have_two_kinds = (edges.spec.bipartite, edges.spec.between) == (
+            None,
+            None,
+        ) and edges.spec.whole_ids
+        pairs = map(stored.read_pairs, stored.spans_of(place))
+        if may_have_two_kinds and _has_two_kinds(ends[0], edges, pairs):
+            raise InputError(
+                f"The ids in {edges.show(edges.ends)} overlap. {TWO_KINDS} If they are of one "
+                "kind, say `bipartite: false`."
+            )
     return Receipt()
 
 
-def _has_two_kinds(nodes: Nodes, edges: Columns, build: Build) -> bool:
+def _has_two_kinds(nodes: Nodes, edges: Columns, stored: Iterable[NDArray[Any]]) -> bool:
     is_used, looped = np.zeros((2, nodes.count), bool), np.empty(0, int)
-    for pairs in build.array("edges").read_blocks():
+    for pairs in stored:
         is_used[0, pairs[:, 0]] = is_used[1, pairs[:, 1]] = True
         looped = np.union1d(looped, pairs[pairs[:, 0] == pairs[:, 1], 0])[:2]
     names = [edges.table.names[end] for end in edges.ends]

@@ -33,7 +33,8 @@ def write_split(graph: RawGraph, settings: IngestSettings, array: StoredArray) -
 
 def read_split(graph: RawGraph, settings: IngestSettings) -> tuple[Codes, str | None]:
     """Each node's split, and which splits had to be made up: all, valid or none."""
-    codes, made = np.zeros(graph.shape.nodes, np.int8), None
+    of_all = np.zeros(graph.shape.nodes, np.int8)
+    codes, made = of_all[: graph.shape.predicted_nodes], None
     if isinstance(graph.split, Mapping):
         _fill_from_lists(graph.split, codes)
     elif graph.split is None:
@@ -44,7 +45,7 @@ def read_split(graph: RawGraph, settings: IngestSettings) -> tuple[Codes, str | 
         if graph.labels and (codes == Split.TRAIN).any() and not (codes == Split.VALID).any():
             share, made = settings.valid_share / (1 - settings.test_share), "valid"
             _draw(graph, codes, settings.seed, share, 0)
-    return codes, made
+    return of_all, made
 
 
 def _fill_from_lists(lists: Mapping[Split, Table], codes: Codes) -> None:

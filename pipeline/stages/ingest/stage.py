@@ -1,31 +1,24 @@
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
-
-from hopmill.columns import Preparation
 from hopmill.errors import HopmillError
 from hopmill.progress import say
-from pipeline.catalog import KNOWN_DATASETS
-from pipeline.dataset import Dataset
+from pipeline.dataset import OWN_DATA
 from pipeline.engine.builds import Build
 from pipeline.engine.phases import Phases, Plan, bringing_back
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Builds
-from pipeline.sources.archives import INFLATING_BYTES
-from pipeline.sources.base import Access, ArrayFile, ArraySource, RawGraph, Table
-from pipeline.sources.npy import array_access
-from pipeline.sources.synthetic import SyntheticSource
+from pipeline.sources.base import ArrayFile, ArraySource, RawGraph
 from pipeline.sources.tables.description import Description
 from pipeline.sources.tables.source import TableSource
 from pipeline.stages.base import LIKE, Context, GraphStage
 from pipeline.stages.graph import Graph
-from pipeline.stages.in_place import InPlaceFeatures
 from pipeline.stages.ingest import released
 from pipeline.stages.ingest.classes import ClassFinder
-from pipeline.stages.ingest.placing import access_in_place
-from pipeline.stages.ingest.settings import IngestSettings
+from pipeline.stages.ingest.forecasting import expected_graph
+from pipeline.stages.ingest.placing import in_place
+from pipeline.stages.ingest.settings import OF_TABLES, IngestSettings
 from pipeline.stages.ingest.storing import ARRAYS, Storing
 from pipeline.stages.ingest.summary import describe_ingested, with_what_was_made_up
 from pipeline.stages.ingest.training import TrainingIngest
@@ -37,7 +30,6 @@ if TYPE_CHECKING:
     from pipeline.stages.ingest.tables import TableIngest
 
 FORMAT_VERSION = 2
-GUESSED_CLASSES = 15  # For a forecast.
 
 
 class Ingest(GraphStage[Ingested]):
@@ -71,6 +63,8 @@ class Ingest(GraphStage[Ingested]):
     def _present_settings(self) -> dict[str, Any]:
         settings = super().identity_settings()
         del settings["ingest.copy_features"]  # It changes no result, and a copy is never dropped.
+        for key in () if self.context.dataset.settings_name == OWN_DATA else OF_TABLES:
+            del settings[key]
         if like := self.context.like:
             settings[LIKE] = fingerprint(like.model_dump(mode="json", include={"columns"}))
         return settings
@@ -114,11 +108,12 @@ class Ingest(GraphStage[Ingested]):
         return stored.model_copy(update={"reading": reading})
 
     def forecast_phases(self, build: Build, builds: Builds) -> Phases[Ingested]:
-        dataset = self.context.dataset
-        storing = self._storing(build, _expected_graph(dataset, self.context.like))
-        if isinstance(dataset.source, TableSource):
-            return self._table_ingest(build, dataset.source).forecast(storing)
-        return storing
+        dataset, storing = self.context.dataset, partial(self._storing, build)
+        if not isinstance(dataset.source, TableSource):
+            return storing(expected_graph(dataset, self.context.like))
+        from pipeline.stages.ingest.table_forecast import forecast_tables
+
+        return forecast_tables(self._table_ingest(build, dataset.source), dataset.shape, storing)
 
     def describe(self, result: Ingested) -> str:
         return describe_ingested(result)
@@ -126,14 +121,14 @@ class Ingest(GraphStage[Ingested]):
     def _table_ingest(self, build: Build, source: TableSource) -> "TableIngest":
         from pipeline.stages.ingest.tables import TableIngest  # Only tables pay for Arrow.
 
-        return TableIngest(source, build, self.context, self.settings.unknown_endpoints == "drop")
+        return TableIngest(source, build, self.context, self.settings)
 
     def _from_tables(self, build: Build, source: TableSource) -> Phases[Ingested]:
         tables = self._table_ingest(build, source)
         raw = yield from tables.phases()
         raw = yield from self._find_classes(build, raw, source.description)
         stored = yield from self._storing(build, raw)
-        return stored.model_copy(update=(yield from tables.finish(raw)))
+        return stored.model_copy(update=(yield from tables.finish(raw, stored)))
 
     def _find_classes(
         self, build: Build, raw: RawGraph, stated: Description | None
@@ -148,59 +143,4 @@ class Ingest(GraphStage[Ingested]):
         # An array that is taken whole has nothing to be parsed.
         keeps_values = is_text and not isinstance(next(iter(raw.features), None), ArrayFile)
         storing = Storing(build, raw, self.settings, chunk_bytes, self.context.like, keeps_values)
-        if access := access_in_place(storing, self.context):
-            stored = storing.arrays["features"]
-            storing.arrays["features"] = InPlaceFeatures.of(stored, dataset, access)
-        return store_graph(storing)
-
-
-@dataclass
-class _Unread(Table):
-    columns: int
-    name: str = "a stand-in"
-    is_packed: bool = False  # It stands for a compressed array of float32.
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        raise NotImplementedError
-
-    def read_bytes(self, rows: int) -> int:
-        return 8 * rows * self.columns + INFLATING_BYTES * self.is_packed
-
-    def access(self, block_rows: int, lane_columns: int) -> Access | None:
-        return array_access(self.columns, 4, is_compressed=True) if self.is_packed else None
-
-    def stream(self, row: int) -> str | None:
-        return self.name if self.is_packed else None
-
-
-def _expected_graph(dataset: Dataset, like: Preparation | None) -> RawGraph:
-    """For a forecast: with stand-ins for files that it cannot open, or has not counted."""
-    source, shape = dataset.source, dataset.shape
-    if isinstance(source, SyntheticSource):
-        count = source.spec.classes
-    elif dataset.settings_name in KNOWN_DATASETS:
-        count = KNOWN_DATASETS[dataset.settings_name].counts.classes
-    else:
-        count = max(shape.label_columns, GUESSED_CLASSES)
-    if isinstance(source, ArraySource) and not dataset.has_catalog_shape:
-        return replace(source.graph, classes=source.graph.classes or list(range(count)))
-    feature_names = [column.name for column in like.columns] if like else None
-    if feature_names is not None:
-        shape = replace(shape, features=len(feature_names))
-    # As if from two tables, since joining them takes more memory.
-    half, known = shape.features // 2, KNOWN_DATASETS.get(dataset.settings_name)
-    features: list[Table] = [_Unread(each) for each in (half, shape.features - half) if each]
-    if is_packed := known is not None and known.has_packed_arrays:
-        features = [_Unread(shape.features, is_packed=True)]
-    elif isinstance(source, TableSource) and (array := source.feature_array):
-        features = [array] if array.columns == shape.features else features
-    return RawGraph(
-        shape,
-        edges=_Unread(2, is_packed=is_packed),
-        features=features,
-        labels=_Unread(shape.label_columns),
-        split=None,
-        counts_from="an estimate",
-        feature_names=feature_names,
-        classes=list(range(count)),
-    )
+        return store_graph(storing, partial(in_place, storing, self.context))

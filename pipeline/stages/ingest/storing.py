@@ -1,13 +1,21 @@
 """What the writers of a graph all start from: its arrays, and the columns that become features."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmill.columns import COUNT_NAMES, Preparation, random_feature_names
+from hopmill.bundle import Split
+from hopmill.columns import (
+    COUNT_NAMES,
+    Column,
+    Preparation,
+    random_feature_names,
+)
 from hopmill.errors import InputError
 from hopmill.wording import show, some
 from pipeline.engine.builds import Build
@@ -16,7 +24,9 @@ from pipeline.sources.base import RawGraph, Table
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest.blocks import ConvertedTable
 from pipeline.stages.ingest.hashed import RandomFeatures
+from pipeline.stages.ingest.parts import Draft, Ones, Part
 from pipeline.stages.ingest.settings import IngestSettings
+from pipeline.stages.stored_edges import StoredEdges
 
 ARRAYS = ("edges", "features", "labels", "split")
 LIMITS = {"nodes": MAX_NODES, "features": 100_000, "label_columns": 100_000}
@@ -34,63 +44,108 @@ class Storing:
 
     def __post_init__(self) -> None:
         graph, settings, like = self.graph, self.settings, self.like
-        self.geometry = Geometry(settings.stored_shape(graph.shape, like), self.min_chunk_bytes)
-        self._check_limits()
-        self.arrays = {"edges": self.build.new_scratch("edges", self.geometry.edges)} | {
-            name: self.build.new_array(name, getattr(self.geometry, name), row="node")
-            for name in ARRAYS[1:]
-        }
-
+        self.columns_of_run = {column.name: column for column in like.columns} if like else {}
         offered = list(graph.feature_names or numbered_names(graph.shape.features))
-        _check_distinct(offered)
-        # All the columns that the source has or, with --like, those that the run had.
-        self.given_names = [column.name for column in like.columns] if like else offered
-        taken = set(self.given_names)
-        if lacking := sorted(taken - set(offered)):
-            raise InputError(
-                f"--like needs columns of numbers that this export lacks: "
-                f"{some(list(map(show, lacking)))}. Export them under those names, or train on "
-                "this export."
-            )
-        self.left_out = [name for name in offered if name not in taken]
+        check_distinct(offered)
+        self.left_out = [name for name in offered if not self.is_wanted(name)]
 
-        # Each table of features, with the place of each of its columns among the stored ones.
-        self.tables, names = list(self._given_tables(offered)), self.given_names
-        if not self.tables:
-            random = RandomFeatures(graph, settings.random_features, settings.seed)
-            self.tables = [(random, np.arange(random.columns))]
-            names = random_feature_names(settings.seed, random.columns)
-        self.feature_names = [*names, *(COUNT_NAMES if settings.edge_counts else ())]
-        _check_distinct(self.feature_names)
+        # The columns of numbers: all that the source has or, with --like, those that the run had.
+        self.numbers = list(self._numbers(offered))
+        self.masks = [
+            Part(Ones(len(nodes)), [mask], nodes)
+            for place, nodes in enumerate(graph.type_ranges)
+            if (mask := self.mask_of(place)) and self.is_wanted(mask)
+        ]
+        self.random: list[Part] = []
+        if not self.numbers and not graph.words:
+            table = RandomFeatures(graph, settings.random_features, settings.seed)
+            names = random_feature_names(settings.seed, table.columns)
+            self.random = [Part(table, names, range(graph.shape.nodes))]
+        names = [name for part in (*self.numbers, *self.masks, *self.random) for name in part.names]
+        names += [name for table in graph.words for name in table.names]
+        names += [name for relation in graph.relations for name in relation.statistic_names]
+        names += COUNT_NAMES if settings.edge_counts else ()
+        check_distinct(names)
+        self._check_has_the_runs(set(names))
 
-    def _check_limits(self) -> None:
+        # Fitting may yet add flags. They change nothing but the layout of the features.
+        self.geometry = self.geometry_with(len(names))
+        relations = [each.stored() for each in graph.relations]
+        self.edges = StoredEdges(self.build, self.geometry.edges, relations, graph.is_weighted)
+        labels = self.geometry.labels
+        if graph.is_regression:
+            labels = labels.model_copy(update={"dtype": "float64"})
+        self.labels = self.build.new_array("labels", labels, row="node")
+        self.split = self.build.new_array("split", self.geometry.split, row="node")
+
+    def geometry_with(self, features: int) -> Geometry:
+        shape = replace(self.graph.shape, features=features)
         for name, limit in LIMITS.items():
-            if not 1 <= (count := getattr(self.geometry.shape, name)) <= limit:
+            if not 1 <= (count := getattr(shape, name)) <= limit:
                 raise InputError(
                     f"The graph has {count:,} {name.replace('_', ' ')}; it may have 1 to {limit:,}."
                 )
         if self.graph.features and not self.graph.shape.features:
             raise InputError(f"{self.graph.features[0].name} has 0 features.")
+        return Geometry(shape, self.min_chunk_bytes)
 
-    def _given_tables(self, offered: list[str]) -> Iterator[tuple[Table, NDArray[np.int64]]]:
-        places, first = {name: place for place, name in enumerate(self.given_names)}, 0
-        for table in self.graph.features:
+    def is_wanted(self, name: str) -> bool:
+        return self.like is None or name in self.columns_of_run
+
+    def mask_of(self, node_type: int) -> str | None:
+        """The feature that marks this type's nodes, if there are others."""
+        names = list(self.graph.node_types)
+        return f"type={names[node_type]}" if len(names) > 1 else None
+
+    def new_column(self, name: str, nodes: range, **fields: Any) -> Column:
+        """Of these nodes. With --like, the run's."""
+        ranges = self.graph.type_ranges
+        mask = self.mask_of(ranges.index(nodes)) if nodes in ranges else None
+        return self.columns_of_run.get(name) or Column(name=name, mask=mask, **fields)
+
+    def draft(self, name: str, nodes: range, columns: int, dtype: str) -> Draft:
+        return Draft(self.build, name, nodes, self.geometry.features.block_rows, columns, dtype)
+
+    def fitted_nodes(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Which of these nodes anything may be fitted to: those of the training graph."""
+        # A graph that is only to be predicted may have no training node.
+        has_none = not self.build.found("split")["train"]
+        is_fitted: NDArray[np.bool_] = (self.split.read(0)[start:stop] == Split.TRAIN) | has_none
+        is_fitted[max(self.graph.shape.predicted_nodes - start, 0) :] = True
+        return is_fitted
+
+    def _numbers(self, offered: list[str]) -> Iterator[Part]:
+        graph, first = self.graph, 0
+        ranges = [graph.type_ranges[node_type] for node_type in graph.feature_types]
+        for table, nodes in zip(
+            graph.features, ranges or repeat(range(graph.shape.nodes)), strict=False
+        ):
             names, first = offered[first : first + table.columns], first + table.columns
-            if taken := [column for column, name in enumerate(names) if name in places]:
+            if taken := [column for column, name in enumerate(names) if self.is_wanted(name)]:
                 narrowed = table if len(taken) == table.columns else _SomeColumns(table, taken)
-                yield narrowed, np.array([places[names[column]] for column in taken])
+                yield Part(narrowed, [names[column] for column in taken], nodes)
+
+    def _check_has_the_runs(self, names: set[str]) -> None:
+        lacking = [c for c in self.columns_of_run.values() if (c.flag_of or c.name) not in names]
+        words = [c.vocabulary for c in lacking if c.vocabulary]
+        made = {name for each in words for name in each.names}
+        shown = [each.column for each in words]
+        shown += [c.name for c in lacking if c.name not in made and not c.flag_of]
+        if shown:
+            listed = some([*map(show, sorted(shown))])
+            raise InputError(
+                f"--like needs columns that this export lacks: {listed}. "
+                "Export them under those names, or train on this export."
+            )
 
 
 def numbered_names(count: int) -> list[str]:
     return [f"x{column}" for column in range(count)]
 
 
-def _check_distinct(names: Sequence[str]) -> None:
-    seen: set[str] = set()
-    for name in names:
-        if name in seen:
-            raise InputError(f"Two features are named {name!r}. Rename one, or leave it out.")
-        seen.add(name)
+def check_distinct(names: Sequence[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"Two features are named {repeated[0]!r}. Rename one, or leave it out.")
 
 
 class _SomeColumns(ConvertedTable):

@@ -15,14 +15,22 @@ CURVE_WORDS = {
 
 def describe_ingested(stored: Ingested) -> str:
     shape, dropped, unlabelled = stored.shape, stored.dropped_edges, stored.unlabelled_nodes
-    edges, classes = f"{shape.edges:,} edges", f"{len(stored.classes):,} classes"
+    edges = f"{shape.edges - stored.empty_keys:,} edges"
+    classes = "a number to predict" if stored.is_regression else f"{len(stored.classes):,} classes"
     if dropped:
         edges += f" ({dropped:,} dropped for an unknown endpoint)"
     if unlabelled:
         classes += f", {unlabelled:,} nodes without a label"
     splits = ", ".join(_describe_split(stored, name) for name in ("train", "valid", "test"))
     counts = f"{shape.nodes:,} nodes, {edges}, {shape.features:,} features, {classes}; {splits}."
-    return counts + "".join(f"\n  {key + ':':<10}{text}." for key, text in stored.reading.items())
+    lines = [counts, *(f"  {key + ':':<10}{text}." for key, text in stored.reading.items())]
+    if names := stored.giveaways:
+        lines.append(
+            f"Warning: among the training nodes, the label can all but be read off "
+            f"{some(list(map(show, names)))}. If a column is filled in only once the label is "
+            "known, list it under `ignore` in dataset.yaml."
+        )
+    return "\n".join(lines)
 
 
 def _describe_split(stored: Ingested, name: str) -> str:
@@ -48,7 +56,7 @@ def with_what_was_made_up(
         )
     elif stored.made_split:
         add("split", f"it has no valid nodes, so some train nodes became those, {hashed}")
-    if not stored.columns:
+    if stored.has_random_features:
         given = "the run had none" if stored.given_features else "none were given"
         add("features", f"{given}, so {settings.random_features} random ones, {hashed}")
     if stored.in_place and isinstance(context.dataset.source, SyntheticSource):
@@ -60,7 +68,9 @@ def with_what_was_made_up(
             "copy them",
         )
     if filled := stored.filled_values:
-        add("features", f"{filled:,} missing, filled with {settings.missing_features}")
+        fill = settings.missing_features
+        how = "filled and flagged" if fill == "flag" else f"filled with {fill}"
+        add("features", f"{filled:,} missing, {how}")
     if settings.edge_counts:
         add("features", f"the counts {' and '.join(COUNT_NAMES)}")
     if context.like:

@@ -1,12 +1,15 @@
 """ingest on the training view: the training nodes and the edges between them, as a graph.
 
+The nodes of the types that are not predicted all stay.
+
 It is renumbered and cut into blocks by its own counts. So nothing that is built on it can depend on
 any other node, not even by way of a block boundary.
 """
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -14,20 +17,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.bundle import Split
-from hopmill.columns import COUNT_NAMES
+from hopmill.columns import COUNT_NAMES, ENCODE, Column, Preparation
 from hopmill.errors import InputError
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.bundle_files import Blocks
 from pipeline.engine.phases import Phase, Phases, units
 from pipeline.engine.shared import Shared
-from pipeline.sources.base import GraphShape, RawGraph, Table
+from pipeline.sources.base import GraphShape, RawGraph, RawRelation, Table
 from pipeline.stages.base import GraphStage
 from pipeline.stages.graph import Graph
 from pipeline.stages.ingest.settings import IngestSettings
-from pipeline.stages.ingest.storing import ARRAYS, Storing
+from pipeline.stages.ingest.storing import ARRAYS, Storing, numbered_names
 from pipeline.stages.ingest.writing import content_fingerprints, store_graph
 from pipeline.stages.ingested import Ingested
+from pipeline.stages.stored_edges import Span
 from pipeline.stages.targets import Targets
 from pipeline.stages.views import WHOLE, View
 
@@ -72,51 +76,84 @@ class TrainingIngest(GraphStage[Ingested]):
         return content_fingerprints(result)
 
     def plan(self, build: Build, graph: Graph) -> Phases[Ingested]:
-        whole, edges = graph.geometry, graph.ingested.edges
-        training = Targets.of(graph.ingested, [Split.TRAIN])
-        if not (nodes := training.total):
+        whole, geometry, edges = graph.ingested, graph.geometry, graph.ingested.stored_edges
+        if not whole.train:
             raise InputError("No node is in the training split. Add --set inductive=false.")
+        training = Targets.of(whole, [Split.TRAIN], with_other_types=True)
         features = training.rows_of(graph.features)
-        ranks = Shared(lambda: training.mask.get().cumsum(dtype=whole.index_dtype))  # From 1.
-        # The counts of rows would tell of edges to other nodes, so they are counted again.
-        columns = whole.shape.features - (len(COUNT_NAMES) if self.settings.edge_counts else 0)
+        ranks = Shared(lambda: training.mask.get().cumsum(dtype=geometry.index_dtype))  # From 1.
+        # Counts and statistics would tell of edges to other nodes, so they are made again.
+        statistics = _statistics(whole)
+        columns = (
+            whole.shape.features - len(statistics) - len(COUNT_NAMES) * self.settings.edge_counts
+        )
 
-        def training_edges(block: int) -> NDArray[Any]:
-            pairs, is_train = edges.read(block), training.mask.get()
-            return np.asarray(ranks.get()[pairs[is_train[pairs[:, 0]] & is_train[pairs[:, 1]]]] - 1)
+        def training_edges(span: Span) -> NDArray[Any]:
+            rows, is_train = edges.read_rows(span), training.mask.get()
+            pairs = rows[:, :2].astype(geometry.index_dtype, copy=False)
+            is_kept = is_train[pairs[:, 0]] & is_train[pairs[:, 1]]
+            rows = rows[is_kept]
+            rows[:, :2] = ranks.get()[pairs[is_kept]] - 1
+            return np.asarray(rows)
 
         def training_features(block: int) -> NDArray[Any]:
             (rows,) = features.produce(block)
             return rows[:, :columns]
 
         def training_split(_block: int) -> NDArray[Any]:
-            return np.broadcast_to(Split.TRAIN, (nodes, 1))
+            return np.broadcast_to(Split.TRAIN, (whole.train, 1))
 
-        def count(block: int) -> Receipt:
-            return Receipt(found={"kept": len(training_edges(block))})
+        def count(number: int) -> Receipt:
+            return Receipt(found={"kept": len(training_edges(edges.spans[number]))})
 
-        shared_bytes = graph.nodes * (2 + whole.index_bytes)
-        work_bytes = 4 * edges.layout.block_rows * edges.layout.row_bytes
-        work_bytes = max(work_bytes, graph.joined_features_bytes)
-        work = units("count", range(edges.layout.blocks), count)
-        memory, every_edge = Memory(shared_bytes, work_bytes), {"kept": edges.layout.block_rows}
-        yield Phase("counting the edges", work, memory, reads=[edges], guess=every_edge)
+        shared_bytes = graph.nodes * (2 + geometry.index_bytes)
+        work_bytes = max(4 * edges.span_bytes, graph.joined_features_bytes)
+        work = units("count", range(len(edges.spans)), count)
+        memory, every_edge = Memory(shared_bytes, work_bytes), {"kept": edges.span_rows}
+        yield Phase("counting the edges", work, memory, reads=edges.arrays, guess=every_edge)
 
-        kept = Blocks.of([build.found(each.units[0])["kept"] for each in work])
+        relations = []
+        for place, relation in enumerate(edges.relations):
+            spans = list(edges.spans_of(place))
+            kept = Blocks.of([build.found(work[span.number].units[0])["kept"] for span in spans])
+            width = 2 + len(relation.values) + edges.is_weighted
+            select = partial(lambda spans, at: training_edges(spans[at]), spans)
+            relations.append(
+                RawRelation(
+                    **asdict(replace(relation, rows=min(kept.rows, relation.rows))),
+                    table=_Selection(width, kept, select, work_bytes),
+                    weight=width - 1 if edges.is_weighted else None,
+                )
+            )
+        rows, others = sum(each.rows for each in relations), whole.shape.other_nodes
         raw = RawGraph(
-            GraphShape(nodes, min(kept.rows, whole.shape.edges), columns, nodes),
-            _Selection(2, kept, training_edges, work_bytes),
+            GraphShape(training.total, rows, columns, whole.train, other_nodes=others),
+            relations,
             [_Selection(columns, features.blocks, training_features, work_bytes)],
             labels=None,  # Bundles take them from the whole graph's.
-            split=_Selection(1, Blocks.of([nodes]), training_split, 0),
+            split=_Selection(1, Blocks.of([whole.train]), training_split, 0),
             counts_from="the split",
             held_bytes=shared_bytes,
+            node_types=whole.node_types | dict.fromkeys([*whole.node_types][:1], whole.train),
         )
         # The whole graph's features are filled and encoded already, by the training nodes.
-        settings = self.settings.model_copy(update={"missing_features": "error", "encode": False})
-        storing = Storing(build, raw, settings, whole.min_chunk_bytes)
-        return (yield from store_graph(storing, edges_from=[edges]))
+        changes = {"missing_features": "error", "encode": any(each.curve for each in statistics)}
+        like = Preparation(
+            kind="hops",
+            settings={ENCODE: True},
+            columns=[*(Column(name=name) for name in numbered_names(columns)), *statistics],
+        )
+        settings = self.settings.model_copy(update=changes)
+        storing = Storing(build, raw, settings, geometry.min_chunk_bytes, like)
+        return (yield from store_graph(storing, edges_from=edges.arrays))
 
     def describe(self, result: Ingested) -> str:
         shape = result.shape
-        return f"{shape.nodes:,} training nodes, and {shape.edges:,} edges between them."
+        others = f", {shape.other_nodes:,} nodes of other types" if shape.other_nodes else ""
+        return f"{result.train:,} training nodes{others}, and {shape.edges:,} edges between them."
+
+
+def _statistics(whole: Ingested) -> list[Column]:
+    """They are the last of its columns."""
+    count, columns = whole.counts["edge_statistics"], whole.columns or []
+    return [Column(**fields) for fields in columns[len(columns) - count :]]

@@ -35,7 +35,7 @@ def infer_dialect(
 ) -> TableSpec:
     """The spec with its dialect filled in, from the first file that has anything in it."""
     for part in parts:
-        source, kind = find_format(part.file)
+        source, kind = find_format(part.file, may_be_sparse=key != "edges")
         if kind is not TextFile:
             return spec
         text, is_whole = TextStream(source, spec.encoding).sample()

@@ -1,21 +1,25 @@
-"""Which columns hold numbers or vectors, and so are features, and how their numbers are written."""
+"""Which columns hold numbers, vectors, dates or words, and how their numbers are written."""
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from hopmill.columns import Preparation, statistic_names
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.tables import numbers
-from pipeline.sources.tables.cells import is_missing, is_number, is_text, matches
+from pipeline.sources.tables.cells import is_list, is_missing, is_number, is_text, matches
+from pipeline.sources.tables.dates import look_like_dates, possible_orders
 from pipeline.sources.tables.description import NONE
 from pipeline.sources.tables.infer.roles import free_columns, settle
 from pipeline.sources.tables.names import role_name
 from pipeline.sources.tables.numbers import BITS, as_vectors
-from pipeline.sources.tables.schema import Columns, Schema
+from pipeline.sources.tables.schema import FEATURE_ROLES, Columns, EdgeTable, Schema
+from pipeline.sources.tables.words import KINDS, Kind
 
 MAX_TYPING_CELLS = 200
 MAX_TYPING_ITEMS = 2000
@@ -23,9 +27,13 @@ NAME_BYTES = 60  # Longer text than this, on average, is prose.
 DIGEST_BYTES = 30  # Longer binary cells than this may be packed numbers.
 # Dates, JSON, and amounts with a unit.
 NOT_A_NAME = r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d\d|[\[{(]|[-+]?\d[\d.,]* ?[^\d\s]{1,4}$"
+TAGS = "[^;|]{1,60}([;|][^;|]{1,60})+$"  # Such as Action|Drama.
+LEAST_TAGGED_SHARE = 0.1
+# The sum of an edge table's row ids would tell only where in the file a node's rows are.
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|no|key|uuid|guid))$|[a-z](Id|ID)$")
 
 
-def infer_features(schema: Schema, known: Collection[str]) -> None:
+def infer_features(schema: Schema, like: Preparation | None) -> None:
     # A column with the label's or the split's name gives the answer away, in whichever table.
     answers = {
         _field_name(columns.table.names[index])
@@ -33,53 +41,139 @@ def infer_features(schema: Schema, known: Collection[str]) -> None:
         for index in (*columns.find("label"), *columns.find("split"))
         if columns.table.has_header and not columns.table.names[index].isdecimal()
     }
+    known: dict[str, str] = {}  # The role of each of the run's columns.
+    for column in like.columns if like else ():
+        words = column.vocabulary
+        known |= {words.column: words.kind} if words else {column.name: "features"}
+
     unread = []
     for columns in schema.node_tables:
-        if columns.key in ("nodes", "features"):
+        if columns.kind in ("nodes", "features"):
             unread += [(columns, index) for index in _infer_table(columns, answers, known)]
-    if unread and not schema.giving("features"):
+    for relation in schema.relations:
+        _infer_edge_values(relation, answers, known)
+    if unread and not schema.has_features:
         columns = unread[0][0]
+        shown = columns.show([index for its, index in unread if its is columns])
         raise InputError(
-            f"No column holds numbers, and {columns.show([i for c, i in unread if c is columns])} "
-            "cannot be read as features. Export numbers, such as a 0/1 column for each category. "
-            "Or, to learn from the graph alone, list what is left out under `ignore` in "
-            f"dataset.yaml, as in `{columns.key}: {{ignore: [NAME]}}`."
+            f"There are no other features, and {shown} "
+            "cannot be read as numbers, dates or categories. In dataset.yaml, list free text under "
+            f"`text`, as in {columns.name.saying('text: [NAME]')}. Or, to learn from the graph "
+            "alone, list what is left out under `ignore`."
         )
 
 
-def _infer_table(columns: Columns, answers: set[str], known: Collection[str]) -> list[int]:
-    """Record the table's features. Returns the columns that hold data but cannot be read."""
-    stated, taboo = columns.spec, {*columns.find("label"), *columns.find("split")}
-    for index, name in enumerate(columns.table.names):
-        if _field_name(name) in answers:
-            taboo.add(index)
-    if stated.features is None:
-        chosen = [index for index in free_columns(columns) if index not in taboo]
-    else:
-        ignored = set(columns.find("ignore"))
-        chosen = [index for index in columns.find("features") if index not in ignored]
-    if leaked := sorted(taboo.intersection(chosen)):
+def _stated_roles(columns: Columns, answers: set[str]) -> tuple[dict[int, str], set[int]]:
+    """The role of each column that dataset.yaml makes a feature, and those that may not be one."""
+    taboo = {*columns.find("label"), *columns.find("split")}
+    taboo |= {at for at, name in enumerate(columns.table.names) if _field_name(name) in answers}
+    ignored, roles = set(columns.find("ignore")), dict[int, str]()
+    for role in FEATURE_ROLES:
+        for index in (index for index in columns.find(role) if index not in ignored):
+            # `features` may list all the columns to use, of which another key gives the kind.
+            if roles.get(index, "features") != "features":
+                raise columns.error(
+                    f"{columns.show([index])} is under both {roles[index]} and {role}."
+                )
+            roles[index] = role
+    if leaked := sorted(taboo.intersection(roles)):
         raise columns.error(f"{columns.show(leaked)} cannot also be a feature.")
-    lengths = columns.vector_lengths()
-    features, unread = [], []
+    return roles, taboo
+
+
+def _infer_table(columns: Columns, answers: set[str], known: Mapping[str, str]) -> list[int]:
+    """Record the table's features. Returns the columns that hold data but cannot be read."""
+    stated, lengths, unread = columns.spec, columns.vector_lengths(), []
+    roles, taboo = _stated_roles(columns, answers)
+    free = [] if stated.features is not None else free_columns(columns)
+    chosen = [*roles, *(index for index in free if index not in taboo)]
     for index, cells in (values := columns.sample.values(chosen)).items():
-        if index not in lengths and _holds_numbers(cells, is_typed=stated.separator is None):
-            features.append(index)
+        role, of_run = roles.get(index), known.get(columns.feature_name(index))
+        if role not in (None, "features") or (role is None and of_run in KINDS):
+            roles[index] = role or str(of_run)
+        elif index not in lengths and _holds_numbers(cells, is_typed=stated.separator is None):
+            roles[index] = "features"
+        elif index not in lengths and look_like_dates(cells):
+            roles[index] = "dates"
         elif length := lengths.get(index) or _vector_length(columns, index, cells):
-            features.append(index)
-            lengths[index] = length
-        elif stated.features is not None or columns.table.names[index] in known:
-            features.append(index)  # Reading it will name the cell that is not a number.
+            roles[index], lengths[index] = "features", length
+        elif role or of_run:
+            roles[index] = "features"  # Reading it will name the cell that is not a number.
+        elif kind := _kind_of_words(cells):
+            roles[index] = kind
         elif len(cells) and not _holds_names(cells):
             unread.append(index)
-    names = Counter(columns.table.names[index] for index in features)
+
+    by_role = {role: [at for at in chosen if roles.get(at) == role] for role in FEATURE_ROLES}
+    _settle_numbers(columns, by_role.pop("features"), lengths, values)
+    for role, indices in by_role.items():
+        columns.update_spec(**{role: list(map(columns.reference, indices)) or None})
+    _infer_day_first(columns, {index: values[index] for index in by_role["dates"]})
+    return unread
+
+
+def _settle_numbers(
+    columns: Columns, indices: list[int], lengths: dict[int, int], values: Mapping[int, pa.Array]
+) -> None:
+    names = Counter(columns.table.names[index] for index in indices)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise columns.error(f"two columns are named {show(repeated[0])}. Rename one.")
-    settle(columns, features=features)
+    settle(columns, features=indices)
     columns.update_spec(vectors={columns.reference(at): length for at, length in lengths.items()})
-    plain = (index for index in features if index not in lengths and is_text(values[index].type))
-    _infer_marks(columns, {index: values[index] for index in plain})
-    return unread
+    plain = (at for at in [*indices, *columns.find("weight")] if at not in lengths)
+    _infer_marks(columns, {at: values[at] for at in plain if is_text(values[at].type)})
+
+
+def _infer_edge_values(relation: EdgeTable, answers: set[str], known: Collection[str]) -> None:
+    """The columns of numbers that a node gets statistics of."""
+    columns, weight = relation.columns, relation.columns.find("weight")
+    roles, taboo = _stated_roles(columns, answers)
+    if taboo.intersection(weight):
+        raise columns.error(
+            f"{columns.name}.weight is named like the label, and would give it away."
+        )
+    chosen = list(roles)
+    if columns.spec.features is None:
+        free = [] if relation.reads_keys else free_columns(columns)
+        free = [
+            at for at in free if at not in taboo and not ID_NAME.search(columns.table.names[at])
+        ]
+        chosen = sorted({*free, *weight} - {*columns.find("ignore")})
+    values, is_typed = columns.sample.values([*{*chosen, *weight}]), columns.spec.separator is None
+
+    def is_taken(index: int) -> bool:
+        of_run = statistic_names(relation.name, "in", columns.table.names[index])[0] in known
+        return of_run or index in (*roles, *weight) or _holds_numbers(values[index], is_typed)
+
+    _settle_numbers(columns, list(filter(is_taken, chosen)), {}, values)
+
+
+def _kind_of_words(cells: pa.Array) -> Kind | None:
+    """Of a column that holds no numbers. Prose counts only if it is listed under `text`."""
+    if is_list(cells.type):
+        return "text" if is_text(cells.type.value_type) else None
+    if not is_text(cells.type) or not len(cells):
+        return None
+    if matches(cells, TAGS).mean() >= LEAST_TAGGED_SHARE and not matches(cells, ".*://").any():
+        tags = pc.split_pattern_regex(cells, " *[;|] *").flatten()
+        if not _are_distinct(tags):
+            return "text"
+    is_short = cells.nbytes < NAME_BYTES * len(cells)
+    return "categorical" if is_short and not _are_distinct(cells) else None
+
+
+def _infer_day_first(columns: Columns, dates: Mapping[int, pa.Array]) -> None:
+    orders = {at: found for at, cells in dates.items() if (found := possible_orders(cells))}
+    if columns.spec.day_first is not None or not orders:
+        return
+    if len(allowed := set.intersection(*orders.values())) != 1:
+        index = next(iter(orders))
+        raise columns.error(
+            f"in {columns.show([index])}, {show(dates[index][0].as_py())} could have the day or "
+            "the month first.",
+            "day_first: true",
+        )
+    columns.update_spec(day_first=allowed.pop())
 
 
 def _field_name(name: str) -> str:
@@ -148,9 +242,12 @@ def _holds_names(cells: pa.Array) -> bool:
     if not is_text(cells.type):
         is_other = pa.types.is_nested(cells.type) or pa.types.is_temporal(cells.type)
         return not is_other and cells.nbytes <= DIGEST_BYTES * len(cells)
-    is_distinct = len(cells.unique()) >= 0.7 * len(cells)
     is_short = cells.nbytes < NAME_BYTES * len(cells)
-    return bool(is_distinct and is_short and matches(cells, NOT_A_NAME).mean() < 0.5)
+    return bool(_are_distinct(cells) and is_short and matches(cells, NOT_A_NAME).mean() < 0.5)
+
+
+def _are_distinct(cells: pa.Array) -> bool:
+    return len(cells.unique()) >= 0.7 * len(cells)
 
 
 def _infer_marks(columns: Columns, arrays: dict[int, pa.Array]) -> None:

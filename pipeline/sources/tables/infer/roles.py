@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.tables import names as known
-from pipeline.sources.tables.cells import WHOLE_ID, is_missing
 from pipeline.sources.tables.description import NONE, TableSpec
 from pipeline.sources.tables.numbers import looks_numeric
 from pipeline.sources.tables.schema import Columns
@@ -57,7 +56,7 @@ def free_columns(columns: Columns) -> list[int]:
 
 def infer_roles(columns: Columns, keys: Collection[str], first: Columns, ids: list[str]) -> None:
     """`keys` name the dataset's tables. `ids` are some node ids, from its `first` node table."""
-    key, table, stated = columns.key, columns.table, columns.spec
+    key, table, stated = columns.kind, columns.table, columns.spec
     label, split = _one(columns, "label", known.LABEL), _one(columns, "split", known.SPLIT)
     if stated.split is None and not split:
         split = columns.named(known.MASKS)
@@ -83,14 +82,16 @@ def infer_roles(columns: Columns, keys: Collection[str], first: Columns, ids: li
         elif key == main and its_table not in keys:
             settle(columns, **{role: named})
         elif getattr(stated, role) not in (None, [NONE]):
-            raise columns.error(f"{key}.{role} is given, and there is also a {its_table} table.")
+            raise columns.error(
+                f"{columns.name}.{role} is given, and there is also a {its_table} table."
+            )
     if len(split := columns.find("split")) > 1 and not {*split} <= {*columns.named(known.MASKS)}:
         raise columns.error("several columns could be the split.", "split: COLUMN")
 
 
 def _unnamed_id(columns: Columns, free: list[int], has_named: bool) -> list[int]:
     """The column of ids, if any, where none has a known name. Raises if that is unclear."""
-    key, table, texts, fix = columns.key, columns.table, columns.sample.texts, "id: COLUMN"
+    key, table, texts, fix = columns.kind, columns.table, columns.sample.texts, "id: COLUMN"
     if table.is_array:
         return []
     if key == "nodes" and not table.has_header:
@@ -128,10 +129,16 @@ def _index_holds_ids(columns: Columns, index: int, first: Columns, ids: list[str
     return False
 
 
-def infer_edges(edges: Columns, stated: TableSpec) -> None:
+def infer_edges(edges: Columns, stated: TableSpec, is_one_type: bool) -> None:
     """Find each edge's ends, and refuse a table that is not a list of edges at all."""
     source, target = _one(edges, "source", known.SOURCE), _one(edges, "target", known.TARGET)
-    unwanted = {*_index_columns(edges), *edges.find("ignore"), *source, *target}
+    unwanted = {
+        *_index_columns(edges),
+        *edges.find("ignore"),
+        *edges.find("weight"),
+        *source,
+        *target,
+    }
     others = [index for index in range(len(edges.table.names)) if index not in unwanted]
     if not source and not target:
         _refuse_a_matrix(edges, others)
@@ -154,10 +161,10 @@ def infer_edges(edges: Columns, stated: TableSpec) -> None:
         _refuse_joined_ids(edges, ends)
     if edges.spec.separator and not (stated.source or stated.target):
         _refuse_lists(edges, ends)
-    ids = (id_ for end in ends for id_ in end if not is_missing(id_))
-    if stated.whole_ids is None:
-        are_whole = {bool(re.fullmatch(WHOLE_ID, id_)) for id_ in ids} == {True}
-        edges.update_spec(whole_ids=are_whole)
+    if not is_one_type:
+        edges.update_spec(bipartite=None)  # The types keep the two ends apart.
+    elif stated.whole_ids is None:
+        edges.update_spec(whole_ids=edges.has_whole_ids(edges.ends))
 
 
 def _refuse_a_matrix(edges: Columns, others: list[int]) -> None:
@@ -178,7 +185,7 @@ def _refuse_a_matrix(edges: Columns, others: list[int]) -> None:
             f"{edges.table.name} has {rows:,} rows of {width:,} numbers, as an adjacency matrix or "
             "an edge_index has, and an edge table has a row for each edge. Save the pairs, such as "
             "numpy.argwhere(matrix) or edge_index.T. If each row is an edge after all, say "
-            "`edges: {source: 0, target: 1}` in dataset.yaml."
+            f"{edges.name.saying('source: 0, target: 1')} in dataset.yaml."
         )
 
 

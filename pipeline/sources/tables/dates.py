@@ -1,0 +1,109 @@
+"""Cells as dates, and those as days since the start of 1970. A time with no zone is in UTC."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from hopmill.wording import show
+from pipeline.sources.base import RowError
+from pipeline.sources.tables.cells import ADVICE, Place, are_missing, is_text, matches
+
+CLOCK = (
+    r"(?:[ T,]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
+    r" ?(?P<half>[AaPp][Mm])? ?(?:Z|UTC|GMT)?(?:(?P<sign>[+-])(?P<zone>\d\d):?(?P<part>\d\d)?)?)?"
+)
+YEAR_FIRST = rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?{CLOCK}$"
+# Only slashes go with a short year, as 1.2.30 is more likely a version.
+YEAR_LAST = rf"(?:\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?/\d\d?/\d\d){CLOCK}$"
+FIELDS = rf"^(?P<first>\d+)[-/.](?P<middle>\d+)[-/.](?P<last>\d+){CLOCK}$"
+NO_DATE = "0000-00-00"  # As MySQL writes a missing one.
+FIRST_SHORT_YEAR = 69  # As in POSIX: 69 is 1969, and 68 is 2068.
+SECONDS_A_DAY = 86_400
+UNITS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+Floats = NDArray[np.float64]
+
+
+def is_date_type(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind))
+
+
+def look_like_dates(cells: pa.Array) -> bool:
+    """Of cells that are not empty. One stray word does not make a column one of text."""
+    if not is_text(cells.type):
+        return is_date_type(cells.type)
+    return bool(2 * (matches(cells, YEAR_FIRST) | matches(cells, YEAR_LAST)).sum() > len(cells))
+
+
+def possible_orders(cells: pa.Array) -> set[bool] | None:
+    """The values of `day_first` that these cells allow, or None if no cell has its year last."""
+    if not is_text(cells.type) or not len(cells := cells.filter(matches(cells, YEAR_LAST))):
+        return None
+    fields = _fields(cells)
+    if (fields["first"] > 12).any() or matches(cells, r"\d+\.").all():
+        return {True}
+    return {False} if (fields["middle"] > 12).any() else {True, False}
+
+
+def as_days(cells: pa.Array, day_first: bool | None, place: Place) -> Floats:
+    """NaN where a cell is empty."""
+    if cells.null_count == len(cells):
+        return np.full(len(cells), np.nan)
+    if is_date_type(cells.type):
+        return _stamps_as_days(cells)
+    if not is_text(cells.type):
+        raise RowError(f"{place(0)}: it holds {cells.type}, and no date", ADVICE)
+    text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    text = pc.if_else(are_missing(text) | matches(text, NO_DATE), None, text)
+    for zone in (None, "UTC"):
+        try:
+            return _stamps_as_days(text.cast(pa.timestamp("us", zone)))
+        except pa.ArrowInvalid:
+            pass  # Arrow reads only ISO 8601, and only with zones throughout or with none.
+    days = _parse(text, day_first)
+    if (is_wrong := np.isnan(days) & np.asarray(text.is_valid())).any():
+        cell = text[row := int(is_wrong.argmax())]
+        advice = ADVICE
+        if matches(pa.array([cell]), YEAR_LAST)[0]:
+            advice = f"Check `day_first` in dataset.yaml. {ADVICE}"
+        raise RowError(f"{place(row)}: {show(cell.as_py())} cannot be read as a date", advice)
+    return days
+
+
+def _stamps_as_days(cells: pa.Array) -> Floats:
+    stamps = cells.cast(pa.timestamp("ms")) if pa.types.is_date(cells.type) else cells
+    counts = stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return np.asarray(counts / UNITS_A_SECOND[stamps.type.unit] / SECONDS_A_DAY)
+
+
+def _fields(cells: pa.Array) -> dict[str, Floats]:
+    """Each as a number, and 0 where it is absent."""
+    found, fields = pc.extract_regex(cells, FIELDS), {}
+    for name, text in zip(found.type.names, found.flatten(), strict=True):
+        if name in ("half", "sign"):
+            fields[name] = 1.0 * matches(text, "[Pp+]") - matches(text, "[Aa-]")
+        else:
+            numbers = pc.if_else(pc.equal(text, ""), None, text).cast(pa.float64())
+            fields[name] = numbers.fill_null(0).to_numpy()
+    return fields
+
+
+def _parse(text: pa.Array, day_first: bool | None) -> Floats:
+    """NaN where a cell is no date."""
+    is_year_first = matches(text, YEAR_FIRST)
+    is_date = is_year_first | (matches(text, YEAR_LAST) & (day_first is not None))
+    fields = _fields(pc.if_else(is_date, text, None))
+    first, middle, last = fields["first"], fields["middle"], fields["last"]
+    full_year = last + np.select([last >= 100, last >= FIRST_SHORT_YEAR], [0, 1900], 2000)
+    year_last = (full_year, middle, first) if day_first else (full_year, first, middle)
+    year, month, day = np.where(is_year_first, (first, middle, last), year_last)
+
+    months = (12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
+    start, end = ((months + step).astype("datetime64[D]").astype(np.float64) for step in (0, 1))
+    hour = np.where(fields["half"], fields["hour"] % 12 + 12 * (fields["half"] > 0), fields["hour"])
+    zone_minutes = fields["sign"] * (60 * fields["zone"] + fields["part"])
+    seconds = 60 * (60 * hour + fields["minute"] - zone_minutes) + fields["second"]
+    is_date &= (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start)
+    is_date &= (fields["hour"] <= 24) & (fields["minute"] < 60) & (fields["second"] < 61)
+    return np.where(is_date, ((start + day - 1) * SECONDS_A_DAY + seconds) / SECONDS_A_DAY, np.nan)

@@ -1,0 +1,112 @@
+"""What ingesting a user's own tables will take, from their estimated counts and first rows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from pipeline.engine.arrays import ArrayLayout, ceil_div
+from pipeline.engine.budget import Memory
+from pipeline.engine.builds import Receipt
+from pipeline.engine.phases import Phase, Phases, Plan, units
+from pipeline.sources.base import GraphShape, RawGraph, RawRelation, Table, WordTable
+from pipeline.stages.ingest.columns import numbers
+from pipeline.stages.ingest.forecasting import GUESSED_CLASSES, Unread
+from pipeline.stages.ingest.nodes import index_bytes
+from pipeline.stages.ingest.stored_text import IDS, StoredText
+from pipeline.stages.ingest.table_edges import taken_values
+from pipeline.stages.ingest.tables import TableIngest, feature_names
+from pipeline.stages.ingested import Ingested
+
+JOINED_BYTES_PER_ROW = 52  # Its id, its node and its number, beside its values.
+CORE_SECONDS_PER_CELL, CORE_SECONDS_PER_WORD_BYTE = 1.2e-7, 2e-8
+
+
+def forecast_tables(
+    tables: TableIngest, shape: GraphShape, storing: Callable[[RawGraph], Phases[Ingested]]
+) -> Phases[Ingested]:
+    """The phases of storing with the readers' memory, after one that stands for the reading."""
+    schema, build, graph = tables.schema, tables.build, _expected_graph(tables, shape)
+    predicted, nodes = shape.predicted_nodes, shape.nodes
+    blocks = ceil_div(nodes if schema.types[0].listing else shape.edges, tables.text.block_rows)
+    ids, cells = (
+        StoredText.new(build, name, blocks, ceil_div(rows, blocks)).arrays
+        for name, rows in ((IDS, predicted), ("labels-and-split", nodes))
+    )
+    joined_bytes = sum(
+        len(of_type) * (JOINED_BYTES_PER_ROW + 8 * numbers(columns, "features", "dates").columns)
+        for node_type, of_type in zip(schema.types, graph.type_ranges, strict=True)
+        for columns in node_type.tables[1:]
+        if columns.id is not None
+    )
+    scratch = [*cells, build.new_scratch("joined", ArrayLayout.whole("uint8", joined_bytes + 1))]
+    reader_bytes = sum(c.table.reader_bytes(table.indices) for _, c, table in tables.number_tables)
+    held_bytes, work_bytes = index_bytes(nodes), tables.text.work_bytes
+
+    cells_read = sum(each.rows * each.table.columns for each in graph.relations)
+    seconds = (cells_read + nodes * (shape.features + 2)) * CORE_SECONDS_PER_CELL
+    fitting_bytes = 0
+    for words in tables.word_columns:
+        rows = len(graph.type_ranges[words.node_type])
+        seconds += rows * words.row_bytes * CORE_SECONDS_PER_WORD_BYTE
+        fitting_bytes = max(fitting_bytes, words.fitting_bytes(rows))
+    work = units("text", range(blocks + len(schema.tables) + 3), lambda _: Receipt())
+    memory = Memory(held_bytes + 2 * nodes, fitting_bytes) if fitting_bytes else Memory()
+    yield Phase("text", work, memory, writes=[*ids, *scratch], core_seconds=seconds)
+    for phase in (plan := Plan(storing(graph))):
+        most_bytes = phase.memory.most_work_bytes + max(reader_bytes, work_bytes) * bool(phase.work)
+        yield replace(phase, memory=Memory(phase.memory.shared_bytes + held_bytes, most_bytes))
+    yield Phase("checking", [], Memory(), frees=scratch)
+    return plan.value
+
+
+def _expected_graph(tables: TableIngest, shape: GraphShape) -> RawGraph:
+    schema, like, given = tables.schema, tables.context.like, tables.number_tables
+    estimated = list(map(schema.estimate_nodes, range(1, len(schema.types))))
+    counts = [shape.predicted_nodes, *_shares(shape.other_nodes, estimated)]
+    rows = _shares(shape.edges, [each.columns.table.estimated_rows for each in schema.relations])
+    relations = []
+    for edges, its_rows in zip(schema.relations, rows, strict=True):
+        has_statistics, values = taken_values(edges, tables.wants_statistic)
+        names, is_weighted = tuple(each.name for each in values), bool(edges.columns.find("weight"))
+        table, weight = Unread(2 + max(len(values), is_weighted)), 2 if is_weighted else None
+        relations.append(
+            RawRelation(
+                edges.name,
+                its_rows,
+                edges.between,
+                has_statistics,
+                names,
+                table=table,
+                weight=weight,
+            )
+        )
+
+    words = []
+    for each in tables.word_columns:
+        fitted = each.of_run(like) if like else each.fit(each.first_cells, tables.settings)
+        words.append(WordTable(Unread(each.table(fitted).columns), fitted, each.node_type))
+    features: list[Table] = [Unread(table.columns) for _, _, table in given]
+    if len(given) == 1 and (array := tables.whole_array(given[0][2])):
+        features = [array]
+    names_of_features = feature_names(given)
+    classes = [] if tables.is_regression else [*range(max(shape.label_columns, GUESSED_CLASSES))]
+    return RawGraph(
+        replace(shape, features=len(names_of_features)),
+        relations,
+        features,
+        labels=Unread(shape.label_columns),
+        split=None,
+        counts_from="an estimate",
+        feature_names=names_of_features,
+        classes=classes,
+        is_regression=tables.is_regression,
+        node_types={t.name: n for t, n in zip(schema.types, counts, strict=True) if t.name},
+        feature_types=[node_type for node_type, _, _ in given],
+        words=words,
+    )
+
+
+def _shares(total: int, estimates: list[int]) -> list[int]:
+    """In proportion. An earlier ingest of the same files may have counted the total."""
+    ends = [total * end // max(sum(estimates), 1) for end in accumulate(estimates, initial=0)]
+    return [stop - start for start, stop in pairwise([*ends[:-1], total])]
