@@ -317,3 +317,51 @@ def test_the_stages_that_ignore_weights_say_so(hopmill, small_graph, toy):
 
     assert stages_that_say_so(None) == []
     assert stages_that_say_so(np.arange(150)) == ["partition", "coarsen", "ppr"]
+
+
+@pytest.mark.parametrize("inductive", [False, True])
+def test_verify_knows_the_label_hops_of_a_regression(hopmill, amounts, toy, monkeypatch, inductive):
+    nodes = pd.read_csv(amounts.write(toy) / "nodes.csv")
+    labels = (1e9 + nodes.f0**3).where(nodes.index % 7 > 0)
+    nodes.assign(label=labels).to_csv(toy / "nodes.csv", index=False)
+    with (toy / "dataset.yaml").open("a") as description:
+        description.write("task: regression\n")
+    chosen = LABEL_HOPS | {"inductive": inductive, "store.chunk_bytes": "1MB"}
+    hopmill.run(toy, settings=chosen)
+    assert hopmill.problems() == {}
+    monkeypatch.setattr("pipeline.stages.neighbor2seq.labels.in_spreads", lambda x, c, _: x - c)
+    hopmill.run(toy, settings=chosen | as_settings(operator="mean"))
+    assert hopmill.problems() == {f"bundles/hops/label_hop_{hop}.npy": "wrong" for hop in (1, 2)}
+
+
+def test_weibo_matches_scipy(hopmill):
+    """Only users have rows, so the columns that are compared are those that hashtags lack."""
+    if not WEIBO.is_dir():
+        pytest.skip(f"the real graph is not in {WEIBO}")
+    users, uses = (pd.read_csv(WEIBO / f"{name}.csv.gz") for name in ("user", "uses"))
+    hashtags, names = pd.factorize(uses.target)
+    edges = np.stack([pd.Index(users.id).get_indexer(uses.source), len(users) + hashtags], axis=1)
+    count, path = len(users) + len(names), hopmill.bundle("weibo")
+    matrix = weighted_adjacency(edges, uses.posts, count, "undirected")
+    for operator in OPERATORS:
+        chosen = LABEL_HOPS | as_settings(operator=operator) | {"store.chunk_bytes": "512KiB"}
+        hopmill.run(WEIBO, settings=chosen)
+        bundle, step_matrix = Bundle(path), transition(matrix, operator, self_loops=True)
+        nodes = pd.Index(users.id).get_indexer(by_id(path, "split").index.astype(int))
+        columns = [at for at, c in enumerate(bundle.manifest.columns) if c.mask == "type=user"]
+        assert len(nodes) == len(users)
+        assert columns
+        hops = [
+            np.hstack([bundle.array(f"hop_{hop}")[:, columns], bundle.array("hop_mass")[:, [hop]]])
+            for hop in range(4)
+        ]
+        first = np.hstack([np.zeros((count, len(columns))), np.ones((count, 1))])
+        first[nodes] = hops[0]
+        assert_follows(step_matrix, first, hops[1:], nodes)
+
+        known, is_train = np.zeros((count, 3)), (users.split == "train").to_numpy()
+        known[: len(users)] = np.c_[np.eye(2)[users.label], np.ones(len(users))] * is_train[:, None]
+        rows = ~is_train[nodes]
+        stored = [bundle.array(f"label_hop_{hop}")[rows] for hop in (1, 2)]
+        assert_follows(step_matrix, known, stored, nodes[rows])
+    assert hopmill.problems("weibo") == {}

@@ -71,7 +71,7 @@ class Csr(GraphStage[StoredCsr]):
         layout = ArrayLayout.ragged("int64", shares, bins.count)
         counts = build.new_scratch("counts", layout, shares * bins.count)
         work = units("count", range(shares), partial(_count, bins, edges, counts))
-        # With any weights: they were freed with the edges, and one repair is to bring both back.
+        # With all that was freed with the edges, so that one repair brings it back.
         reads = arrays_of(graph.ingested.build, "edges")
         yield Phase("counting", work, edge_memory, reads=reads, writes=[counts])
 

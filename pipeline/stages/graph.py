@@ -10,14 +10,15 @@ from pipeline.engine.stage import ResultT, Stage
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingested import Ingested
 from pipeline.stages.stored_csr import StoredCsr
+from pipeline.stages.stored_edges import EDGES, VALUES, WEIGHTS
 from pipeline.stages.views import View
 
 NUMBERS_PER_ROW_BYTES = 48
-OUTPUT_ARRAYS = {"edges": ("edges", "weights")}  # Any other has at most the array of its name.
+OUTPUT_ARRAYS = {EDGES: (EDGES, WEIGHTS, VALUES)}  # Any other has at most the array of its name.
 
 
 def arrays_of(build: Build, output: str) -> list[StoredArray]:
-    """Those that an output's fingerprint covers. They are kept, and freed, together."""
+    """Those that make up an output. The same units write them, and they are freed together."""
     names = OUTPUT_ARRAYS.get(output, (output,))
     return [build.array(name) for name in names if name in build.record.arrays]
 
