@@ -21,8 +21,9 @@ from pipeline.stages.stored_csr import StoredCsr
 
 PIECE_ENTRIES = 1 << 20
 SAMPLED_EDGE_RUNS, EDGES_PER_RUN = 8, 125
-# Times the sum of the terms' sizes. A hop in float32 loses a few roundings.
-TOLERANCE_PER_HOP, FLOAT16_TOLERANCE = 2e-6, 1e-3
+# Times the sum of the terms' sizes. A hop sums runs of 128 in float32, and where the terms are
+# equal, as those of a hub's leaves are, all the roundings go the same way.
+TOLERANCE_PER_HOP, FLOAT16_TOLERANCE = 8e-6, 1e-3
 TINY = 1e-37  # Float32 flushes what is smaller.
 BYTES_PER_NODE = 2 * 3 * 8 + 8 + 3
 
