@@ -38,7 +38,7 @@ class Sample:
     def __init__(self, table: FileTable) -> None:
         self._table, self.first_place = table, table.name
         self._types = table.first.types if isinstance(table.first, ParquetFile) else {}
-        self._cells = Shared(dict[int, pa.Array])
+        self._cells, self._values = Shared(dict[int, pa.Array]), Shared(dict[int, pa.Array])
         self.rows, self.is_whole = self._read([0])
 
     def load(self, indices: Sequence[int]) -> None:
@@ -63,6 +63,11 @@ class Sample:
         A Parquet column of numbers is not read: its array has the type and no cells. A column that
         is empty to the table's end gets the type null.
         """
+        known = self._values.get()
+        known |= self._find_values([index for index in indices if index not in known])
+        return {index: known[index] for index in indices}
+
+    def _find_values(self, indices: Sequence[int]) -> dict[int, pa.Array]:
         typed = {at: pa.nulls(0, kind) for at, kind in self._types.items() if is_number(kind)}
         self.load(untyped := [index for index in indices if index not in typed])
         found = {at: typed[at] if at in typed else _filled(self.cells(at)) for at in indices}
@@ -298,27 +303,25 @@ class Schema:
 
     def estimate_nodes(self, node_type: int) -> int:
         if (listing := self.types[node_type].listing) is not None:
-            nodes = listing.table.estimated_rows
-        else:
-            seen, nodes = set[str](), 0
-            for relation, ends in self.ends_at(node_type):
-                listing = edges = relation.columns
-                its_ids = {cell for end in ends for cell in edges.sample.texts(edges.ends[end])}
-                seen |= its_ids
-                if not edges.sample.is_whole:
-                    # A key that repeats within the sample has few more values in the table.
-                    is_few = 2 * len(its_ids) < edges.sample.rows and relation.reads_keys
-                    per_node = 1 if relation.reads_keys else GUESSED_EDGES_PER_NODE
-                    nodes = max(nodes, 0 if is_few else edges.table.estimated_rows // per_node)
-            nodes = max(len(seen), nodes)
-        if not nodes and not node_type:
-            raise InputError(f"{(listing or self.tables[0]).table.name} has no rows.")
-        return nodes
+            return listing.table.estimated_rows
+        seen, guess = set[str](), 0
+        for relation, ends in self.ends_at(node_type):
+            edges = relation.columns
+            ids = {cell for end in ends for cell in edges.sample.texts(edges.ends[end])}
+            seen |= ids
+            if not edges.sample.is_whole:
+                # Keys are taken to repeat as often as they do in the sample.
+                per_node = edges.sample.rows / len(ids) if relation.reads_keys else GUESSED_EDGES_PER_NODE
+                guess = max(guess, int(edges.table.estimated_rows / per_node))
+        return max(len(seen), guess)
 
     def estimate_shape(self) -> GraphShape:
         """Its features are only the numbers and dates."""
         edges = sum(relation.columns.table.estimated_rows for relation in self.relations)
         nodes, *others = map(self.estimate_nodes, range(len(self.types)))
+        if not nodes:
+            naming = [relation.columns for relation, _ in self.ends_at(0)] + self.types[0].tables
+            raise InputError(f"{(self.types[0].listing or naming[0]).table.name} has no rows.")
         numbers = (c.numbers(key) for c in self.node_tables for key in ("features", "dates"))
         features = sum(column.length or 1 for columns in numbers for column in columns)
         labels = self.types[0].giving("label")

@@ -70,8 +70,8 @@ def words_in(cells: pa.Array, kind: Kind) -> Iterator[tuple[NDArray[np.int64], p
 def _categories(cells: pa.Array) -> pa.Array:
     coded = cells.dictionary_encode()
     names = pc.utf8_normalize(pc.utf8_trim_whitespace(coded.dictionary), "NFC")
-    if may_hold(names, b"."):  # A data frame turns codes into floats once one is missing.
-        names = pc.replace_substring_regex(names, r"^(-?\d+)\.0+$", r"\1")
+    if may_hold(names, b".,"):  # A data frame turns codes into floats once one is missing.
+        names = pc.replace_substring_regex(names, r"^(-?\d+)(\.0+|,0)$", r"\1")
     names = pc.if_else(pc.is_in(pc.ascii_lower(names), NO_CATEGORY), MISSING_WORD, names)
     return names.take(coded.indices)
 

@@ -40,7 +40,7 @@ def infer_schema(description: Description, tables: Tables, like: Preparation | N
     for edges in (table for table in tables if table.kind == "edges"):
         schema.relations.append(_relation(tables, edges, schema, ids))
     node_types.check_all_have_nodes(description, schema)
-    kinds.infer_features(schema, like)
+    kinds.infer_features(schema, like, description.task == "regression")
     return schema
 
 

@@ -33,7 +33,7 @@ LEAST_TAGGED_SHARE = 0.1
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|no|key|uuid|guid))$|[a-z](Id|ID)$")
 
 
-def infer_features(schema: Schema, like: Preparation | None) -> None:
+def infer_features(schema: Schema, like: Preparation | None, is_regression: bool) -> None:
     # A column with the label's or the split's name gives the answer away, in whichever table.
     answers = {
         _field_name(columns.table.names[index])
@@ -52,6 +52,12 @@ def infer_features(schema: Schema, like: Preparation | None) -> None:
             unread += [(columns, index) for index in _infer_table(columns, answers, known)]
     for relation in schema.relations:
         _infer_edge_values(relation, answers, known)
+    for columns in schema.tables:
+        roles = ["features", "weight", *["label"] * is_regression]
+        numeric = {at for role in roles for at in columns.find(role)} - {*columns.vector_lengths()}
+        if numeric or columns.kind in ("nodes", "features"):
+            values = columns.sample.values(sorted(numeric))
+            _infer_marks(columns, {at: cells for at, cells in values.items() if is_text(cells.type)})
     if unread and not schema.has_features:
         columns = unread[0][0]
         shown = columns.show([index for its, index in unread if its is columns])
@@ -105,23 +111,19 @@ def _infer_table(columns: Columns, answers: set[str], known: Mapping[str, str]) 
             unread.append(index)
 
     by_role = {role: [at for at in chosen if roles.get(at) == role] for role in FEATURE_ROLES}
-    _settle_numbers(columns, by_role.pop("features"), lengths, values)
+    _settle_numbers(columns, by_role.pop("features"), lengths)
     for role, indices in by_role.items():
         columns.update_spec(**{role: list(map(columns.reference, indices)) or None})
     _infer_day_first(columns, {index: values[index] for index in by_role["dates"]})
     return unread
 
 
-def _settle_numbers(
-    columns: Columns, indices: list[int], lengths: dict[int, int], values: Mapping[int, pa.Array]
-) -> None:
+def _settle_numbers(columns: Columns, indices: list[int], lengths: dict[int, int]) -> None:
     names = Counter(columns.table.names[index] for index in indices)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise columns.error(f"two columns are named {show(repeated[0])}. Rename one.")
     settle(columns, features=indices)
     columns.update_spec(vectors={columns.reference(at): length for at, length in lengths.items()})
-    plain = (at for at in [*indices, *columns.find("weight")] if at not in lengths)
-    _infer_marks(columns, {at: values[at] for at in plain if is_text(values[at].type)})
 
 
 def _infer_edge_values(relation: EdgeTable, answers: set[str], known: Collection[str]) -> None:
@@ -139,13 +141,13 @@ def _infer_edge_values(relation: EdgeTable, answers: set[str], known: Collection
             at for at in free if at not in taboo and not ID_NAME.search(columns.table.names[at])
         ]
         chosen = sorted({*free, *weight} - {*columns.find("ignore")})
-    values, is_typed = columns.sample.values([*{*chosen, *weight}]), columns.spec.separator is None
+    values, is_typed = columns.sample.values(chosen), columns.spec.separator is None
 
     def is_taken(index: int) -> bool:
         of_run = statistic_names(relation.name, "in", columns.table.names[index])[0] in known
         return of_run or index in (*roles, *weight) or _holds_numbers(values[index], is_typed)
 
-    _settle_numbers(columns, list(filter(is_taken, chosen)), {}, values)
+    _settle_numbers(columns, list(filter(is_taken, chosen)), {})
 
 
 def _kind_of_words(cells: pa.Array) -> Kind | None:
