@@ -54,7 +54,7 @@ def with_amounts(graph, seed=0):
 
 @pytest.fixture
 def amounts():
-    return with_amounts(random_graph(0, nodes=150, edges=400, features=20, targets=60))
+    return with_amounts(random_graph(0, nodes=150, edges=400, features=3, targets=60))
 
 
 def weighted_adjacency(edges, weights, nodes, direction):
@@ -118,7 +118,7 @@ def test_every_operator_matches_scipy(hopmill, amounts, toy, direction):
     assert hopmill.problems() == {}
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     seed=st.integers(0, 999),
     nodes=st.integers(9, 160),

@@ -99,28 +99,23 @@ def _emit_add_rows(
             with builder.if_then(builder.icmp_signed("==", tile_width, i64(width))):
                 sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in lines]
                 with cgutils.for_range(builder, stop, start=start) as loop:
-                    upcoming = tile_of(
-                        minimum(builder.add(loop.index, i64(PREFETCH_ENTRIES)), last_entry)
-                    )
+                    ahead = builder.add(loop.index, i64(PREFETCH_ENTRIES))
+                    upcoming = tile_of(minimum(ahead, last_entry))
                     for line in lines:
                         emit_prefetch(builder, builder.gep(upcoming, [line]))
-                    tile, weigh = (
-                        tile_of(loop.index),
-                        emit_weight(context, builder, weights, arguments[4], loop.index),
-                    )
+                    tile = tile_of(loop.index)
+                    weigh = emit_weight(context, builder, weights, arguments[4], loop.index)
                     for line, running in zip(lines, sums, strict=True):
                         row = weigh(load(builder.gep(tile, [line]), floats))
                         builder.store(builder.fadd(builder.load(running), row), running)
                 for line, running in zip(lines, sums, strict=True):
                     place = builder.gep(total.data, [builder.add(column, line)])
-                    added = builder.fadd(
-                        load(place, doubles), builder.fpext(builder.load(running), doubles)
-                    )
+                    run_sum = builder.fpext(builder.load(running), doubles)
+                    added = builder.fadd(load(place, doubles), run_sum)
                     builder.store(added, builder.bitcast(place, doubles.as_pointer()), align=8)
 
-    return types.void(
-        total, slab, types.int64, indices, weights, types.int64, types.int64
-    ), generate
+    number = types.int64
+    return types.void(total, slab, number, indices, weights, number, number), generate
 
 
 _add_rows: Any = intrinsic(_emit_add_rows)

@@ -1,4 +1,4 @@
-"""The weights of a CSR's entries: sorting them, adding up repeats, and what the hop kernels take."""
+"""The weights of a CSR's entries: how they are sorted, added up, and given to a hop."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

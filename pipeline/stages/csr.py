@@ -71,9 +71,7 @@ class Csr(GraphStage[StoredCsr]):
         layout = ArrayLayout.ragged("int64", shares, bins.count)
         counts = build.new_scratch("counts", layout, shares * bins.count)
         work = units("count", range(shares), partial(_count, bins, edges, counts))
-        # With all that was freed with the edges, so that one repair brings it back.
-        reads = arrays_of(graph.ingested.build, "edges")
-        yield Phase("counting", work, edge_memory, reads=reads, writes=[counts])
+        yield Phase("counting", work, edge_memory, reads=_inputs(graph), writes=[counts])
 
         usual, worst = _guess_cuts(geometry, bins)
         work = [unit("cut", partial(_cut, geometry, bins, counts))]
@@ -141,9 +139,8 @@ class _Sorter:
         geometry, most_rows = graph.geometry, int(np.diff(row_starts).max())
 
         def new(name: str, dtype: str, most: int, expected_rows: int) -> StoredArray:
-            return build.new_array(
-                name, ArrayLayout.ragged(dtype, self.blocks, most), expected_rows
-            )
+            layout = ArrayLayout.ragged(dtype, self.blocks, most)
+            return build.new_array(name, layout, expected_rows)
 
         indptr = new("indptr", "int64", most_rows + 1, graph.nodes)
         indices = new("indices", geometry.index_dtype, largest, entries)
@@ -159,13 +156,9 @@ class _Sorter:
         self._left = [b for b in range(self.blocks) if f"sort-{b}" not in build.receipts]
 
     def held_memory(self, blocks: int) -> Memory:
-        entries, slack_bytes = (
-            min(self.entries, blocks * self._largest),
-            self._edges.layout.blocks * HUGE_PAGE_BYTES,
-        )
-        held_bytes = sum(
-            entries * np.dtype(each).itemsize + slack_bytes for each in self._grouper.dtypes
-        )
+        value_bytes = [np.dtype(each).itemsize for each in self._grouper.dtypes]
+        held_bytes = sum(value_bytes) * min(self.entries, blocks * self._largest)
+        held_bytes += len(value_bytes) * self._edges.layout.blocks * HUGE_PAGE_BYTES
         return Memory(held_bytes, max(self._sort_bytes, self._group_bytes))
 
     def in_memory(self, round_size: int) -> Phases[None]:
@@ -192,7 +185,7 @@ class _Sorter:
         yield replace(phase, reads=buckets, frees=buckets)
 
     def _grouping(self, work: Sequence[Work], memory: Memory) -> Phase:
-        reads = self._grouper.reads
+        reads = _inputs(self._graph)
         return Phase("grouping", work, memory, reads, core_seconds=self.grouping_seconds)
 
     def _sorting(self, blocks: Sequence[int], grouped: Grouped, memory: Memory) -> Phase:
@@ -207,6 +200,11 @@ class _Sorter:
             worst_guess={"max_degree": min(geometry.shape.nodes, geometry.shape.edges)},
             core_seconds=self.entries * len(blocks) / self.blocks * seconds,
         )
+
+
+def _inputs(graph: Graph) -> list[StoredArray]:
+    """The edges, and all that is freed with them, so that one repair brings back the whole."""
+    return arrays_of(graph.ingested.build, "edges")
 
 
 def _edge_block_bytes(edges: StoredArray, is_weighted: bool) -> int:

@@ -56,13 +56,9 @@ class Grouper:
     space: Workspace = field(default_factory=Workspace)
 
     @property
-    def reads(self) -> list[StoredArray]:
-        return [self.edges, *filter(None, [self.weights])]
-
-    @property
     def dtypes(self) -> list[str]:
         """Of the arrays in its `Entries`."""
-        return ["int64", "float32"][: len(self.reads)]
+        return ["int64", "float32"] if self.weights else ["int64"]
 
     def empty(self, size: int, room: Workspace, most: int = 0) -> Entries:
         return [room.empty(f"entries of {dtype}", (size,), dtype, most) for dtype in self.dtypes]

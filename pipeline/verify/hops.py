@@ -53,7 +53,8 @@ class Sample:
     def wrong_label_hops(self) -> Iterator[tuple[str, int]]:
         """As `wrong_hops`, for the rows of two folds at most: each takes its own passes."""
         bundle, rows, folds = self.bundle, self.rows, self.bundle.array("label_fold")
-        weights = np.random.default_rng(0).uniform(1, 2, bundle.array("label_hop_1").shape[1])
+        columns: int = bundle.array("label_hop_1").shape[1]
+        weights = np.random.default_rng(0).uniform(1, 2, columns)
         count, labels = self._setting("label_folds"), bundle.array("labels")
         training = bundle.labelled_rows(Split.TRAIN)
         for fold in {folds[rows].min(), folds[rows].max()} if len(rows) else ():

@@ -79,7 +79,8 @@ class Reach:
 
     def expected_rows(self, hop: int) -> list[float]:
         """How many of each in all, were the edges drawn at random."""
-        nodes, targets = self._graph.nodes, self._targets.total
+        # In a forecast the counts are guesses, and a difference of two may be negative.
+        nodes, targets = self._graph.nodes, max(self._targets.total, 0)
         reached = float(targets)
         for _ in range(self._hops - hop):
             missed = math.exp(-reached / nodes * self._graph.csr.entries / nodes)
