@@ -219,7 +219,7 @@ def test_only_the_last_variant_to_hold_an_only_copy_must_keep_it(hopmill, raw):
 
 def test_an_unfinished_csr_may_hold_the_only_copy(hopmill, graph, raw, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(csr, "_sort", failing_after(0, csr._sort, OSError()))
+        patch.setattr(csr.SortedBlocks, "sort", failing_after(0, None, OSError()))
         hopmill.run(raw, settings=FREE_ALL, status=1)
     shutil.rmtree(raw)
     hopmill.clean("--unfinished")
@@ -304,7 +304,7 @@ def test_new_data_outdates_other_bundles_once_a_run_succeeds(hopmill, export, mo
     hopmill.run(export, "--variant", "v", settings=ONE_HOP)
     add_line(export / "edges/part-1.csv", "1,2")
     with monkeypatch.context() as patch:
-        patch.setattr(csr, "_sort", failing_after(0, None, OSError()))
+        patch.setattr(csr.SortedBlocks, "sort", failing_after(0, None, OSError()))
         hopmill.run(export, settings=ONE_HOP, status=1)
     assert "bundles/hops-v" not in hopmill.problems()
     before = bundle_digests(hopmill)
