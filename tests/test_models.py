@@ -175,5 +175,6 @@ def test_batch_size_patience_and_dropout_adapt_unless_they_are_set():
     assert small.batch_size < 140 < 2048 <= large.batch_size
     assert small.patience > 4 * large.patience
     assert (small.dropout, large.dropout) == (0.85, 0.26)
+    assert EncoderSettings(metric="r2").adapted(140).dropout == 0.21
     given = EncoderSettings(batch_size=7, patience=9, dropout=0).adapted(1000)
     assert (given.batch_size, given.patience, given.dropout) == (7, 9, 0)

@@ -10,6 +10,10 @@ class Metric(NamedTuple):
     kind: Literal["share", "fit", "error"] = "share"
 
     @property
+    def is_of_numbers(self) -> bool:
+        return self.kind != "share"
+
+    @property
     def perfect(self) -> float:
         return 0.0 if self.kind == "error" else 1.0
 

@@ -20,7 +20,7 @@ OTHER_METRICS = ("average_precision", "precision", "recall", "r2", "mae", "rmse"
 
 def of_scores(result: dict[str, Any]) -> str:
     lines, show = [], metric_named(result["metric"]).show
-    noun = "class" if metric_named(result["metric"]).kind == "share" else "value"
+    noun = "value" if metric_named(result["metric"]).is_of_numbers else "class"
     for split in ("valid", "test"):
         line = f"{split} {result['metric']}: "
         if result[split] is None:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from hopmill.bundle import Manifest
 from trainer.data.hop_inputs import HopSettings
 from trainer.data.inputs import InputShape
+from trainer.metrics import metric_named
 from trainer.settings import LoopSettings, ModelSettings, Range, SearchSpace
 
 # LayerNorm cancels the scale of the map before it, so a small start costs nothing, and leaves less
@@ -21,6 +22,8 @@ INITIAL_SCALE = 0.1
 MAX_HIDDEN = 1_000_000
 LEVELS = 1 << 16  # Of one draw for dropout.
 LEAST_NODES_FOR_DEPTH = 1000  # With fewer training nodes, another layer only overfits.
+# Of the dropout that classes get. It shifts the outputs' scale, which changes no likeliest class.
+REGRESSION_DROPOUT_SHARE = 0.25
 
 
 class Network(nn.Module, ABC):
@@ -52,13 +55,18 @@ class HiddenSettings(ModelSettings):
         None,
         ge=0,
         lt=1,
-        description="The layers' dropout. Unset, it falls with more training nodes.",
+        description="The layers' dropout. Unset, it falls with more training nodes, and in a regression.",
     )
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
-        # Dropout falls with the training set: from 0.85 at 140 nodes to 0.27 at a million.
-        dropout = min(max(0.85 - 0.15 * math.log10(num_train / 140), 0.25), 0.85)
+        dropout = self._dropout_for_classes(num_train)
+        if self.metric is not None and metric_named(self.metric).is_of_numbers:
+            dropout *= REGRESSION_DROPOUT_SHARE
         return super().adaptive_defaults(num_train) | {"dropout": round(dropout, 2)}
+
+    def _dropout_for_classes(self, num_train: int) -> float:
+        """It falls with the training set: from 0.85 at 140 nodes to 0.27 at a million."""
+        return round(min(max(0.85 - 0.15 * math.log10(num_train / 140), 0.25), 0.85), 2)
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
         widths = max(self.hidden // 2, 1), self.hidden, min(2 * self.hidden, MAX_HIDDEN)

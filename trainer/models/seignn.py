@@ -59,13 +59,13 @@ class SeignnSettings(HiddenSettings, SubgraphSettings, LoopSettings):
         return continuation
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
-        defaults = super().adaptive_defaults(num_train)
-        return defaults | {
-            # Less than for the hop models, as it applies after every layer.
-            "dropout": round(defaults["dropout"] - 0.1, 2),
-            # Under the spectral norm, gamma itself is safely above gamma^2.
-            "continuation": self.gamma if self.norm == "spectral" else 0.5,
-        }
+        # Under the spectral norm, gamma itself is safely above gamma^2.
+        continuation = self.gamma if self.norm == "spectral" else 0.5
+        return super().adaptive_defaults(num_train) | {"continuation": continuation}
+
+    def _dropout_for_classes(self, num_train: int) -> float:
+        """Less than for the hop models, as it applies after every layer."""
+        return super()._dropout_for_classes(num_train) - 0.1
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
         return super().search_space(manifest) | {"dropout": Range(0.0, 0.8), "layers": Range(1, 3)}

@@ -98,7 +98,7 @@ def _other_scores(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         (f"{name} {metric.title}", metric.show(metrics[f"{split}_{key}"]))
         for key, metric in METRICS.items()
-        if metric.kind != "share" and f"{split}_{key}" in metrics
+        if metric.is_of_numbers and f"{split}_{key}" in metrics
     ]
 
 
