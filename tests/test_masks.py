@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ from hopmill.errors import InputError
 from tests.support.commands import BOTH_BUNDLES, Hopmill
 from tests.support.graphs import random_graph
 from tests.support.oracle import adjacency, transition
+from tests.support.tables import write_files
 from trainer.api import HopDataset
 from trainer.data import scaling
 from trainer.data.masks import Masks
@@ -151,3 +153,30 @@ def test_a_column_with_another_meaning_is_refused(typed, tmp_path, change, messa
     describe(other := shutil.copytree(typed.bundle(), tmp_path / "other"), **change)
     with pytest.raises(InputError, match=f"{message}.*--like"):
         HopDataset(other, like=HopDataset(typed.bundle()))
+
+
+def test_label_hops_pass_through_other_types_in_the_training_graph(hopmill, toy):
+    rng, accounts, devices = np.random.default_rng(0), 150, 400
+    uses = np.stack([rng.integers(accounts, size=900), np.arange(900) % devices], axis=1)
+    table = {"id": range(accounts), "age": rng.random(accounts), "label": rng.random(accounts)}
+    write_files(
+        toy,
+        account_csv=pd.DataFrame(table).to_csv(index=False),
+        uses_csv=pd.DataFrame(uses, columns=["source", "target"]).to_csv(index=False),
+        dataset_yaml="task: regression\n"
+        "node_types: {account: {files: account.csv}, device: {}}\n"
+        "relations: {uses: {files: uses.csv, between: [account, device]}}\n",
+    )
+    chosen = {"hops": 0, "label_hops": 2, "label_folds": 2, "self_loops": False}
+    chosen = {f"neighbor2seq.{key}": value for key, value in chosen.items()}
+    hopmill.run(toy, settings=chosen | {"inductive": True})
+    bundle, adjacent = Bundle(hopmill.bundle()), np.zeros((accounts, devices))
+    adjacent[*uses.T] = 1
+    nodes, folds, labels = map(bundle.array, ("node_index", "label_fold", "labels"))
+    walks = (adjacent @ adjacent.T)[np.ix_(nodes, nodes)]
+    walks *= (folds >= 0) & (folds != folds[:, None])
+    walks[folds >= 0] *= 2
+    sums, weights = bundle.array("label_hop_2").T
+    centres, spreads = bundle.array("label_scale").T
+    np.testing.assert_allclose(weights, walks.sum(axis=1))
+    np.testing.assert_allclose(centres * weights + spreads * sums, walks @ labels, atol=1e-4)

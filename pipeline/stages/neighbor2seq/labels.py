@@ -70,10 +70,10 @@ def _draw_folds(nodes: int, count: int) -> NDArray[np.int8]:
 
 
 def _groups(rows: RowSet, training: Targets, by_rank: Shared[NDArray[np.int8]]) -> NDArray[np.int8]:
-    if rows.graph.view.training:  # Its node i is the training node of rank i.
-        return by_rank.get()
     groups = np.where(rows.targets.mask.get(), np.int8(NO_FOLD), np.int8(NO_ROW))
-    if Split.TRAIN in rows.splits:
+    if rows.graph.view.training:  # Its node i is the training node of rank i.
+        groups[: training.total] = by_rank.get()
+    elif Split.TRAIN in rows.splits:
         groups[training.mask.get()] = by_rank.get()
     return groups
 
@@ -126,7 +126,12 @@ class LabelColumns(ColumnSource):
         first_rank = sum(folds.training_blocks.sizes.get()[:block])
         ranks = slice(first_rank, first_rank + len(training))
         if self._rows.graph.view.training:
-            filled, nodes = ranks, np.arange(ranks.start, ranks.stop)
+            # The nodes of the other types follow the training nodes there.
+            predicted = self._rows.whole.shape.predicted_nodes
+            filled = slice(
+                ranks.start + max(start - predicted, 0), ranks.stop + max(stop - predicted, 0)
+            )
+            nodes = np.arange(ranks.start, ranks.stop)
         else:
             filled, nodes = slice(start, stop), training + start
         slab.values[filled] = 0
