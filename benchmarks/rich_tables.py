@@ -93,7 +93,9 @@ def write_tables(folder: Path, edges: int) -> None:
         with (folder / f"{name}.csv").open("wb") as file:
             for start in range(0, count, step):
                 options = pyarrow.csv.WriteOptions(not start, quoting_style="none")
-                pyarrow.csv.write_csv(pa.table(rows(start, min(step, count - start))), file, options)
+                pyarrow.csv.write_csv(
+                    pa.table(rows(start, min(step, count - start))), file, options
+                )
 
 
 def show(title: str, done: Finished) -> None:

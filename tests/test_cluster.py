@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from pipeline.cluster import driver, executor, worker
+from tests.support.bank import Bank
 from tests.support.cluster import running_cluster
 from tests.support.commands import BOTH_BUNDLES, SMALL_CHUNKS, Hopmill, assignments, bundle_digests
 from tests.support.graphs import flip_byte, random_graph, set_line
@@ -46,7 +47,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-@pytest.mark.parametrize("case", ["ogb", "tables", "edges alone"])
+@pytest.mark.parametrize("case", ["ogb", "tables", "types", "edges alone"])
 def test_every_stage_gives_the_same_bytes(cluster, hopmill, graph, tmp_path, monkeypatch, case):
     monkeypatch.chdir(tmp_path)
     chosen, tables = {"partition.method": "multilevel", "csr.direction": "in"}, Tables.of(graph)
@@ -57,6 +58,9 @@ def test_every_stage_gives_the_same_bytes(cluster, hopmill, graph, tmp_path, mon
         labels.to_csv(tables.write(tmp_path / "toy", "csv.gz") / "labels.csv", index=False)
         chosen = {"inductive": True, "ingest.edge_counts": True, "neighbor2seq.dtype": "float16"}
         chosen |= {"neighbor2seq.label_hops": 2, "neighbor2seq.label_folds": 2}
+    elif case == "types":
+        Bank.random(accounts=40, payments=100).write(tmp_path / "toy")
+        chosen = {"inductive": True, "store.chunk_bytes": 8192}
     else:
         Tables(None, tables.edges).write(tmp_path / "toy")
     (threads := Hopmill(tmp_path / "threads")).run("./toy", *BOTH_BUNDLES, settings=chosen)

@@ -59,7 +59,8 @@ def test_many_categories_share_a_bounded_number_of_features(frame, features):
     frame["shop"] = np.where(frame.index % 3, frame.id, "big")
     found = features(frame, "nodes: {categorical: shop}", settings={"ingest.category_features": 16})
     assert [*found] == ["shop=big", *(f"shop=(other {place})" for place in range(1, 5))]
-    assert (found.sum(axis=1) == 1).all() and (found.sum() > 10).all()
+    assert (found.sum(axis=1) == 1).all()
+    assert (found.sum() > 10).all()
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
@@ -72,7 +73,8 @@ def test_text_and_tags_give_a_feature_for_each_word(suffix, frame, features):
     for word in ("Drama", "War", "Éclair"):
         for column in ("tags", "bio"):
             assert [*found[f"{column}:{word.lower()}"]] == [word in each for each in tags]
-    assert (found["bio:likes"] == 1).all() and not found["bio:(other)"].any()
+    assert (found["bio:likes"] == 1).all()
+    assert not found["bio:(other)"].any()
 
 
 def test_words_in_a_table_of_their_own_follow_their_ids(frame, features, toy):
@@ -140,7 +142,9 @@ def test_gaps_are_filled_and_columns_with_the_same_gaps_share_a_flag(frame, feat
     assert [*found][5:] == ["a=(missing)", "c=(missing)", "vip=(missing)"]
     filled = given_values.fillna(given_values[frame.split == "train"].mean())
     np.testing.assert_allclose(found[filled.columns], filled, atol=1e-6)
-    np.testing.assert_array_equal(found[["a=(missing)", "c=(missing)"]], np.isnan(values[:, [0, 2]]))
+    np.testing.assert_array_equal(
+        found[["a=(missing)", "c=(missing)"]], np.isnan(values[:, [0, 2]])
+    )
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo"])
@@ -158,7 +162,7 @@ def test_a_column_that_tells_the_label_is_named(frame, features):
     frame["hint"] = frame.label + rng.normal(size=NODES) / 2
     frame["row"] = 1
     features(frame.sort_values("label"))
-    assert features.report["giveaways"] == ["reason", "refund"]
+    assert [*features.report["giveaways"]] == ["reason", "refund"]
 
 
 def test_a_number_to_predict_is_kept_exactly(frame, features, hopmill, toy):
@@ -170,7 +174,7 @@ def test_a_number_to_predict_is_kept_exactly(frame, features, hopmill, toy):
     exact[[1, 2, 4]] = np.nan
     np.testing.assert_array_equal(by_id(hopmill.bundle(), "labels")[0], exact)
     assert manifest_of(hopmill.bundle())["task"] == "regression"
-    assert features.report["giveaways"] == ["twice"]
+    assert [*features.report["giveaways"]] == ["twice"]
 
     (toy / "dataset.yaml").write_text("task: regression")
     assert "line 6, column 'label': 'unknown' is not" in hopmill.run(toy, status=2)

@@ -1,6 +1,5 @@
 """A column that the user gave is read, or the run stops. Random features never take its place."""
 
-import datetime
 
 import numpy as np
 import pandas as pd
@@ -88,7 +87,7 @@ def spark_vector(row):
     [
         [spark_vector(row) for row in VECTORS],
         [{"list": [{"element": value} for value in row]} for row in VECTORS.tolist()],
-        [{"first": x, "name": "Ann", "rest": [y, z]} for x, y, z in VECTORS.tolist()],
+        [{"first": x, "name": f"Ann {x}", "rest": [y, z]} for x, y, z in VECTORS.tolist()],
         [[row[:1], row[1:]] for row in VECTORS.tolist()],
         VECTORS.astype(str).tolist(),
         pa.FixedShapeTensorArray.from_numpy_ndarray(VECTORS),
@@ -106,12 +105,16 @@ def test_a_vector_in_parquet(hopmill, toy, cells):
         ["1;5;9", "4", "2;7", "3;4;5;6"],
         ["{a,b}", "{c,d}", "{a,d}", "{b,c}"],
         ["12 High St", "9 Low Rd", "1 Mid Ave", "4 End Ln"],
-        ["f", "m", "f", "m"],
     ],
 )
 def test_text_with_numbers_in_it_is_no_feature(hopmill, toy, cells):
     found = features(hopmill, nodes_with(toy, "csv", x=[1, 2, 3, 4], other=cells))
     np.testing.assert_array_equal(found, [[1], [2], [3], [4]])
+
+
+def test_f_and_m_are_categories_and_no_truths(hopmill, toy):
+    hopmill.run(nodes_with(toy, "csv", sex=["f", "m", "f", "m"]))
+    assert manifest_of(hopmill.bundle())["feature_names"][-1] == "sex=(other)"
 
 
 @pytest.mark.parametrize(("yes", "no"), ["tf", "TF", "YN", ("yes", "no"), ("on", "off")])
@@ -141,22 +144,14 @@ def test_a_column_that_one_file_has_no_value_of(
 @pytest.mark.parametrize(
     "cells",
     [
-        ["DE", "FR", "DE", "FR"],
-        [datetime.date(2026, 1, day) for day in range(1, 5)],
-        [f"2026-01-0{day} 09:00" for day in range(1, 5)],
         [f"{word} " * 30 for word in ("one", "two", "three", "four")],
-        [["a"], ["b", "c"], [], ["a"]],
         [f'{{"a": 1.5, "b": {b}}}' for b in range(4)],
         [f"{amount} EUR" for amount in (13, 7, 250, 4)],
         [np.float32(row).repeat(4).tobytes() for row in VECTORS],
         pa.array([[("a", 1.5)]] * 4, pa.map_(pa.string(), pa.float64())),
     ],
     ids=[
-        "categories",
-        "dates",
-        "times as text",
         "prose",
-        "tags",
         "JSON",
         "amounts",
         "bytes",

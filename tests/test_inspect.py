@@ -32,7 +32,7 @@ def test_each_column_has_its_role_and_some_values_and_nothing_runs(hopmill, toy)
     dialect = {"files": "nodes.csv", "separator": ";", "header_line": 2, "decimal": ","}
     roles = {"id": "ID", "label": "Label", "features": ["age"], "ignore": ["name"]}
     assert nodes.items() >= (dialect | roles).items()
-    assert edges.items() >= {"separator": "tab", "source": "src", "ignore": ["amount"]}.items()
+    assert edges.items() >= {"separator": "tab", "source": "src", "features": ["amount"]}.items()
     assert "- name  # 'Ann', 'Bo'" in printed
     assert not hopmill.root.exists()
 
@@ -68,7 +68,8 @@ def test_cells_that_python_cannot_hold_are_shown(hopmill, toy):
     table = pa.table({"id": ["a", "b"], "x": [1, 2], "note": broken, "seen": times})
     pq.write_table(table, write_files(toy, edges_csv="source,target\na,b\n") / "nodes.parquet")
     printed = hopmill.invoke("pipeline", "inspect", "--dataset", toy).stdout
-    assert yaml.safe_load(printed)["nodes"]["ignore"] == ["note", "seen"]
+    nodes = yaml.safe_load(printed)["nodes"]
+    assert (nodes["ignore"], nodes["dates"]) == (["note"], ["seen"])
 
 
 def test_a_layout_with_nothing_to_infer_still_takes_settings(hopmill, raw):

@@ -203,7 +203,7 @@ def test_matrix_market_counts_from_one(hopmill, toy):
     matrix = saved(scipy.io.mmwrite, scipy.sparse.coo_array(MATRIX))
     hopmill.run(write_files(toy, net_mtx=matrix, features_npy=saved(np.save, FEATURES)))
     assert degrees(hopmill) == numbered(1)
-    np.testing.assert_array_equal(by_id(hopmill.bundle(), "hop_0").loc[range(1, 9)], FEATURES)
+    np.testing.assert_array_equal(by_id(hopmill.bundle(), "hop_0").loc[range(1, 9), :1], FEATURES)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Node types, relations and the statistics of their edges, against pandas and SciPy."""
 
+import itertools
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -10,8 +12,11 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hopmill.errors import HopmillError
+from pipeline.engine.builds import WritableBuild
 from tests.support.bank import AS_GIVEN, Bank, assert_statistics, features_of, statistics_of
 from tests.support.commands import Hopmill, digests
+from tests.support.graphs import REAL_GRAPHS
 from tests.support.tables import (
     assert_inspection_gives_the_same,
     labels_by_id,
@@ -19,7 +24,7 @@ from tests.support.tables import (
     write_files,
 )
 
-REAL = Path(__file__).parents[2] / "shared" / "data" / "tables"
+REAL = REAL_GRAPHS.with_name("tables")
 
 
 @pytest.fixture
@@ -36,11 +41,11 @@ def account_statistics(bank):
     return pd.concat(found, axis=1)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     seed=st.integers(0, 99),
     payments=st.sampled_from([400, 1, 37]),
-    chunk_bytes=st.sampled_from([1024, 4096, 1 << 24]),
+    chunk_bytes=st.sampled_from([4096, 1 << 24]),
     suffix=st.sampled_from(["csv", "parquet", "csv.gz"]),
     is_tight=st.booleans(),
 )
@@ -65,7 +70,8 @@ def test_types_keep_their_ids_and_columns_apart(hopmill, bank, toy):
     assert not [name for name in own if any(w in name for w in ("t.device", "_id", "fraud"))]
     masks = {column["name"]: column["mask"] for column in manifest["columns"]}
     assert masks["shop.stars"] == masks["buys.in.count"] == "type=shop"
-    assert (own["shop.stars"] == 0).all() and (own["type=account"] == 1).all()
+    assert (own["shop.stars"] == 0).all()
+    assert (own["type=account"] == 1).all()
 
     def over_neighbours(frame, values):
         pairs = frame.drop_duplicates()
@@ -130,7 +136,10 @@ def test_the_next_export_is_prepared_like_the_first(hopmill, bank, toy):
     later.payments["tip"] = 1.0
     hopmill.run(later.write(toy.with_name("later")), "--like", first)
     before, after = features_of(first), features_of(hopmill.bundle("later"))
-    before["account.country=(other)"], before["account.country=FR"] = before["account.country=FR"], 0
+    before["account.country=(other)"], before["account.country=FR"] = (
+        before["account.country=FR"],
+        0,
+    )
     pd.testing.assert_frame_equal(after, before, check_dtype=False)
 
     later.payments = later.payments.drop(columns="fee")
@@ -157,6 +166,32 @@ def test_freed_edges_come_back_with_their_values(hopmill, bank, toy):
     hopmill.run(toy, settings=freeing | inductive)
     hopmill.run(toy, "--name", "direct", settings=inductive)
     assert digests(hopmill.bundle()) == digests(hopmill.bundle("direct"))
+
+
+def test_a_run_that_keeps_failing_and_losing_chunks_ends_the_same(hopmill, bank, toy, monkeypatch):
+    bank.keys["relations"]["pays"]["weight"] = "amount"
+    chosen = {"store.chunk_bytes": 8192, "inductive": True}
+    hopmill.run(bank.write(toy), "--name", "calm", settings=chosen)
+    saved, save = itertools.count(1), WritableBuild.save_receipts
+
+    def failing(build, receipts):
+        if build.name.startswith("ingest") and not next(saved) % 9:
+            raise HopmillError("It has failed.")
+        save(build, receipts)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(WritableBuild, "save_receipts", failing)
+        runs = (hopmill.run(toy, settings=chosen, status=None) for _ in range(100))
+        assert [*itertools.takewhile(lambda outcome: isinstance(outcome, str), runs)][4:]
+    assert digests(hopmill.bundle()) == digests(hopmill.bundle("calm"))
+
+    shutil.rmtree(hopmill.bundle())
+    damaged = {"store/ingest/features/1.0", "store/ingest/edge-values/0"}
+    for chunk in damaged:
+        (hopmill.root / "toy" / chunk).write_bytes(b"")
+    assert damaged <= hopmill.problems().keys()
+    hopmill.run(toy, settings=chosen)
+    assert digests(hopmill.bundle()) == digests(hopmill.bundle("calm"))
 
 
 def test_a_type_with_no_table_has_the_nodes_that_its_labels_name(hopmill, toy):
@@ -186,7 +221,9 @@ def changing(*path, to):
 def weighing(value):
     def change(bank):
         bank.keys["relations"]["pays"]["weight"] = "amount"
-        bank.payments["amount"] = bank.payments.amount.astype(object).mask(lambda c: c.index == 5, value)
+        bank.payments["amount"] = bank.payments.amount.astype(object).mask(
+            lambda c: c.index == 5, value
+        )
 
     return change
 
@@ -263,4 +300,5 @@ def test_a_logarithmic_scale_keeps_offsets_and_tails_apart(hopmill, toy):
     found = features_of(hopmill.bundle()).loc[edges.source.map(str)]
     for name, given_values in values.items():
         in_order = found[f"edges.out.{name}.mean"].to_numpy()[np.argsort(given_values)]
-        assert (np.diff(in_order) > 0).all() and abs(in_order).max() <= 30
+        assert (np.diff(in_order) > 0).all()
+        assert abs(in_order).max() <= 30

@@ -19,6 +19,8 @@ from tests.support.tables import (
     write_files,
 )
 
+NO_FILLING = {"ingest.missing_features": "error"}
+
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
@@ -212,7 +214,7 @@ def test_numbers(hopmill, toy, cells, description, values):
     ],
 )
 def test_cells_that_are_no_numbers(refused, toy, cells, message):
-    refused(with_feature(toy, cells), "nodes.csv", message)
+    refused(with_feature(toy, cells), "nodes.csv", message, settings=NO_FILLING)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +237,7 @@ def test_cells_that_are_no_numbers(refused, toy, cells, message):
         ({"nodes_parquet": b"PAR1 and no more"}, "nodes.parquet is cut off or damaged"),
         (
             {"dataset_yaml": "edge: edges.csv"},
-            "dataset.yaml: Unknown key 'edge'. Did you mean edges?",
+            "dataset.yaml, line 1: Unknown key 'edge'. Did you mean edges?",
         ),
         ({"dataset_yaml": "edges: {src: 0}"}, "Did you mean edges.source?"),
         ({"dataset_yaml": "edges: {source: payer}"}, "edges.source is 'payer', and there is no"),
@@ -247,7 +249,9 @@ def test_cells_that_are_no_numbers(refused, toy, cells, message):
     ],
 )
 def test_tables_that_do_not_fit_together(refused, toy, files, message):
-    refused(write_files(toy, edges_csv="source,target\na,b\n", **files), message)
+    refused(
+        write_files(toy, edges_csv="source,target\na,b\n", **files), message, settings=NO_FILLING
+    )
 
 
 CELLS = st.text('ab,"\\\r\n #é', max_size=5)

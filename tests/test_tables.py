@@ -168,7 +168,7 @@ def scattered(tables, toy):
     )
     for split, rows in nodes.groupby("split"):
         rows["Account No"].to_csv(toy / f"{split}.txt", index=False, header=False)
-    edges = tables.edges.rename(columns={"source": "payer", "target": "payee"}).assign(amount=2.5)
+    edges = tables.edges.rename(columns={"source": "payer", "target": "payee"}).assign(note="paid")
     edges[:70].to_csv(toy / "payments-1.csv")
     edges[70:].to_csv(toy / "payments-2.csv")
     description = """
@@ -284,11 +284,13 @@ def test_the_run_says_what_it_took_and_left(hopmill, toy):
     )
     said = hopmill.invoke("pipeline", "run", "--dataset", toy, "--stage", "csr").stderr
     for part in (
-        "4 nodes, 5 edges, 1 features, 2 classes, 1 nodes without a label",
+        "4 nodes, 5 edges, 12 features, 2 classes, 1 nodes without a label",
         "column 'ID' of nodes.csv",
         "column 'Label' of nodes.csv; classes 'ok', 'fraud', of which the second is the positive",
         "features: column 'age' of nodes.csv",
-        "left out: columns 'name', 'joined' of nodes.csv; column 'amount' of edges.csv",
+        "dates:    column 'joined' of nodes.csv",
+        "with statistics of 'amount'",
+        "left out: column 'name' of nodes.csv",
         "can flatter data that has a time order",
         "1 blank line in edges.csv",
         "2 repeated edges merged, 1 self loops removed",

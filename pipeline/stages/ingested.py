@@ -42,7 +42,7 @@ class Ingested(Result, frozen=True):
     filled_features: list[str] | None = None
     clipped_values: int = 0
     clipped_features: list[str] = []
-    giveaways: list[str] = []  # The columns that all but tell the label.
+    giveaways: dict[str, float] = {}  # Columns that all but tell the label, and how much is left.
 
     is_regression: bool = False  # The labels are then numbers, or NaN, and there are no classes.
     classes: list[int] | list[str]

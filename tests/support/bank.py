@@ -109,7 +109,9 @@ class Bank:
         """The training graph's tables."""
         accounts = self.accounts[self.accounts.split == "train"]
         payments = self.payments[self.payments[["payer", "payee"]].isin([*accounts.no]).all(axis=1)]
-        return Bank(accounts, self.shops, payments, self.orders[self.orders.source.isin(accounts.no)])
+        return Bank(
+            accounts, self.shops, payments, self.orders[self.orders.source.isin(accounts.no)]
+        )
 
 
 def statistics_of(relation, frame, direction, ids):

@@ -311,7 +311,9 @@ class Schema:
             seen |= ids
             if not edges.sample.is_whole:
                 # Keys are taken to repeat as often as they do in the sample.
-                per_node = edges.sample.rows / len(ids) if relation.reads_keys else GUESSED_EDGES_PER_NODE
+                per_node = (
+                    edges.sample.rows / len(ids) if relation.reads_keys else GUESSED_EDGES_PER_NODE
+                )
                 guess = max(guess, int(edges.table.estimated_rows / per_node))
         return max(len(seen), guess)
 

@@ -25,12 +25,12 @@ MOST_CHANGE_SHARE = 0.03  # Of those, in the order of a column that gives it awa
 
 def find_giveaways(stored: Ingested) -> Receipt:
     features, labels = _training_sample(stored, stored.build.array("features"))
-    names: list[str] = []
+    shares = {}
     if len(labels) >= LEAST_ROWS and (by_chance := _change(labels)) >= LEAST_CHANGES:
         for name, values in _columns(stored, features):
-            if _change(labels[np.argsort(values, kind="stable")]) <= MOST_CHANGE_SHARE * by_chance:
-                names.append(name)
-    return Receipt(found={"giveaways": names})
+            shares[name] = _change(labels[np.argsort(values, kind="stable")]) / by_chance
+    found = {name: share for name, share in shares.items() if share <= MOST_CHANGE_SHARE}
+    return Receipt(found={"giveaways": found})
 
 
 def _change(labels: NDArray[Any]) -> float:

@@ -39,8 +39,8 @@ def forecast_tables(
         if columns.id is not None
     )
     scratch = [*cells, build.new_scratch("joined", ArrayLayout.whole("uint8", joined_bytes + 1))]
-    reader_bytes = sum(c.table.reader_bytes(table.indices) for _, c, table in tables.number_tables)
-    held_bytes, work_bytes = index_bytes(nodes), tables.text.work_bytes
+    held_bytes = nodes * bool(tables.word_columns) + index_bytes(nodes)
+    reader_bytes = _reader_bytes(tables)
 
     cells_read = sum(each.rows * each.table.columns for each in graph.relations)
     seconds = (cells_read + nodes * (shape.features + 2)) * CORE_SECONDS_PER_CELL
@@ -50,13 +50,24 @@ def forecast_tables(
         seconds += rows * words.row_bytes * CORE_SECONDS_PER_WORD_BYTE
         fitting_bytes = max(fitting_bytes, words.fitting_bytes(rows))
     work = units("text", range(blocks + len(schema.tables) + 3), lambda _: Receipt())
-    memory = Memory(held_bytes + 2 * nodes, fitting_bytes) if fitting_bytes else Memory()
+    memory = Memory(held_bytes, fitting_bytes) if fitting_bytes else Memory()
     yield Phase("text", work, memory, writes=[*ids, *scratch], core_seconds=seconds)
     for phase in (plan := Plan(storing(graph))):
-        most_bytes = phase.memory.most_work_bytes + max(reader_bytes, work_bytes) * bool(phase.work)
+        most_bytes = phase.memory.most_work_bytes + reader_bytes * bool(phase.work)
         yield replace(phase, memory=Memory(phase.memory.shared_bytes + held_bytes, most_bytes))
     yield Phase("checking", [], Memory(), frees=scratch)
     return plan.value
+
+
+def _reader_bytes(tables: TableIngest) -> int:
+    """The most that one piece of work takes for the files that it has open."""
+    edges = (each.columns for each in tables.schema.relations)
+    return max(
+        tables.text.work_bytes,
+        sum(c.table.reader_bytes(table.indices) for _, c, table in tables.number_tables),
+        *(c.table.reader_bytes([*c.ends, *c.find("features"), *c.find("weight")]) for c in edges),
+        *(each.reader_bytes for each in tables.word_columns),
+    )
 
 
 def _expected_graph(tables: TableIngest, shape: GraphShape) -> RawGraph:

@@ -139,7 +139,7 @@ class TableIngest:
         return {
             "id_type": id_type if self._types[0].ids else None,
             "reading": describe_reading(self.schema, graph, build, self.text.skipped),
-            "giveaways": [name for each in build.all_found("giveaways") for name in each],
+            "giveaways": next(iter(build.all_found("giveaways")), {}),
         }
 
     @property

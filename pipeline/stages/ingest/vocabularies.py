@@ -94,9 +94,13 @@ class WordColumns:
             files, reader.indices, reader.packed_columns, fill, "uint32", extra_bytes=WORKING_BYTES
         )
 
+    @property
+    def reader_bytes(self) -> int:
+        return self.columns.table.reader_bytes(list(self.kinds)) + WORKING_BYTES
+
     def fitting_bytes(self, rows: int) -> int:
         sample_bytes = int(BYTES_PER_SAMPLED_BYTE * self.row_bytes * min(rows, SAMPLE_ROWS))
-        return sample_bytes + max(self.columns.table.reader_bytes(list(self.kinds)), WORKING_BYTES)
+        return sample_bytes + self.reader_bytes
 
 
 def _sampled(rows: Piece, indices: list[int], wanted: NDArray[np.bool_]) -> list[pa.Array]:
@@ -134,8 +138,9 @@ class VocabularyFitter:
             fitting.append(unit(f"words-{words.columns.key}", partial(self._fit, words, text)))
 
         work_bytes = max(words.fitting_bytes(nodes.count) for words, nodes, _ in tables)
-        held_bytes = graph.held_bytes + split_bytes(graph, graph.shape.nodes)
-        memory = Memory(held_bytes, work_bytes)
+        # One thread reads the split, while the others wait for it.
+        work_bytes = max(work_bytes, split_bytes(graph, graph.shape.nodes))
+        memory = Memory(graph.held_bytes + graph.shape.nodes, work_bytes)
         yield Phase("sampling the words", sampling, memory, writes=self.scratch)
         yield Phase("counting the words", fitting, memory, reads=self.scratch)
         found = (self._build.found(each.units[0])["vocabularies"] for each in fitting)

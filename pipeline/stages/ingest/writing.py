@@ -78,7 +78,7 @@ def _memory(storing: Storing) -> Memory:
             edge_work_bytes(storing),
             block_bytes(geometry.labels, [graph.labels] if graph.labels else [], 14),
             split_bytes(graph, nodes),
-            *(2 * each.table.read_bytes(features.block_rows) for each in graph.words),
+            *(block_bytes(features, [each.table], 1) for each in graph.words),
         ),
         large_work_count=geometry.features.blocks,
         large_work_bytes=feature_bytes,

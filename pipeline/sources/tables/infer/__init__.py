@@ -22,7 +22,8 @@ from pipeline.sources.tables.schema import Columns, EdgeTable, NodeType, Schema
 from pipeline.sources.tables.table import FileTable
 
 Tables = Mapping[TableName, tuple[TableSpec, Sequence[PartFile]]]
-DIALECT_KEYS = set(table_keys("edges")) - COLUMN_KEYS["edges"] - {"files"}
+MARK_KEYS = ("decimal", "decimal_commas", "thousands")  # Each table finds its own.
+DIALECT_KEYS = set(table_keys("edges")) - COLUMN_KEYS["edges"] - {"files", *MARK_KEYS}
 
 
 def infer_schema(description: Description, tables: Tables, like: Preparation | None) -> Schema:

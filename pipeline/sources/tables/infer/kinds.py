@@ -57,7 +57,9 @@ def infer_features(schema: Schema, like: Preparation | None, is_regression: bool
         numeric = {at for role in roles for at in columns.find(role)} - {*columns.vector_lengths()}
         if numeric or columns.kind in ("nodes", "features"):
             values = columns.sample.values(sorted(numeric))
-            _infer_marks(columns, {at: cells for at, cells in values.items() if is_text(cells.type)})
+            _infer_marks(
+                columns, {at: cells for at, cells in values.items() if is_text(cells.type)}
+            )
     if unread and not schema.has_features:
         columns = unread[0][0]
         shown = columns.show([index for its, index in unread if its is columns])
