@@ -92,7 +92,7 @@ def write_tables(folder: Path, edges: int) -> None:
     for name, (rows, count) in tables.items():
         with (folder / f"{name}.csv").open("wb") as file:
             for start in range(0, count, step):
-                options = pyarrow.csv.WriteOptions(not start, quoting_style="none")
+                options = pyarrow.csv.WriteOptions(include_header=not start, quoting_style="none")
                 pyarrow.csv.write_csv(
                     pa.table(rows(start, min(step, count - start))), file, options
                 )
