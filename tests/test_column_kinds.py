@@ -109,11 +109,13 @@ FORMATS = {
     "%Y/%m/%d %H:%M:%S UTC": None,
     "%d.%m.%Y %H:%M:%S": True,
     "%m/%d/%Y %I:%M:%S %p": False,
+    "%d-%b-%y %H:%M:%S": None,
+    "%B %-d, %Y %H:%M:%S": None,
     "%-m/%-d/%y %-H:%M:%S": False,
 }
 
 
-@settings(max_examples=40)
+@settings(max_examples=80)
 @given(st.lists(st.integers(0, 3 * 10**9), min_size=1, max_size=5), st.sampled_from([*FORMATS]))
 def test_dates_are_days_since_1970(seconds, form):
     stamps = pd.to_datetime(seconds, unit="s", utc=True)

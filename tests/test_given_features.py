@@ -1,6 +1,5 @@
 """A column that the user gave is read, or the run stops. Random features never take its place."""
 
-
 import numpy as np
 import pandas as pd
 import pyarrow as pa

@@ -17,6 +17,10 @@ YEAR_FIRST = rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?{CLOCK}$"
 # Only slashes go with a short year, as 1.2.30 is more likely a version.
 YEAR_LAST = rf"(?:\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?/\d\d?/\d\d){CLOCK}$"
 FIELDS = rf"^(?P<first>\d+)[-/.](?P<middle>\d+)[-/.](?P<last>\d+){CLOCK}$"
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+# As in 4 Mar 2020, 04-MAR-20 and March 4th, 2020. Each has its order of the day and the month.
+MONTH, DAY = rf"({'|'.join(MONTHS)})[a-z]{{0,6}}\.?", r"(\d\d?)(?:st|nd|rd|th)?"
+NAMED = {rf"{DAY}[ /-]{MONTH}": r"\2/\1", rf"{MONTH} {DAY}": r"\1/\2"}
 NO_DATE = "0000-00-00"  # As MySQL writes a missing one.
 FIRST_SHORT_YEAR = 69  # As in POSIX: 69 is 1969, and 68 is 2068.
 SECONDS_A_DAY = 86_400
@@ -33,6 +37,7 @@ def look_like_dates(cells: pa.Array) -> bool:
     """Of cells that are not empty. One stray word does not make a column one of text."""
     if not is_text(cells.type):
         return is_date_type(cells.type)
+    cells = _without_month_names(cells)
     return bool(2 * (matches(cells, YEAR_FIRST) | matches(cells, YEAR_LAST)).sum() > len(cells))
 
 
@@ -61,7 +66,7 @@ def as_days(cells: pa.Array, day_first: bool | None, place: Place) -> Floats:
             return _stamps_as_days(text.cast(pa.timestamp("us", zone)))
         except pa.ArrowInvalid:
             pass  # Arrow reads only ISO 8601, and only with zones throughout or with none.
-    days = _parse(text, day_first)
+    days = _parse(_without_month_names(text), day_first)
     if (is_wrong := np.isnan(days) & np.asarray(text.is_valid())).any():
         cell = text[row := int(is_wrong.argmax())]
         advice = ADVICE
@@ -75,6 +80,21 @@ def _stamps_as_days(cells: pa.Array) -> Floats:
     stamps = cells.cast(pa.timestamp("ms")) if pa.types.is_date(cells.type) else cells
     counts = stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     return np.asarray(counts / UNITS_A_SECOND[stamps.type.unit] / SECONDS_A_DAY)
+
+
+def _without_month_names(cells: pa.Array) -> pa.Array:
+    """Dates that name their month, written with the year first."""
+    if not matches(cells, rf"(?i)(\d.{{1,3}})?{MONTH}").any():
+        return cells
+    for pattern, order in NAMED.items():
+        cells = pc.replace_substring_regex(
+            cells, rf"(?i)^{pattern},?[ /-](\d{{4}}|\d\d)\b", rf"\3/{order}"
+        )
+    for years, century in (("69|[7-9]\\d", 19), ("\\d\\d", 20)):
+        cells = pc.replace_substring_regex(cells, rf"(?i)^({years})/([a-z])", rf"{century}\1/\2")
+    for number, name in enumerate(MONTHS, 1):
+        cells = pc.replace_substring_regex(cells, rf"(?i)^(\d{{4}})/{name}/", rf"\1/{number}/")
+    return cells
 
 
 def _fields(cells: pa.Array) -> dict[str, Floats]:
