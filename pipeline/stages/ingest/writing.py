@@ -94,7 +94,7 @@ def store_graph(
 
     # The quick tables go first, so that a mistake in them does not wait for the slow ones.
     work = [unit("split", partial(write_split, graph, settings, storing.split))]
-    tenth = graph.shape.targets // 10
+    tenth = 0 if edges_from else graph.shape.targets // 10  # A training graph has one split.
     sizes = {"train": graph.shape.targets - 2 * tenth, "valid": tenth, "test": tenth}
     yield Phase(
         "labels and split",
