@@ -121,9 +121,8 @@ def cities(seed, shares):
 def test_categories_move_together_and_may_come_and_go(shares, expected):
     summary = drift.summarise(cities(0, [0.6, 0.3, 0.08, 0.02, 0]))
     moves = drift.moves_in(cities(1, shares), *summary)
-    assert [(move.column, expected in move.how) for move in moves] == [("city", True)] * bool(
-        expected
-    )
+    assert [move.column for move in moves] == (["city"] if expected else [])
+    assert all(expected in move.how for move in moves)
 
 
 def shop(seed, nodes=800):

@@ -150,7 +150,7 @@ def test_a_damaged_file_is_rebuilt_from_freed_scratch(hopmill, raw):
 
 def test_verify_finds_wrong_rows(hopmill, raw, monkeypatch):
     with monkeypatch.context() as patch:  # Unlabelled nodes then count as known.
-        patch.setattr("pipeline.stages.neighbor2seq.labels.NO_LABEL", -5)
+        patch.setattr("hopmill.bundle.NO_LABEL", -5)
         hopmill.run(raw, settings=TWO_HOPS)
     assert hopmill.problems("toy", "--sample", 120)["bundles/hops/label_hop_2.npy"] == "wrong"
 

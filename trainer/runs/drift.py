@@ -37,6 +37,7 @@ LEAST_KNOWN_SHARE = 0.5  # Of a column's known words a node, beside training's.
 MOST_DESCRIBED = 10
 
 Shares = NDArray[np.float64]
+Counts = NDArray[Any]  # Of the nodes that have each word.
 
 
 class Moved(NamedTuple):
@@ -63,16 +64,11 @@ def moves_in(bundle: Bundle, columns: pa.Table, degrees: pa.Table) -> list[Moved
     then_name, (name, rows) = [*then][place], [*now.items()][place]
     moves = _degree_moves(then[then_name], _summarise_degrees(bundle, name, rows))
     summary = columns.filter(pc.field("nodes") == then_name)
-    vocabularies = _vocabularies(bundle.manifest)
     # A mask says only what kind of node a row is.
-    apart = bundle.manifest.masks.union(*(features for _, features in vocabularies))
+    apart = bundle.manifest.masks.union(*(names for _, names in _vocabularies(bundle.manifest)))
     if len(numbers := summary.filter(~pc.field("column").isin(pa.array(apart, pa.string())))):
         moves += _column_moves(numbers, bundle, rows)
-    for vocabulary, features in vocabularies:
-        if known := features[: len(vocabulary.words)]:
-            of_words = summary.take(places_of(known, summary["column"].to_pylist()))
-            moves += _word_moves(vocabulary, of_words, bundle, rows)
-    return moves
+    return moves + _vocabulary_moves(summary, bundle, rows)
 
 
 def describe_moves(bundle: Path, moves: list[Moved]) -> str:
@@ -199,40 +195,53 @@ def _vocabularies(manifest: Manifest) -> list[tuple[Vocabulary, list[str]]]:
     ]
 
 
-def _word_moves(
-    vocabulary: Vocabulary, summary: pa.Table, bundle: Bundle, rows: Rows
-) -> list[Moved]:
-    """It has moved if the known words have become scarce, or those still in use have other shares.
-
-    So a new word, or one that has vanished, is no move. `summary` is of the known words' features.
-    """
-    nodes, words = summary["count"][0].as_py(), len(summary)
+def _vocabulary_moves(summary: pa.Table, bundle: Bundle, rows: Rows) -> list[Moved]:
+    """A new word, or one that has vanished, is no move by itself."""
+    if not (vocabularies := _vocabularies(bundle.manifest)):
+        return []
+    names, nodes = summary["column"].to_pylist(), summary["count"][0].as_py()
+    # How many nodes have each feature. The first cut is its median, which is 0 or 1.
     median, below, up_to = (as_matrix(summary[key])[:, 0] for key in ("cuts", "below", "up_to"))
     then = nodes - np.where(median > 0, below, up_to)
-    now = np.count_nonzero(read_columns(bundle, rows, summary["column"].to_pylist()), axis=0)
-    least_evidence = 2 * math.log(len(bundle.manifest.feature_names) / FALSE_ALARMS)
+    now = np.count_nonzero(read_columns(bundle, rows, names), axis=0)
+    moves, least_evidence = [], 2 * math.log(len(names) / FALSE_ALARMS)
+    for vocabulary, features in vocabularies:
+        if known := places_of(features[: len(vocabulary.words)], names):
+            how = _scarcity(then[known], nodes, now[known], len(rows), least_evidence)
+            how = how or _other_shares(vocabulary.words, then[known], now[known], least_evidence)
+            moves += [Moved(vocabulary.column, how)] if how else []
+    return moves
 
-    then_known, now_known = then.sum() / nodes, now.sum() / len(rows)
-    evidence = _g_statistic(then_known / words, nodes * words, now_known / words, len(rows) * words)
-    if now_known < LEAST_KNOWN_SHARE * then_known and evidence > least_evidence:
-        how = (
-            f"a node has {now_known:.2f} values that the model knows as a mean, against "
-            f"{then_known:.2f} in training"
-        )
-        return [Moved(vocabulary.column, how)]
 
+def _scarcity(
+    then: Counts, then_nodes: int, now: Counts, now_nodes: int, least_evidence: float
+) -> str | None:
+    """Whether the known words have become scarce, as when an export spells them another way."""
+    then_known, now_known, words = then.sum() / then_nodes, now.sum() / now_nodes, len(then)
+    evidence = _g_statistic(
+        then_known / words, then_nodes * words, now_known / words, now_nodes * words
+    )
+    if now_known >= LEAST_KNOWN_SHARE * then_known or evidence <= least_evidence:
+        return None
+    return (
+        f"a node has {now_known:.2f} values that the model knows as a mean, against "
+        f"{then_known:.2f} in training"
+    )
+
+
+def _other_shares(words: list[str], then: Counts, now: Counts, least_evidence: float) -> str | None:
+    """Among the words that both have, so that those which come and go change no share."""
     if not len(in_use := np.flatnonzero((then > 0) & (now > 0))):
-        return []
+        return None
     then_total, now_total = then[in_use].sum(), now[in_use].sum()
     then, now = then[in_use] / then_total, now[in_use] / now_total
     evidence = _g_statistic(then, then_total, now, now_total) * (abs(now - then) > LEAST_SHARE)
     if evidence[word := evidence.argmax()] <= least_evidence:
-        return []
-    how = (
-        f"{now[word]:.1%} of its known values are {show(vocabulary.words[in_use[word]])}, against "
+        return None
+    return (
+        f"{now[word]:.1%} of its known values are {show(words[in_use[word]])}, against "
         f"{then[word]:.1%} in training"
     )
-    return [Moved(vocabulary.column, how)]
 
 
 def _g_statistic(first: Shares, first_count: int, second: Shares, second_count: int) -> Shares:

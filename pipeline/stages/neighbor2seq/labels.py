@@ -54,7 +54,7 @@ class Folds:
         # For a regression: a centre and a spread by group. As an index, NO_FOLD is the last.
         self.scales = Shared(_scales, rows.whole, self.training, self.by_rank, count)
         in_folds = self.training.total * (Split.TRAIN in rows.splits)
-        sizes = {NO_FOLD: rows.targets.total - in_folds} | dict.fromkeys(
+        sizes = {NO_FOLD: rows.in_whole.total - in_folds} | dict.fromkeys(
             range(count), in_folds / count
         )
         self.expected_sizes = {group: size for group, size in sizes.items() if size}
