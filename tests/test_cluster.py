@@ -8,12 +8,14 @@ from collections import Counter
 import pytest
 
 from pipeline.cluster import driver, executor, worker
+from tests.support.bank import Bank
 from tests.support.cluster import running_cluster
 from tests.support.commands import BOTH_BUNDLES, SMALL_CHUNKS, Hopmill, assignments, bundle_digests
 from tests.support.graphs import flip_byte, random_graph, set_line
 from tests.support.oracle import assert_bundle_matches
 from tests.support.tables import Tables
 from tests.test_stops import wait_until
+from tests.test_weights import assert_matches_scipy, with_amounts
 
 # Each worker notes the features that it reads.
 PRELOAD = """
@@ -45,7 +47,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-@pytest.mark.parametrize("case", ["ogb", "tables", "edges alone"])
+@pytest.mark.parametrize("case", ["ogb", "tables", "types", "edges alone"])
 def test_every_stage_gives_the_same_bytes(cluster, hopmill, graph, tmp_path, monkeypatch, case):
     monkeypatch.chdir(tmp_path)
     chosen, tables = {"partition.method": "multilevel", "csr.direction": "in"}, Tables.of(graph)
@@ -56,6 +58,9 @@ def test_every_stage_gives_the_same_bytes(cluster, hopmill, graph, tmp_path, mon
         labels.to_csv(tables.write(tmp_path / "toy", "csv.gz") / "labels.csv", index=False)
         chosen = {"inductive": True, "ingest.edge_counts": True, "neighbor2seq.dtype": "float16"}
         chosen |= {"neighbor2seq.label_hops": 2, "neighbor2seq.label_folds": 2}
+    elif case == "types":
+        Bank.random(accounts=40, payments=100).write(tmp_path / "toy")
+        chosen = {"inductive": True, "store.chunk_bytes": 8192}
     else:
         Tables(None, tables.edges).write(tmp_path / "toy")
     (threads := Hopmill(tmp_path / "threads")).run("./toy", *BOTH_BUNDLES, settings=chosen)
@@ -74,6 +79,14 @@ def test_each_worker_takes_columns_of_its_own_through_the_hops(cluster, hopmill,
     assert set(Counter((block, lane) for _, block, lane in loads).values()) == {1}
     assert len({(pid, lane) for pid, _, lane in loads}) == 4
     assert not any(hopmill.store().glob("neighbor2seq/hop*-others"))
+
+
+def test_weights_give_the_same_bytes(cluster, hopmill, graph, toy, tmp_path):
+    weighted, chosen = with_amounts(graph), {"inductive": True, "store.keep_bytes": 0}
+    (threads := Hopmill(tmp_path / "threads")).run(weighted.write(toy), settings=chosen)
+    hopmill.run(toy, "--scheduler", cluster.address, settings=chosen)
+    assert bundle_digests(hopmill) == bundle_digests(threads)
+    assert_matches_scipy(hopmill.bundle(), weighted)
 
 
 def test_a_worker_that_has_lost_its_slab_starts_it_again(cluster, hopmill, graph, raw, monkeypatch):

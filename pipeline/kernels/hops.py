@@ -1,4 +1,4 @@
-"""One hop: each output row is a scaled sum of rows of a slab.
+"""One hop: each output row is a scaled sum of rows of a slab, which may be weighted.
 
 The work is random reads, so speed is a matter of how many are in flight. The inner loop is written
 in LLVM's own form to get what Numba does not give: a prefetch of the row some entries ahead, and a
@@ -18,6 +18,7 @@ from pipeline.kernels import kernel
 from pipeline.kernels.csr import Indices
 from pipeline.kernels.prefetch import LINE_BYTES, LINE_COLUMNS, emit_prefetch
 from pipeline.kernels.sweep import Sweep, sum_runs
+from pipeline.kernels.weights import Weights, emit_weight
 
 TILE_COLUMNS = 128  # A wider slab is summed in tiles, as wider sums would spill from registers.
 TILE_WIDTHS = (1, 2, 4, 8, *range(LINE_COLUMNS, TILE_COLUMNS + 1, LINE_COLUMNS))
@@ -52,17 +53,27 @@ class Cells(NamedTuple):
 
 
 def _emit_add_rows(
-    _typing: Any, total: Any, slab: Any, column: Any, indices: Any, start: Any, stop: Any
+    _typing: Any,
+    total: Any,
+    slab: Any,
+    column: Any,
+    indices: Any,
+    weights: Any,
+    start: Any,
+    stop: Any,
 ) -> Any:
-    """total[tile] += slab[indices[start:stop], tile].sum(0), for the tile starting at `column`."""
+    """total[tile] += weights[start:stop] @ slab[indices[start:stop], tile].
+
+    The tile starts at `column`. Weights of None are ones.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         total, slab, indices = (
             context.make_array(signature.args[position])(context, builder, arguments[position])
             for position in (0, 1, 3)
         )
-        column, start, stop = (arguments[position] for position in (2, 4, 5))
-        i64, byte_pointer = ir.IntType(64), ir.IntType(8).as_pointer()
+        column, start, stop = (arguments[position] for position in (2, 5, 6))
+        i64 = ir.IntType(64)
         slab_width = builder.extract_value(slab.shape, 1)
         columns_left = builder.sub(slab_width, column)
         last_entry = builder.sub(indices.nitems, i64(1))
@@ -79,23 +90,32 @@ def _emit_add_rows(
 
         tile_width = minimum(columns_left, i64(TILE_COLUMNS))
         for width in TILE_WIDTHS:
+            # A vector for each cache line. LLVM takes apart one whose width is no power of two.
             floats, doubles = (
-                ir.VectorType(kind(), width) for kind in (ir.FloatType, ir.DoubleType)
+                ir.VectorType(kind(), min(width, LINE_COLUMNS))
+                for kind in (ir.FloatType, ir.DoubleType)
             )
+            lines = [i64(first) for first in range(0, width, LINE_COLUMNS)]
             with builder.if_then(builder.icmp_signed("==", tile_width, i64(width))):
-                running = cgutils.alloca_once_value(builder, floats(None))
+                sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in lines]
                 with cgutils.for_range(builder, stop, start=start) as loop:
                     ahead = builder.add(loop.index, i64(PREFETCH_ENTRIES))
-                    upcoming = builder.bitcast(tile_of(minimum(ahead, last_entry)), byte_pointer)
-                    for offset in range(0, 4 * width, LINE_BYTES):
-                        emit_prefetch(builder, builder.gep(upcoming, [i64(offset)]))
-                    row = load(tile_of(loop.index), floats)
-                    builder.store(builder.fadd(builder.load(running), row), running)
-                tile = builder.bitcast(builder.gep(total.data, [column]), doubles.as_pointer())
-                run_sum = builder.fpext(builder.load(running), doubles)
-                builder.store(builder.fadd(load(tile, doubles), run_sum), tile, align=8)
+                    upcoming = tile_of(minimum(ahead, last_entry))
+                    for line in lines:
+                        emit_prefetch(builder, builder.gep(upcoming, [line]))
+                    tile = tile_of(loop.index)
+                    weigh = emit_weight(context, builder, weights, arguments[4], loop.index)
+                    for line, running in zip(lines, sums, strict=True):
+                        row = weigh(load(builder.gep(tile, [line]), floats))
+                        builder.store(builder.fadd(builder.load(running), row), running)
+                for line, running in zip(lines, sums, strict=True):
+                    place = builder.gep(total.data, [builder.add(column, line)])
+                    run_sum = builder.fpext(builder.load(running), doubles)
+                    added = builder.fadd(load(place, doubles), run_sum)
+                    builder.store(added, builder.bitcast(place, doubles.as_pointer()), align=8)
 
-    return types.void(total, slab, types.int64, indices, types.int64, types.int64), generate
+    number = types.int64
+    return types.void(total, slab, number, indices, weights, number, number), generate
 
 
 _add_rows: Any = intrinsic(_emit_add_rows)
@@ -107,19 +127,20 @@ def propagate(
     indices: Indices,
     nodes: NDArray[np.int64],
     self_loops: bool,
+    weights: Weights,
     row_scale: NDArray[np.float64],
     slab: NDArray[np.float32],
     out: Cells,
     places: NDArray[np.int64],
     sweep: Sweep,
 ) -> int:
-    """Row places[i] of `out` becomes row_scale[i] * (the sum of its neighbours' rows of `slab`).
+    """Row places[i] of `out` becomes row_scale[i] * (the sum of its neighbours' weighted rows).
 
     indptr: (rows + 1,). nodes: (rows,), the node of each row, which `self_loops` adds to the sum.
     indices: these rows' entries, and no others. sweep: with no room, a row is summed at a time.
     slab: (n, padded_width(lanes * lane_columns)), contiguous.
     A column's result does not depend on the slab's width. Returns how many rows were done before
-    one overflowed.
+    one was out of range. That one is written too.
     """
     values, lanes, lane_columns, lane_step, row_step = out
     width = slab.shape[1]
@@ -130,14 +151,17 @@ def propagate(
             total[column] = 0.0
         for column in range(0, width, TILE_COLUMNS):
             if self_loops:
-                _add_rows(total, slab, column, nodes, row, row + 1)
+                _add_rows(total, slab, column, nodes, weights.loops, row, row + 1)
             for start in range(indptr[row], indptr[row + 1], RUN_ENTRIES):
                 if not len(sweep.pairs):
                     stop = min(start + RUN_ENTRIES, indptr[row + 1])
-                    _add_rows(total, slab, column, indices, start, stop)
+                    _add_rows(total, slab, column, indices, weights.entries, start, stop)
                     continue
                 if run == runs:
-                    run, runs = 0, sum_runs(indptr, indices, row, start, RUN_ENTRIES, slab, sweep)
+                    run = 0
+                    runs = sum_runs(
+                        indptr, indices, weights.entries, row, start, RUN_ENTRIES, slab, sweep
+                    )
                 for each in range(width):
                     total[each] += sweep.sums[run, each]
                 run += 1
@@ -149,7 +173,7 @@ def propagate(
                 value = total[np.uint64(lane * lane_columns + column)] * scale
                 overflowed |= not abs(value) <= FLOAT32_MAX
                 values[np.uint64(first + column)] = value
-        if overflowed:
+        if overflowed or 0 < total[0] * scale < weights.least_result:
             return row
     return len(nodes)
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.bundle import NO_FOLD, Bundle, Split
+from hopmill.label_scale import in_spreads
 from pipeline.engine.arrays import StoredArray
 from pipeline.sources.base import Table
 from pipeline.stages.graph import Graph
@@ -20,8 +21,9 @@ from pipeline.stages.stored_csr import StoredCsr
 
 PIECE_ENTRIES = 1 << 20
 SAMPLED_EDGE_RUNS, EDGES_PER_RUN = 8, 125
-# Times the sum of the terms' sizes. A hop in float32 loses a few roundings.
-TOLERANCE_PER_HOP, FLOAT16_TOLERANCE = 2e-6, 1e-3
+# Times the sum of the terms' sizes. A hop sums runs of 128 in float32, and where the terms are
+# equal, as those of a hub's leaves are, all the roundings go the same way.
+TOLERANCE_PER_HOP, FLOAT16_TOLERANCE = 8e-6, 1e-3
 TINY = 1e-37  # Float32 flushes what is smaller.
 BYTES_PER_NODE = 2 * 3 * 8 + 8 + 3
 
@@ -51,19 +53,24 @@ class Sample:
     def wrong_label_hops(self) -> Iterator[tuple[str, int]]:
         """As `wrong_hops`, for the rows of two folds at most: each takes its own passes."""
         bundle, rows, folds = self.bundle, self.rows, self.bundle.array("label_fold")
-        weights = np.random.default_rng(0).uniform(1, 2, len(bundle.manifest.classes) + 1)
+        columns: int = bundle.array("label_hop_1").shape[1]
+        weights = np.random.default_rng(0).uniform(1, 2, columns)
         count, labels = self._setting("label_folds"), bundle.array("labels")
         training = bundle.labelled_rows(Split.TRAIN)
         for fold in {folds[rows].min(), folds[rows].max()} if len(rows) else ():
             known, in_fold = training[folds[training] != fold], folds[rows] == fold
-            if labels.ndim == 1:
+            if bundle.manifest.is_regression:
+                centre, spread = bundle.array("label_scale")[rows[in_fold][0]]
+                mixed = weights[0] * in_spreads(labels[known], centre, spread)
+            elif labels.ndim == 1:
                 mixed = weights[labels[known]]
             else:
                 mixed = sum(weight * labels[known, c] for c, weight in enumerate(weights[:-1]))
             sources = known if self.graph.view.training else bundle.array("node_index")[known]
             scale = 1 if fold == NO_FOLD else count / (count - 1)
             vectors = np.zeros((SIZE + 1, self.graph.nodes))
-            vectors[:, sources] = scale * (mixed + weights[-1])
+            vectors[MIXTURE, sources] = scale * (mixed + weights[-1])
+            vectors[SIZE, sources] = scale * (abs(mixed) + weights[-1])
             hops = self._exact_hops(vectors, self.nodes[in_fold], "label_hops")
             del vectors
             for hop, exact in islice(enumerate(hops), 1, None):
@@ -76,7 +83,7 @@ class Sample:
         """The nodes' entries, in hop 0 and in as many more as that setting says."""
         csr, hops = self.graph.csr, self._setting(key)
         needed_until = _last_hop_needed(csr, nodes, hops)
-        degrees = np.concatenate([csr.degrees(block) for block in csr.blocks], dtype=np.float64)
+        degrees = _weighted_degrees(csr)
         yield vectors[:, nodes]
         for hop in range(1, hops + 1):
             vectors = self._step(vectors, degrees, needed_until >= hop)
@@ -94,10 +101,10 @@ class Sample:
         if operator == "symmetric":
             divide(vectors, 0.5)
         summed = vectors * loops
-        for rows, columns in _entries(csr, is_wanted):
+        for rows, columns, weights in _entries(csr, is_wanted):
             starts = np.flatnonzero(np.diff(rows, prepend=-1))
             for total, vector in zip(summed, vectors, strict=True):
-                total[rows[starts]] += np.add.reduceat(vector[columns], starts)
+                total[rows[starts]] += np.add.reduceat(vector[columns] * weights, starts)
         if operator != "walk":
             divide(summed, 0.5 if operator == "symmetric" else 1)
         return summed
@@ -131,25 +138,36 @@ def absent_edges(edges: Table, count: int, csr: StoredCsr) -> Iterator[str]:
                 yield edges.place(row)
 
 
-def _entries(
-    csr: StoredCsr, is_wanted: NDArray[np.bool_]
-) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    """The wanted rows' entries in pieces, as rows and columns."""
+def _entries(csr: StoredCsr, is_wanted: NDArray[np.bool_]) -> Iterator[tuple[NDArray[Any], ...]]:
+    """The wanted rows' entries in pieces, as rows, columns and weights."""
     for block in csr.blocks:
         if (wanted := is_wanted[csr.rows(block)]).any():
             indptr, indices = csr.read(block)
             degrees = np.diff(indptr)
             nodes = (np.flatnonzero(wanted) + csr.row_starts[block]).astype(indices.dtype)
-            rows, columns = nodes.repeat(degrees[wanted]), indices[wanted.repeat(degrees)]
+            rows, is_kept = nodes.repeat(degrees[wanted]), wanted.repeat(degrees)
+            ones = np.broadcast_to(1.0, len(rows))
+            weights = csr.weights.read(block)[is_kept] if csr.is_weighted else ones
+            entries = rows, indices[is_kept], weights
             for start in range(0, len(rows), PIECE_ENTRIES):
-                yield rows[start:][:PIECE_ENTRIES], columns[start:][:PIECE_ENTRIES]
+                yield tuple(each[start:][:PIECE_ENTRIES] for each in entries)
+
+
+def _weighted_degrees(csr: StoredCsr) -> NDArray[np.float64]:
+    """From the entries, so that csr's own sums are checked too."""
+    if not csr.is_weighted:
+        return np.concatenate([csr.degrees(block) for block in csr.blocks], dtype=np.float64)
+    degrees = np.zeros(csr.row_starts[-1])
+    for rows, _, weights in _entries(csr, np.ones(len(degrees), bool)):
+        degrees[rows[0] : rows[-1] + 1] += np.bincount(rows - rows[0], weights)
+    return degrees
 
 
 def _last_hop_needed(csr: StoredCsr, nodes: NDArray[np.int64], hops: int) -> NDArray[np.uint8]:
     last = np.zeros(csr.row_starts[-1], np.uint8)
     last[nodes] = hops
     for hop in range(hops, 1, -1):
-        for _, columns in _entries(csr, last == hop):
+        for _, columns, _ in _entries(csr, last == hop):
             last[columns] = np.maximum(last[columns], hop - 1)
     return last
 
