@@ -55,7 +55,7 @@ class HiddenSettings(ModelSettings):
         None,
         ge=0,
         lt=1,
-        description="The layers' dropout. Unset: less with more training nodes, or in a regression.",
+        description="The layers' dropout. Unset: less on more nodes, and for regression.",
     )
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
