@@ -66,6 +66,7 @@ class Manifest(BaseModel, frozen=True):
     columns: list[Column] | None = None
     filled_features: list[str] | None = None
     node_types: list[str] = []  # If the graph names them. The rows are of the first.
+    weights: dict[str, str] = {}  # The column of each relation that has them.
 
     @property
     def fingerprints(self) -> list[str]:
@@ -100,7 +101,11 @@ class Manifest(BaseModel, frozen=True):
         if columns is None:
             columns = unrecorded_columns(self.feature_names, settings)
         return Preparation(
-            kind=self.kind, settings=settings, columns=columns, node_types=self.node_types
+            kind=self.kind,
+            settings=settings,
+            columns=columns,
+            node_types=self.node_types,
+            weights=self.weights,
         )
 
     @property

@@ -85,6 +85,7 @@ class Preparation(BaseModel, frozen=True):
     settings: dict[str, Any]
     columns: list[Column]  # In the order of the features. Random ones and counts come after these.
     node_types: list[str] = []  # The first has the labels.
+    weights: dict[str, str] = {}  # The column of each relation that has them.
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:

@@ -47,13 +47,22 @@ def parse_yaml(content: bytes, name: str, as_text: bool = False) -> dict[str, An
     return {str(key): value for key, value in (document or {}).items()}
 
 
-def key_lines(content: bytes) -> dict[str, int]:
-    """The line of each key, by its full name, in a document that `parse_yaml` has accepted."""
+def key_lines(content: bytes, name: str) -> dict[str, int]:
+    """The line of each key, by its full name, in a document that `parse_yaml` has accepted.
+
+    A key that comes twice is an error, since YAML would silently drop the first.
+    """
 
     def lines(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, int]]:
+        seen: set[str] = set()
         for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-            yield f"{prefix}{key.value}", key.start_mark.line + 1
-            yield from lines(value, f"{prefix}{key.value}.")
+            if (full_name := f"{prefix}{key.value}") in seen:
+                raise InputError(
+                    f"{name}, line {key.start_mark.line + 1}: {full_name} comes twice."
+                )
+            seen.add(full_name)
+            yield full_name, key.start_mark.line + 1
+            yield from lines(value, f"{full_name}.")
 
     return dict(lines(yaml.compose(content, _loader("BaseLoader")), ""))
 

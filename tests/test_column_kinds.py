@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
+from hopmill.errors import InputError
 from pipeline.sources.tables.dates import as_days
 from pipeline.sources.tables.words import fit_vocabulary, words_in
 from tests.support.bank import AS_GIVEN, features_of
@@ -63,11 +64,11 @@ def test_many_categories_share_a_bounded_number_of_features(frame, features):
     assert (found.sum() > 10).all()
 
 
-@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("suffix", ["csv", "csv.gz", "parquet"])
 def test_text_and_tags_give_a_feature_for_each_word(suffix, frame, features):
     rng = np.random.default_rng(0)
-    tags = [list(rng.choice(["Drama", "War", "Éclair"], rng.integers(3))) for _ in range(NODES)]
-    frame["tags"] = tags if suffix == "parquet" else ["|".join(each) for each in tags]
+    tags = [rng.choice(["Drama", "War", "Éclair"], rng.integers(3)).tolist() for _ in range(NODES)]
+    frame["tags"] = ["|".join(each) for each in tags] if suffix == "csv" else tags
     frame["bio"] = [f'Likes: "{", ".join(each).upper()}"…\n{len(each)}' for each in tags]
     found = features(frame, "nodes: {text: bio}", suffix)
     for word in ("Drama", "War", "Éclair"):
@@ -116,12 +117,29 @@ FORMATS = {
 
 
 @settings(max_examples=80)
-@given(st.lists(st.integers(0, 3 * 10**9), min_size=1, max_size=5), st.sampled_from([*FORMATS]))
+@given(st.lists(st.integers(0, 2 * 10**9), min_size=1, max_size=5), st.sampled_from([*FORMATS]))
 def test_dates_are_days_since_1970(seconds, form):
     stamps = pd.to_datetime(seconds, unit="s", utc=True)
     stamps = stamps.tz_convert("-03:30") if "%z" in form else stamps
     days = as_days(pa.array([*stamps.strftime(form), "", "NULL"]), FORMATS[form], str)
     np.testing.assert_allclose(days, [*np.divide(seconds, 86400), np.nan, np.nan], atol=1e-9)
+
+
+@pytest.mark.parametrize("cell", ["7/14/45", "14-Jul-45"])
+def test_a_short_year_that_could_be_of_either_century_is_refused(cell):
+    assert [*as_days(pa.array(["1970-02", "19700103", "1/4/70"]), False, str)] == [31, 2, 3]
+    with pytest.raises(InputError, match="with all of its year"):
+        as_days(pa.array([cell]), False, str)
+
+
+def test_a_third_answer_in_the_next_export_is_a_gap(frame, features, hopmill, toy):
+    frame["vip"] = np.resize(["Y", "N", "N", "N", ""], NODES)
+    before = features(frame)
+    frame.vip = frame.vip.replace("", "Pending")
+    frame.assign(plan=np.resize(["a", "b"], NODES)).to_csv(toy / "nodes.csv", index=False)
+    report = hopmill.run(toy, "--name", "later", "--like", hopmill.bundle())
+    pd.testing.assert_frame_equal(features_of(hopmill.bundle("later")), before)
+    assert "'plan'" in report["stages"]["ingest"]["reading"]["left out"]
 
 
 def test_a_date_that_could_be_read_two_ways_is_refused(frame, features, hopmill, toy):

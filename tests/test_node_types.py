@@ -12,17 +12,20 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hopmill.bundle import Bundle
 from hopmill.errors import HopmillError
 from pipeline.engine.builds import WritableBuild
 from tests.support.bank import AS_GIVEN, Bank, assert_statistics, features_of, statistics_of
 from tests.support.commands import Hopmill, digests
 from tests.support.graphs import REAL_GRAPHS
 from tests.support.tables import (
+    Tables,
     assert_inspection_gives_the_same,
     labels_by_id,
     manifest_of,
     write_files,
 )
+from trainer.data.matching import column_differences
 
 REAL = REAL_GRAPHS.with_name("tables")
 
@@ -148,6 +151,56 @@ def test_the_next_export_is_prepared_like_the_first(hopmill, bank, toy):
     assert "lacks: 'account.country', 'pays.in.fee.max'" in message
 
 
+def test_another_export_must_have_the_runs_weights(hopmill, bank, toy):
+    hopmill.run(bank.write(toy.with_name("plain")))
+    bank.keys["relations"]["pays"]["weight"] = "amount"
+    hopmill.run(bank.write(toy))
+    message = hopmill.run(toy.with_name("plain"), "--like", hopmill.bundle(), status=2)
+    assert "relations.pays.weight must be 'amount'" in message
+    then, now = (Bundle(hopmill.bundle(name)).manifest for name in ("toy", "plain"))
+    assert column_differences(then, now) == [
+        "its edges are weighted by nothing, and the model's by 'amount'"
+    ]
+
+
+def test_relations_may_share_a_file_and_the_split_finds_its_type(hopmill, refused, toy):
+    keys = """
+        node_types: {shop: shops.csv, product: {}, buyer: {files: buyers.csv, label: kind}}
+        relations:
+          buys: {files: orders.csv, source: buyer, target: product, between: [buyer, product]}
+          at: {files: orders.csv, source: buyer, target: shop, between: [buyer, shop]}
+        split: {train: train.txt, test: test.txt}
+    """
+    write_files(
+        toy,
+        shops_csv="id,label\n1,Corner\n",
+        buyers_csv="id,kind\n1,a\n2,b\n3,a\n4,b\n",
+        orders_csv="buyer,product,shop,price\n1,1,1,2.5\n2,1,1,4.5\n",
+        train_txt="1\n2\n3\n",
+        test_txt="4\n",
+        dataset_yaml=keys.replace("at:", "buys:"),
+    )
+    refused(toy, "line 5: relations.buys comes twice")
+    report = hopmill.run(write_files(toy, dataset_yaml=keys))
+    assert report["stages"]["ingest"]["test"] == 1
+    names = manifest_of(hopmill.bundle())["feature_names"]
+    assert {name.split(".")[2] for name in names if name.endswith(".sum")} == {"price"}
+    write_files(toy, dataset_yaml=keys.replace("label: kind", "label: none, ignore: kind"))
+    hopmill.run(toy, "--name", "later", "--like", hopmill.bundle())
+    assert manifest_of(hopmill.bundle("later"))["node_types"][0] == "buyer"
+
+
+def test_a_rare_label_that_the_edges_give_away_is_named(hopmill, toy):
+    rng, nodes = np.random.default_rng(0), 30_000
+    ends = np.stack([np.arange(nodes), rng.permutation(nodes)])
+    is_marked = np.arange(nodes) < 24
+    labels = np.isin(np.arange(nodes), ends[:, is_marked]).astype(int)
+    edges = pd.DataFrame({"source": ends[0], "target": ends[1], "reported": is_marked})
+    Tables(pd.DataFrame({"id": range(nodes), "label": labels}), edges).write(toy)
+    report = hopmill.run(toy, "--stage", "ingest", settings={"store.chunk_bytes": "16MiB"})
+    assert [*report["stages"]["ingest"]["giveaways"]] == ["edges.reported.max"]
+
+
 def test_a_plan_counts_what_a_run_makes(hopmill, bank, toy):
     planned = hopmill.pipeline("plan", bank.write(toy))["graph"]
     hopmill.run(toy, "--stage", "ingest")
@@ -266,6 +319,10 @@ BAD = {
         changing("relations", "pays", "weight", to="is_fraud"),
         ["relations.pays.weight is named like the label"],
     ),
+    "the label as a key": (
+        changing("relations", "uses", "target", to="is_fraud"),
+        ["line 24: relations.uses has column 'is_fraud'", "give the answer away"],
+    ),
     "an id of another type": (
         naming_a_stranger,
         ["orders.csv, line 5: the target '99' is not a node in shops.csv"],
@@ -294,10 +351,12 @@ def test_real_statistics_match_pandas(name, hopmill):
 def test_a_logarithmic_scale_keeps_offsets_and_tails_apart(hopmill, toy):
     rng, nodes = np.random.default_rng(0), 200
     values = {"when": 1.7e9 + rng.permutation(nodes), "amount": 10.0 ** rng.uniform(-3, 12, nodes)}
+    values["owed"] = np.where(np.arange(nodes) % 2, 1e-14, 1) * rng.uniform(1, 500, nodes)
     edges = pd.DataFrame({"source": range(nodes), "target": np.roll(range(nodes), 1), **values})
     write_files(toy, edges_csv=edges.to_csv(index=False))
     hopmill.run(toy)
     found = features_of(hopmill.bundle()).loc[edges.source.map(str)]
+    assert found["edges.out.when.mean"].std() > 0.3
     for name, given_values in values.items():
         in_order = found[f"edges.out.{name}.mean"].to_numpy()[np.argsort(given_values)]
         assert (np.diff(in_order) > 0).all()

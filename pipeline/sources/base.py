@@ -154,6 +154,7 @@ class Relation:
     between: tuple[int, int] = (0, 0)  # The places of its ends' node types.
     has_statistics: bool = False
     values: tuple[str, ...] = ()  # The columns of numbers that those are taken of.
+    weighted_by: str | None = None  # The name of that column.
 
     @property
     def statistic_names(self) -> list[str]:
@@ -173,7 +174,9 @@ class RawRelation(Relation):
     has_empty_keys: bool = False  # A row whose source is NO_EDGE is then passed over.
 
     def stored(self) -> Relation:
-        return Relation(self.name, self.rows, self.between, self.has_statistics, self.values)
+        return Relation(
+            self.name, self.rows, self.between, self.has_statistics, self.values, self.weighted_by
+        )
 
 
 @dataclass(frozen=True)

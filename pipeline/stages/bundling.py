@@ -147,6 +147,9 @@ class BundleStage(GraphStage[ResultT]):
             "known_dataset": name if name in KNOWN_DATASETS else None,
             "task": "regression" if whole.is_regression else of_classes,
             "node_types": list(whole.node_types),
+            "weights": {
+                each.name: each.weighted_by for each in whole.relations if each.weighted_by
+            },
             "classes": whole.classes,
             "feature_names": whole.feature_names,
             "columns": whole.columns,

@@ -73,6 +73,11 @@ def column_differences(trained_on: Manifest, offered: Manifest) -> list[str]:
         differences.append(f"it lacks the features {some([*map(repr, names)])}")
     if names := missing_from(trained_on.feature_names, offered.feature_names):
         differences.append(f"the model does not know the features {some([*map(repr, names)])}")
+    if trained_on.weights != offered.weights and trained_on.kind == "hops":
+        then, now = (
+            some([*map(show, m.weights.values())]) or "nothing" for m in (trained_on, offered)
+        )
+        differences.append(f"its edges are weighted by {now}, and the model's by {then}")
 
     known = {column.name: column for column in trained_on.preparation().columns}
     pairs = [(known[new.name], new) for new in offered.preparation().columns if new.name in known]

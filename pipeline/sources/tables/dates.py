@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from hopmill.wording import show
 from pipeline.sources.base import RowError
-from pipeline.sources.tables.cells import ADVICE, Place, are_missing, is_text, matches
+from pipeline.sources.tables.cells import ADVICE, Place, are_missing, is_number, is_text, matches
 
 CLOCK = (
     r"(?:[ T,]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
@@ -22,7 +22,10 @@ MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", 
 MONTH, DAY = rf"({'|'.join(MONTHS)})[a-z]{{0,6}}\.?", r"(\d\d?)(?:st|nd|rd|th)?"
 NAMED = {rf"{DAY}[ /-]{MONTH}": r"\2/\1", rf"{MONTH} {DAY}": r"\1/\2"}
 NO_DATE = "0000-00-00"  # As MySQL writes a missing one.
-FIRST_SHORT_YEAR = 69  # As in POSIX: 69 is 1969, and 68 is 2068.
+YEAR_AND_MONTH = r"\d{4}-(0[1-9]|1[0-2])$"
+SHORT_FORMS = r"\d{4}-\d\d$|\d{8}(\.0)?$"
+# A year of two digits between these two could be a birth or a loan's end, and is refused.
+LAST_SHORT_YEAR, FIRST_SHORT_YEAR = 35, 69
 SECONDS_A_DAY = 86_400
 UNITS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
@@ -37,8 +40,10 @@ def look_like_dates(cells: pa.Array) -> bool:
     """Of cells that are not empty. One stray word does not make a column one of text."""
     if not is_text(cells.type):
         return is_date_type(cells.type)
-    cells = _without_month_names(cells)
-    return bool(2 * (matches(cells, YEAR_FIRST) | matches(cells, YEAR_LAST)).sum() > len(cells))
+    if len(cells) and matches(cells, YEAR_AND_MONTH).all():
+        return True
+    is_date = ~matches(cells, SHORT_FORMS) & matches(_in_full(cells), f"{YEAR_FIRST}|{YEAR_LAST}")
+    return bool(2 * is_date.sum() > len(cells))
 
 
 def possible_orders(cells: pa.Array) -> set[bool] | None:
@@ -57,7 +62,7 @@ def as_days(cells: pa.Array, day_first: bool | None, place: Place) -> Floats:
         return np.full(len(cells), np.nan)
     if is_date_type(cells.type):
         return _stamps_as_days(cells)
-    if not is_text(cells.type):
+    if not is_text(cells.type) and not is_number(cells.type):
         raise RowError(f"{place(0)}: it holds {cells.type}, and no date", ADVICE)
     text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
     text = pc.if_else(are_missing(text) | matches(text, NO_DATE), None, text)
@@ -66,12 +71,10 @@ def as_days(cells: pa.Array, day_first: bool | None, place: Place) -> Floats:
             return _stamps_as_days(text.cast(pa.timestamp("us", zone)))
         except pa.ArrowInvalid:
             pass  # Arrow reads only ISO 8601, and only with zones throughout or with none.
-    days = _parse(_without_month_names(text), day_first)
+    days = _parse(text, day_first)
     if (is_wrong := np.isnan(days) & np.asarray(text.is_valid())).any():
         cell = text[row := int(is_wrong.argmax())]
-        advice = ADVICE
-        if matches(pa.array([cell]), YEAR_LAST)[0]:
-            advice = f"Check `day_first` in dataset.yaml. {ADVICE}"
+        advice = f"Write it as 2020-03-28, with all of its year, or check `day_first`. {ADVICE}"
         raise RowError(f"{place(row)}: {show(cell.as_py())} cannot be read as a date", advice)
     return days
 
@@ -82,16 +85,17 @@ def _stamps_as_days(cells: pa.Array) -> Floats:
     return np.asarray(counts / UNITS_A_SECOND[stamps.type.unit] / SECONDS_A_DAY)
 
 
-def _without_month_names(cells: pa.Array) -> pa.Array:
-    """Dates that name their month, written with the year first."""
+def _in_full(cells: pa.Array) -> pa.Array:
+    """With the year first, where a date names its month or has only one, or has no separators."""
+    if matches(cells, SHORT_FORMS).any():
+        cells = pc.replace_substring_regex(cells, r"^(\d{4}-\d\d)$", r"\1-01")
+        cells = pc.replace_substring_regex(cells, r"^(\d{4})(\d\d)(\d\d)(\.0)?$", r"\1-\2-\3")
     if not matches(cells, rf"(?i)(\d.{{1,3}})?{MONTH}").any():
         return cells
     for pattern, order in NAMED.items():
-        cells = pc.replace_substring_regex(
-            cells, rf"(?i)^{pattern},?[ /-](\d{{4}}|\d\d)\b", rf"\3/{order}"
-        )
-    for years, century in (("69|[7-9]\\d", 19), ("\\d\\d", 20)):
-        cells = pc.replace_substring_regex(cells, rf"(?i)^({years})/([a-z])", rf"{century}\1/\2")
+        for digits, zeros in ((4, ""), (2, "00")):
+            whole = rf"(?i)^{pattern},?[ /-](\d{{{digits}}})\b"
+            cells = pc.replace_substring_regex(cells, whole, rf"{zeros}\3/{order}")
     for number, name in enumerate(MONTHS, 1):
         cells = pc.replace_substring_regex(cells, rf"(?i)^(\d{{4}})/{name}/", rf"\1/{number}/")
     return cells
@@ -111,13 +115,16 @@ def _fields(cells: pa.Array) -> dict[str, Floats]:
 
 def _parse(text: pa.Array, day_first: bool | None) -> Floats:
     """NaN where a cell is no date."""
+    has_whole_year, text = matches(text, YEAR_FIRST), _in_full(text)
     is_year_first = matches(text, YEAR_FIRST)
     is_date = is_year_first | (matches(text, YEAR_LAST) & (day_first is not None))
     fields = _fields(pc.if_else(is_date, text, None))
     first, middle, last = fields["first"], fields["middle"], fields["last"]
-    full_year = last + np.select([last >= 100, last >= FIRST_SHORT_YEAR], [0, 1900], 2000)
-    year_last = (full_year, middle, first) if day_first else (full_year, first, middle)
+    year_last = (last, middle, first) if day_first else (last, first, middle)
     year, month, day = np.where(is_year_first, (first, middle, last), year_last)
+    is_short = (year < 100) & ~has_whole_year
+    is_date &= ~is_short | (year <= LAST_SHORT_YEAR) | (year >= FIRST_SHORT_YEAR)
+    year += is_short * np.where(year <= LAST_SHORT_YEAR, 2000, 1900)
 
     months = (12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
     start, end = ((months + step).astype("datetime64[D]").astype(np.float64) for step in (0, 1))

@@ -104,6 +104,13 @@ class TableSpec(Settings):
                 raise ValueError("it must name a file")
         return files
 
+    @field_validator("between", mode="before")
+    @classmethod
+    def _two_types(cls, between: object) -> object:
+        if not isinstance(between, list | tuple) or len(between) != 2:
+            raise ValueError("it must be two node types, as in [account, device]")
+        return between
+
     @field_validator("separator")
     @classmethod
     def _one_byte(cls, separator: str) -> str:
@@ -210,7 +217,7 @@ def read_description(file: Bytes) -> Description:
         raise InputError(f"{file.name} is over 16 MiB, the limit.")
     text = bytes(file.read(0, file.size))
     content, located = parse_yaml(text, file.name, as_text=True), Description()
-    located._file, located._lines = file.name, key_lines(text)
+    located._file, located._lines = file.name, key_lines(text, file.name)
     _check_keys(located, content, "", Description.model_fields)
     for kind in TABLES:
         if kind in content:
@@ -245,6 +252,8 @@ def _table(located: Description, name: TableName, given: Any) -> Any:
         return {}
     if not isinstance(given, Mapping) or (name.kind == "split" and "train" in given):
         return {"files": given}
+    for key in sorted(given.keys() & TableSpec.model_fields.keys() - {*table_keys(name.kind)}):
+        raise located.error(f"{name}.{key}", f"is not a key of a table of {name.kind}.")
     _check_keys(located, given, f"{name}.", table_keys(name.kind))
     return given
 

@@ -42,6 +42,7 @@ FORMATTED = rf"[-+(\u2212]?[$€£¥]? ?[-+]?\d+([,.'{SPACES}]\d{{3}})*([.,]\d+)
 LOOKS_NUMERIC = re.compile(f"{NUMBER}|{WITH_COMMA}|{FORMATTED}|true|false", re.I | re.A)
 IPV4 = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
 LEADING_DIGITS = r"[+-]?[1-9]\d{0,2}"
+NUMBER_ADVICE = f"{ADVICE} A node table's codes go under `categorical`."
 OTHER_MARK = {".": ",", ",": "."}
 
 Floats = NDArray[np.float64]
@@ -82,6 +83,7 @@ class NumberColumn:
     has_thousands: bool = False
     is_date: bool = False
     day_first: bool | None = None
+    is_truth: bool = False  # A word that is neither yes nor no is then a gap.
 
     @property
     def names(self) -> list[str]:
@@ -118,7 +120,7 @@ class NumberReader:
         alike = defaultdict(list)
         for at, (column, cells) in enumerate(zip(self._columns, arrays, strict=True)):
             if column.length is None:
-                alike[cells.type, column.decimal, column.is_date].append(at)
+                alike[cells.type, column.decimal, column.is_date, column.is_truth].append(at)
             else:
                 items = out[:, self._starts[at] :][:, : column.length]
                 _fill_vectors(items, column, cells, partial(place, [at]))
@@ -192,9 +194,11 @@ def _parse(column: NumberColumn, cells: pa.Array, place: Place) -> Floats:
             text = pc.if_else(is_thousands, pc.replace_substring(text, mark, ""), text)
     text = pc.replace_substring(text, ",", ".").fill_null("nan")
     if not (is_good := matches(text, f"({NUMBER}|[+-]?nan)$")).all():
+        if column.is_truth:
+            return _floats(pc.if_else(is_good, text, "nan"))
         cell = int(is_good.argmin())
         problem = f"{place(cell)}: {show(cells[cell].as_py())} is not a plain number"
-        raise RowError(problem, ADVICE)
+        raise RowError(problem, NUMBER_ADVICE)
     return _floats(text)
 
 

@@ -129,7 +129,8 @@ class Columns:
         self.key = f"{name.kind}{number}" if name.own else name.kind
         self.sample = Sample(table)
         self.prefix = ""  # Of its features' names.
-        self.keys: set[int] = set()  # The columns that relations read.
+        self.keys: set[int] = set()  # The columns that relations read as their ends.
+        self.truths: set[int] = set()  # Those of yes and no, in which another word is a gap.
         self._places: dict[str, list[int]] = {}
         for index, column in enumerate(table.names):
             self._places.setdefault(column, []).append(index)
@@ -203,6 +204,7 @@ class Columns:
                 lengths.get(index),
                 "," if index in commas else spec.decimal or ".",
                 bool(spec.thousands),
+                is_truth=index in self.truths,
             )
             for rank, index in enumerate(self.find(key))
         ]
@@ -269,6 +271,10 @@ class EdgeTable:
     @property
     def name(self) -> str:
         return self.columns.name.own or "edges"
+
+    @property
+    def weighted_by(self) -> str | None:
+        return next((self.columns.table.names[at] for at in self.columns.find("weight")), None)
 
 
 @dataclass(frozen=True)

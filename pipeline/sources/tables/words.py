@@ -1,6 +1,7 @@
 """Cells as categories or as words, and the vocabularies that make 0/1 features of those."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from pipeline.kernels.ids import hash_ids
 from pipeline.kernels.text import set_bits
 from pipeline.sources.tables.cells import (
     MISSING,
+    are_missing,
     as_text,
     is_list,
     matches,
@@ -39,7 +41,8 @@ SLICE_BYTES = 1 << 19  # Of text that is cut into words at a time.
 WORKING_BYTES = 48 * SLICE_BYTES
 BITS = 32  # Features are packed into numbers of so many bits, which float64 holds exactly.
 
-LEAST_COUNT = 2  # Rarer words get no feature of their own.
+# A word gets a feature of its own if it is in so many cells or, among few, in such a share of them.
+ENOUGH_CELLS, ENOUGH_SHARE = 30, 0.01
 COMMON_SHARE = 0.5  # A word in more of the cells than this gives way to others.
 SHARED_SHARE = 0.25  # Of a column's features, for the words that have none of their own.
 NEGLIGIBLE_SHARE = 0.02  # If those words are no more of all than this, they share one feature.
@@ -52,6 +55,9 @@ def word_cells(piece: Piece, cells: pa.Array) -> pa.Array:
         offsets = pc.subtract(items.offsets, items.offsets[0])
         filled = pa.LargeListArray.from_arrays(offsets, items.flatten().fill_null(""))
         cells = pc.binary_join(filled, ";")
+    elif pa.types.is_floating(cells.type):  # Codes that had a gap, which must keep their digits.
+        with suppress(pa.ArrowInvalid):
+            cells = pc.if_else(pc.is_nan(cells), None, cells).cast(pa.int64())
     return as_text(piece, cells)
 
 
@@ -78,6 +84,7 @@ def _categories(cells: pa.Array) -> pa.Array:
 
 def _split(cells: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
     """Runs of letters and digits, in lower case."""
+    cells = pc.if_else(are_missing(cells), "", cells)
     if not pc.all(is_ascii := pc.string_is_ascii(cells)).as_py():
         others = pc.utf8_lower(pc.utf8_normalize(cells.filter(pc.invert(is_ascii)), "NFKC"))
         others = pc.replace_substring_regex(others, r"[^\pL\pN\pM\x00-\x7f]+", " ")
@@ -101,7 +108,8 @@ def fit_vocabulary(name: str, kind: Kind, cells: pa.Array, most_features: int) -
         distinct = max(len(coded.dictionary), 1)
         found.append(coded.dictionary.take(np.unique(rows * distinct + coded.indices) % distinct))
     words, counts = pc.value_counts(pa.chunked_array(found)).flatten()
-    is_usable = (np.asarray(counts) >= LEAST_COUNT) & ~matches(words, r"\(other")
+    least_count = max(min(ENOUGH_CELLS, ENOUGH_SHARE * len(cells)), 2)
+    is_usable = (np.asarray(counts) >= least_count) & ~matches(words, r"\(other")
     is_usable &= np.asarray(pc.utf8_length(words)) <= MOST_WORD_CHARACTERS
     if kind == "text" and is_usable.sum() >= most_features:
         is_usable &= np.asarray(counts) <= COMMON_SHARE * len(cells)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.bundle import Split
-from hopmill.columns import Column
+from hopmill.columns import DIRECTIONS, Column, statistic_names
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Receipt
 from pipeline.stages.ingest.labels import are_labelled
@@ -37,7 +37,15 @@ def _change(labels: NDArray[Any]) -> float:
     """From each label to the next, in all. Numbers are ranks from 0 to 1."""
     if labels.dtype.kind == "f":
         return float(np.square(np.diff(labels)).sum())
-    return float((labels[1:] != labels[:-1]).reshape(len(labels) - 1, -1).any(axis=1).sum())
+    changes = (labels[1:] != labels[:-1]).reshape(len(labels) - 1, -1).any(axis=1).sum()
+    return float(max(changes - 1, 0))  # Even a copy of the label changes once.
+
+
+def _turns(classes: NDArray[Any]) -> NDArray[np.int64]:
+    """How many of its class come before each. In that order, a rare class is all sampled."""
+    order, turns = np.argsort(classes, kind="stable"), np.empty(len(classes), np.int64)
+    turns[order] = np.arange(len(classes)) - np.searchsorted(classes[order], classes[order])
+    return turns
 
 
 def _columns(stored: Ingested, features: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -48,6 +56,15 @@ def _columns(stored: Ingested, features: NDArray[Any]) -> Iterator[tuple[str, ND
         if words.kind == "categorical":
             yield words.column, np.argmax([by_name.pop(name) for name in words.names], axis=0)
     yield from by_name.items()
+    # A mark on an edge tells of the nodes at both its ends.
+    for relation in stored.relations:
+        for value in relation.values:
+            ends = (statistic_names(relation.name, each, value) for each in DIRECTIONS)
+            _, _, least, largest = (
+                [by_name[name] for name in pair] for pair in zip(*ends, strict=True)
+            )
+            yield f"{relation.name}.{value}.min", np.minimum(*least)
+            yield f"{relation.name}.{value}.max", np.maximum(*largest)
 
 
 def _training_sample(stored: Ingested, array: StoredArray) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -64,7 +81,10 @@ def _training_sample(stored: Ingested, array: StoredArray) -> tuple[NDArray[Any]
         its = np.concatenate([stored.labels.read(each) for each in holding])
         its = its[start % layout.block_rows :][: stop - start]
         rows = np.flatnonzero(is_train[start:stop] & are_labelled(its))
-        rows = generator.permutation(rows)[: most_rows // len(blocks)]
+        rows = generator.permutation(rows)
+        if its.ndim == 1 and not stored.is_regression:
+            rows = rows[np.argsort(_turns(its[rows]), kind="stable")]
+        rows = rows[: most_rows // len(blocks)]
         features.append(array.read_joined(block)[rows])
         labels.append(its[rows])
     if not blocks:

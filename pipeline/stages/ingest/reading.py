@@ -31,7 +31,7 @@ def describe_reading(
         label += f"; {some(list(map(show, words)))} taken as no label"
     has_commas = any(c.spec.decimal == "," or c.spec.decimal_commas for c in schema.node_tables)
     own_tables = [*schema.node_tables, *(e.columns for e in schema.relations if not e.reads_keys)]
-    left_out = [columns.show(columns.unused) for columns in own_tables if columns.unused]
+    left_out = list(dict.fromkeys(c.show(c.unused) for c in own_tables if c.unused))
     if unmatched := build.total("unmatched"):
         left_out.append(f"{unmatched:,} rows whose id is no node's")
     lines = [
@@ -77,8 +77,8 @@ def _describe_edges(table: EdgeTable, relation: RawRelation) -> str:
     text = edges.show(edges.ends)
     if edges.name.own:
         text = f"{show(relation.name)}, {text}"
-    if weight := edges.find("weight"):
-        text += f", weighted by {show(edges.table.names[weight[0]])}"
+    if relation.weighted_by is not None:
+        text += f", weighted by {show(relation.weighted_by)}"
     if relation.values:
         text += f", with statistics of {some(list(map(show, relation.values)))}"
     return text

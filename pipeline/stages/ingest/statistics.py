@@ -4,7 +4,7 @@ They are put on a logarithmic scale, whose unit is measured on the edges of the 
 curve that was fitted to the statistics themselves would know of edges to the other nodes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import product
@@ -27,10 +27,13 @@ from pipeline.stages.ingest.storing import Storing
 # Values are counted by the first bits of their float32 form, which fix them to one part in 2,048.
 DROPPED_BITS = 12
 BINS = 1 << (32 - DROPPED_BITS)
-BIN_WIDTH = 2.0**-11
+MOST_PASSES = 4
+LEAST_UNIT_SHARE = 1e-6  # Of the large values. What is less may be left over from rounding.
 MOST_OFFSET_SPREADS = 20  # Values that lie further from zero than this are centred.
 STEPS = np.arange(-30.0, 31.0)  # The curve is the inverse hyperbolic sine at these points.
 CORE_SECONDS_PER_EDGE, CORE_SECONDS_PER_VALUE = 1.5e-8, 3e-8
+
+Values = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -47,23 +50,40 @@ def _curve(centre: float, unit: float) -> Curve:
     return Curve(kind="logarithmic", given=given.tolist(), encoded=STEPS.tolist())
 
 
-def measure(pieces: Iterator[NDArray[np.float64]]) -> Scale:
+def measure(pieces: Callable[[], Iterator[Values]]) -> Scale:
     """The same in whatever order the values come."""
+    centre = 0.0
+    for _ in range(MOST_PASSES):
+        values, counts = _histogram(pieces(), centre)
+        if not values.any():
+            return Scale(centre, 0.0, abs(centre) or 1.0)
+        low, median, high = _quantiles(values, counts, 0.1, 0.5, 0.9)
+        if abs(median) <= MOST_OFFSET_SPREADS * (high - low):
+            break
+        # The bins are too wide for such values, so they are counted again around their median.
+        centre, median = centre + median, 0.0
+    small, large = _quantiles(abs(values[values != 0]), counts[values != 0], 0.25, 0.9)
+    return Scale(centre + median, centre, max(small, LEAST_UNIT_SHARE * large))
+
+
+def _histogram(pieces: Iterator[Values], centre: float) -> tuple[Values, NDArray[np.int64]]:
     counts, largest = np.zeros(BINS, np.int64), np.finfo(np.float32).max
     for values in pieces:
-        bits = values[~np.isnan(values)].clip(-largest, largest).astype(np.float32).view(np.uint32)
+        bits = (
+            (values[~np.isnan(values)] - centre)
+            .clip(-largest, largest)
+            .astype(np.float32)
+            .view(np.uint32)
+        )
         np.add.at(counts, bits >> DROPPED_BITS, 1)
     used = np.flatnonzero(counts)
-    values = (used << DROPPED_BITS).astype(np.uint32).view(np.float32).astype(np.float64)
-    if not values.any():
-        return Scale()
-    quantile = partial(np.quantile, method="inverted_cdf")
-    low, median, high = map(float, quantile(values, [0.1, 0.5, 0.9], weights=counts[used]))
-    spread = high - low + BIN_WIDTH * abs(median)
-    if abs(median) > MOST_OFFSET_SPREADS * spread:
-        return Scale(median, median, spread)
-    small = quantile(abs(values[values != 0]), 0.25, weights=counts[used][values != 0])
-    return Scale(median, 0.0, float(small))
+    return (used << DROPPED_BITS).astype(np.uint32).view(np.float32).astype(np.float64), counts[
+        used
+    ]
+
+
+def _quantiles(values: Values, counts: NDArray[np.int64], *shares: float) -> list[float]:
+    return [*map(float, np.quantile(values, shares, weights=counts, method="inverted_cdf"))]
 
 
 class Statistics:
@@ -142,7 +162,7 @@ class Statistics:
                 sources, targets = self._edges.read_pairs(span).T
                 yield self._edges.read_values(span, column)[is_fitted[sources] & is_fitted[targets]]
 
-        return Receipt(found=asdict(measure(pieces())))
+        return Receipt(found=asdict(measure(pieces)))
 
     def _columns(self, relation: int, end: int, column: int, scale: Scale) -> list[Column]:
         """Those of one of the relation's values. The count of rows goes with the first."""

@@ -61,6 +61,7 @@ class EdgeReader:
             edges.between,
             has_statistics,
             tuple(column.name for column in values),
+            edges.weighted_by,
             table=ColumnTable(table, self._indices, len(self._indices), fill, dtype),
             weight=self._weight,
             has_empty_keys=edges.reads_keys,

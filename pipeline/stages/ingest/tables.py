@@ -17,6 +17,7 @@ from pipeline.engine.phases import Phase, Phases, unit
 from pipeline.sources.base import Classes, GraphShape, RawGraph, Table, WordTable
 from pipeline.sources.tables.schema import Columns
 from pipeline.sources.tables.source import TableSource
+from pipeline.sources.tables.words import KINDS
 from pipeline.stages.base import Context
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest import signs
@@ -139,8 +140,15 @@ class TableIngest:
         return {
             "id_type": id_type if self._types[0].ids else None,
             "reading": describe_reading(self.schema, graph, build, self.text.skipped),
+            "left_out_features": [*stored.left_out_features, *self._words_unknown_to_the_run],
             "giveaways": next(iter(build.all_found("giveaways")), {}),
         }
+
+    @property
+    def _words_unknown_to_the_run(self) -> list[str]:
+        like, tables = self.context.like, self.schema.node_tables
+        names = (c.feature_name(at) for c in tables for kind in KINDS for at in c.find(kind))
+        return [name for name in names if like and name not in like.vocabularies]
 
     @property
     def _memory(self) -> Memory:

@@ -1,9 +1,10 @@
 """The files of a bundle whose hops are float16. hopmill/half.py has the coding."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,12 @@ VALUES, ROW_EXPONENTS = range(2)
 
 
 def in_half_precision(
-    arrays: dict[str, BundleArray], features: StoredArray
+    arrays: dict[str, BundleArray], features: StoredArray, type_counts: Collection[int]
 ) -> dict[str, BundleArray]:
     """The files, with each hop among them as float16. Label hops have no columns' exponents."""
-    files, by_column = dict(arrays), Shared(_column_exponents, features)
+    starts = pairwise(accumulate(type_counts, initial=0))
+    first_nodes = [start for start, stop in starts if start < stop] or [0]
+    files, by_column = dict(arrays), Shared(_column_exponents, features, first_nodes)
     for name, hop in arrays.items():
         if re.fullmatch(r"(label_)?hop_\d+\.npy", name):
             exponents = by_column if name.startswith("hop") else Shared(np.zeros, 1, np.int16)
@@ -49,8 +52,11 @@ def _encoded(
             yield half.encode(piece, by_column.get())[which]
 
 
-def _column_exponents(features: StoredArray) -> half.Exponents:
-    """Of each column's median size in the first block, which an outlier does not move."""
-    columns = map(abs, features.read_joined(0)[:TYPICAL_ROWS].T)
-    sizes = [float(np.median(each[each > 0])) if each.any() else 0.0 for each in columns]
-    return half.exponents(np.array(sizes))
+def _column_exponents(features: StoredArray, first_nodes: Sequence[int]) -> half.Exponents:
+    """Of each column's median size, which an outlier does not move, in its type's first block."""
+    sizes = np.zeros(features.layout.columns or 1)
+    for block, row in (divmod(node, features.layout.block_rows) for node in first_nodes):
+        columns = map(abs, features.read_joined(block)[row:][:TYPICAL_ROWS].T)
+        found = [float(np.median(each[each > 0])) if each.any() else 0.0 for each in columns]
+        sizes = np.where(sizes, sizes, found)
+    return half.exponents(sizes)

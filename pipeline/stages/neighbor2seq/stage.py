@@ -59,7 +59,10 @@ class Neighbor2Seq(BundleStage[Hops]):
             parts = [hops.arrays() for hops in each_view]
             arrays = _stacked(parts)
             if settings.dtype == "float16":
-                arrays = in_half_precision(arrays, row_sets[0].graph.features)
+                first = row_sets[0].graph
+                arrays = in_half_precision(
+                    arrays, first.features, first.ingested.node_types.values()
+                )
             arrays = {name: replace(array, fingerprint=key) for name, array in arrays.items()}
             writers = yield from bundle.opening(arrays, memory)
             for hops, lacking in zip(each_view, _lacking(build, parts, writers), strict=True):

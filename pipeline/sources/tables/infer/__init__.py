@@ -4,10 +4,12 @@
 `kinds` which of them hold numbers, dates or words, and `node_types` which table is of which nodes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 
 from hopmill.columns import Preparation
 from hopmill.errors import InputError
+from hopmill.wording import show
 from pipeline.sources.tables.description import (
     COLUMN_KEYS,
     Description,
@@ -28,21 +30,54 @@ DIALECT_KEYS = set(table_keys("edges")) - COLUMN_KEYS["edges"] - {"files", *MARK
 
 def infer_schema(description: Description, tables: Tables, like: Preparation | None) -> Schema:
     """The columns of `like` keep their kinds, whatever this export has in them."""
-    types, ids = [], dict[str, list[str]]()  # Some ids of each type tell a row from a header.
-    for name, members in node_types.tables_by_type(description, tables).items():
-        types.append(node_type := NodeType(name, []))
-        known = ids[name] = list[str]()
+    ids: dict[str, list[str]] = {}  # Some ids of each type, which tell a row from a header.
+
+    def add(node_type: NodeType, name: TableName, kinds: Collection[str]) -> None:
+        known = ids.setdefault(node_type.name, [])
+        node_type.tables.append(columns := _open(tables, name, tables[name][0], known))
+        roles.infer_roles(columns, kinds, node_type.tables[0], known)
+        if not known and columns.id is not None:
+            known += columns.sample.texts(columns.id)
+
+    types, splits = [], [name for name in tables if name.kind == "split"]
+    for type_name, members in node_types.tables_by_type(description, tables).items():
+        types.append(NodeType(type_name, []))
         for member in members:
-            node_type.tables.append(columns := _open(tables, member, tables[member][0], known))
-            roles.infer_roles(columns, {each.kind for each in members}, node_type.tables[0], known)
-            if not known and columns.id is not None:
-                known += columns.sample.texts(columns.id)
+            add(types[-1], member, {each.kind for each in (*members, *splits)})
     schema = Schema(node_types.with_labelled_first(description, tables, types, like), [])
+    for split in splits:  # It is of whichever type has the labels.
+        add(schema.types[0], split, {"split", *(each.kind for each in schema.types[0].tables)})
     for edges in (table for table in tables if table.kind == "edges"):
         schema.relations.append(_relation(tables, edges, schema, ids))
+        _check_ends_and_weight(description, schema, schema.relations[-1], like)
+    for edges_table, columns in product(schema.relations, schema.tables):
+        if columns is not edges_table.columns and _share_files(
+            columns, edges_table.columns.table.parts
+        ):
+            columns.keys.update(edges_table.columns.ends)
     node_types.check_all_have_nodes(description, schema)
     kinds.infer_features(schema, like, description.task == "regression")
     return schema
+
+
+def _share_files(columns: Columns, parts: Sequence[PartFile]) -> bool:
+    return not {each.path for each in parts}.isdisjoint(each.path for each in columns.table.parts)
+
+
+def _check_ends_and_weight(
+    description: Description, schema: Schema, relation: EdgeTable, like: Preparation | None
+) -> None:
+    edges = relation.columns
+    for owner in (each for each in schema.node_tables if _share_files(each, edges.table.parts)):
+        if leaked := sorted({*edges.ends} & {*owner.find("label"), *owner.find("split")}):
+            raise description.error(
+                str(edges.name),
+                f"has {owner.show(leaked)} as an end, which is the label or the split. Its edges "
+                "would give the answer away.",
+            )
+    if like and (of_run := like.weights.get(relation.name)) != relation.weighted_by:
+        must = "be left out" if of_run is None else f"be {show(of_run)}"
+        raise description.error(f"{edges.name}.weight", f"must {must}, as in the run of --like.")
 
 
 def _relation(
@@ -50,18 +85,15 @@ def _relation(
 ) -> EdgeTable:
     (stated, parts), names = tables[name], [each.name for each in schema.types]
     source, target = stated.between or (names[0], names[0])
-    paths = {part.path for part in parts}
-    owner = next((c for c in schema.node_tables if paths & {p.path for p in c.table.parts}), None)
+    owner = next((each for each in schema.node_tables if _share_files(each, parts)), None)
     spec = stated
     if owner is not None:
         inherited = owner.spec.model_dump(include=DIALECT_KEYS, exclude_defaults=True)
         if owner.id is not None and (stated.source is None) != (stated.target is None):
             inherited["target" if stated.source else "source"] = owner.reference(owner.id)
         spec = stated.model_copy(update=inherited | stated.model_dump(exclude_defaults=True))
-    edges = _open(tables, name, spec, [*ids[source], *ids[target]])
+    edges = _open(tables, name, spec, [*ids.get(source, ()), *ids.get(target, ())])
     roles.infer_edges(edges, spec, is_one_type=source == target)
-    if owner is not None:
-        owner.keys.update(edges.ends)
 
     between = names.index(source), names.index(target)
     if edges.spec.bipartite and (listing := schema.types[between[0]].listing):

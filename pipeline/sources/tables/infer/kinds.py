@@ -27,7 +27,11 @@ NAME_BYTES = 60  # Longer text than this, on average, is prose.
 DIGEST_BYTES = 30  # Longer binary cells than this may be packed numbers.
 # Dates, JSON, and amounts with a unit.
 NOT_A_NAME = r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d\d|[\[{(]|[-+]?\d[\d.,]* ?[^\d\s]{1,4}$"
-TAGS = "[^;|]{1,60}([;|][^;|]{1,60})+$"  # Such as Action|Drama.
+# Such as Action|Drama, {a,b} and ['a', 'b'], each with what parts its tags.
+TAGS = {
+    "[^;|:]{1,60}([;|][^;|:]{1,60})+$": " *[;|] *",
+    r"[\[{][^,:]{1,60}(,[^,:]{1,60})+[\]}]$": r"\W*,\W*",
+}
 LEAST_TAGGED_SHARE = 0.1
 # The sum of an edge table's row ids would tell only where in the file a node's rows are.
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|no|key|uuid|guid))$|[a-z](Id|ID)$")
@@ -111,6 +115,8 @@ def _infer_table(columns: Columns, answers: set[str], known: Mapping[str, str]) 
             roles[index] = kind
         elif len(cells) and not _holds_names(cells):
             unread.append(index)
+        if of_run == "features" and _holds_truths(cells):
+            columns.truths.add(index)  # To the run, a third answer is a new category.
 
     by_role = {role: [at for at in chosen if roles.get(at) == role] for role in FEATURE_ROLES}
     _settle_numbers(columns, by_role.pop("features"), lengths)
@@ -158,9 +164,9 @@ def _kind_of_words(cells: pa.Array) -> Kind | None:
         return "text" if is_text(cells.type.value_type) else None
     if not is_text(cells.type) or not len(cells):
         return None
-    if matches(cells, TAGS).mean() >= LEAST_TAGGED_SHARE and not matches(cells, ".*://").any():
-        tags = pc.split_pattern_regex(cells, " *[;|] *").flatten()
-        if not _are_distinct(tags):
+    for pattern, separator in TAGS.items():
+        is_tagged = matches(cells, pattern).mean() >= LEAST_TAGGED_SHARE
+        if is_tagged and not _are_distinct(pc.split_pattern_regex(cells, separator).flatten()):
             return "text"
     is_short = cells.nbytes < NAME_BYTES * len(cells)
     return "categorical" if is_short and not _are_distinct(cells) else None
@@ -202,6 +208,11 @@ def _holds_numbers(cells: pa.Array, is_typed: bool) -> bool:
         return True
     words = {word.lower() for word in cells.unique().to_pylist()}
     return any(words <= set(pair) for pair in numbers.TRUTHS.items())
+
+
+def _holds_truths(cells: pa.Array) -> bool:
+    words = "|".join([*numbers.TRUTHS, *numbers.TRUTHS.values()])
+    return is_text(cells.type) and 2 * int(matches(cells, f"(?i)({words})$").sum()) > len(cells)
 
 
 def _vector_length(columns: Columns, index: int, cells: pa.Array) -> int | None:

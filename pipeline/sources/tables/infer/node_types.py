@@ -12,14 +12,12 @@ Tables = Mapping[TableName, tuple[TableSpec, Sequence[PartFile]]]
 
 
 def tables_by_type(description: Description, tables: Tables) -> dict[str, list[TableName]]:
+    """But for a split, which has to wait until the type with the labels is known."""
     found: dict[str, list[TableName]] = {name: [] for name in description.node_types or [""]}
-    labels = tables.get(TableName("labels"))
     for name, (spec, parts) in tables.items():
-        if name.kind == "edges":
+        if name.kind in ("edges", "split"):
             continue
         owner = name.own or spec.node_type
-        if name.kind == "split" and labels:
-            owner = owner or labels[0].node_type
         if owner is None and len(found) > 1:
             raise description.error(
                 str(name),
@@ -37,10 +35,12 @@ def with_labelled_first(
 
     def is_stated(columns: Columns, role: str) -> bool:
         stated = getattr(tables[columns.name][0], role)
-        return columns.kind in ("labels", "split") or stated not in (None, [NONE])
+        return columns.kind == "labels" or stated not in (None, [NONE])
 
     labelled = [(each, columns) for each in types if (columns := each.giving("label"))]
-    labelled = [pair for pair in labelled if is_stated(pair[1], "label")] or labelled
+    of_run = [each for each in types if like and [each.name] == like.node_types[:1]]
+    if (stated := [pair for pair in labelled if is_stated(pair[1], "label")]) or of_run:
+        labelled = stated
     if len(labelled) > 1:
         (_, first), (_, second), *_ = labelled
         raise description.error(
@@ -49,7 +49,6 @@ def with_labelled_first(
             f"{first.show(first.find('label'))}. Only one type of node can have labels: say "
             "`label: none` for the other.",
         )
-    of_run = [each for each in types if like and [each.name] == like.node_types[:1]]
     main = next(iter([*(each for each, _ in labelled), *of_run, *types]))
     if like and like.node_types and main.name != like.node_types[0]:
         raise description.error(
@@ -59,12 +58,12 @@ def with_labelled_first(
         )
 
     others = [each for each in types if each is not main]
+    not_split = f"is of another type than {show(main.name)}, the only one that is split."
+    if description.split and description.split.node_type not in (None, main.name):
+        raise description.error("split", not_split)
     for columns in (columns for each in others for columns in each.tables):
         if columns.find("split") and is_stated(columns, "split"):
-            raise description.error(
-                f"{columns.name}.split",
-                f"is of another type than {show(main.name)}, the only one that is split.",
-            )
+            raise description.error(f"{columns.name}.split", not_split)
         if columns.kind == "nodes":
             settle(columns, label=[], split=[])
         else:
