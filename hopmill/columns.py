@@ -26,7 +26,10 @@ def statistic_names(relation: str, direction: str, column: str) -> list[str]:
 
 
 class Curve(BaseModel, frozen=True):
-    """A rising map of a column's numbers: straight between its points, and flat beyond them."""
+    """A rising map of a column's numbers: straight between its points, and flat beyond them.
+
+    A logarithmic one is the inverse hyperbolic sine, with its 0 and its 1 at the two given points.
+    """
 
     kind: Literal["rescaled", "ranked", "logarithmic"]
     given: list[float]

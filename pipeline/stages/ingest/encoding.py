@@ -5,7 +5,8 @@ rounded to float32 or float16, which erases small differences on a large offset,
 neighbours, which spreads a wild value. And a few large values decide a deviation alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import NormalDist
 from typing import Any
 
@@ -30,6 +31,7 @@ MOST_REPEATS, LEAST_BULK_VALUES = 12, 20
 LIMIT_RANGES, ENOUGH_VALUES = 4.0, 100
 MOST_SCORE, SCORE_STEPS = 4.0, 256
 SCORE_TOLERANCE = 0.05
+MOST_LOGARITHM = 30.0
 ENCODING_BYTES_PER_VALUE = 32  # Of the piece that is being encoded: its copies and masks.
 # Scores at even steps, and the share of normal values below each.
 SCORES = np.linspace(-MOST_SCORE, MOST_SCORE, SCORE_STEPS + 1)
@@ -105,15 +107,23 @@ def _ranked(sample: Values, most_points: int) -> Curve:
     return Curve(kind="ranked", given=points[0], encoded=points[1])
 
 
+def _function(curve: Curve) -> Callable[[Values], Values]:
+    if curve.kind == "logarithmic":
+        return partial(_logarithmic, curve.given[0], curve.given[1] - curve.given[0])
+    return partial(np.interp, xp=np.array(curve.given), fp=np.array(curve.encoded))
+
+
+def _logarithmic(centre: float, unit: float, values: Values) -> Values:
+    return np.asarray(np.arcsinh((values - centre) / unit).clip(-MOST_LOGARITHM, MOST_LOGARITHM))
+
+
 class Encoder:
     def __init__(self, columns: Sequence[Column]) -> None:
         self._fills = np.array([np.nan if each.fill is None else each.fill for each in columns])
         limits = [column.limits or (-np.inf, np.inf) for column in columns]
         self._lows, self._highs = np.array(limits).T.copy()
         self._curves = [
-            (place, np.array(column.curve.given), np.array(column.curve.encoded))
-            for place, column in enumerate(columns)
-            if column.curve
+            (at, _function(each.curve)) for at, each in enumerate(columns) if each.curve
         ]
 
     def encode(self, given: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
@@ -127,7 +137,7 @@ class Encoder:
         is_infinite = np.isinf(values)
         is_beyond = (values < self._lows) | (values > self._highs)
         values.clip(self._lows, self._highs, out=values)
-        for place, points, encoded in self._curves:
-            values[:, place] = np.interp(values[:, place], points, encoded)
+        for place, curve in self._curves:
+            values[:, place] = curve(values[:, place])
         np.copyto(values, given, where=is_infinite)
         return values, np.array([is_missing.sum(axis=0), is_beyond.sum(axis=0)])

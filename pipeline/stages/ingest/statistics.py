@@ -4,6 +4,7 @@ They are put on a logarithmic scale, whose unit is measured on the edges of the 
 curve that was fitted to the statistics themselves would know of edges to the other nodes.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -30,7 +31,6 @@ BINS = 1 << (32 - DROPPED_BITS)
 MOST_PASSES = 4
 LEAST_UNIT_SHARE = 1e-6  # Of the large values. What is less may be left over from rounding.
 MOST_OFFSET_SPREADS = 20  # Values that lie further from zero than this are centred.
-STEPS = np.arange(-30.0, 31.0)  # The curve is the inverse hyperbolic sine at these points.
 CORE_SECONDS_PER_EDGE, CORE_SECONDS_PER_VALUE = 1.5e-8, 3e-8
 
 Values = NDArray[np.float64]
@@ -46,8 +46,7 @@ class Scale:
 
 
 def _curve(centre: float, unit: float) -> Curve:
-    given = centre + unit * np.sinh(STEPS)
-    return Curve(kind="logarithmic", given=given.tolist(), encoded=STEPS.tolist())
+    return Curve(kind="logarithmic", given=[centre, centre + unit], encoded=[0, math.asinh(1)])
 
 
 def measure(pieces: Callable[[], Iterator[Values]]) -> Scale:
@@ -63,7 +62,7 @@ def measure(pieces: Callable[[], Iterator[Values]]) -> Scale:
         # The bins are too wide for such values, so they are counted again around their median.
         centre, median = centre + median, 0.0
     small, large = _quantiles(abs(values[values != 0]), counts[values != 0], 0.25, 0.9)
-    return Scale(centre + median, centre, max(small, LEAST_UNIT_SHARE * large))
+    return Scale(centre + median, centre, max(small, LEAST_UNIT_SHARE * large, math.ulp(centre)))
 
 
 def _histogram(pieces: Iterator[Values], centre: float) -> tuple[Values, NDArray[np.int64]]:
