@@ -110,7 +110,8 @@ def _ranked(sample: Values, most_points: int) -> Curve:
 def _function(curve: Curve) -> Callable[[Values], Values]:
     if curve.kind == "logarithmic":
         return partial(_logarithmic, curve.given[0], curve.given[1] - curve.given[0])
-    return partial(np.interp, xp=np.array(curve.given), fp=np.array(curve.encoded))
+    given, encoded = np.array(curve.given), np.array(curve.encoded)
+    return lambda values: np.interp(values, given, encoded)
 
 
 def _logarithmic(centre: float, unit: float, values: Values) -> Values:
