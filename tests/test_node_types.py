@@ -323,6 +323,10 @@ BAD = {
         changing("relations", "uses", "target", to="is_fraud"),
         ["line 24: relations.uses has column 'is_fraud'", "give the answer away"],
     ),
+    "an end that is named like the label": (
+        changing("relations", "pays", "target", to="is_fraud"),
+        ["relations.pays has column 'is_fraud' of payments.csv as an end"],
+    ),
     "an id of another type": (
         naming_a_stranger,
         ["orders.csv, line 5: the target '99' is not a node in shops.csv"],
@@ -351,6 +355,7 @@ def test_real_statistics_match_pandas(name, hopmill):
 def test_a_logarithmic_scale_keeps_offsets_and_tails_apart(hopmill, toy):
     rng, nodes = np.random.default_rng(0), 200
     values = {"when": 1.7e9 + rng.permutation(nodes), "amount": 10.0 ** rng.uniform(-3, 12, nodes)}
+    values["price"] = np.where(np.arange(nodes) % 25, 19.99, rng.uniform(20, 9e4, nodes))
     values["owed"] = np.where(np.arange(nodes) % 2, 1e-14, 1) * rng.uniform(1, 500, nodes)
     edges = pd.DataFrame({"source": range(nodes), "target": np.roll(range(nodes), 1), **values})
     write_files(toy, edges_csv=edges.to_csv(index=False))
@@ -358,6 +363,7 @@ def test_a_logarithmic_scale_keeps_offsets_and_tails_apart(hopmill, toy):
     found = features_of(hopmill.bundle()).loc[edges.source.map(str)]
     assert found["edges.out.when.mean"].std() > 0.3
     for name, given_values in values.items():
-        in_order = found[f"edges.out.{name}.mean"].to_numpy()[np.argsort(given_values)]
+        _, ascending = np.unique(given_values, return_index=True)
+        in_order = found[f"edges.out.{name}.mean"].to_numpy()[ascending]
         assert (np.diff(in_order) > 0).all()
         assert abs(in_order).max() <= 30

@@ -14,6 +14,7 @@ from pipeline.engine.builds import Build
 from pipeline.sources.base import Relation
 
 EDGES, WEIGHTS, VALUES = "edges", "weights", "edge-values"
+LEAST_SPAN_VALUES = 1 << 20  # Or a small, wide table would be cut into a great many.
 
 
 class Span(NamedTuple):
@@ -60,7 +61,8 @@ class StoredEdges:
     def span_rows(self) -> int:
         """At most. The more columns there are, the fewer rows are read at a time."""
         columns = 2 + self._most_values if self._most_values else 1
-        return floor_power_of_two(self.layout.block_rows / columns)
+        most_values = max(self.layout.block_rows, LEAST_SPAN_VALUES)
+        return min(floor_power_of_two(most_values / columns), self.layout.block_rows)
 
     @property
     def span_bytes(self) -> int:

@@ -18,8 +18,9 @@ YEAR_FIRST = rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?{CLOCK}$"
 YEAR_LAST = rf"(?:\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?/\d\d?/\d\d){CLOCK}$"
 FIELDS = rf"^(?P<first>\d+)[-/.](?P<middle>\d+)[-/.](?P<last>\d+){CLOCK}$"
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+MONTH_ENDINGS = "uary|ruary|ch|il|e|y|ust|t|tember|ober|ember"
 # As in 4 Mar 2020, 04-MAR-20 and March 4th, 2020. Each has its order of the day and the month.
-MONTH, DAY = rf"({'|'.join(MONTHS)})[a-z]{{0,6}}\.?", r"(\d\d?)(?:st|nd|rd|th)?"
+MONTH, DAY = rf"({'|'.join(MONTHS)})(?:{MONTH_ENDINGS})?\.?", r"(\d\d?)(?:st|nd|rd|th)?"
 NAMED = {rf"{DAY}[ /-]{MONTH}": r"\2/\1", rf"{MONTH} {DAY}": r"\1/\2"}
 NO_DATE = "0000-00-00"  # As MySQL writes a missing one.
 YEAR_AND_MONTH = r"\d{4}-(0[1-9]|1[0-2])$"

@@ -250,8 +250,11 @@ def _table(located: Description, name: TableName, given: Any) -> Any:
     """Checks a table's keys, and expands the short form that gives only its files."""
     if name.own and name.kind == "nodes" and given in ("", "~", "null"):
         return {}
-    if not isinstance(given, Mapping) or (name.kind == "split" and "train" in given):
+    if not isinstance(given, Mapping):
         return {"files": given}
+    if name.kind == "split" and "train" in given:
+        of_type = {key: given[key] for key in given.keys() & {"node_type"}}
+        return {"files": {key: given[key] for key in given if key not in of_type}, **of_type}
     for key in sorted(given.keys() & TableSpec.model_fields.keys() - {*table_keys(name.kind)}):
         raise located.error(f"{name}.{key}", f"is not a key of a table of {name.kind}.")
     _check_keys(located, given, f"{name}.", table_keys(name.kind))

@@ -81,6 +81,7 @@ class NumberColumn:
     length: int | None = None  # If each cell is a vector, its length.
     decimal: Mark = "."
     has_thousands: bool = False
+    prefix: str = ""  # Of its features' names.
     is_date: bool = False
     day_first: bool | None = None
     is_truth: bool = False  # A word that is neither yes nor no is then a gap.
@@ -88,8 +89,8 @@ class NumberColumn:
     @property
     def names(self) -> list[str]:
         if self.length is None:
-            return [self.name]
-        return [f"{self.name}[{position}]" for position in range(self.length)]
+            return [self.prefix + self.name]
+        return [f"{self.prefix}{self.name}[{position}]" for position in range(self.length)]
 
 
 class NumberReader:

@@ -200,10 +200,11 @@ class Columns:
         return [
             NumberColumn(
                 index,
-                prefix + (self.table.names[index] if self.table.has_header else f"x{rank}"),
+                self.table.names[index] if self.table.has_header else f"x{rank}",
                 lengths.get(index),
                 "," if index in commas else spec.decimal or ".",
                 bool(spec.thousands),
+                prefix,
                 is_truth=index in self.truths,
             )
             for rank, index in enumerate(self.find(key))

@@ -61,6 +61,8 @@ def measure(pieces: Callable[[], Iterator[Values]]) -> Scale:
             break
         # The bins are too wide for such values, so they are counted again around their median.
         centre, median = centre + median, 0.0
+    if centre and low == high:  # Most are one value, such as a usual price, which is no offset.
+        return Scale(centre, 0.0, abs(centre))
     small, large = _quantiles(abs(values[values != 0]), counts[values != 0], 0.25, 0.9)
     return Scale(centre + median, centre, max(small, LEAST_UNIT_SHARE * large, math.ulp(centre)))
 

@@ -20,6 +20,7 @@ from pipeline.sources.tables.description import (
 )
 from pipeline.sources.tables.infer import kinds, node_types, roles
 from pipeline.sources.tables.infer.dialect import infer_dialect
+from pipeline.sources.tables.names import SOURCE, TARGET, plain
 from pipeline.sources.tables.schema import Columns, EdgeTable, NodeType, Schema
 from pipeline.sources.tables.table import FileTable
 
@@ -74,6 +75,15 @@ def _check_ends_and_weight(
                 str(edges.name),
                 f"has {owner.show(leaked)} as an end, which is the label or the split. Its edges "
                 "would give the answer away.",
+            )
+    labels = schema.types[0].giving("label")
+    answers = {plain(labels.table.names[at]) for at in labels.find("label")} if labels else set()
+    for end in edges.ends if edges.name.own and edges.table.has_header else ():
+        if plain(edges.table.names[end]) in answers - {*SOURCE, *TARGET}:
+            raise description.error(
+                str(edges.name),
+                f"has {edges.show([end])} as an end, which is named like the label. Its edges "
+                "would give the answer away. If it is something else, rename that column.",
             )
     if like and (of_run := like.weights.get(relation.name)) != relation.weighted_by:
         must = "be left out" if of_run is None else f"be {show(of_run)}"

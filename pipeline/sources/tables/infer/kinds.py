@@ -211,8 +211,11 @@ def _holds_numbers(cells: pa.Array, is_typed: bool) -> bool:
 
 
 def _holds_truths(cells: pa.Array) -> bool:
+    """Whether it has yes or no, whatever other words it has, and no number."""
+    if not is_text(cells.type):
+        return False
     words = "|".join([*numbers.TRUTHS, *numbers.TRUTHS.values()])
-    return is_text(cells.type) and 2 * int(matches(cells, f"(?i)({words})$").sum()) > len(cells)
+    return bool(matches(cells, f"(?i)({words})$").any() and not matches(cells, r"[-+.]?\d").any())
 
 
 def _vector_length(columns: Columns, index: int, cells: pa.Array) -> int | None:
