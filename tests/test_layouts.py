@@ -173,7 +173,7 @@ def test_planetoids_cora_is_the_cora_in_ogbs_layout(hopmill):
         ("cora-linqs", 2708, 5278, 1433, 7, 0.7),
         ("citeseer-linqs", 3312, 4536, 3703, 6, 0.6),
         ("facebook-pages", 22470, 170823, 32, 4, 0.4),
-        ("humloc", 3106, 15978, 32, 14, 0.1),
+        ("humloc", 3106, 15978, 32 + 2 * (1 + 4 * 21), 14, 0.1),
         ("snap-gnutella08", 6301, 20777, 32, 0, None),
     ],
 )

@@ -193,7 +193,7 @@ def test_separate_files_by_description(hopmill, small_graph, scattered):
         "classes 'cat', 'dog', 'emu'"
     )
     assert "'zip'" in taken["left out"]
-    assert "'amount'" in taken["left out"]
+    assert "'note'" in taken["left out"]
     assert ran(hopmill.run(scattered)) == []
     shutil.rmtree(scattered)
     assert ran(hopmill.run("toy")) == []
