@@ -113,13 +113,15 @@ def main() -> None:
             subprocess.run([sys.executable, "-m", __spec__.name, raw, str(edges)], check=True)
             job = ["--dataset", raw, "--root", root, "--memory", BUDGET_BYTES]
             ours[edges] = Command("pipeline", "run", "--stage", "neighbor2seq", *job).finish()
-            show(f"pipeline, {edges:,} edges", ours[edges])
-            theirs[edges] = Command("benchmarks.pandas_script", raw, out, as_json=False).finish()
-            show(f"script, {edges:,} edges", theirs[edges])
-            bundle = ours[edges].report["bundles"]["hops"]
-            subprocess.run([sys.executable, "-c", SAME_HOPS, bundle, out], check=True)
+            if edges in EDGE_COUNTS:
+                show(f"pipeline, {edges:,} edges", ours[edges])
+                script = Command("benchmarks.pandas_script", raw, out, as_json=False)
+                theirs[edges] = script.finish()
+                show(f"script, {edges:,} edges", theirs[edges])
+                bundle = ours[edges].report["bundles"]["hops"]
+                subprocess.run([sys.executable, "-c", SAME_HOPS, bundle, out], check=True)
             for each in (raw, root, out):
-                shutil.rmtree(each)
+                shutil.rmtree(each, ignore_errors=True)
     small, large = (ours[edges].seconds / edges * 1e9 for edges in EDGE_COUNTS)
     ratio = theirs[EDGE_COUNTS[-1]].seconds / ours[EDGE_COUNTS[-1]].seconds
     conclude(
