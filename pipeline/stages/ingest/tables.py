@@ -6,7 +6,7 @@ vocabularies are fitted to the categories and the text.
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from hopmill.errors import InputError
@@ -69,7 +69,7 @@ class TableIngest:
             if any(map(columns.find, roles))
         ]
 
-    @property
+    @cached_property
     def word_columns(self) -> list[WordColumns]:
         found = (
             WordColumns.of(columns, node_type, self.context.like)
