@@ -43,8 +43,10 @@ def _change(labels: NDArray[Any]) -> float:
 
 def _turns(classes: NDArray[Any]) -> NDArray[np.int64]:
     """How many of its class come before each. In that order, a rare class is all sampled."""
+    classes = classes.astype(np.min_scalar_type(classes.max(initial=0)))  # Sorted by radix.
     order, turns = np.argsort(classes, kind="stable"), np.empty(len(classes), np.int64)
-    turns[order] = np.arange(len(classes)) - np.searchsorted(classes[order], classes[order])
+    sizes = np.bincount(classes)
+    turns[order] = np.arange(len(classes)) - np.repeat(sizes.cumsum() - sizes, sizes)
     return turns
 
 
@@ -83,7 +85,9 @@ def _training_sample(stored: Ingested, array: StoredArray) -> tuple[NDArray[Any]
         rows = np.flatnonzero(is_train[start:stop] & are_labelled(its))
         rows = generator.permutation(rows)
         if its.ndim == 1 and not stored.is_regression:
-            rows = rows[np.argsort(_turns(its[rows]), kind="stable")]
+            turns = _turns(its[rows])
+            rows, turns = rows[turns < most_rows], turns[turns < most_rows]
+            rows = rows[np.argsort(turns, kind="stable")]
         rows = rows[: most_rows // len(blocks)]
         features.append(array.read_joined(block)[rows])
         labels.append(its[rows])

@@ -71,8 +71,8 @@ class EdgeReader:
         """An end that is no node is ABSENT, if such edges may be dropped."""
         cells, ends = rows.columns(self._indices), [self.types[at] for at in self.edges.between]
         ids = endpoints(self.edges.columns, rows, cells[:2])
-        found = np.array([nodes.find(each) for nodes, each in zip(ends, ids, strict=True)])
-        is_absent, is_edge = found == ABSENT, np.ones(len(rows), bool)
+        found = [nodes.find(each) for nodes, each in zip(ends, ids, strict=True)]
+        is_absent, is_edge = np.array([each == ABSENT for each in found]), np.ones(len(rows), bool)
         if self.edges.reads_keys:
             is_edge = ~(is_absent & [are_missing(each) for each in ids]).any(axis=0)
         if not self.may_drop and (is_unknown := is_absent & is_edge).any():
