@@ -5,6 +5,7 @@ import json
 import math
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from itertools import count
@@ -85,6 +86,24 @@ class Manifest(BaseModel, frozen=True):
     def masks(self) -> set[str]:
         """The features that mark which nodes have some other column."""
         return {column.mask for column in self.columns or () if column.mask is not None}
+
+    @property
+    def own_features(self) -> list[int]:
+        """The places of those that say something of a node with no help from the edges."""
+        columns = [c for c in self.preparation().columns if c.name not in self.masks]
+        types = (
+            {c.name for c in self.columns or () if c.name.startswith("type=")}
+            if self.node_types
+            else set()
+        )
+        own = {
+            c.name
+            for c in columns
+            if not re.match(r"random\d+\[|.*\.(in|out)\.", c.name)
+            and c.name not in types
+            and c.mask in (None, *(f"type={t}" for t in self.node_types[:1]))
+        }
+        return [place for place, name in enumerate(self.feature_names) if name in own]
 
     @property
     def features_file(self) -> str:

@@ -28,6 +28,11 @@ class Batch(NamedTuple):
     labels: Tensor
 
 
+def flattened(tensors: Tensors) -> Tensor:
+    """A batch's hops and label hops side by side, as (batch, values)."""
+    return torch.cat([tensor.flatten(1) for tensor in tensors], dim=1)
+
+
 class Loader(Protocol):
     description: str  # Where the batches come from, for the user.
 

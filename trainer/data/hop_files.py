@@ -37,8 +37,6 @@ class HopFiles:
         self._labels, self._buffers = bundle.array("labels"), Buffers(device)
         self.row_bytes = sum(file.values.strides[0] for file in self._files)
         self.widest_row_bytes = max(file.values.strides[0] for file in self._files)
-        # As float32, with a column more for each hop.
-        self.decoded_row_bytes = sum(4 * (file.values[0].size + 1) for file in self._files)
 
     def gather(self, rows: Rows) -> Batch:
         """The rows as stored, on the host, by one read a file. `decode` takes it from there."""

@@ -25,6 +25,7 @@ from trainer.settings import ModelSettings
 
 CACHED_SHARE_OF_MEMORY = 0.75  # Files that need more than this would evict one another's pages.
 MAX_THREADS = 4
+LABEL_HOPS = "neighbor2seq.label_hops"
 FIT_BATCH_BYTES = 1 << 22
 UPLOAD_BYTES = 1 << 23
 
@@ -38,7 +39,10 @@ class HopSettings(ModelSettings):
         None, ge=0, description="Read hops 0 to this one. Unset: all in the bundle."
     )
     label_hops: int | None = Field(
-        None, ge=0, description="Read label hops 1 to this one. Unset: all in the bundle."
+        None,
+        ge=0,
+        description="Read label hops 1 to this one. Unset: all in the bundle, but for a network "
+        "none that the pipeline chose.",
     )
     inputs: Literal["scaled", "raw"] = Field(
         "scaled", description="scaled: standardised means and the log of their mass. Or raw."
@@ -54,12 +58,19 @@ class HopInputs(Inputs):
     bundle_kind = "hops"
     pipeline_settings = ("csr.direction", "neighbor2seq.operator", "neighbor2seq.self_loops")
 
+    # Whether it can do without label hops, as it must on a graph that no training label reaches.
+    labels_are_optional: ClassVar[bool] = False
+
     def __init__(self, settings: HopSettings, manifest: Manifest) -> None:
         super().__init__(settings, manifest)
         last = _count(settings.hops, "hops", manifest)
-        self._hops = range(last if settings.ONLY_LAST_HOP else 0, last + 1)
+        self.hops = range(last if settings.ONLY_LAST_HOP else 0, last + 1)
         label_hops = _count(settings.label_hops, "label_hops", manifest)
-        length, width = len(self._hops), len(manifest.feature_names)
+        was_asked = settings.label_hops or manifest.settings.get(LABEL_HOPS) != "auto"
+        self.stored_label_hops = label_hops = label_hops * bool(
+            was_asked or self.labels_are_optional
+        )
+        length, width = len(self.hops), len(manifest.feature_names)
         # Those before the log of the weight. A regression has a mean and a flag.
         label_columns = 2 if manifest.is_regression else len(manifest.classes)
         self.scaling = self.label_scaling = None
@@ -69,42 +80,57 @@ class HopInputs(Inputs):
         if label_hops:
             self.label_scaling = HopScaling(label_hops, label_columns, are_shares=True)
         self.shape = InputShape(width, length, label_hops, label_columns + 1)
-        self.hop_names = [
-            *(f"hop {hop}" for hop in self._hops),
-            *(f"label hop {hop + 1}" for hop in range(label_hops)),
-        ]
         self.needs_fitting = any(self.children())  # Each of those holds statistics.
+
+    @property
+    def label_spans(self) -> Sequence[range]:
+        """The label hops that each slice of its second tensor stands for."""
+        return [range(hop, hop + 1) for hop in range(1, self.stored_label_hops + 1)]
+
+    @property
+    def hop_names(self) -> Sequence[str]:
+        labels = (
+            f"label hops 1 to {span[-1]}" if len(span) > 1 else f"label hop {span[0]}"
+            for span in self.label_spans
+        )
+        return [*(f"hop {hop}" for hop in self.hops), *labels]
+
+    def label_shares(self, label_hops: Tensor) -> Tensor:
+        """From a batch's second tensor, each class's share or a regression's mean label."""
+        return label_hops[..., :1] if self.label_units is not None else label_hops[..., :-1]
 
     def _fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
         if self.scaling is None and self.label_scaling is None:
             return
         has_masks = self.scaling is not None and self.scaling.masks is not None
         files, moments = self._files(bundle), (Moments(skips_nan=has_masks), Moments())
-        loader = HopLoader(files, self._unscaled, self.settings)
+        loader = HopLoader(files, self._unscaled, self.settings, None, self.shape)
         for batch in loader(train_rows, max(FIT_BATCH_BYTES // files.row_bytes, 1)):
             for running, values in zip(moments, batch.tensors, strict=False):
                 running.add(values)
         if self.scaling is not None:
-            self.scaling.measure(moments[0], bundle, train_rows, self._hops)
+            self.scaling.measure(moments[0], bundle, train_rows, self.hops)
         if self.label_scaling is not None:
             self.label_scaling.fit(moments[1])
 
     def loader(self, bundle: Bundle, reused: Rows | None = None) -> "HopLoader":
-        return HopLoader(self._files(bundle), self._scaled, self.settings, reused)
+        return HopLoader(self._files(bundle), self._scaled, self.settings, reused, self.shape)
 
     def _differences(self, offered: Manifest) -> list[str]:
         if differences := super()._differences(offered):
             return differences
-        for key, count in (("hops", self._hops[-1]), ("label_hops", self.shape.label_hops)):
+        needed = self.stored_label_hops * (not self.labels_are_optional)
+        for key, count in (("hops", self.hops[-1]), ("label_hops", needed)):
             if (stored := getattr(offered, key)) < count:
                 differences.append(f"neighbor2seq.{key} is {stored}, and the model reads {count}")
         new = [*map(show, missing_from(self.trained_on.classes, offered.classes))]
-        if new and self.shape.label_hops:
+        if new and needed:
             differences.append(f"its label hops have classes that the model has not: {some(new)}")
         return differences
 
     def _files(self, bundle: Bundle) -> HopFiles:
-        return HopFiles(bundle, self._hops, self.shape.label_hops, self.device)
+        has_enough = bundle.manifest.label_hops >= self.stored_label_hops
+        return HopFiles(bundle, self.hops, self.stored_label_hops * has_enough, self.device)
 
     def _scaled(self, *stored: Tensor) -> Tensors:
         pairs = zip((self.scaling, self.label_scaling), self._unscaled(*stored), strict=False)
@@ -112,29 +138,37 @@ class HopInputs(Inputs):
 
     def _unscaled(self, hops: Tensor, mass: Tensor, *labels: Tensor) -> Tensors:
         """A batch's tensors before they are standardised."""
-        hops = self._in_training_order(hops)
-        if self.scaling is None:
-            features = hops.clamp(-self.settings.RAW_LIMIT, self.settings.RAW_LIMIT).contiguous()
-        else:
-            features = means_and_log_mass(hops, mass, self.scaling.masks)
+        features = self._features(hops, mass)
         if not labels:
             return (features,)
         if self.label_units is not None:
             return features, self.label_units.of_label_hops(*labels)
-        return features, self._label_shares(*labels)
+        sums = self._in_class_order(labels[0])
+        return features, means_and_log_mass(sums[..., :-1], sums[..., -1])
 
-    def _label_shares(self, label_hops: Tensor) -> Tensor:
-        by_class, total = label_hops[..., :-1], label_hops[..., -1]
-        if self._class_order is not None:  # A class that this bundle lacks takes the added zeros.
-            by_class = functional.pad(by_class, (0, 1))[..., self._class_order]
-        return means_and_log_mass(by_class, total)
+    def _features(self, hops: Tensor, mass: Tensor) -> Tensor:
+        hops = self._in_training_order(hops)
+        if self.scaling is None:
+            return hops.clamp(-self.settings.RAW_LIMIT, self.settings.RAW_LIMIT).contiguous()
+        return means_and_log_mass(hops, mass, self.scaling.masks)
+
+    def _in_class_order(self, label_hops: Tensor) -> Tensor:
+        if self._class_order is None:
+            return label_hops
+        # A class that this bundle lacks takes the added zeros. The weight stays last.
+        return functional.pad(label_hops, (0, 1))[..., [*self._class_order, -2]]
 
 
 class HopLoader:
     """Streams batches from the mapped files, or keeps them on the device, to the same result."""
 
     def __init__(
-        self, files: HopFiles, prepare: Prepare, settings: HopSettings, reused: Rows | None = None
+        self,
+        files: HopFiles,
+        prepare: Prepare,
+        settings: HopSettings,
+        reused: Rows | None,
+        shape: InputShape,
     ) -> None:
         """`reused` are the only rows that will be asked for, again and again."""
         self._files, self._prepare, self._is_read_once = files, prepare, reused is None
@@ -146,7 +180,7 @@ class HopLoader:
         order = " in shuffled blocks" if self._in_blocks else ""
         self.description = f"read from the files{order}"
         self._kept: list[Tensor] = []
-        size_bytes = 0 if reused is None else len(reused) * files.decoded_row_bytes
+        size_bytes = 0 if reused is None else 4 * len(reused) * shape.values
         if reused is not None and should_keep(size_bytes, files.device, settings.loading):
             self._keep(reused)
 

@@ -28,6 +28,11 @@ class InputShape(NamedTuple):
     label_hops: int = 0
     label_width: int = 0
 
+    @property
+    def values(self) -> int:
+        """In a row, with its label hops."""
+        return self.length * self.width + self.label_hops * self.label_width
+
     def scoring_batch_size(self, hidden: int = 0) -> int:
         """It does not depend on the machine, so a checkpoint scores the same on any."""
         # One more row of label_width is for the outputs.
@@ -45,7 +50,6 @@ class Inputs(nn.Module, ABC):
     bundle_kind: ClassVar[str]
     pipeline_settings: ClassVar[tuple[str, ...]]  # Those that give its tensors their meaning.
     shape: InputShape
-    hop_names: Sequence[str] = ()  # Of the slices along axis 1 of its tensors, if they are hops.
 
     def __init__(self, settings: Any, manifest: Manifest) -> None:
         super().__init__()
@@ -58,6 +62,11 @@ class Inputs(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return self.get_buffer("_placed").device
+
+    @property
+    def hop_names(self) -> Sequence[str]:
+        """Of the slices along axis 1 of its tensors, if they are hops."""
+        return ()
 
     def fit(self, bundle: Bundle, train_rows: Rows) -> None:
         """Measure the statistics that it scales by."""

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -35,6 +36,11 @@ class Task(ABC):
     def num_outputs(self) -> int:
         return len(self.classes)
 
+    @property
+    def free_outputs(self) -> int:
+        """A model can say all that there is to say with its last so many, and zeros before them."""
+        return self.num_outputs
+
     def targets(self, labels: Tensor) -> Tensor:
         """Stored labels, in the type that the loss takes."""
         return labels.float()
@@ -42,6 +48,36 @@ class Task(ABC):
     @abstractmethod
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """The mean over the batch. `weights` are from `class_weights`."""
+
+    def nats_per_loss(self, loss: float) -> float:
+        """What turns the loss, near this value of it, into a negative log-likelihood."""
+        return 1.0
+
+    def derivatives(
+        self, outputs: Tensor, labels: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The first and second of each row's loss, by each output, for boosting."""
+        raise NotImplementedError
+
+    def constant_outputs(self, labels: Tensor) -> Tensor:
+        """The best for these labels, of a model that reads nothing."""
+        raise NotImplementedError
+
+    def outputs_of_shares(self, shares: Tensor) -> Tensor:
+        """Those of a model that repeats what the labels around a node say."""
+        return shares
+
+    def average(self, outputs: Tensor) -> Tensor:
+        """Of several models, (models, batch, outputs), on the scale of `probabilities`."""
+        return outputs.mean(dim=0)
+
+    def explained(self, outputs: Tensor) -> Tensor:
+        """How much each output counts towards the score that a row's reasons explain."""
+        return torch.ones_like(outputs)
+
+    def claims(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """What the rows' predictions say, as numbers, and what was true. Both are flat."""
+        return outputs.ravel(), labels.ravel()
 
     def class_weights(self, kind: str, labels: NDArray[Any], train_rows: Rows) -> Tensor | None:
         """The weights that the setting `class_weights` asks for."""
@@ -78,6 +114,11 @@ class Task(ABC):
     @abstractmethod
     def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
         """For a predictions file. The first is `prediction`. The outputs are on the CPU."""
+
+    def probability_columns(self, outputs: Tensor) -> dict[str, Any]:
+        """One for each class."""
+        by_class = zip(self.classes, self.probabilities(outputs).T.numpy(), strict=False)
+        return {f"probability_{name}": probabilities for name, probabilities in by_class}
 
     def label_column(self, labels: NDArray[Any], manifest: Manifest) -> pa.Array:
         """Labels of the bundle that `manifest` describes, for a predictions file."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, logsigmoid, one_hot
 
 from hopmill.bundle import NO_LABEL, Bundle, Manifest
 from hopmill.errors import InputError
@@ -23,6 +23,8 @@ WEIGHT_POWERS = {"sqrt": 0.5, "balanced": 1.0}
 # The least probability of a pseudo-label. With no such bar, every node drifted into a few classes.
 CONFIDENT = 0.8
 COUNTED_ROWS = 1 << 14  # At a time.
+SMOOTHING = 0.05  # Spread over the classes' shares around a node, so that none is impossible.
+LEAST_CURVATURE = 1e-12
 
 
 class Classification(Task):
@@ -79,6 +81,37 @@ class Multiclass(Classification):
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         return cross_entropy(outputs.float(), self.targets(labels), weight=weights)
 
+    def derivatives(
+        self, outputs: Tensor, labels: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        chances, classes = self.probabilities(outputs), self.targets(labels)
+        # A row's classes all move at once, and each undoes a part of the others' steps.
+        curvature = chances * (1 - chances) * (1 + (self.free_outputs > 1) / (self.num_outputs - 1))
+        slope = chances.index_put_((torch.arange(len(classes)), classes), -torch.ones(()), True)
+        factors = 1.0 if weights is None else weights[classes, None]
+        return slope.mul_(factors), curvature.clamp_(min=LEAST_CURVATURE).mul_(factors)
+
+    def constant_outputs(self, labels: Tensor) -> Tensor:
+        logs = (self.targets(labels).bincount(minlength=self.num_outputs) + 0.5).log()
+        return logs - logs[0]
+
+    def outputs_of_shares(self, shares: Tensor) -> Tensor:
+        return (shares + SMOOTHING / self.num_outputs).log()
+
+    def average(self, outputs: Tensor) -> Tensor:
+        return outputs.log_softmax(dim=2).logsumexp(dim=0)
+
+    def explained(self, outputs: Tensor) -> Tensor:
+        """The log-odds of the likeliest class."""
+        is_best = _is_likeliest(outputs)
+        return is_best - outputs.masked_fill(is_best > 0, -torch.inf).softmax(dim=1)
+
+    def claims(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-odds that the likeliest class is the right one."""
+        best, classes = outputs.max(dim=1)
+        others = outputs.masked_fill(_is_likeliest(outputs) > 0, -torch.inf).logsumexp(dim=1)
+        return best - others, classes == labels
+
     def pseudo_label_loss(self, outputs: Tensor, teacher_outputs: Tensor) -> Tensor:
         confidence, labels = self.probabilities(teacher_outputs).max(dim=1)
         losses = cross_entropy(outputs, labels, reduction="none")
@@ -127,6 +160,17 @@ class Binary(Multiclass):
     metrics = ("roc_auc", "average_precision", "f1", "accuracy")
     has_threshold = True
 
+    @property
+    def free_outputs(self) -> int:
+        return 1
+
+    def explained(self, outputs: Tensor) -> Tensor:
+        """The margin, whichever class is predicted."""
+        return (2 * torch.arange(2, device=outputs.device) - 1).to(outputs).expand_as(outputs)
+
+    def claims(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return _margins(outputs), labels == 1
+
     def can_score(self, labels: NDArray[Any], rows: Rows) -> bool:
         return bool(0 < labels[rows].sum() < len(rows))
 
@@ -169,6 +213,10 @@ class Binary(Multiclass):
         return by_class._replace(by_metric=ranking | best.by_metric, threshold=best.threshold)
 
 
+def _is_likeliest(outputs: Tensor) -> Tensor:
+    return one_hot(outputs.argmax(dim=1), outputs.shape[1]).to(outputs)
+
+
 def _margins(outputs: Tensor) -> Tensor:
     return outputs[:, 1] - outputs[:, 0]
 
@@ -196,6 +244,34 @@ class Multilabel(Classification):
         targets = self.targets(labels)
         return binary_cross_entropy_with_logits(outputs.float(), targets, pos_weight=weights)
 
+    def nats_per_loss(self, loss: float) -> float:
+        return self.num_outputs
+
+    def derivatives(
+        self, outputs: Tensor, labels: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        chances, targets = self.probabilities(outputs), self.targets(labels)
+        factors = 1.0 if weights is None else 1 + (weights - 1) * targets
+        curvature = (chances * (1 - chances)).clamp_(min=LEAST_CURVATURE)
+        return (chances - targets) * factors, curvature * factors
+
+    def constant_outputs(self, labels: Tensor) -> Tensor:
+        return ((labels.sum(dim=0) + 0.5) / (len(labels) + 1)).logit()
+
+    def outputs_of_shares(self, shares: Tensor) -> Tensor:
+        return ((shares.clamp(max=1) + SMOOTHING / 2) / (1 + SMOOTHING)).logit()
+
+    def average(self, outputs: Tensor) -> Tensor:
+        return logsigmoid(outputs).logsumexp(dim=0) - logsigmoid(-outputs).logsumexp(dim=0)
+
+    def explained(self, outputs: Tensor) -> Tensor:
+        """The margin of the likeliest class."""
+        return _is_likeliest(outputs)
+
+    def claims(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """One for each row and class."""
+        return outputs.ravel(), labels.ravel() == 1
+
     def pseudo_label_loss(self, outputs: Tensor, teacher_outputs: Tensor) -> Tensor:
         confidence, labels = teacher_outputs.abs().sigmoid(), (teacher_outputs > 0).float()
         losses = binary_cross_entropy_with_logits(outputs, labels, reduction="none")
@@ -216,10 +292,8 @@ class Multilabel(Classification):
         return Scorer(self.loss, tried.add, finish)
 
     def prediction_columns(self, outputs: Tensor, threshold: float) -> dict[str, Any]:
-        by_class = zip(self.classes, self.probabilities(outputs).T.numpy(), strict=True)
-        return {"prediction": _class_lists(self._names, (outputs > threshold).numpy())} | {
-            f"probability_{name}": probabilities for name, probabilities in by_class
-        }
+        predicted = _class_lists(self._names, (outputs > threshold).numpy())
+        return {"prediction": predicted} | self.probability_columns(outputs)
 
     def label_column(self, labels: NDArray[Any], manifest: Manifest) -> pa.Array:
         classes = manifest.classes or self.classes

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import huber_loss, l1_loss
@@ -18,6 +19,7 @@ from trainer.tasks.base import Task
 from trainer.tasks.scoring import PredictionGroup, Scorer, Scores
 
 PREDICTION_GROUPS = 10
+LEAST_LOSS = 1e-6
 
 
 class Regression(Task):
@@ -53,6 +55,25 @@ class Regression(Task):
         if self._is_absolute:
             return l1_loss(outputs, targets)
         return 2 * huber_loss(outputs, targets, delta=self._units.limit)
+
+    def nats_per_loss(self, loss: float) -> float:
+        """As if the errors were normal, or Laplace's, with the size that they have."""
+        return 1 / max(loss if self._is_absolute else 2 * loss, LEAST_LOSS)
+
+    def derivatives(
+        self, outputs: Tensor, labels: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        errors = outputs - self.targets(labels)
+        # The absolute error has no curvature. Held within a typical size, errors lead to the median.
+        limit = errors.abs().mean().item() / 2 if self._is_absolute else self._units.limit
+        return errors.clamp(-limit, limit), torch.ones_like(errors)
+
+    def constant_outputs(self, labels: Tensor) -> Tensor:
+        """The standard units have the mean at 0."""
+        return self.targets(labels).median().reshape(1) * self._is_absolute
+
+    def claims(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self._predictions(outputs), labels
 
     def can_train(self, labels: NDArray[Any], rows: Rows) -> bool:
         return self.can_score(labels, rows)

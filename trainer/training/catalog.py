@@ -11,6 +11,7 @@ from hopmill.errors import InputError
 from hopmill.settings import validate
 from trainer.data.hop_inputs import HopInputs
 from trainer.data.inputs import Inputs
+from trainer.data.label_summary import SummaryInputs
 from trainer.data.subgraph_inputs import SubgraphInputs
 from trainer.devices import as_current, explaining_memory
 from trainer.models.base import LayeredSettings
@@ -19,9 +20,11 @@ from trainer.models.neighbor2seq import Attn, AttnSettings, Conv, ConvSettings
 from trainer.models.seignn import Seignn, SeignnSettings
 from trainer.settings import ModelSettings
 from trainer.tasks import task_of
+from trainer.training.auto import Auto, AutoSettings, TreeEnsemble
 from trainer.training.learner import History, Learner, TrainingSet
 from trainer.training.loop import TorchLearner
 from trainer.training.state import Control
+from trainer.training.trees import TreeSettings
 
 
 class Model(NamedTuple):
@@ -29,7 +32,7 @@ class Model(NamedTuple):
 
     settings_type: type[ModelSettings]
     inputs_type: type[Inputs]
-    learner_type: Callable[[Any, Inputs, int], Learner]
+    learner_type: Callable[[Any, Any, int], Learner]
 
     def new_learner(self, settings: ModelSettings, manifest: Manifest, seed: int) -> Learner:
         """Untrained, on the CPU, and sized for the bundle that `manifest` describes."""
@@ -37,6 +40,8 @@ class Model(NamedTuple):
 
 
 MODELS = {
+    "auto": Model(AutoSettings, SummaryInputs, Auto),
+    "trees": Model(TreeSettings, SummaryInputs, TreeEnsemble),
     "conv": Model(ConvSettings, HopInputs, partial(TorchLearner, Conv)),
     "attn": Model(AttnSettings, HopInputs, partial(TorchLearner, Attn)),
     "mlp": Model(MlpSettings, HopInputs, partial(TorchLearner, Mlp)),

@@ -48,6 +48,8 @@ class Display:
 
     def show(self, history: History, epochs_left: int) -> None:
         last, count = history.epochs[-1], len(history.epochs)
+        if "valid" not in last:  # A refit has only its progress to show.
+            return
         show = metric_named(self._metric).show
         loss, score = (
             f"loss {last['train_loss']:.4f}",

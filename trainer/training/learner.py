@@ -10,18 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hopmill.bundle import Bundle, Split
+from hopmill.bundle import Bundle, Split, has_label
 from hopmill.errors import HopmillError, InputError
 from hopmill.progress import Track, progress
-from trainer.data.batches import Loader
+from trainer.data.batches import Loader, Tensors
 from trainer.data.inputs import Inputs
 from trainer.data.rows import Rows, extreme_value_advice, fixed_sample
 from trainer.metrics import metric_named
 from trainer.tasks import task_of
+from trainer.tasks.blending import Blend, fit_blend
 from trainer.tasks.scoring import Scores, margin_of
 from trainer.training.state import Control, Weights
 
 POOL_PER_LABEL = 30  # Unlabelled rows. So memory follows the training set, and not the graph.
+
+HELD_OUTPUTS = 1 << 21  # Of one model, to blend or to calibrate. Past it the rows are a sample.
 
 # Its keys: train_loss, seconds and waiting_seconds, and those of `Learner.validate`.
 Epoch = dict[str, float]
@@ -68,6 +71,16 @@ class TrainingSet(NamedTuple):
             "pipeline made it, ingest.seed or ingest.valid_share."
         )
 
+    def with_every_label(self) -> Self:
+        """For a refit, which has no validation rows."""
+        rows = np.flatnonzero(has_label(self.valid_bundle.array("labels")))
+        return type(self)(self.valid_bundle, rows, self.valid_bundle, rows[:0])
+
+    def valid_sample(self, most: int) -> Rows:
+        """All of them, if so few would not define the metrics."""
+        rows = if_scorable(self.valid_bundle, fixed_sample(self.valid_rows, most))
+        return rows if len(rows) else self.valid_rows
+
     def unlabelled_rows(self) -> Rows:
         """For self-training. Never validation or test rows, which must say how new nodes fare."""
         bundle = self.train_bundle
@@ -103,20 +116,25 @@ class History:
     best_epoch: int = 0  # Counted from 0.
     remark: str = ""  # For the user, once the training has ended.
     metric: str = "accuracy"  # That of the epochs' `valid`.
+    final: Epoch = field(default_factory=dict)  # How it validates, if it has changed since.
+    # Of an ensemble, whose epochs are those of its first member.
+    members: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def best(self) -> Epoch:
-        return self.epochs[self.best_epoch]
+        return self.epochs[self.best_epoch] | self.final
 
     def add(self, epoch: Epoch) -> bool:
-        """Returns whether it is now the best."""
+        """Returns whether it is now the best. With no validation, the last is."""
         self.epochs.append(epoch)
-        if is_best := self._rank(epoch) >= self._rank(self.best):
+        if is_best := "valid" not in epoch or self._rank(epoch) >= self._rank(self.best):
             self.best_epoch = len(self.epochs) - 1
         return is_best
 
-    def epochs_left(self, most: int, patience: int) -> int:
-        """How many more to run, if none of them validates better."""
+    def epochs_left(self, most: int, patience: int, fixed: int | None = None) -> int:
+        """How many more to run, if none of them validates better. A refit's are `fixed`."""
+        if fixed is not None:
+            return fixed - len(self.epochs)
         scores = [epoch["valid"] for epoch in self.epochs]
         perfect = metric_named(self.metric).perfect
         # After a perfect score the loss alone could go on improving for ever.
@@ -135,26 +153,96 @@ class Outputs(NamedTuple):
     values: Tensor  # (rows, num_outputs)
     embeddings: Tensor
     labels: Tensor
+    tensors: Tensors = ()  # The inputs.
 
     def only(self, rows: Rows) -> "Outputs":
         """Those of its rows that are among `rows`, which are in ascending order."""
         is_kept = rows.take(rows.searchsorted(self.rows), mode="clip") == self.rows
         places = torch.from_numpy(np.flatnonzero(is_kept)).to(self.values.device)
-        return Outputs(self.rows[is_kept], *(tensor.index_select(0, places) for tensor in self[1:]))
+        values, embeddings, labels = (tensor.index_select(0, places) for tensor in self[1:4])
+        return Outputs(self.rows[is_kept], values, embeddings, labels)
 
 
 class DivergedError(HopmillError):
     pass
 
 
-class Learner(ABC):
+class Predictor(ABC):
+    """A trained model, as `evaluate` and `predict` use it. A subclass writes `infer`."""
+
+    def __init__(self, settings: Any, inputs: Inputs) -> None:
+        self.settings, self.inputs = settings, inputs
+        self.task = task_of(inputs.trained_on).for_model(inputs)
+        self.scoring_batch_size = inputs.shape.scoring_batch_size()
+        self.calibration: Blend | None = None
+
+    @abstractmethod
+    def infer(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        """A batch's outputs and embeddings, in float32."""
+
+    def contributions(self, tensors: Tensors, direction: Tensor, typical: Tensors) -> Tensor:
+        """What each input adds to the sum of direction * outputs, as (batch, values).
+
+        `typical` are the tensors of some rows to compare with.
+        """
+        raise NotImplementedError
+
+    def give_embeddings(self) -> None:  # noqa: B027
+        """From now on `infer` must. One that has none refuses."""
+
+    def attention(self, *tensors: Tensor) -> Tensor | None:
+        """The weight that each node gives each hop, (batch, length), if it has one."""
+        return None
+
+    def baselines(self) -> dict[str, tuple["Predictor", float]]:
+        """Simpler models that it has learned too, each with its threshold."""
+        return {}
+
+    def notes_on(self, bundle: Bundle) -> list[str]:
+        """What the user should know of how it will treat this bundle."""
+        return []
+
+    def to(self, device: torch.device) -> Self:
+        """Use the device, if it can. By default it stays on the CPU."""
+        return self
+
+    @property
+    def can_explain(self) -> bool:
+        """A subgraph's inputs are shared by the rows of its batch, so they explain none of them."""
+        return bool(self.inputs.hop_names) and type(self).contributions is not Predictor.contributions
+
+    def predict(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        """As `infer`, with the outputs calibrated."""
+        outputs, embeddings = self.infer(*tensors)
+        return self.calibration.of(outputs[None]) if self.calibration else outputs, embeddings
+
+    def explain(self, tensors: Tensors, direction: Tensor, typical: Tensors) -> Tensor:
+        """As `contributions`, to the calibrated outputs."""
+        scale = self.calibration.weights.item() if self.calibration else 1.0
+        return self.contributions(tensors, scale * direction, typical)
+
+    @torch.no_grad()
+    def outputs(self, loader: Loader, rows: Rows, track: Track = progress) -> Iterator[Outputs]:
+        """`loader` is from its inputs."""
+        with track("predicting", len(rows), "nodes") as advance:
+            for batch in loader(rows, self.scoring_batch_size):
+                yield Outputs(batch.rows, *self.predict(*batch.tensors), batch.labels, batch.tensors)
+                advance(len(batch.rows))
+
+    def score(self, outputs: Iterable[Outputs], threshold: float | None) -> Scores:
+        scorer = self.task.scorer(self.settings.metric, threshold)
+        for batch in outputs:
+            scorer.add(batch.values, batch.labels)
+        return scorer.scores()
+
+
+class Learner(Predictor):
     """One seed of a model. A subclass writes `fit`, `infer`, `weights` and `load_weights`."""
 
     def __init__(self, settings: Any, inputs: Inputs, seed: int) -> None:
         """The settings are adapted. Every random draw must follow from the seed."""
-        self.settings, self.inputs, self.seed = settings, inputs, seed
-        self.task = task_of(inputs.trained_on).for_model(inputs)
-        self.scoring_batch_size = inputs.shape.scoring_batch_size()
+        super().__init__(settings, inputs)
+        self.seed = seed
 
     @abstractmethod
     def fit(self, data: TrainingSet, control: Control) -> History:
@@ -164,10 +252,6 @@ class Learner(ABC):
         """
 
     @abstractmethod
-    def infer(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        """A batch's outputs and embeddings, in float32."""
-
-    @abstractmethod
     def weights(self) -> Weights:
         """All that it has learned."""
 
@@ -175,9 +259,9 @@ class Learner(ABC):
     def load_weights(self, weights: Weights) -> None:
         """Take its own entries. Those of its inputs are among them."""
 
-    def to(self, device: torch.device) -> Self:
-        """Use the device, if it can. By default it stays on the CPU."""
-        return self
+    def refit(self, data: TrainingSet, epochs: int, control: Control) -> None:
+        """Once fitted, learn anew for just so many epochs, from data with no validation rows."""
+        raise InputError("This model cannot be refitted. Leave out --refit.")
 
     def describe(self, data: TrainingSet) -> str:
         """What it will train on, for the user. It may refuse the data here, before any work."""
@@ -187,33 +271,39 @@ class Learner(ABC):
         """The dtype that it trains in."""
         return "float32"
 
-    def attention(self, *tensors: Tensor) -> Tensor | None:
-        """The weight that each node gives each hop, (batch, length), if it has one."""
-        return None
-
     def num_parameters(self) -> int:
         return sum(tensor.numel() for tensor in self.weights().values())
 
-    @torch.no_grad()
-    def outputs(self, loader: Loader, rows: Rows, track: Track = progress) -> Iterator[Outputs]:
-        """`loader` is from its inputs."""
-        with track("predicting", len(rows), "nodes") as advance:
-            for batch in loader(rows, self.scoring_batch_size):
-                yield Outputs(batch.rows, *self.infer(*batch.tensors), batch.labels)
-                advance(len(batch.rows))
-
-    def score(self, outputs: Iterable[Outputs], threshold: float | None) -> Scores:
-        scorer = self.task.scorer(self.settings.metric, threshold)
-        for batch in outputs:
-            scorer.add(batch.values, batch.labels)
-        return scorer.scores()
-
     def validate(self, loader: Loader, data: TrainingSet, track: Track = progress) -> Epoch:
         """An epoch's validation entries. `loader` is of the validation bundle."""
-        chosen, outputs = self.settings.threshold, self.outputs(loader, data.valid_rows, track)
+        return self.judge(self.outputs(loader, data.valid_rows, track), data)
+
+    def judge(self, outputs: Iterable[Outputs], data: TrainingSet) -> Epoch:
+        """The same, from its outputs for validation rows."""
+        chosen = self.settings.threshold
         scores = self.score(outputs, None if chosen == "validation" else margin_of(chosen))
         if not math.isfinite(loss := scores.by_metric["loss"]):
             advice = extreme_value_advice(data.valid_bundle) or "Lower learning_rate."
             raise DivergedError(f"The validation loss is no longer finite. {advice}")
         valid = scores.by_metric[self.settings.metric]
         return {"valid_loss": loss, "valid": valid, "threshold": scores.threshold}
+
+    def held_outputs(self, loader: Loader, data: TrainingSet) -> tuple[Tensor, Tensor]:
+        """Its outputs for the validation rows, and their labels, on the CPU."""
+        batches = self.outputs(loader, data.valid_sample(HELD_OUTPUTS // self.task.num_outputs))
+        pairs = [(batch.values.cpu(), batch.labels.cpu().clone()) for batch in batches]
+        outputs, labels = map(torch.cat, zip(*pairs, strict=True))
+        return outputs, labels
+
+    def calibrate(self, data: TrainingSet, history: History) -> None:
+        """Scale and shift the outputs. Unless the threshold is fixed, no prediction changes."""
+        if not self.task.has_classes:
+            return
+        loader = self.inputs.loader(data.valid_bundle)
+        outputs, labels = self.held_outputs(loader, data)
+        self.calibration = fit_blend(self.task, outputs[None], labels, int(self.task.has_threshold))
+        weight, offsets = self.calibration
+        if self.settings.threshold == "validation":
+            history.final = {"threshold": (weight * history.best["threshold"] + offsets[-1]).item()}
+        else:
+            history.final = self.validate(loader, data)

@@ -15,7 +15,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from hopmill.progress import say
 from hopmill.stopping import uninterrupted
-from trainer.data.batches import Batch
+from trainer.data.batches import Batch, Tensors, flattened
 from trainer.data.inputs import Inputs, InputShape
 from trainer.data.rows import extreme_value_advice
 from trainer.devices import choose_precision, random_states, set_random_states
@@ -23,7 +23,7 @@ from trainer.models.base import Network
 from trainer.settings import LoopSettings
 from trainer.training.display import Display
 from trainer.training.learner import DivergedError, Epoch, History, Learner, TrainingSet
-from trainer.training.state import Control, OutOfTimeError, State, Weights, load_from, on_cpu
+from trainer.training.state import Control, State, Weights, load_from, on_cpu
 
 SAVE_INTERVAL_S = 5.0
 MID_EPOCH_SAVE_INTERVAL_S = 60.0
@@ -31,6 +31,7 @@ MID_EPOCH_SAVE_INTERVAL_S = 60.0
 OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
 FIRST_LOSS_SCALE = 1024.0  # From torch's 65,536 the first steps overflow, and are skipped.
 ROWS_PER_LABEL = 3  # Unlabelled ones, in each step of self-training.
+PATHS = 8  # For a row's contributions.
 
 NetworkType = Callable[[Any, InputShape, int], Network]
 BatchPair = tuple[Batch, Batch | None]  # Labelled rows and, for self-training, unlabelled ones.
@@ -41,13 +42,38 @@ class TorchLearner(Learner):
 
     def __init__(self, network_type: NetworkType, settings: Any, inputs: Inputs, seed: int) -> None:
         super().__init__(settings, inputs, seed)
-        torch.manual_seed(seed)
-        self.network = network_type(settings, inputs.shape, self.task.num_outputs)
+        self._network_type = network_type
+        self.most_rows = math.inf  # Over all its epochs, which are still at least two.
+        self.network = self._new_network()
         self.scoring_batch_size = self.network.scoring_batch_size
         self.self_training: float = getattr(settings, "self_training", 0)  # Not every network can.
 
     def fit(self, data: TrainingSet, control: Control) -> History:
         return Loop(self, data, control).run()
+
+    def refit(self, data: TrainingSet, epochs: int, control: Control) -> None:
+        self.network = self._new_network().to(self.inputs.device)
+        Loop(self, data, control, epochs).run()
+
+    def _new_network(self) -> Network:
+        torch.manual_seed(self.seed)
+        return self._network_type(self.settings, self.inputs.shape, self.task.num_outputs)
+
+    def contributions(self, tensors: Tensors, direction: Tensor, typical: Tensors) -> Tensor:
+        """An input's distance from its mean, times the mean slope on the way to typical rows.
+
+        For a linear model those are its Shapley values. One path from the mean itself would not do:
+        LayerNorm makes the outputs all but constant along it.
+        """
+        slopes = torch.zeros_like(values := flattened(tensors))
+        for path in range(PATHS):
+            share, row = (path + 0.5) / PATHS, path * len(typical[0]) // PATHS
+            pairs = zip(tensors, typical, strict=True)
+            points = [torch.lerp(other[row], own, share).requires_grad_() for own, other in pairs]
+            with torch.enable_grad():
+                score = (self.network.eval()(*points) * direction).sum()
+            slopes += flattened(torch.autograd.grad(score, points))
+        return (values - flattened(typical).mean(dim=0)) * slopes / PATHS
 
     def infer(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.network.eval().embed(*tensors)
@@ -92,12 +118,17 @@ class Position:
 class Loop:
     """One training, in a state that can be saved and resumed wherever a stop interrupts it."""
 
-    def __init__(self, learner: TorchLearner, data: TrainingSet, control: Control) -> None:
+    def __init__(
+        self, learner: TorchLearner, data: TrainingSet, control: Control, epochs: int | None = None
+    ) -> None:
+        """With `epochs` it takes just so many, and validates none."""
+        self._fixed_epochs = epochs
         self._learner, self._data, self._control = learner, data, control
         settings, network, device = learner.settings, learner.network, learner.inputs.device
         assert settings.batch_size is not None, "settings must be adapted first"
         assert settings.patience is not None
-        self._batch_size, self._limits = settings.batch_size, (settings.epochs, settings.patience)
+        most = int(min(settings.epochs, max(learner.most_rows / len(data.train_rows), 2)))
+        self._batch_size, self._limits = settings.batch_size, (most, settings.patience)
         self._network, self._device = network, device
         self._history = History(metric=str(settings.metric))
         self._best_weights, self._position = Weights(), Position()
@@ -138,18 +169,25 @@ class Loop:
         """Leaves the network with the weights that validated best."""
         with self._control.resuming(self._state, self._resume), self._display.live:
             history = self._history
-            while history.epochs_left(*self._limits):
+            while self._epochs_left():
                 self.run_epoch()
-                self._display.show(history, history.epochs_left(*self._limits))
+                self._display.show(history, self._epochs_left())
                 self._control.save(self._state, SAVE_INTERVAL_S)
         self._learner.load_weights(self._best_weights)
         history.remark = f"Batches were {self._loader.description}."
-        if history.best_epoch + 1 == self._learner.settings.epochs:
+        if history.epochs_left(*self._limits, self._fixed_epochs):
+            history.remark += " Its time ran out."
+        elif history.best_epoch + 1 == self._learner.settings.epochs:
             history.remark += (
                 f"\n{self._control.title}: it was still improving at the last epoch. "
                 "Try a run with more `epochs`."
             )
         return history
+
+    def _epochs_left(self) -> int:
+        if self._history.epochs and self._control.is_time_up():
+            return 0
+        return self._history.epochs_left(*self._limits, self._fixed_epochs)
 
     def run_epoch(self) -> None:
         epoch = self._train(len(self._history.epochs)) | self._validate()
@@ -168,6 +206,7 @@ class Loop:
                 position.random_states = []
         rows, started, waits = self._data.train_rows, time.perf_counter(), list[float]()
         self._network.train()
+        seen = 0
         with self._display.track(f"epoch {epoch + 1}", len(rows), "nodes") as advance:
             for step, (batch, unlabelled) in enumerate(_timed(self._batches(rng), waits)):
                 if step == position.steps:  # Those before it were taken by an earlier command.
@@ -175,17 +214,19 @@ class Loop:
                         loss = self._step(batch, unlabelled, is_first=epoch == step == 0)
                         position.loss = position.loss + loss * len(batch.rows)
                         position.steps += 1
-                    if time.monotonic() >= self._control.deadline:
-                        raise OutOfTimeError
+                    self._control.check_deadline()
                     self._control.save(self._state, MID_EPOCH_SAVE_INTERVAL_S)
                 advance(len(batch.rows))
+                seen += len(batch.rows)
+                if self._control.is_time_up():
+                    break
         if not math.isfinite(total := position.loss.item()):
             advice = extreme_value_advice(self._data.valid_bundle) or (
                 "Lower learning_rate or, if you set inputs=raw, hops."
             )
             raise DivergedError(f"The loss is no longer finite in epoch {epoch + 1}. {advice}")
         return {
-            "train_loss": total / len(rows),
+            "train_loss": total / seen,
             "seconds": time.perf_counter() - started,
             "waiting_seconds": sum(waits),
         }
@@ -235,6 +276,8 @@ class Loop:
 
     def _validate(self) -> Epoch:
         self._copy_buffers()
+        if self._fixed_epochs:
+            return {}
         return self._validator.validate(self._valid_loader, self._data, self._display.track)
 
     def _state(self) -> State:

@@ -6,7 +6,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,31 @@ class Control:
     resume_path: Path | None = None  # With none, nothing is saved.
     deadline: float = math.inf  # On the monotonic clock. After it, `fit` raises OutOfTimeError.
     resume_advice: str = ""
+    finish_by: float = math.inf  # On that clock too. After it, `fit` ends with the best so far.
     _saved_at: float = field(default_factory=time.monotonic, init=False)
+
+    def part(self, name: str, share: float = 1.0) -> "Control":
+        """For a training within this one, which may take this share of the time that is left."""
+        path, now = self.resume_path, time.monotonic()
+        return replace(
+            self,
+            title=f"{self.title}, {name}",
+            resume_path=path and path.with_stem(f"{path.stem}-{name.replace(' ', '-')}"),
+            finish_by=now + share * (self.finish_by - now),
+        )
+
+    def check_deadline(self) -> None:
+        if time.monotonic() >= self.deadline:
+            raise OutOfTimeError
+
+    def is_time_up(self) -> bool:
+        return time.monotonic() >= self.finish_by
+
+    def forget(self) -> None:
+        """Delete what it and its parts have saved."""
+        if path := self.resume_path:
+            for saved in (*path.parent.glob(f"{path.stem}-*{path.suffix}"), path):
+                saved.unlink(missing_ok=True)
 
     @contextmanager
     def resuming(self, state: Callable[[], State], load: Callable[[State], None]) -> Iterator[None]:
@@ -61,6 +85,16 @@ class Control:
 
 def on_cpu(weights: Weights) -> Weights:
     return {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+
+
+def prefixed(name: str, weights: Weights) -> Weights:
+    return {f"{name}/{key}": tensor for key, tensor in weights.items()}
+
+
+def under(name: str, weights: Weights) -> Weights:
+    """Undoes `prefixed`."""
+    prefix = f"{name}/"
+    return {key.removeprefix(prefix): x for key, x in weights.items() if key.startswith(prefix)}
 
 
 def load_from(state: Weights, module: torch.nn.Module) -> None:
