@@ -69,8 +69,9 @@ store:
 # settings of the Neighbor2Seq and SEIGNN papers.
 datasets:
   own-data:
-    ingest: {encode: true, missing_features: flag}      # a Zarr group turns both off again
-    neighbor2seq: {rows: all}
+    # A Zarr group keeps only `rows: all` of these.
+    ingest: {encode: true, missing_features: flag, edge_counts: auto}
+    neighbor2seq: {rows: all, operator: mean, label_hops: auto}
     ppr: {rows: all}
   ogbn-products:
     ingest: {undirected_edges: true}

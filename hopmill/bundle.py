@@ -67,6 +67,7 @@ class Manifest(BaseModel, frozen=True):
     filled_features: list[str] | None = None
     node_types: list[str] = []  # If the graph names them. The rows are of the first.
     weights: dict[str, str] = {}  # The column of each relation that has them.
+    own_tables: bool = False  # It was made from a user's own tables, and not from a Zarr group.
 
     @property
     def fingerprints(self) -> list[str]:
@@ -106,6 +107,7 @@ class Manifest(BaseModel, frozen=True):
             columns=columns,
             node_types=self.node_types,
             weights=self.weights,
+            label_hops=self.label_hops if self.kind == "hops" else None,
         )
 
     @property

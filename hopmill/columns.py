@@ -89,6 +89,7 @@ class Preparation(BaseModel, frozen=True):
     columns: list[Column]  # In the order of the features. Random ones and counts come after these.
     node_types: list[str] = []  # The first has the labels.
     weights: dict[str, str] = {}  # The column of each relation that has them.
+    label_hops: int | None = None  # How many a hops bundle had, which `auto` does not tell.
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ByteSize, Field
 
+from hopmill.columns import ENCODE, MISSING_FEATURES
 from hopmill.errors import InputError
 from hopmill.settings import (
     Settings,
@@ -23,6 +24,15 @@ from hopmill.wording import as_typed
 # A wheel holds the file inside the package, and a checkout at its top.
 _PACKED = Path(__file__).with_name("stages.yaml")
 STAGES_FILE = _PACKED if _PACKED.exists() else _PACKED.parent.with_name("stages.yaml")
+
+# These undo what stages.yaml derives for a user's own tables.
+AS_GIVEN: Mapping[str, Any] = {
+    ENCODE: False,
+    MISSING_FEATURES: "error",
+    "ingest.edge_counts": False,
+    "neighbor2seq.operator": "walk",
+    "neighbor2seq.label_hops": 0,
+}
 
 
 class StoreSettings(Settings):

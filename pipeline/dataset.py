@@ -73,6 +73,11 @@ class Dataset:
         return self._origin if is_absent and is_known else None
 
     @property
+    def is_own_tables(self) -> bool:
+        """Only tables name their contents so, and those outlast the raw files."""
+        return any(name.endswith(" table") for name in self.contents)
+
+    @property
     def has_catalog_shape(self) -> bool:
         is_slow = self.source is not None and self.source.is_slow_to_open
         return is_slow and self.settings_name in KNOWN_DATASETS

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.errors import InputError
+from pipeline.config import AS_GIVEN
 from pipeline.engine.shared import Shared, Workspace
 from pipeline.sources.archives import Bytes, DamagedFileError
 from pipeline.sources.base import (
@@ -52,7 +53,7 @@ class ZarrSource(ArraySource):
     is_own = True
     library_bytes = 20_000_000
     # Its features are numbers that were prepared elsewhere.
-    settings: Mapping[str, Any] = {"ingest.encode": False, "ingest.missing_features": "error"}
+    settings: Mapping[str, Any] = AS_GIVEN
 
     def __init__(self, folder: Folder) -> None:
         self.name = folder.name

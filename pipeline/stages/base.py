@@ -18,7 +18,7 @@ from pipeline.stages.graph import Graph
 from pipeline.stages.stored_csr import configured_direction
 from pipeline.stages.views import View
 
-# Among ingest's settings, the fingerprint of the columns that this option brings.
+# Among a stage's settings, it stands for whatever else this option brings to that stage.
 LIKE = "--like"
 
 

@@ -71,6 +71,16 @@ class Ingested(Result, frozen=True):
         return dict(zip(COUNTS, counts, strict=True))
 
     @property
+    def has_training_labels(self) -> bool:
+        has_labels = bool(self.classes) or self.is_regression
+        return has_labels and self.train > 0 and self.train_labelled != 0
+
+    @property
+    def label_hop_columns(self) -> int:
+        """One for each class, or for the number, and the last for where the labels are known."""
+        return (1 if self.is_regression else len(self.classes)) + 1
+
+    @property
     def edges(self) -> StoredArray:
         return self.build.array("edges")
 

@@ -43,7 +43,9 @@ class Sample:
     def wrong_hops(self) -> Iterator[tuple[str, int]]:
         """The file and the row of each mismatch."""
         features, rows, weights = self.graph.features, self.rows, _mixture(self.graph.features)
-        hops = self._exact_hops(_first_vectors(features, weights), self.nodes, "hops")
+        hops = self._exact_hops(
+            _first_vectors(features, weights), self.nodes, self.bundle.manifest.hops
+        )
         for hop, exact in enumerate(hops):
             yield from self._mismatches(f"hop_{hop}", hop, rows, weights, exact)
             mass_error = abs(self.bundle.array("hop_mass")[rows, hop] - exact[MASS])
@@ -71,7 +73,7 @@ class Sample:
             vectors = np.zeros((SIZE + 1, self.graph.nodes))
             vectors[MIXTURE, sources] = scale * (mixed + weights[-1])
             vectors[SIZE, sources] = scale * (abs(mixed) + weights[-1])
-            hops = self._exact_hops(vectors, self.nodes[in_fold], "label_hops")
+            hops = self._exact_hops(vectors, self.nodes[in_fold], bundle.manifest.label_hops)
             del vectors
             for hop, exact in islice(enumerate(hops), 1, None):
                 yield from self._mismatches(f"label_hop_{hop}", hop, rows[in_fold], weights, exact)
@@ -79,9 +81,9 @@ class Sample:
     def _setting(self, key: str) -> Any:
         return self.bundle.manifest.settings[f"neighbor2seq.{key}"]
 
-    def _exact_hops(self, vectors: Vectors, nodes: NDArray[Any], key: str) -> Iterator[Vectors]:
-        """The nodes' entries, in hop 0 and in as many more as that setting says."""
-        csr, hops = self.graph.csr, self._setting(key)
+    def _exact_hops(self, vectors: Vectors, nodes: NDArray[Any], hops: int) -> Iterator[Vectors]:
+        """The nodes' entries, in hop 0 and in so many more."""
+        csr = self.graph.csr
         needed_until = _last_hop_needed(csr, nodes, hops)
         degrees = _weighted_degrees(csr)
         yield vectors[:, nodes]

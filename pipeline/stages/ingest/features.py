@@ -45,7 +45,7 @@ class FeatureWriter:
         described = {column.name: column for column in columns}
         self.names = [column.name for column in columns]
         self.names += [n for part in storing.random for n in part.names if n not in described]
-        self.names += COUNT_NAMES if storing.settings.edge_counts else ()
+        self.names += COUNT_NAMES if storing.settings.adds_plain_counts else ()
         check_distinct(self.names)
         self.geometry = storing.geometry_with(len(self.names))
         self.array: StoredArray = storing.build.new_array(
@@ -71,7 +71,7 @@ class FeatureWriter:
     def work(self) -> list[Work]:
         stream = partial(stream_at, self.parts)
         work = block_units("features", stream, self.array.layout, self._write)
-        reads = [self._storing.edges.pairs] if self._storing.settings.edge_counts else []
+        reads = [self._storing.edges.pairs] if self._storing.settings.adds_plain_counts else []
         reads += [array for part in self.parts for array in part.scratch]
         return [replace(each, reads=reads) for each in work]
 
@@ -104,7 +104,7 @@ class FeatureWriter:
         is_copied = not self.is_as_given or only.encoder is not None or only.part.is_packed
         features = np.zeros((stop - start if is_copied else 0, len(self.names)), np.float32)
         changes = np.zeros((len(CHANGES), len(self.names)), np.int64)
-        is_binary = not self._storing.settings.edge_counts
+        is_binary = not self._storing.settings.adds_plain_counts
         for part, places, encoder, flags in self._placed:
             first, last = rows_among(part.nodes, start, stop)
             if first == last:
@@ -126,7 +126,7 @@ class FeatureWriter:
                 is_binary = is_binary and bool(((checked == 0) | (checked == 1)).all())
                 if is_copied:
                     out[row : row + len(piece), places] = checked
-        if self._storing.settings.edge_counts:
+        if self._storing.settings.adds_plain_counts:
             features[:, -len(COUNT_NAMES) :] = self._counts.get()[start:stop]
 
         found: dict[str, Any] = {"real_valued": int(not is_binary)}

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmill.bundle import Split
+from hopmill.bundle import Split, has_label
 from hopmill.columns import DIRECTIONS, Column, statistic_names
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Receipt
-from pipeline.stages.ingest.labels import are_labelled
 from pipeline.stages.ingested import Ingested
 
 MOST_BLOCKS, MOST_VALUES = 4, 1 << 21
@@ -82,7 +81,7 @@ def _training_sample(stored: Ingested, array: StoredArray) -> tuple[NDArray[Any]
         holding = range(start // layout.block_rows, (stop - 1) // layout.block_rows + 1)
         its = np.concatenate([stored.labels.read(each) for each in holding])
         its = its[start % layout.block_rows :][: stop - start]
-        rows = np.flatnonzero(is_train[start:stop] & are_labelled(its))
+        rows = np.flatnonzero(is_train[start:stop] & has_label(its))
         rows = generator.permutation(rows)
         if its.ndim == 1 and not stored.is_regression:
             turns = _turns(its[rows])

@@ -4,9 +4,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from hopmill.bundle import NO_LABEL, Split
+from hopmill.bundle import NO_LABEL, Split, has_label
 from pipeline.engine.builds import Receipt
 from pipeline.engine.phases import Work
 from pipeline.stages.ingest.blocks import (
@@ -26,17 +25,12 @@ def label_work(storing: Storing) -> list[Work]:
     return block_units("labels", stream, storing.labels.layout, partial(_write, storing))
 
 
-def are_labelled(labels: NDArray[Any]) -> NDArray[np.bool_]:
-    first = labels.reshape(len(labels), -1)[:, 0] if len(labels) else labels.ravel()
-    return np.asarray(~np.isnan(first) if labels.dtype.kind == "f" else first != NO_LABEL)
-
-
 def count_labelled(storing: Storing) -> Receipt:
     labels, codes = storing.labels, storing.split.read(0)
     counts = np.zeros(len(Split), np.int64)
     for block, values in enumerate(labels.read_blocks()):
         in_block = codes[slice(*labels.layout.bounds(block))]
-        counts += np.bincount(in_block[are_labelled(values)], minlength=len(Split))
+        counts += np.bincount(in_block[has_label(values)], minlength=len(Split))
     return Receipt(found={f"{s.name.lower()}_labelled": int(counts[s]) for s in [*Split][1:]})
 
 
@@ -62,7 +56,7 @@ def _write(storing: Storing, block: int) -> Receipt:
         given = read_rows(graph, table, start, last, graph.shape.predicted_nodes)
         for first, piece in in_pieces(given, start):
             labels[first - start :][: len(piece)] = convert(table, first, piece)
-    is_labelled = are_labelled(labels)
+    is_labelled = has_label(labels)
     found: dict[str, Any] = {"unlabelled": max(last - start, 0) - int(is_labelled.sum())}
     if not graph.is_regression:
         # The largest three tell both how many classes there are, and whether only two.

@@ -2,22 +2,23 @@
 
 A finished one is built on as it is. None is ever worked on again, since its receipts mean other
 things now. A build of the present format takes its place, and inherits its classes, and that it has
-only numbers, which are not encoded.
+only numbers, which are not encoded, and that version's defaults for the hops.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from hopmill.columns import ENCODE, MISSING_FEATURES
+from hopmill.columns import ENCODE
 from hopmill.errors import InputError
+from pipeline.config import AS_GIVEN
 from pipeline.dataset import Dataset
 from pipeline.engine.builds import Build
 from pipeline.stages.ingest.settings import NUMBERS_ONLY, OF_TABLES
 from pipeline.stages.ingested import Ingested
 
 RELEASED_VERSION = 1
-RELEASED_SETTINGS = {ENCODE: False, NUMBERS_ONLY: True, MISSING_FEATURES: "error"}
+RELEASED_SETTINGS = {**AS_GIVEN, NUMBERS_ONLY: True}
 
 
 def has_released_settings(dataset: Dataset) -> bool:

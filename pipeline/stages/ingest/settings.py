@@ -31,8 +31,9 @@ class IngestSettings(Settings):
     )
     category_features: int = Field(ge=2, le=4096, description="The most for a column of those.")
     text_features: int = Field(ge=2, le=16384, description="The most for a column of text.")
-    edge_counts: bool = Field(
-        description="Add each node's counts of incoming and outgoing rows, before repeats merge."
+    edge_counts: bool | Literal["auto"] = Field(
+        description="Each node's counts of incoming and outgoing rows, before repeats merge. auto: "
+        "an encoded table's edge list gives them as a relation does. true: add them as they are."
     )
     copy_features: bool = Field(
         description="Copy the features into the store however large they are, so that the raw "
@@ -42,6 +43,10 @@ class IngestSettings(Settings):
     valid_share: float = Field(gt=0, lt=1, description="Of the nodes, if the data has no split.")
     test_share: float = Field(ge=0, lt=1, description="Of the nodes, if the data has no split.")
     seed: int = Field(ge=0, lt=2**62, description="Of those random features, and of that split.")
+
+    @property
+    def adds_plain_counts(self) -> bool:
+        return self.edge_counts is True
 
     @field_validator("missing_features", mode="before")
     @classmethod

@@ -64,7 +64,7 @@ class Storing:
         names = [name for part in (*self.numbers, *self.masks, *self.random) for name in part.names]
         names += [name for table in graph.words for name in table.names]
         names += [name for relation in graph.relations for name in relation.statistic_names]
-        names += COUNT_NAMES if settings.edge_counts else ()
+        names += COUNT_NAMES if settings.adds_plain_counts else ()
         check_distinct(names)
         self._check_has_the_runs(set(names))
 

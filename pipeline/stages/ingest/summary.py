@@ -71,7 +71,7 @@ def with_what_was_made_up(
         fill = settings.missing_features
         how = "filled and flagged" if fill == "flag" else f"filled with {fill}"
         add("features", f"{filled:,} missing, {how}")
-    if settings.edge_counts:
+    if settings.adds_plain_counts:
         add("features", f"the counts {' and '.join(COUNT_NAMES)}")
     if context.like:
         add("columns", "matched by name to the run's, with its fills and scales")

@@ -26,16 +26,18 @@ LARGEST_WEIGHT = float(np.finfo(np.float32).max)
 
 
 def taken_values(
-    edges: EdgeTable, is_wanted: Callable[[str], bool]
+    edges: EdgeTable, is_wanted: Callable[[str], bool], counts_pairs: bool
 ) -> tuple[bool, list[NumberColumn]]:
     """Whether nodes get statistics of this table, and of which of its columns.
 
-    `is_wanted` is asked of the features' names. A plain list of pairs gives none, since the degrees
-    say all that its counts would.
+    `is_wanted` is asked of the features' names. `counts_pairs` says whether a plain list of pairs
+    gives its counts, as a named relation always does.
     """
     numbers = edges.columns.numbers("features")
     values = [c for c in numbers if is_wanted(statistic_names(edges.name, "in", c.name)[0])]
-    is_counted = bool(edges.columns.name.own) and is_wanted(count_name(edges.name, "in"))
+    is_counted = (counts_pairs or bool(edges.columns.name.own)) and is_wanted(
+        count_name(edges.name, "in")
+    )
     return is_counted or bool(values), values
 
 
@@ -45,9 +47,9 @@ class EdgeReader:
     types: Sequence[Nodes]  # All of the graph's.
     may_drop: bool
 
-    def relation(self, is_wanted: Callable[[str], bool]) -> RawRelation:
+    def relation(self, is_wanted: Callable[[str], bool], counts_pairs: bool) -> RawRelation:
         edges, table = self.edges, self.edges.columns.table
-        has_statistics, values = taken_values(edges, is_wanted)
+        has_statistics, values = taken_values(edges, is_wanted, counts_pairs)
         weights = edges.columns.numbers("weight")
         numbers = list({column.index: column for column in (*values, *weights)}.values())
         self._readers = [NumberReader([column]) for column in numbers]

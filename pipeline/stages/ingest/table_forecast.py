@@ -77,7 +77,7 @@ def _expected_graph(tables: TableIngest, shape: GraphShape) -> RawGraph:
     rows = _shares(shape.edges, [each.columns.table.estimated_rows for each in schema.relations])
     relations = []
     for edges, its_rows in zip(schema.relations, rows, strict=True):
-        has_statistics, values = taken_values(edges, tables.wants_statistic)
+        has_statistics, values = taken_values(edges, tables.wants_statistic, tables.counts_pairs)
         names, is_weighted = tuple(each.name for each in values), bool(edges.columns.find("weight"))
         table, weight = Unread(2 + max(len(values), is_weighted)), 2 if is_weighted else None
         relations.append(

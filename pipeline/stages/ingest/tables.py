@@ -81,6 +81,15 @@ class TableIngest:
     def wants_statistic(self, name: str) -> bool:
         return not self.settings.numbers_only and (self._of_run is None or name in self._of_run)
 
+    @property
+    def counts_pairs(self) -> bool:
+        """Whether a plain edge list gives its counts. With --like, the run's features decide."""
+        if self._of_run is not None:
+            return True
+        # With a column beside it, a large array of features could no longer be read in place.
+        is_array = self._array is not None
+        return self.settings.edge_counts == "auto" and self.settings.encode and not is_array
+
     def phases(self) -> Phases[RawGraph]:
         schema, predicted = self.schema, self.schema.types[0]
         yield from self.text.phases()
@@ -99,7 +108,9 @@ class TableIngest:
 
         types = self._types
         relations = [
-            EdgeReader(each, types, self._may_drop).relation(self.wants_statistic)
+            EdgeReader(each, types, self._may_drop).relation(
+                self.wants_statistic, self.counts_pairs
+            )
             for each in schema.relations
         ]
         names, nodes = feature_names(given), sum(each.count for each in types)

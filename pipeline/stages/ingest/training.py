@@ -85,7 +85,9 @@ class TrainingIngest(GraphStage[Ingested]):
         # Counts and statistics would tell of edges to other nodes, so they are made again.
         statistics = _statistics(whole)
         columns = (
-            whole.shape.features - len(statistics) - len(COUNT_NAMES) * self.settings.edge_counts
+            whole.shape.features
+            - len(statistics)
+            - len(COUNT_NAMES) * self.settings.adds_plain_counts
         )
 
         def training_edges(span: Span) -> NDArray[Any]:

@@ -71,7 +71,7 @@ def _memory(storing: Storing) -> Memory:
         piece_values = max(PIECE_VALUES, LEAST_PIECE_ROWS * geometry.shape.features)
         feature_bytes += nodes + ENCODING_BYTES_PER_VALUE * piece_values
         feature_bytes += 4 * features.block_rows  # The masks of the rows that are fitted.
-    count_bytes = 16 * nodes if settings.edge_counts else 0
+    count_bytes = 16 * nodes if settings.adds_plain_counts else 0
     return Memory(
         shared_bytes=graph.held_bytes + count_bytes + record_bytes(storing),
         work_bytes=max(
@@ -110,7 +110,7 @@ def store_graph(
         # The columns may be a single stream, and the edges then keep the other cores busy.
         yield replace(phase, work=[*phase.work, *waiting])
         waiting = []
-    if settings.edge_counts or graph.words or any(r.has_statistics for r in graph.relations):
+    if settings.adds_plain_counts or graph.words or any(r.has_statistics for r in graph.relations):
         yield Phase("edges", waiting, memory)
         waiting = []
     yield from statistics.phases(memory.shared_bytes)

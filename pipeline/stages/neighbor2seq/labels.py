@@ -98,10 +98,6 @@ def _training_labels(labels: StoredArray, training: Targets) -> Iterator[NDArray
         yield labels.read(block)[training.mask.get()[slice(*labels.layout.bounds(block))]]
 
 
-def _width(whole: Ingested) -> int:
-    return (1 if whole.is_regression else len(whole.classes)) + 1
-
-
 class LabelColumns(ColumnSource):
     """The labels that one group's rows may see."""
 
@@ -110,7 +106,7 @@ class LabelColumns(ColumnSource):
 
     def __init__(self, rows: RowSet, folds: Folds, group: int) -> None:
         self._rows, self._folds, self._group, geometry = rows, folds, group, rows.graph.geometry
-        shape = replace(geometry.shape, features=_width(rows.whole))
+        shape = replace(geometry.shape, features=rows.whole.label_hop_columns)
         self.layout, self._labels = replace(geometry, shape=shape).features, rows.whole.labels
         self.blocks, self.reads = self._labels.layout.blocks, [self._labels]
         self.title = "label columns" if group == NO_FOLD else f"fold {group}'s label columns"
@@ -164,6 +160,7 @@ class LabelHops:
     def __init__(
         self, build: Build, rows: RowSet, prefix: str, settings: Neighbor2SeqSettings, _: Budget
     ) -> None:
+        assert settings.label_hops != "auto", "the stage counts them first"
         self._rows, self._hops = rows, settings.label_hops
         self._folds = Folds(rows, settings.label_folds)
         self._propagations = {
@@ -186,7 +183,7 @@ class LabelHops:
 
     def arrays(self) -> dict[str, BundleArray]:
         blocks = self._rows.targets.cut_at(self._rows.graph.csr.row_starts)
-        row_shape = (_width(self._rows.whole),)
+        row_shape = (self._rows.whole.label_hop_columns,)
         arrays = {"label_fold.npy": BundleArray.of("int8", (), blocks, lambda b: [self._groups(b)])}
         if self._rows.whole.is_regression:
             arrays["label_scale.npy"] = BundleArray.of(

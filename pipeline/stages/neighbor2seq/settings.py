@@ -1,6 +1,6 @@
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from hopmill.settings import Settings
 from pipeline.stages.bundling import WhichRows
@@ -17,8 +17,9 @@ class Neighbor2SeqSettings(Settings):
     )
     self_loops: bool = Field(description="Whether a node counts as its own neighbour.")
     rows: WhichRows
-    label_hops: int = Field(
-        ge=0, le=MAX_HOPS, description="Also take the training labels through so many hops."
+    label_hops: Annotated[int, Field(ge=0, le=MAX_HOPS)] | Literal["auto"] = Field(
+        description="Also take the training labels through so many hops. auto: as many as are "
+        "affordable, up to 10."
     )
     label_folds: int = Field(
         ge=2, le=MAX_FOLDS, description="A training node gets the labels of the other folds alone."
@@ -26,3 +27,10 @@ class Neighbor2SeqSettings(Settings):
     dtype: Literal["float32", "float16"] = Field(
         description="How the bundle stores the hops. They are computed in float32 either way."
     )
+
+    @field_validator("label_hops", mode="before")
+    @classmethod
+    def _auto_or_number(cls, hops: object) -> object:
+        if isinstance(hops, str) and hops != "auto" and not hops.lstrip("-").isdigit():
+            raise ValueError("it must be auto or a whole number")
+        return hops

@@ -3,7 +3,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hopmill.errors import InputError
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, input_name
 from pipeline.engine.bundle_files import BundleArray
@@ -11,15 +10,18 @@ from pipeline.engine.bundle_plan import BundlePlan
 from pipeline.engine.phases import Phases, Work
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Builds, Result
+from pipeline.stages.base import LIKE
 from pipeline.stages.bundling import ROW_OUTPUTS, BundleStage, RowSet, id_table
 from pipeline.stages.graph import Graph
 from pipeline.stages.neighbor2seq.chains import BundleWork, hop_phases
 from pipeline.stages.neighbor2seq.columns import SEGMENTS_PER_BLOCK
 from pipeline.stages.neighbor2seq.features import FeatureHops
 from pipeline.stages.neighbor2seq.half import exponents_name, in_half_precision
+from pipeline.stages.neighbor2seq.label_count import LabelHopCount, count_label_hops
 from pipeline.stages.neighbor2seq.labels import GROUP_BYTES_PER_NODE, LabelHops
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 from pipeline.stages.neighbor2seq.sizing import BOOKKEEPING_BYTES_PER_ROW
+from pipeline.stages.views import WHOLE
 
 
 class Hops(Result, frozen=True):
@@ -27,6 +29,7 @@ class Hops(Result, frozen=True):
     hops: int
     label_hops: int
     operator: str
+    label_hops_reason: str | None = None  # Why there are no more.
 
 
 class Neighbor2Seq(BundleStage[Hops]):
@@ -39,19 +42,22 @@ class Neighbor2Seq(BundleStage[Hops]):
     bundle_kind = "hops"
     repeats_training_rows = False
 
+    def identity_settings(self) -> dict[str, Any]:
+        settings, like = super().identity_settings(), self.context.like
+        if like and self.settings.label_hops == "auto":
+            settings[LIKE] = like.label_hops
+        return settings
+
     def plan_bundle(
         self, build: Build, bundle: BundlePlan, row_sets: Sequence[RowSet]
     ) -> Phases[Hops]:
-        settings, whole = self.settings, row_sets[-1].whole
-        if settings.label_hops and not (whole.train and (whole.classes or whole.is_regression)):
-            raise InputError(
-                "neighbor2seq.label_hops needs training nodes with labels, and this dataset has "
-                "none. Give them their labels, or leave the setting at 0."
-            )
+        graph = row_sets[-1].graph
+        label_hops, reason = self._label_hops(graph)
+        settings = self.settings.model_copy(update={"label_hops": label_hops})
         files, budget = _stacked([rows.arrays() for rows in row_sets]), self.context.budget
-        memory, work = self._bundle_memory(row_sets[-1].graph), []
+        memory, work = self._bundle_memory(graph, label_hops), []
         kinds: list[type[FeatureHops | LabelHops]] = [FeatureHops, LabelHops]
-        for kind, key in zip(kinds, self._fingerprints(build), strict=False):
+        for kind, key in zip(kinds, self._fingerprints(build, label_hops), strict=False):
             each_view = [
                 kind(build, rows, "train-" if rows.graph.view.training else "", settings, budget)
                 for rows in row_sets
@@ -74,22 +80,30 @@ class Neighbor2Seq(BundleStage[Hops]):
         return Hops(
             build=build,
             targets=sum(rows.targets.total for rows in row_sets),
+            label_hops_reason=reason,
             **settings.model_dump(include={"hops", "label_hops", "operator"}),
         )
 
     def manifest_fields(self, build: Build, builds: Builds) -> dict[str, Any]:
         names = ("hops_fingerprint", "label_hops_fingerprint")
-        fingerprints = dict(zip(names, self._fingerprints(build), strict=False))
+        label_hops = self._label_hops(self.graph(WHOLE, builds)).hops
+        fingerprints = dict(zip(names, self._fingerprints(build, label_hops), strict=False))
         return super().manifest_fields(build, builds) | fingerprints
 
     def describe(self, result: Hops) -> str:
         labels = f", and label hops 1 to {result.label_hops}," if result.label_hops else ""
-        return (
+        summary = (
             f"Hops 0 to {result.hops}{labels} of {result.targets:,} nodes, operator "
             f"{result.operator}, in {self.bundle_path}."
         )
+        if reason := result.label_hops_reason:
+            summary += f" It has {result.label_hops or 'no'} label hops: {reason}."
+        return summary
 
-    def _fingerprints(self, build: Build) -> list[str]:
+    def _label_hops(self, graph: Graph) -> LabelHopCount:
+        return count_label_hops(self.settings, graph, self.context.like)
+
+    def _fingerprints(self, build: Build, label_hops: int) -> list[str]:
         """Of all that decides a hop's rows and, if there are any, a label hop's.
 
         How many hops follow it does not, and neither kind depends on the other's columns.
@@ -98,22 +112,23 @@ class Neighbor2Seq(BundleStage[Hops]):
 
         def of(outputs: Sequence[str], ignored: Sequence[str]) -> str:
             settings = identity.settings | {f"{self.name}.{key}": None for key in ignored}
+            settings.pop(LIKE, None)
             inputs = [identity.inputs[input_name(output)] for output in outputs]
             return fingerprint([self.format_version, settings, inputs])
 
         has_split_rows = self.settings.rows == "split" or self.context.config.inductive
-        counts, has_labels = ["hops", "label_hops"], self.settings.label_hops > 0
+        counts = ["hops", "label_hops"]
         hops = of(["graph", "features", *["split"] * has_split_rows], [*counts, "label_folds"])
-        return [hops, of(["graph", "labels", "split"], counts)] if has_labels else [hops]
+        return [hops, of(["graph", "labels", "split"], counts)] if label_hops else [hops]
 
-    def _bundle_memory(self, graph: Graph) -> Memory:
+    def _bundle_memory(self, graph: Graph, label_hops: int) -> Memory:
         geometry, settings = graph.geometry, self.settings
         mass_bytes = graph.block_rows * (8 * settings.hops + BOOKKEEPING_BYTES_PER_ROW)
         segment_bytes = geometry.joined_features_bytes // SEGMENTS_PER_BLOCK
         # The units of hop 0 take whole blocks. In inductive mode it has up to twice as many.
         hop_0_units = geometry.features.blocks * (1 + self.context.config.inductive)
         return Memory(
-            shared_bytes=(2 + GROUP_BYTES_PER_NODE * bool(settings.label_hops)) * graph.nodes,
+            shared_bytes=(2 + GROUP_BYTES_PER_NODE * bool(label_hops)) * graph.nodes,
             work_bytes=max(segment_bytes, mass_bytes, 2 * geometry.chunk_bytes),
             large_work_count=hop_0_units * (2 if settings.dtype == "float16" else 1),
             large_work_bytes=graph.joined_features_bytes,
