@@ -5,7 +5,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from enum import IntEnum
 from itertools import count
 from pathlib import Path
@@ -17,7 +17,15 @@ from pydantic import BaseModel
 from zlib_ng import zlib_ng
 
 from hopmill import half
-from hopmill.columns import ENCODE, MISSING_FEATURES, Column, Preparation, unrecorded_columns
+from hopmill.columns import (
+    ENCODE,
+    MISSING_FEATURES,
+    Column,
+    KnownNodes,
+    Numbering,
+    Preparation,
+    unrecorded_columns,
+)
 from hopmill.errors import InputError
 from hopmill.progress import progress
 from hopmill.sizes import MEGABYTE
@@ -68,6 +76,7 @@ class Manifest(BaseModel, frozen=True):
     node_types: list[str] = []  # If the graph names them. The rows are of the first.
     weights: dict[str, str] = {}  # The column of each relation that has them.
     own_tables: bool = False  # It was made from a user's own tables, and not from a Zarr group.
+    numbering: Numbering | None = None  # Of own tables.
 
     @property
     def fingerprints(self) -> list[str]:
@@ -108,6 +117,26 @@ class Manifest(BaseModel, frozen=True):
             node_types=self.node_types,
             weights=self.weights,
             label_hops=self.label_hops if self.kind == "hops" else None,
+            known_nodes=self.known_nodes,
+        )
+
+    @property
+    def known_nodes_files(self) -> list[str]:
+        return [IDS_NAME, "split.npy", "labels.npy", *["label_fold.npy"] * bool(self.label_hops)]
+
+    @property
+    def known_nodes(self) -> KnownNodes | None:
+        """None if the nodes have no ids but their rows' numbers."""
+        if IDS_NAME not in self.files or (self.numbering and self.numbering.kind == "rows"):
+            return None
+        return KnownNodes(
+            fingerprint="".join(f"{self.files[n].crc32:08x}" for n in self.known_nodes_files),
+            rows=self.files[IDS_NAME].shape[0],
+            graph_nodes=self.num_nodes,
+            task=self.task,
+            classes=self.classes,
+            folds=self.settings["neighbor2seq.label_folds"] if self.label_hops else 0,
+            numbering=self.numbering,
         )
 
     @property
@@ -188,11 +217,12 @@ class Bundle:
     def num_rows(self) -> int:
         return len(self.array("split"))
 
-    def verify(self) -> None:
-        """Read every file once and compare its checksum with the manifest's."""
-        megabytes = sum(record.size_bytes // MEGABYTE for record in self.manifest.files.values())
+    def verify(self, names: Collection[str] = ()) -> None:
+        """Read these files, or else every one, and compare the checksums with the manifest's."""
+        records = {name: self.manifest.files[name] for name in names or self.manifest.files}
+        megabytes = sum(record.size_bytes // MEGABYTE for record in records.values())
         with progress("checking the bundle", megabytes, "MB") as advance:
-            for name, record in self.manifest.files.items():
+            for name, record in records.items():
                 if _crc32(self._files[name], 0, record.size_bytes) != record.crc32:
                     raise BundleError(self.path / name, "is damaged: its checksum has changed")
                 advance(record.size_bytes // MEGABYTE)

@@ -1,8 +1,9 @@
 """What was fitted to an export's columns. A bundle records it, and `--like` applies it again."""
 
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 ENCODE = "ingest.encode"
 MISSING_FEATURES = "ingest.missing_features"
@@ -80,6 +81,32 @@ def unrecorded_columns(feature_names: list[str], settings: dict[str, Any]) -> li
     return [Column(name=name, fill=fill) for name in names]
 
 
+class Numbering(BaseModel, frozen=True):
+    """What a table's ids are: rows, with no column of ids; a column that counts; or names."""
+
+    kind: Literal["rows", "counting", "names"]
+    # If they count, an id of another export is the same node only if these edges are the same.
+    largest_id: int = 0
+    edges_fingerprint: int = 0  # Of the edges at the predicted type. With 0, none are known.
+
+
+class KnownNodes(BaseModel, frozen=True):
+    """Describes the rows that hopmill/known_nodes.py reads."""
+
+    fingerprint: str
+    rows: int
+    graph_nodes: int
+    task: str
+    classes: list[int] | list[str]
+    folds: int = 0  # None were drawn for a bundle that has no label hops.
+    numbering: Numbering | None = None
+    path: Path | None = Field(default=None, exclude=True)  # A run's file, or a bundle.
+
+    @property
+    def label_columns(self) -> int:
+        return len(self.classes) if self.task == "multilabel" else 1
+
+
 class Preparation(BaseModel, frozen=True):
     """All that it takes to prepare another export as one bundle was prepared."""
 
@@ -90,6 +117,7 @@ class Preparation(BaseModel, frozen=True):
     node_types: list[str] = []  # The first has the labels.
     weights: dict[str, str] = {}  # The column of each relation that has them.
     label_hops: int | None = None  # How many a hops bundle had, which `auto` does not tell.
+    known_nodes: KnownNodes | None = None  # If they have ids.
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:

@@ -10,6 +10,7 @@ from hopmill.errors import InputError
 
 RECORD_NAME = "settings.json"
 PREPARATION_NAME = "preparation.json"
+KNOWN_NODES_NAME = "known-nodes.parquet"
 LATEST_RUN_NAME = ".latest-run"
 ELSEWHERE_NAME = ".runs-elsewhere"  # A file for each run that --out put in another place.
 RUNS_PATTERN = "*/runs/*"

@@ -193,6 +193,12 @@ class WordTable:
 
 
 @dataclass(frozen=True)
+class CarriedFolds:
+    count: int  # With 0, the run had none.
+    table: Table  # Each training node's.
+
+
+@dataclass(frozen=True)
 class RawGraph:
     """A table of labels or features has a row for each node of its type."""
 
@@ -214,6 +220,8 @@ class RawGraph:
     node_types: Mapping[str, int] = field(default_factory=dict)  # Their counts, if they have names.
     feature_types: Sequence[int] = ()  # Of each table of features. Default: it has every node.
     words: Sequence[WordTable] = ()
+    # If the labels, their classes and the split are a run's, and so are to be taken as they are.
+    carried: CarriedFolds | None = None
 
     @property
     def type_ranges(self) -> list[range]:

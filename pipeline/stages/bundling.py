@@ -146,6 +146,7 @@ class BundleStage(GraphStage[ResultT]):
             "given_settings": [key for key in self.context.config.given if key in settings],
             "known_dataset": name if name in KNOWN_DATASETS else None,
             "own_tables": self.context.dataset.is_own_tables,
+            "numbering": whole.numbering,
             "task": "regression" if whole.is_regression else of_classes,
             "node_types": list(whole.node_types),
             "weights": {

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import SkipValidation
 
 from hopmill.bundle import Split
+from hopmill.columns import Numbering
 from pipeline.dataset import Dataset
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.stage import Result
@@ -21,6 +22,7 @@ class Ingested(Result, frozen=True):
 
     shape: GraphShape
     id_type: Literal["string", "int64"] | None = None  # None if the nodes have only their numbers.
+    numbering: Numbering | None = None  # Of own tables.
     node_types: dict[str, int] = {}  # Their counts, in the order of their nodes' numbers.
     relations: list[Relation] = []
     is_weighted: bool = False
@@ -50,6 +52,7 @@ class Ingested(Result, frozen=True):
     unlabelled_nodes: int
 
     made_split: Literal["all", "valid"] | None  # What the raw files lacked.
+    carried_folds: int = 0  # How many the training nodes were in, if --like brought those.
     train: int
     valid: int
     test: int
@@ -101,6 +104,11 @@ class Ingested(Result, frozen=True):
     @property
     def split(self) -> StoredArray:
         return self.build.array("split")
+
+    @property
+    def folds(self) -> StoredArray:
+        """Each node's, if they were carried."""
+        return self.build.array("folds")
 
     def features(self, dataset: Dataset) -> StoredArray:
         stored = self.build.array("features")

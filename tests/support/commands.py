@@ -20,6 +20,12 @@ from trainer.cli import main as trainer
 BOTH_BUNDLES = ("--stage", "neighbor2seq", "--stage", "ppr")
 # Cuts a graph of a hundred nodes into several blocks and lanes, as a large one is.
 SMALL_CHUNKS = {"store.chunk_bytes": 2048}
+# Most tests are of something else than the defaults for own tables, which would slow them.
+PLAIN_HOPS = {
+    "ingest.edge_counts": False,
+    "neighbor2seq.operator": "walk",
+    "neighbor2seq.label_hops": 0,
+}
 PROGRAMS = {"pipeline": pipeline, "trainer": trainer}
 
 
@@ -28,8 +34,8 @@ def assignments(settings):
 
 
 class Hopmill:
-    def __init__(self, root, stage="neighbor2seq"):
-        self.root, self.stage = root, stage
+    def __init__(self, root, stage="neighbor2seq", is_plain=True):
+        self.root, self.stage, self.is_plain = root, stage, is_plain
 
     def invoke(self, program, *arguments, status=0):
         result = CliRunner().invoke(
@@ -44,7 +50,8 @@ class Hopmill:
     def pipeline(self, command, dataset, *options, settings=None, status=0):
         """The JSON report or, when the command is meant to fail, its message."""
         options = options if "--stage" in options else (*options, "--stage", self.stage)
-        settings = assignments(SMALL_CHUNKS | (settings or {}))
+        plain = PLAIN_HOPS if self.is_plain and "--like" not in options else {}
+        settings = assignments(SMALL_CHUNKS | plain | (settings or {}))
         arguments = [command, "--dataset", dataset, "--json", *settings, *options]
         return self._outcome(self.invoke("pipeline", *arguments, status=status))
 

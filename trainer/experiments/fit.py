@@ -7,7 +7,9 @@ from typing import Any
 
 from hopmill import locks
 from hopmill.files import write_json
+from hopmill.known_nodes import save_known_nodes
 from hopmill.progress import say
+from hopmill.runs import KNOWN_NODES_NAME
 from trainer.devices import describe_hardware
 from trainer.experiments.choice import Choice
 from trainer.metrics import metric_named
@@ -37,6 +39,7 @@ def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any
             )
         )
         run.keep_preparation(bundle.preparation())
+        save_known_nodes(bundle, run.path / KNOWN_NODES_NAME)
         run.mark_latest(choice.root)  # Or, if it were stopped, an older run would pass for it.
         TrainingData.of(bundle, setup.settings.scored_nodes).save(run)
         say(

@@ -75,7 +75,7 @@ class _Renumbered(ConvertedTable):
         return self._places.take(values.astype(int))
 
     def step(self, rows: int) -> int:
-        return _block_rows(self.table)
+        return label_block_rows(self.table)
 
     def read_bytes(self, rows: int) -> int:
         return self.table.read_bytes(min(rows, self.step(rows))) + 8 * rows
@@ -89,6 +89,8 @@ class ClassFinder:
 
     def phases(self, graph: RawGraph) -> Phases[RawGraph]:
         """The graph with one-hot labels as classes and, of two classes, the positive one second."""
+        if graph.carried:
+            return graph
         stated = self.description or Description()
         if graph.labels and graph.labels.columns > 1:
             if stated.task == "multilabel":
@@ -105,7 +107,7 @@ class ClassFinder:
 
     def _ask(self, name: str, graph: RawGraph, question: Callable[[RawGraph], int]) -> Phases[int]:
         assert graph.labels is not None
-        rows = min(_block_rows(graph.labels), graph.shape.predicted_nodes)
+        rows = min(label_block_rows(graph.labels), graph.shape.predicted_nodes)
         work = unit(name, lambda: Receipt(found={"answer": question(graph)}))
         work_bytes = max(graph.labels.read_bytes(rows), split_bytes(graph, graph.shape.nodes))
         yield Phase("looking at the labels", [work], Memory(graph.held_bytes, work_bytes))
@@ -115,7 +117,7 @@ class ClassFinder:
         assert graph.labels is not None
         task = self.description and self.description.task
         has_any, has_none = False, np.zeros(graph.shape.nodes, bool)
-        for start, values in _blocks(graph.labels, graph.shape.predicted_nodes):
+        for start, values in label_blocks(graph.labels, graph.shape.predicted_nodes):
             counts = multiple_labels(graph.labels, start, values).sum(axis=1)
             if (counts > 1).any():
                 if task is None:
@@ -138,18 +140,18 @@ class ClassFinder:
     def _rarer_in_training(self, graph: RawGraph) -> int:
         assert graph.labels is not None
         codes, sizes = read_split(graph, self.settings)[0], np.zeros(2, int)
-        for start, values in _blocks(graph.labels, graph.shape.predicted_nodes):
+        for start, values in label_blocks(graph.labels, graph.shape.predicted_nodes):
             training = values[codes[start : start + len(values)] == Split.TRAIN]
             sizes += (training == [0, 1]).sum(axis=0)
         return int(sizes[1] <= sizes[0])
 
 
-def _block_rows(labels: Table) -> int:
+def label_block_rows(labels: Table) -> int:
     return max(BLOCK_VALUES // labels.columns, 1)
 
 
-def _blocks(labels: Table, nodes: int) -> Iterator[tuple[int, NDArray[Any]]]:
-    starts = range(0, nodes, rows := _block_rows(labels))
+def label_blocks(labels: Table, nodes: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    starts = range(0, nodes, rows := label_block_rows(labels))
     return ((start, labels.read(start, min(start + rows, nodes))) for start in starts)
 
 

@@ -1,8 +1,9 @@
 """Columns of a user's tables, as the matrices of numbers that ingest stores."""
 
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import InitVar, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -32,8 +33,20 @@ MAX_SEGMENTS = 256  # Each has a checksum in every block's receipt.
 Fill = Callable[[int, NDArray[Any]], None]  # Writes the rows from this one on.
 
 
+class CountedTable(Table):
+    @property
+    @abstractmethod
+    def rows(self) -> int: ...
+
+
+class IdColumn(Protocol):
+    def read_rows(self, start: int, stop: int) -> Iterator[tuple[int, pa.Array]]: ...
+
+    def cell(self, row: int) -> str: ...
+
+
 @dataclass
-class ColumnTable(Table):
+class ColumnTable(CountedTable):
     files: FileTable
     indices: Sequence[int]  # The columns that it reads from the files.
     columns: int
@@ -44,6 +57,10 @@ class ColumnTable(Table):
 
     def __post_init__(self) -> None:
         self.name = self.files.name
+
+    @property
+    def rows(self) -> int:
+        return self.files.rows
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         out = np.empty((max(min(stop, self.files.rows) - start, 0), self.columns), self.dtype)
@@ -116,14 +133,14 @@ class Joined(Table):
     """
 
     key: str  # Names its units and arrays.
-    table: ColumnTable
-    ids: StoredText
+    table: CountedTable
+    ids: IdColumn
     nodes: Nodes
     build: InitVar[Build]
     chunk_bytes: InitVar[int]
 
     def __post_init__(self, build: Build, chunk_bytes: int) -> None:
-        self.name, self.columns, rows = self.table.name, self.table.columns, self.table.files.rows
+        self.name, self.columns, rows = self.table.name, self.table.columns, self.table.rows
         block_rows = floor_power_of_two(chunk_bytes / (4 * self.columns + 64))
         self._segment_rows = max(block_rows, ceil_power_of_two(self.nodes.count // MAX_SEGMENTS))
         self._layout = ArrayLayout(dtype="int64", rows=rows, block_rows=block_rows, columns=2)
@@ -138,7 +155,9 @@ class Joined(Table):
         rows = self._layout.block_rows
         return self.table.read_bytes(rows) + rows * (16 * self.columns + 100)
 
-    def work(self, may_drop: bool) -> list[Work]:
+    def work(self, may_drop: bool, counted_as: str = "unmatched") -> list[Work]:
+        """The receipts count the rows whose id is no node's."""
+
         def sort(block: int) -> Receipt:
             start, stop = self._layout.bounds(block)
             found = [self._find(*piece, may_drop) for piece in self.ids.read_rows(start, stop)]
@@ -150,7 +169,7 @@ class Joined(Table):
             pairs = np.stack([nodes[order], start + order], axis=1)
             chunks = self._values.write(block, values, offsets=offsets)
             chunks |= self._pairs.write(block, pairs, offsets=offsets)
-            return Receipt(chunks=chunks, found={"unmatched": len(nodes) - len(order)})
+            return Receipt(chunks=chunks, found={counted_as: len(nodes) - len(order)})
 
         return block_units(self.key, self.table.stream, self._layout, sort)
 

@@ -27,6 +27,8 @@ def describe_reading(
     if odd := sorted(show(id_) for each in build.all_found("null_like") for id_ in each):
         ids += f". These are nodes too, though they look like no value: {some(odd)}"
     label = taken("label") + _describe_classes(graph) if graph.labels else "none"
+    if graph.carried:
+        label = "the run's" + _describe_classes(graph)
     if words := [word for scheme in build.all_found("scheme") for word in scheme["unlabelled"]]:
         label += f"; {some(list(map(show, words)))} taken as no label"
     has_commas = any(c.spec.decimal == "," or c.spec.decimal_commas for c in schema.node_tables)
@@ -46,7 +48,7 @@ def describe_reading(
         "id": ids,
         "edges": "; ".join(map(_describe_edges, schema.relations, graph.relations)),
         "label": label,
-        "split": taken("split"),
+        "split": "the run's" if graph.carried else taken("split"),
         "features": taken("features") + (", with decimal commas" if has_commas else ""),
         "dates": taken("dates"),
         "words": some(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmill.bundle import Split
+from hopmill.bundle import NO_FOLD, Split
 from hopmill.errors import InputError
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.builds import Receipt
@@ -31,6 +31,15 @@ def write_split(graph: RawGraph, settings: IngestSettings, array: StoredArray) -
     return Receipt(chunks=array.write(0, codes), found=sizes | {"made": made})
 
 
+def write_folds(graph: RawGraph, array: StoredArray) -> Receipt:
+    assert graph.carried is not None
+    folds = np.full(graph.shape.nodes, NO_FOLD, np.int8)
+    for start in range(0, graph.shape.predicted_nodes, BLOCK_ROWS):
+        values = graph.carried.table.read(start, start + BLOCK_ROWS)[:, 0]
+        folds[start : start + len(values)] = np.nan_to_num(values, nan=NO_FOLD)
+    return Receipt(chunks=array.write(0, folds))
+
+
 def read_split(graph: RawGraph, settings: IngestSettings) -> tuple[Codes, str | None]:
     """Each node's split, and which splits had to be made up: all, valid or none."""
     of_all = np.zeros(graph.shape.nodes, np.int8)
@@ -42,7 +51,8 @@ def read_split(graph: RawGraph, settings: IngestSettings) -> tuple[Codes, str | 
         _draw(graph, codes, settings.seed, settings.valid_share, settings.test_share)
     else:
         _fill_from_column(graph.split, codes)
-        if graph.labels and (codes == Split.TRAIN).any() and not (codes == Split.VALID).any():
+        lacks_valid = (codes == Split.TRAIN).any() and not (codes == Split.VALID).any()
+        if graph.labels and lacks_valid and not graph.carried:
             share, made = settings.valid_share / (1 - settings.test_share), "valid"
             _draw(graph, codes, settings.seed, share, 0)
     return of_all, made

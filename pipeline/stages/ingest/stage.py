@@ -66,7 +66,9 @@ class Ingest(GraphStage[Ingested]):
         for key in () if self.context.dataset.settings_name == OWN_DATA else OF_TABLES:
             del settings[key]
         if like := self.context.like:
-            settings[LIKE] = fingerprint(like.model_dump(mode="json", include={"columns"}))
+            settings[LIKE] = fingerprint(
+                like.model_dump(mode="json", include={"columns", "known_nodes"})
+            )
         return settings
 
     def input_fingerprints(self, builds: Builds) -> dict[str, str]:
@@ -126,6 +128,7 @@ class Ingest(GraphStage[Ingested]):
     def _from_tables(self, build: Build, source: TableSource) -> Phases[Ingested]:
         tables = self._table_ingest(build, source)
         raw = yield from tables.phases()
+        raw = yield from tables.carry(raw)
         raw = yield from self._find_classes(build, raw, source.description)
         stored = yield from self._storing(build, raw)
         return stored.model_copy(update=(yield from tables.finish(raw, stored)))

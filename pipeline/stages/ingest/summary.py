@@ -75,6 +75,7 @@ def with_what_was_made_up(
         add("features", f"the counts {' and '.join(COUNT_NAMES)}")
     if context.like:
         add("columns", "matched by name to the run's, with its fills and scales")
+        reading.setdefault("carried", "nothing, as only tables have ids")
     for kind, words in CURVE_WORDS.items():
         if names := [show(name) for name, curve in stored.curves.items() if curve == kind]:
             add("columns", f"{some(names)}: {words}")

@@ -4,14 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from hopmill.columns import KnownNodes
+from hopmill.known_nodes import READER_BYTES
 from pipeline.engine.arrays import ArrayLayout, ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Receipt
 from pipeline.engine.phases import Phase, Phases, Plan, units
 from pipeline.sources.base import GraphShape, RawGraph, RawRelation, Table, WordTable
+from pipeline.stages.ingest.carrying import JOINED_COLUMNS
 from pipeline.stages.ingest.columns import numbers
 from pipeline.stages.ingest.forecasting import GUESSED_CLASSES, Unread
 from pipeline.stages.ingest.nodes import index_bytes
+from pipeline.stages.ingest.numbering import MARK_BYTES
 from pipeline.stages.ingest.stored_text import IDS, StoredText
 from pipeline.stages.ingest.table_edges import taken_values
 from pipeline.stages.ingest.tables import TableIngest, feature_names
@@ -38,9 +42,12 @@ def forecast_tables(
         for columns in node_type.tables[1:]
         if columns.id is not None
     )
-    scratch = [*cells, build.new_scratch("joined", ArrayLayout.whole("uint8", joined_bytes + 1))]
     held_bytes = nodes * bool(tables.word_columns) + index_bytes(nodes)
-    reader_bytes = _reader_bytes(tables)
+    if known := _carried(tables):
+        joined_bytes += known.rows * (len(JOINED_COLUMNS) * 24 + 8 * known.label_columns)
+        held_bytes += nodes * MARK_BYTES
+    scratch = [*cells, build.new_scratch("joined", ArrayLayout.whole("uint8", joined_bytes + 1))]
+    reader_bytes = _reader_bytes(tables) + READER_BYTES * bool(known)
 
     cells_read = sum(each.rows * each.table.columns for each in graph.relations)
     seconds = (cells_read + nodes * (shape.features + 2)) * CORE_SECONDS_PER_CELL
@@ -57,6 +64,13 @@ def forecast_tables(
         yield replace(phase, memory=Memory(phase.memory.shared_bytes + held_bytes, most_bytes))
     yield Phase("checking", [], Memory(), frees=scratch)
     return plan.value
+
+
+def _carried(tables: TableIngest) -> KnownNodes | None:
+    """The run's nodes, unless the export's first rows show that it has labels of its own."""
+    like, labels = tables.context.like, tables.schema.types[0].giving("label")
+    has_labels = labels and any(any(labels.sample.texts(at)) for at in labels.find("label"))
+    return like.known_nodes if like and not has_labels else None
 
 
 def _reader_bytes(tables: TableIngest) -> int:
@@ -101,6 +115,10 @@ def _expected_graph(tables: TableIngest, shape: GraphShape) -> RawGraph:
         features = [array]
     names_of_features = feature_names(given)
     classes = [] if tables.is_regression else [*range(max(shape.label_columns, GUESSED_CLASSES))]
+    is_regression = tables.is_regression
+    if known := _carried(tables):
+        shape = replace(shape, label_columns=known.label_columns)
+        classes, is_regression = [*range(len(known.classes))], known.task == "regression"
     return RawGraph(
         replace(shape, features=len(names_of_features)),
         relations,
@@ -110,7 +128,7 @@ def _expected_graph(tables: TableIngest, shape: GraphShape) -> RawGraph:
         counts_from="an estimate",
         feature_names=names_of_features,
         classes=classes,
-        is_regression=tables.is_regression,
+        is_regression=is_regression,
         node_types={t.name: n for t, n in zip(schema.types, counts, strict=True) if t.name},
         feature_types=[node_type for node_type, _, _ in given],
         words=words,

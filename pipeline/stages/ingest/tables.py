@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+from hopmill.columns import Numbering
 from hopmill.errors import InputError
 from pipeline.engine.arrays import StoredArray
 from pipeline.engine.budget import Memory
@@ -21,10 +22,12 @@ from pipeline.sources.tables.words import KINDS
 from pipeline.stages.base import Context
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest import signs
+from pipeline.stages.ingest.carrying import Carrier
 from pipeline.stages.ingest.columns import ColumnTable, Joined, numbers
 from pipeline.stages.ingest.edge_ids import EdgeIds
 from pipeline.stages.ingest.giveaways import find_giveaways
 from pipeline.stages.ingest.nodes import Nodes, id_hashes, index_bytes
+from pipeline.stages.ingest.numbering import find_numbering
 from pipeline.stages.ingest.reading import describe_reading
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.stored_text import StoredText
@@ -57,6 +60,7 @@ class TableIngest:
         self._types: list[Nodes] = []
         self._unjoined: list[Joined] = []
         self._scratch: list[StoredArray] = []
+        self._carried: dict[str, str] = {}  # Its line of the report.
 
     @property
     def number_tables(self) -> list[tuple[int, Columns, ColumnTable]]:
@@ -132,10 +136,22 @@ class TableIngest:
         )
         return replace(graph, words=(yield from self._words(graph)))
 
+    def carry(self, graph: RawGraph) -> Phases[RawGraph]:
+        """With --like, the run's labels and split, if the graph has no labels."""
+        if (like := self.context.like) is None:
+            return graph
+        chunk_bytes = self.estimate.chunk_bytes
+        carrier = Carrier(like.known_nodes, self._types, self.build, chunk_bytes, self._memory)
+        graph = yield from carrier.phases(graph)
+        self._scratch += carrier.scratch
+        self._carried = {"carried": carrier.report}
+        return graph
+
     def finish(self, graph: RawGraph, stored: Ingested) -> Phases[dict[str, Any]]:
         """Look the stored graph over, free what is used up, and return the fields to add."""
         build, edges = self.build, stored.stored_edges
         work = [unit("signs-edges", partial(signs.check_edges, self.schema, self._types, edges))]
+        work.append(unit("numbering", partial(find_numbering, self._types, edges)))
         is_searched = not stored.in_place and stored.shape.features <= MOST_SEARCHED_FEATURES
         if is_searched and self.context.like is None:
             work.append(unit("giveaways", partial(find_giveaways, stored)))
@@ -150,7 +166,9 @@ class TableIngest:
         id_type = "string" if build.total("text_ids") else "int64"
         return {
             "id_type": id_type if self._types[0].ids else None,
-            "reading": describe_reading(self.schema, graph, build, self.text.skipped),
+            "reading": describe_reading(self.schema, graph, build, self.text.skipped)
+            | self._carried,
+            "numbering": Numbering(**build.found("numbering")),
             "left_out_features": [*stored.left_out_features, *self._words_unknown_to_the_run],
             "giveaways": next(iter(build.all_found("giveaways")), {}),
         }

@@ -22,7 +22,7 @@ from pipeline.stages.ingest.features import LEAST_PIECE_ROWS, FeatureWriter
 from pipeline.stages.ingest.fitting import ColumnFitter, record_bytes
 from pipeline.stages.ingest.labels import count_labelled, label_values, label_work
 from pipeline.stages.ingest.parts import Draft, Part
-from pipeline.stages.ingest.split import split_bytes, write_split
+from pipeline.stages.ingest.split import split_bytes, write_folds, write_split
 from pipeline.stages.ingest.statistics import Statistics
 from pipeline.stages.ingest.storing import ARRAYS, Storing
 from pipeline.stages.ingested import Ingested
@@ -41,6 +41,8 @@ def content_fingerprints(stored: Ingested) -> dict[str, str]:
         meanings["edges"] = weights.checksums()
     if values is not None:  # The training graph's features are made from them.
         meanings["features"] = [stored.feature_names, values.checksums()]
+    if stored.carried_folds:
+        meanings["labels"] = [stored.classes, stored.carried_folds, stored.folds.checksums()]
     if len(stored.node_types) > 1:
         meanings["split"] = list(stored.node_types.values())
     nodes = stored.shape.nodes
@@ -94,13 +96,17 @@ def store_graph(
 
     # The quick tables go first, so that a mistake in them does not wait for the slow ones.
     work = [unit("split", partial(write_split, graph, settings, storing.split))]
+    writes = [*storing.edges.arrays, storing.labels, storing.split, *words.scratch]
+    if graph.carried and graph.carried.count:
+        writes.append(storing.build.new_array("folds", storing.geometry.split, row="node"))
+        work.append(unit("folds", partial(write_folds, graph, writes[-1])))
     tenth = 0 if edges_from else graph.shape.targets // 10  # A training graph has one split.
     sizes = {"train": graph.shape.targets - 2 * tenth, "valid": tenth, "test": tenth}
     yield Phase(
         "labels and split",
         [*work, *label_work(storing)],
         memory,
-        writes=[*storing.edges.arrays, storing.labels, storing.split, *words.scratch],
+        writes=writes,
         guess=sizes | {"made": None},
     )
 
@@ -193,6 +199,7 @@ def _result(storing: Storing, features: FeatureWriter) -> Ingested:
         label_values=values,
         unlabelled_nodes=build.total("unlabelled"),
         made_split=build.found("split")["made"],
+        carried_folds=graph.carried.count if graph.carried else 0,
         **sizes,
         **in_place,
         **build.found("labelled"),

@@ -49,6 +49,8 @@ class Folds:
     def __init__(self, rows: RowSet, count: int) -> None:
         self.count, self.training = count, Targets.of(rows.whole, [Split.TRAIN])
         self.by_rank = Shared(_draw_folds, self.training.total, count)
+        if rows.whole.carried_folds == count:
+            self.by_rank = Shared(_stored_folds, rows.whole.folds, self.training)
         self.training_blocks = self.training.cut_as(rows.whole.labels.layout)
         self.group_of = Shared(_groups, rows, self.training, self.by_rank)
         # For a regression: a centre and a spread by group. As an index, NO_FOLD is the last.
@@ -67,6 +69,10 @@ class Folds:
 def _draw_folds(nodes: int, count: int) -> NDArray[np.int8]:
     fill_folds(count, folds := np.empty(nodes, np.int8))
     return folds
+
+
+def _stored_folds(folds: StoredArray, training: Targets) -> NDArray[np.int8]:
+    return np.asarray(folds.read(0)[training.mask.get()])
 
 
 def _groups(rows: RowSet, training: Targets, by_rank: Shared[NDArray[np.int8]]) -> NDArray[np.int8]:

@@ -36,6 +36,8 @@ def infer_schema(description: Description, tables: Tables, like: Preparation | N
     def add(node_type: NodeType, name: TableName, kinds: Collection[str]) -> None:
         known = ids.setdefault(node_type.name, [])
         node_type.tables.append(columns := _open(tables, name, tables[name][0], known))
+        if like:
+            roles.forget_absent_answers(columns)
         roles.infer_roles(columns, kinds, node_type.tables[0], known)
         if not known and columns.id is not None:
             known += columns.sample.texts(columns.id)

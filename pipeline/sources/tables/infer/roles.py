@@ -54,6 +54,18 @@ def free_columns(columns: Columns) -> list[int]:
     return [index for index in columns.unused if index not in reserved]
 
 
+def forget_absent_answers(columns: Columns) -> None:
+    """An export that is to be scored may lack the label and the split that dataset.yaml names."""
+
+    def exists(name: str) -> bool:
+        is_position = re.fullmatch("-?[0-9]+", name)
+        return bool(is_position) or known.plain(name) in map(known.plain, columns.table.names)
+
+    for role in ("label", "split"):
+        if (names := getattr(columns.spec, role)) and not any(map(exists, names)):
+            columns.update_spec(**{role: [NONE]})
+
+
 def infer_roles(columns: Columns, keys: Collection[str], first: Columns, ids: list[str]) -> None:
     """`keys` name the dataset's tables. `ids` are some node ids, from its `first` node table."""
     key, table, stated = columns.kind, columns.table, columns.spec
