@@ -77,7 +77,9 @@ class Reasons:
                 around = shares[0][row, label_slices[cause.hop]]
                 if not around.any():
                     return f"no {cause.subject}"
-                return f"{cause.subject} are {around[classes[row]]:.0%} {task.classes[classes[row]]}"
+                return (
+                    f"{cause.subject} are {around[classes[row]]:.0%} {task.classes[classes[row]]}"
+                )
             if cause.kind == "place":
                 return cause.subject
             if cause.kind == "yes or no" and not cause.hop:
@@ -105,7 +107,9 @@ def _signed(size: float) -> str:
 def _causes(inputs: HopInputs) -> Iterator[Cause]:
     """One for each input, in their order."""
     features, scaling = [*_features(inputs.trained_on)], inputs.scaling
-    place = Cause("place", "position in the graph", "(position in the graph)", inputs.hops[-1], True)
+    place = Cause(
+        "place", "position in the graph", "(position in the graph)", inputs.hops[-1], True
+    )
     for hop in inputs.hops:
         causes = [place if RANDOM_NAME.fullmatch(c.name) else c._replace(hop=hop) for c in features]
         yield from causes
@@ -124,7 +128,9 @@ def _features(manifest: Manifest) -> Iterator[Cause]:
         column.name: column.flag_of for column in columns if column.flag_of
     }
     for vocabulary, names in manifest.vocabularies:
-        sources |= dict.fromkeys(names, names[-1].removesuffix(vocabulary.names[-1]) + vocabulary.column)
+        sources |= dict.fromkeys(
+            names, names[-1].removesuffix(vocabulary.names[-1]) + vocabulary.column
+        )
     for name in manifest.feature_names:
         is_flag = name in sources or manifest.binary_features
         yield Cause("yes or no" if is_flag else "number", name, sources.get(name, name), 0)

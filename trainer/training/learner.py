@@ -209,7 +209,9 @@ class Predictor(ABC):
     @property
     def can_explain(self) -> bool:
         """A subgraph's inputs are shared by the rows of its batch, so they explain none of them."""
-        return bool(self.inputs.hop_names) and type(self).contributions is not Predictor.contributions
+        return (
+            bool(self.inputs.hop_names) and type(self).contributions is not Predictor.contributions
+        )
 
     def predict(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         """As `infer`, with the outputs calibrated."""
@@ -226,7 +228,9 @@ class Predictor(ABC):
         """`loader` is from its inputs."""
         with track("predicting", len(rows), "nodes") as advance:
             for batch in loader(rows, self.scoring_batch_size):
-                yield Outputs(batch.rows, *self.predict(*batch.tensors), batch.labels, batch.tensors)
+                yield Outputs(
+                    batch.rows, *self.predict(*batch.tensors), batch.labels, batch.tensors
+                )
                 advance(len(batch.rows))
 
     def score(self, outputs: Iterable[Outputs], threshold: float | None) -> Scores:
