@@ -71,7 +71,7 @@ datasets:
   own-data:
     # A Zarr group keeps only `rows: all` of these.
     ingest: {encode: true, missing_features: flag, edge_counts: auto}
-    neighbor2seq: {rows: all, operator: mean, label_hops: auto}
+    neighbor2seq: {rows: all, operator: symmetric, label_hops: auto}
     ppr: {rows: all}
   ogbn-products:
     ingest: {undirected_edges: true}

@@ -5,8 +5,6 @@ import json
 import math
 import mmap
 import os
-import re
-from collections.abc import Callable, Iterator
 from collections.abc import Callable, Collection, Iterator
 from enum import IntEnum
 from itertools import count
@@ -26,6 +24,9 @@ from hopmill.columns import (
     KnownNodes,
     Numbering,
     Preparation,
+    Vocabulary,
+    is_random,
+    type_name,
     unrecorded_columns,
 )
 from hopmill.errors import InputError
@@ -99,22 +100,26 @@ class Manifest(BaseModel, frozen=True):
         return {column.mask for column in self.columns or () if column.mask is not None}
 
     @property
+    def vocabularies(self) -> list[tuple[Vocabulary, list[str]]]:
+        """Each with the names of its features."""
+        return [
+            (column.vocabulary, self.feature_names[stop - len(column.vocabulary.names) : stop])
+            for stop, column in enumerate(self.columns or (), start=1)
+            if column.vocabulary is not None
+        ]
+
+    @property
     def own_features(self) -> list[int]:
-        """The places of those that say something of a node with no help from the edges."""
-        columns = [c for c in self.preparation().columns if c.name not in self.masks]
-        types = (
-            {c.name for c in self.columns or () if c.name.startswith("type=")}
-            if self.node_types
-            else set()
-        )
+        """The places of those that say something of a row's node with no help from the edges."""
+        types = [type_name(node_type) for node_type in self.node_types]
         own = {
-            c.name
-            for c in columns
-            if not re.match(r"random\d+\[|.*\.(in|out)\.", c.name)
-            and c.name not in types
-            and c.mask in (None, *(f"type={t}" for t in self.node_types[:1]))
+            column.name
+            for column in self.preparation().columns
+            if column.mask not in types[1:] and not (column.of_edges or is_random(column.name))
         }
-        return [place for place, name in enumerate(self.feature_names) if name in own]
+        return [
+            at for at, name in enumerate(self.feature_names) if name in own and name not in types
+        ]
 
     @property
     def features_file(self) -> str:

@@ -1,5 +1,6 @@
 """What was fitted to an export's columns. A bundle records it, and `--like` applies it again."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,15 @@ MISSING_WORD = "(missing)"
 def random_feature_names(seed: int, count: int) -> list[str]:
     """With the seed in the names, a model refuses features from another."""
     return [f"random{seed}[{column}]" for column in range(count)]
+
+
+def is_random(name: str) -> bool:
+    return re.fullmatch(r"random\d+\[\d+\]", name) is not None
+
+
+def type_name(node_type: str) -> str:
+    """Of the feature that marks the type's nodes."""
+    return f"type={node_type}"
 
 
 def count_name(relation: str, direction: str) -> str:
@@ -67,6 +77,7 @@ class Column(BaseModel, frozen=True):
     # The 0/1 feature that marks the nodes that have this column. Other nodes hold 0.
     mask: str | None = None
     flag_of: str | None = None  # It is 1 where the column of this name is missing.
+    of_edges: bool = False  # It is a statistic of the node's edges.
     vocabulary: Vocabulary | None = None  # On the last of the features that it makes.
 
 

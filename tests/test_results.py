@@ -21,7 +21,8 @@ from tests.support.graphs import random_graph
 from tests.support.tables import CLASSES, Tables, ids_of
 from tests.test_resume import failing_after
 from tests.test_trainer import QUICK, predictions
-from trainer.results.report import confusion_matrix, round_ticks
+from trainer.results.charts import round_ticks
+from trainer.results.report import confusion_matrix
 from trainer.training.loop import Loop
 
 ODD_NAMES = ["<script>document.title='ran'</script>", '"><img src=x> & {{ 7*7 }}', "$x^2$ 猫"]

@@ -8,7 +8,7 @@ from hopmill.cli import HELP_OPTIONS, Commands
 from hopmill.errors import HopmillError
 from trainer.commands import evaluate, fit, predict, recipes, report, runs, settings, tune
 
-EXTRA = ("torch", "array_api_compat", "jinja2", "optuna")
+EXTRA = ("torch", "array_api_compat", "jinja2", "lightgbm", "optuna", "scipy")
 
 
 class TrainerCommands(Commands):

@@ -37,6 +37,17 @@ def stacked(*options: Decorator) -> Decorator:
     return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
+def minutes_option(help: str) -> Decorator:
+    return click.option(
+        "--minutes", type=click.FloatRange(0, min_open=True), metavar="M", help=help
+    )
+
+
+def moment_after(minutes: float | None) -> float:
+    """On the monotonic clock."""
+    return time.monotonic() + 60 * minutes if minutes else math.inf
+
+
 run_options = stacked(run_argument, bundle_option, root_option, device_option)  # Of `open_run`.
 choice_options = stacked(  # Of a `Choice`.
     click.option("--dataset", metavar="NAME", help="Default: the one most recently finished."),
@@ -46,8 +57,8 @@ choice_options = stacked(  # Of a `Choice`.
     click.option(
         "--model",
         metavar="M",
-        help="conv, attn, mlp, sgc, sign, gamlp or seignn. "
-        "Default: conv if there is a hops bundle, else seignn.",
+        help="auto, trees, conv, attn, mlp, sgc, sign, gamlp or seignn. Default: auto for your "
+        "own tables, and else conv; or seignn if there is no hops bundle.",
     ),
     click.option(
         "--recipe",
@@ -72,13 +83,28 @@ choice_options = stacked(  # Of a `Choice`.
     metavar="RUN",
     help="The run's folder; give it again to resume. Default: a new one in the dataset's runs/.",
 )
+@minutes_option("End in about so long, with the best model so far.")
+@click.option(
+    "--refit",
+    is_flag=True,
+    help="Then learn again from all the labels, for use. Such a run has no test score.",
+)
 @json_option
-def fit(seed: int, seeds: int, out: Path | None, as_json: bool, **options: Any) -> None:
-    """Train a model, choose its epoch on the validation split, and score it."""
+def fit(
+    seed: int,
+    seeds: int,
+    out: Path | None,
+    minutes: float | None,
+    refit: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Train a model, choose it on the validation split, and score it."""
+    finish_by = moment_after(minutes)
     from trainer.experiments.choice import Choice
     from trainer.experiments.fit import fit
 
-    result = fit(Choice(**options), range(seed, seed + seeds), out)
+    result = fit(Choice(**options), range(seed, seed + seeds), out, refit, finish_by)
     print_json(result) if as_json else click.echo(text.of_scores(result))
 
 
@@ -90,12 +116,7 @@ def fit(seed: int, seeds: int, out: Path | None, as_json: bool, **options: Any) 
     metavar="N",
     help=f"Stop when the search has so many. Default: {TRIALS}, unless --minutes is given.",
 )
-@click.option(
-    "--minutes",
-    type=click.FloatRange(0, min_open=True),
-    metavar="M",
-    help="Stop when this command has run so long. The trial under way is saved.",
-)
+@minutes_option("Stop when this command has run so long. The trial under way is saved.")
 @click.option("--seed", type=SEED, default=0, metavar="N", help="Of the search and its trainings.")
 @click.option(
     "--out", type=FOLDER, metavar="DIR", help="Default: a folder in the dataset's searches/."
@@ -113,7 +134,7 @@ def tune(
 
     Those given with --config or --set stay fixed. Repeat the command to resume it.
     """
-    deadline = time.monotonic() + 60 * minutes if minutes else math.inf
+    deadline = moment_after(minutes)
     from trainer.experiments.choice import Choice
     from trainer.experiments.tune import Search
 
@@ -166,16 +187,20 @@ def evaluate(by_degree: bool, as_json: bool, **options: Any) -> None:
 @click.command()
 @run_options
 @click.option("--output", required=True, type=FILE, help="A .parquet or .csv file.")
+@click.option("--explain", is_flag=True, help="Add `reasons`: what moved each node's score most.")
+@click.option("--probabilities", is_flag=True, help="Add every class's probability.")
 @click.option(
     "--embeddings", is_flag=True, help="Add each node's embedding: the classifier's input."
 )
-def predict(output: Path, embeddings: bool, **options: Any) -> None:
+def predict(
+    output: Path, explain: bool, probabilities: bool, embeddings: bool, **options: Any
+) -> None:
     """Write the prediction of RUN, by default the latest, for each node of the bundle."""
-    from trainer.results.predict import predict
+    from trainer.results.predict import Extras, predict
     from trainer.runs.checkpoint import open_run
 
     run, bundle, device = open_run(**options)
-    predict(run, bundle, device, output, embeddings)
+    predict(run, bundle, device, output, Extras(explain, probabilities, embeddings))
     click.echo(f"Wrote {bundle.num_rows:,} predictions of {run.path} to {output}.")
 
 

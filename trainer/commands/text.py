@@ -23,6 +23,9 @@ def of_scores(result: dict[str, Any]) -> str:
     noun = "value" if metric_named(result["metric"]).is_of_numbers else "class"
     for split in ("valid", "test"):
         line = f"{split} {result['metric']}: "
+        if split == "test" and result["refit"] and not result["test_nodes"]:
+            lines.append(f"{line}none, as the model was refitted on all the labels")
+            continue
         if result[split] is None:
             line += f"none, as the scored nodes have no labels or only one {noun}"
         else:
@@ -41,17 +44,24 @@ def of_scores(result: dict[str, Any]) -> str:
         if left_out := result[f"{split}_nodes_left_out"]:
             line += f"; {left_out:,} more are left out, as the run has seen their labels"
         lines.append(line)
+        if interval := result.get(f"{split}_interval"):
+            lines.append(f"  95% interval: {show(interval[0])} to {show(interval[1])}")
+        if f"{split}_interval" in result and "baselines" in result:
+            no_graph, constant = (show(each[split]) for each in result["baselines"].values())
+            lines.append(f"  baselines: {no_graph} with no graph, {constant} with a constant")
     for group in result.get("by_degree", ()):
         score = f"none, as it has one {noun}" if group["test"] is None else show(group["test"])
         lines.append(
             f"  degree {group['min_degree']:,} to {group['max_degree']:,}, "
             f"{group['nodes']:,} nodes: {score}"
         )
+    if members := [each for each in result.get("members", ()) if each["share"]]:
+        members.sort(key=lambda each: -each["share"])
+        lines.append(f"blend: {', '.join('{name} {share:.0%}'.format(**m) for m in members)}")
     if "positive_class" in result:
         lines.append(f"positive class: {result['positive_class']}")
     if "threshold" in result:
-        whose = ", for the seed that validated best" if len(result["seeds"]) > 1 else ""
-        lines.append(f"threshold: a probability above {result['threshold']:.3g}{whose}")
+        lines.append(f"threshold: a probability above {result['threshold']:.3g}")
     return "\n".join([*lines, f"run: {result['run']}"])
 
 
@@ -91,7 +101,7 @@ def _run_cells(row: dict[str, Any]) -> list[str]:
 
     def score(split: str) -> str:
         if row[split] is None:
-            return "none" if row["finished"] else "unfinished"
+            return "unfinished" if not row["finished"] else "refitted" if row["refit"] else "none"
         deviation = f" ± {show(row[f'{split}_deviation'])}" if row["seeds"] > 1 else ""
         return f"{show(row[split])}{deviation} on {row[f'{split}_nodes']:,} nodes"
 

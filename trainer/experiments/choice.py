@@ -11,7 +11,7 @@ from trainer.devices import choose_device
 from trainer.experiments import recipes
 from trainer.experiments.datasets import find_bundle, find_dataset, owner_of
 from trainer.tasks import task_of
-from trainer.training.catalog import DEFAULT_MODELS, MODELS, Setup
+from trainer.training.catalog import DEFAULT_MODELS, MODELS, Setup, default_model
 
 
 class Choice:
@@ -43,7 +43,7 @@ class Choice:
             raise InputError("Give either --bundle, or --dataset and --variant.")
         self.bundle = Bundle(bundle_path)
         manifest = self.bundle.manifest
-        self.model = model or DEFAULT_MODELS[manifest.kind]
+        self.model = model or default_model(manifest)
         if (kind := MODELS[self.model].inputs_type.bundle_kind) != manifest.kind:
             raise InputError(f"{self.model} reads a {kind} bundle, and {bundle_path} is not one.")
         self._refuse_misplaced_settings()
@@ -70,8 +70,8 @@ class Choice:
         usual = setup.model.settings_type(**self._from_recipe | {"metric": metric})
         defaults = usual.adapted(len(setup.data.train_rows)).recorded()
         changed = {k: v for k, v in setup.settings.recorded().items() if v != defaults[k]}
-        if label_hops := setup.input_shape.label_hops:
-            changed["label_hops"] = label_hops
+        if setup.input_shape.label_hops:
+            changed.setdefault("label_hops", self.bundle.manifest.label_hops)
         return changed
 
     def _refuse_misplaced_settings(self) -> None:

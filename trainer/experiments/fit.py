@@ -1,6 +1,9 @@
 """`trainer fit`: trains each seed of a run, then scores the run."""
 
+import math
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,80 +21,117 @@ from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
 from trainer.runs.training_data import TrainingData
 from trainer.training.catalog import Setup
-from trainer.training.state import Control, on_cpu, save_state
+from trainer.training.learner import Learner
+from trainer.training.state import Control, Weights, on_cpu, save_state
+
+SCORING_SHARE = 0.15  # Of a bounded time. It is left for the test split and the details.
 
 
-def fit(choice: Choice, seeds: Sequence[int], out: Path | None) -> dict[str, Any]:
+def fit(
+    choice: Choice,
+    seeds: Sequence[int],
+    out: Path | None,
+    refit: bool = False,
+    finish_by: float = math.inf,
+) -> dict[str, Any]:
+    """`finish_by` is on the monotonic clock. The seeds share the time until then."""
     setup, bundle = choice.setup, choice.setup.bundle
     run = Run(out) if out else new_run(choice.folder, choice.model)
+    record = RunRecord(
+        model=choice.model,
+        settings=setup.settings.recorded(),
+        changed_settings=choice.changed_settings(),
+        recipe=choice.recipe,
+        seeds=list(seeds),
+        refit=refit,
+        dataset=choice.folder.name,
+        bundle_fingerprint=bundle.manifest.fingerprint,
+        bundle_checksums=bundle.manifest.checksums,
+        bundle=reference(bundle.path, run.path, choice.root),
+    )
     with locks.writing(run.path):
-        run.begin(
-            RunRecord(
-                model=choice.model,
-                settings=setup.settings.recorded(),
-                changed_settings=choice.changed_settings(),
-                recipe=choice.recipe,
-                seeds=list(seeds),
-                dataset=choice.folder.name,
-                bundle_fingerprint=bundle.manifest.fingerprint,
-                bundle_checksums=bundle.manifest.checksums,
-                bundle=reference(bundle.path, run.path, choice.root),
-            )
-        )
+        run.begin(record)
         run.keep_preparation(bundle.preparation())
         save_known_nodes(bundle, run.path / KNOWN_NODES_NAME)
         run.mark_latest(choice.root)  # Or, if it were stopped, an older run would pass for it.
-        TrainingData.of(bundle, setup.settings.scored_nodes).save(run)
+        TrainingData.of(bundle, record).save(run)
         say(
             f"Training {choice.model} on {setup.description}, on {setup.device}.\n"
             f"If this stops, repeat the command with --out {run.path} to go on."
         )
+        advice = f"To go on from it, give --out {run.path}."
+        finish_by = time.monotonic() + (1 - SCORING_SHARE) * (finish_by - time.monotonic())
         for number, seed in enumerate(seeds, start=1):
             title = f"seed {seed}" + (f" ({number} of {len(seeds)})" if len(seeds) > 1 else "")
+            whole = Control(title, run.resume_path(seed), resume_advice=advice, finish_by=finish_by)
+            control = whole.within(1 / (len(seeds) - number + 1))
             if run.checkpoint_path(seed).exists():
                 say(f"{title}: already trained")
+            elif not refit:
+                _train_seed(setup, run, seed, control)
             else:
-                _train_seed(setup, choice.model, run, seed, title)
-            run.resume_path(seed).unlink(missing_ok=True)
+                if not run.checkpoint_path(seed, before_refit=True).exists():
+                    _train_seed(setup, run, seed, control.within(0.5))
+                _refit_seed(setup, run, seed, control.part("refit"))
+            control.forget()
         result, details = evaluate(run, bundle, setup.device, setup.settings.loading)
-        result |= {"speed": _speed(setup, run, seeds), "hardware": describe_hardware(setup.device)}
+        result |= {"speed": _speed(setup, run, result), "hardware": describe_hardware(setup.device)}
         write_json(run.details_path, details)
         write_json(run.metrics_path, result)
     run.mark_latest(choice.root)
     return result
 
 
-def _train_seed(setup: Setup, model: str, run: Run, seed: int, title: str) -> None:
-    advice = f"To go on from it, give --out {run.path}."
-    control = Control(title, run.resume_path(seed), resume_advice=advice)
-    learner, history = setup.train(seed, control)
+def _train_seed(setup: Setup, run: Run, seed: int, control: Control) -> None:
+    record, (learner, history) = run.record(), setup.train(seed, control)
+    with setup.working():
+        learner.calibrate(setup.data, history)
     checkpoint = Checkpoint(
-        model=model,
+        model=record.model,
         settings=setup.settings.recorded(),
         manifest=setup.bundle.manifest.model_dump(),
-        weights=on_cpu(learner.inputs.state_dict() | learner.weights()),
+        weights=_weights_of(learner),
         threshold=history.best["threshold"],
         seed=seed,
         valid=history.best["valid"],
         best_epoch=history.best_epoch + 1,
         epochs=len(history.epochs),
+        calibration=[*(learner.calibration or ())],
+        members=history.members,
     )
     write_json(run.history_path(seed), history.epochs)
-    save_state(run.checkpoint_path(seed), vars(checkpoint))
+    save_state(run.checkpoint_path(seed, before_refit=record.refit), vars(checkpoint))
+    kept = f"epoch {checkpoint.best_epoch} of {checkpoint.epochs}"
     say(
-        f"{title}: kept epoch {checkpoint.best_epoch} of {checkpoint.epochs}, valid {setup.metric} "
+        f"{control.title}: kept {'a blend' if history.members else kept}, valid {setup.metric} "
         f"{metric_named(setup.metric).show(checkpoint.valid)} on "
-        f"{len(setup.data.valid_rows):,} labelled nodes. {history.remark}"
+        f"{len(setup.data.valid_rows):,} labelled nodes. {history.remark}".rstrip()
     )
 
 
-def _speed(setup: Setup, run: Run, seeds: Sequence[int]) -> dict[str, Any]:
-    """Of the training steps, without validation."""
-    epochs = [epoch for seed in seeds for epoch in run.history(seed)]
+def _refit_seed(setup: Setup, run: Run, seed: int, control: Control) -> None:
+    """What was chosen on validation stays: the epochs, blend, calibration and threshold."""
+    chosen = Checkpoint.load(run.checkpoint_path(seed, before_refit=True))
+    data = setup.data.with_every_label()
+    say(f"{control.title}: on all {len(data.train_rows):,} labelled nodes")
+    with setup.working():
+        learner = chosen.restore(run, setup.bundle, setup.settings.loading).to(setup.device)
+        learner.refit(data, chosen.best_epoch, control)
+    save_state(run.checkpoint_path(seed), vars(replace(chosen, weights=_weights_of(learner))))
+
+
+def _weights_of(learner: Learner) -> Weights:
+    return on_cpu(learner.inputs.state_dict() | learner.weights())
+
+
+def _speed(setup: Setup, run: Run, result: dict[str, Any]) -> dict[str, Any]:
+    """Of the training steps, without validation. An ensemble's time is that of all its members."""
+    epochs = [epoch for entry in result["seeds"] for epoch in run.history(entry["seed"])]
     seconds = sum(epoch["seconds"] for epoch in epochs)
+    of_members = len(result["seeds"]) * sum(each["seconds"] for each in result.get("members", ()))
     return {
         "epoch_seconds": median(epoch["seconds"] for epoch in epochs),
-        "training_seconds": seconds,
+        "training_seconds": of_members or seconds,
         "waiting_share": sum(epoch["waiting_seconds"] for epoch in epochs) / seconds,
         "precision": setup.precision,
     }

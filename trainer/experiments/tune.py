@@ -119,16 +119,16 @@ class Search:
     def _try_next(self, trials: int | None, deadline: float) -> None:
         record, started = self._record, time.monotonic()
         number = len(record.trials) + 1
-        resume_path = self._path / f".trial-{number}.pt"
+        title = f"trial {number}" + (f" of {trials}" if trials else "")
+        control = Control(title, self._path / f".trial-{number}.pt", deadline)
         if record.under_way is None:
-            resume_path.unlink(missing_ok=True)  # It could only be another search's.
+            control.forget()  # It could only be another search's.
             record.under_way = self._propose()
             self._save()
         trial = Trial(settings=record.under_way)
-        title = f"trial {number}" + (f" of {trials}" if trials else "")
         try:
             setup = self._choice.setup_with(trial.settings)
-            _, history = setup.train(self._seed, Control(title, resume_path, deadline))
+            _, history = setup.train(self._seed, control)
             trial.valid, trial.valid_loss = history.best["valid"], history.best["valid_loss"]
             trial.epochs = len(history.epochs)
         except (DivergedError, DeviceMemoryError) as error:
@@ -136,7 +136,7 @@ class Search:
         trial.seconds = round(time.monotonic() - started, 3)
         record.trials, record.under_way = [*record.trials, trial], None
         self._save()
-        resume_path.unlink(missing_ok=True)
+        control.forget()
         outcome = str(trial.failure) if trial.valid is None else self._show(trial.valid)
         if trial is record.best:
             outcome += ", the best so far"
@@ -147,10 +147,10 @@ class Search:
         if finished := [(t.settings, self._record.merit(t)) for t in self._record.trials]:
             return next_settings(self._space, finished, self._seed)
         defaults = self._first.settings.recorded()
-        # Where a count is left open, the model reads all that the bundle holds.
+        shape = self._first.input_shape
+        read = {"hops": self._choice.bundle.manifest.hops, "label_hops": shape.label_hops}
         return {
-            key: self._space[key][1] if defaults[key] is None else defaults[key]
-            for key in self._space
+            key: read.get(key) if defaults[key] is None else defaults[key] for key in self._space
         }
 
     def _save(self) -> None:

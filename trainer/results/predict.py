@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +16,16 @@ from hopmill.bundle import Bundle, Split
 from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.progress import say
+from trainer.data.batches import Loader
 from trainer.data.rows import read_ids
 from trainer.devices import INFERENCE_ADVICE, explaining_memory
 from trainer.results.evaluate import finite_outputs
-from trainer.runs.checkpoint import Checkpoint
+from trainer.results.reasons import Reasons
+from trainer.runs.checkpoint import Checkpoint, predicting_seeds, threshold_of
 from trainer.runs.folder import Run
 from trainer.runs.training_data import SPLIT_NAMES, compare_with_training
-from trainer.training.learner import Learner, Outputs
+from trainer.training.averaged import Averaged
+from trainer.training.learner import Outputs, Predictor
 
 WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
 # Each write is a row group in Parquet, and readers are slow on many small ones.
@@ -31,19 +35,30 @@ FORMULA_START = r"^(\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|[\t\r])"
 PLAIN_NUMBER = r"^[+-]\d+(\.\d+)?$"
 
 
-def predict(
-    run: Run, bundle: Bundle, device: torch.device, output: Path, with_embeddings: bool
-) -> None:
-    """Predict with the seed that validated best."""
+class Extras(NamedTuple):
+    """The columns that are written only if asked for."""
+
+    explain: bool = False
+    probabilities: bool = False
+    embeddings: bool = False
+
+
+def predict(run: Run, bundle: Bundle, device: torch.device, output: Path, extras: Extras) -> None:
     check_output(output)
-    checkpoint = Checkpoint.best_of(run)
-    if len(run.record().seeds) > 1:
-        say(f"Using seed {checkpoint.seed}, the best on the validation split.")
+    checkpoints = Checkpoint.all_of(run)
     with explaining_memory(device, INFERENCE_ADVICE):
-        learner = checkpoint.restore(run, bundle).to(device)
-        task, threshold = learner.task, checkpoint.threshold
+        seeds = [each.restore(run, bundle) for each in predicting_seeds(checkpoints)]
+        learner = (Averaged(seeds) if seeds[1:] else seeds[0]).to(device)
+        task, threshold = learner.task, threshold_of(checkpoints)
+        _prepare_for(extras, learner, checkpoints[0].model)
+        if seeds[1:]:
+            say(f"Using the mean of {len(seeds)} seeds.")
+        elif checkpoints[1:]:
+            say(f"Using seed {checkpoints[0].seed}, the best on the validation split.")
+        loader = learner.inputs.loader(bundle)
+        reasons = Reasons(learner, bundle, loader) if extras.explain else None
         uses, _, notes = compare_with_training(run, bundle)
-        for note in (*notes, *task.prediction_notes(threshold)):
+        for note in (*notes, *learner.notes_on(bundle), *task.prediction_notes(threshold)):
             say(note)
         if uses is not None and uses.any():
             say(
@@ -59,21 +74,36 @@ def predict(
             columns = {
                 "id": ids.take(rows).cast(id_type),
                 **task.prediction_columns(batch.values.cpu(), threshold),
+                **(task.probability_columns(batch.values.cpu()) if extras.probabilities else {}),
                 "split": SPLIT_NAMES.take(splits[rows]),
                 "label": task.label_column(labels[rows], bundle.manifest),
                 "used_for": unknown if uses is None else SPLIT_NAMES.take(uses[rows]),
             }
-            if with_embeddings:
+            if reasons:
+                columns["reasons"] = pa.array(reasons.of(batch), pa.string())
+            if extras.embeddings:
                 values, width = batch.embeddings.cpu().numpy().ravel(), batch.embeddings.shape[1]
                 columns["embedding"] = pa.FixedSizeListArray.from_arrays(values, width)
             return pa.table(columns)
 
-        write_predictions(output, map(table, _every_output(learner, bundle)))
+        write_predictions(output, map(table, _every_output(learner, bundle, loader)))
 
 
-def _every_output(learner: Learner, bundle: Bundle) -> Iterator[Outputs]:
+def _prepare_for(extras: Extras, learner: Predictor, model: str) -> None:
+    if extras.explain and not learner.can_explain:
+        raise InputError(
+            f"{model} cannot give reasons, since the rows of its batches share their inputs. "
+            "Leave out --explain, or train --model auto on a hops bundle."
+        )
+    if extras.probabilities and not learner.task.has_classes:
+        raise InputError("A regression has no probabilities. Leave out --probabilities.")
+    if extras.embeddings:
+        learner.give_embeddings()
+
+
+def _every_output(learner: Predictor, bundle: Bundle, loader: Loader) -> Iterator[Outputs]:
     """In the batches that `evaluate` makes, so that these are the predictions that it scored."""
-    loader, groups = learner.inputs.loader(bundle), learner.inputs.batched_together(bundle).values()
+    groups = learner.inputs.batched_together(bundle).values()
     is_ungrouped = np.ones(bundle.num_rows, bool)
     for rows in groups:
         is_ungrouped[rows] = False
@@ -98,7 +128,7 @@ def write_predictions(path: Path, tables: Iterator[pa.Table]) -> None:
             writer.write_table(table)
     if csv.escaped:
         say(
-            f"Escaped {csv.escaped:,} ids or class names with a leading ', as a spreadsheet would "
+            f"Escaped {csv.escaped:,} cells with a leading ', as a spreadsheet would "
             "run them as formulas. A .parquet output has them exactly."
         )
 

@@ -1,6 +1,5 @@
 """Why a model scored a row as it did, in the names of the user's own columns."""
 
-import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hopmill.bundle import Bundle, Manifest
+from hopmill.columns import is_random
 from trainer.data.batches import Loader, flattened
 from trainer.data.hop_inputs import HopInputs
 from trainer.data.rows import fixed_places
@@ -17,7 +17,6 @@ from trainer.training.learner import Outputs, Predictor
 MOST_REASONS = 3
 LEAST_SHARE = 0.1  # Of a row's first reason. A smaller one is not worth reading.
 TYPICAL_ROWS = 256
-RANDOM_NAME = re.compile(r"random\d+\[\d+\]")
 
 
 class Cause(NamedTuple):
@@ -111,7 +110,7 @@ def _causes(inputs: HopInputs) -> Iterator[Cause]:
         "place", "position in the graph", "(position in the graph)", inputs.hops[-1], True
     )
     for hop in inputs.hops:
-        causes = [place if RANDOM_NAME.fullmatch(c.name) else c._replace(hop=hop) for c in features]
+        causes = [place if is_random(c.name) else c._replace(hop=hop) for c in features]
         yield from causes
         if scaling is not None:
             # A mask's flag says that its share is 0.
@@ -128,9 +127,7 @@ def _features(manifest: Manifest) -> Iterator[Cause]:
         column.name: column.flag_of for column in columns if column.flag_of
     }
     for vocabulary, names in manifest.vocabularies:
-        sources |= dict.fromkeys(
-            names, names[-1].removesuffix(vocabulary.names[-1]) + vocabulary.column
-        )
+        sources |= dict.fromkeys(names, vocabulary.column)
     for name in manifest.feature_names:
         is_flag = name in sources or manifest.binary_features
         yield Cause("yes or no" if is_flag else "number", name, sources.get(name, name), 0)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hopmill.errors import InputError
@@ -16,6 +17,7 @@ from hopmill.files import write_text
 from hopmill.sizes import format_duration
 from hopmill.wording import as_typed
 from trainer.metrics import METRICS, Metric, metric_named
+from trainer.results.charts import Line, chart
 from trainer.runs.folder import Run
 
 MARK = b'<meta name="generator" content="Hopmill">'
@@ -24,9 +26,7 @@ MOST_ROWS = 500
 MOST_IN_MATRIX = 40
 MOST_WITH_NUMBERS = 16
 OTHERS = -1
-WIDTH, HEIGHT = 480, 260
-LEFT, RIGHT, TOP, BOTTOM = 46, 464, 10, 220
-TICKS = 5
+BASELINE_TITLES = {"no_graph": "With no graph", "constant": "A constant"}
 
 
 def write_report(run: Run, output: Path | None) -> Path:
@@ -58,6 +58,7 @@ def write_report(run: Run, output: Path | None) -> Path:
         "count": lambda number: (
             f"{number:,.0f}" if number >= 10 or number % 1 == 0 else f"{number:.1f}"
         ),
+        "size": lambda number: np.format_float_positional(number, 3, fractional=False, trim="-"),
         "duration": format_duration,
         "typed": as_typed,
     }
@@ -75,10 +76,15 @@ def write_report(run: Run, output: Path | None) -> Path:
         predictions=prediction_rows(details.get("by_prediction", [])),
         score_unit=score_unit,
         split={"test": "test", "valid": "validation"}[details["split"]],
-        loss_chart=_chart(run, metrics["seeds"], {"train": "train_loss", "valid": "valid_loss"}),
-        score_chart=_chart(run, metrics["seeds"], {"valid": "valid"}, unit=score_unit),
+        loss_chart=_learning_chart(
+            run, metrics["seeds"], {"train": "train_loss", "valid": "valid_loss"}
+        ),
+        score_chart=_learning_chart(run, metrics["seeds"], {"valid": "valid"}, unit=score_unit),
         classes=class_rows(details, metrics[f"{details['split']}_nodes"]),
         matrix=confusion_matrix(details),
+        headline=_headline(metric, metrics, details["split"]),
+        verdict=_verdict(metric, metrics, details["split"]),
+        **_ranking_charts(details),
     )
     write_text(output, page)
     return output
@@ -174,37 +180,62 @@ def _largest(details: dict[str, Any], most: int) -> list[int]:
     return sorted(sorted(range(len(by_class)), key=lambda index: -by_class[index]["nodes"])[:most])
 
 
-def _chart(run: Run, seeds: list[Any], keys: dict[str, str], unit: float = 1) -> dict[str, Any]:
-    """Learning curves, in an SVG's coordinates. `keys` has an epoch's key for each kind of line."""
-    curves = [
-        (kind, seed, [epoch[key] / unit for epoch in run.history(seed["seed"])])
+def _learning_chart(
+    run: Run, seeds: list[Any], keys: dict[str, str], unit: float = 1
+) -> dict[str, Any]:
+    """`keys` has an epoch's key for each kind of line."""
+    lines = [
+        Line(
+            kind,
+            [
+                (at, epoch[key] / unit)
+                for at, epoch in enumerate(run.history(seed["seed"]), start=1)
+            ],
+            f"seed {seed['seed']}, kept epoch {seed['best_epoch']}",
+            [seed["best_epoch"] - 1],
+        )
         for kind, key in keys.items()
         for seed in seeds
     ]
-    every = [value for *_, values in curves for value in values]
-    x_ticks = round_ticks(0, max(len(values) for *_, values in curves), least_step=1)
-    y_ticks = round_ticks(min(every), max(every))
+    return chart(lines, "epoch", least_x_step=1)
 
-    def place(epoch: float, value: float) -> tuple[float, float]:
-        across, up = epoch / x_ticks[-1], (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
-        return round(LEFT + across * (RIGHT - LEFT), 1), round(BOTTOM - up * (BOTTOM - TOP), 1)
 
-    return {
-        "size": (WIDTH, HEIGHT),
-        "frame": (LEFT, RIGHT, BOTTOM),
-        "x_ticks": [(place(tick, 0)[0], f"{tick:g}") for tick in x_ticks],
-        "y_ticks": [(place(0, tick)[1], f"{tick:g}") for tick in y_ticks],
-        "lines": [
-            (kind, seed, [place(epoch, value) for epoch, value in enumerate(values, start=1)])
-            for kind, seed, values in curves
-        ],
+def _headline(metric: Metric, metrics: dict[str, Any], split: str) -> list[dict[str, Any]]:
+    """The model's score, and then its baselines'."""
+    scores = {"This model": metrics[split]} | {
+        BASELINE_TITLES[name]: each[split] for name, each in metrics.get("baselines", {}).items()
     }
+    bars = _bar_lengths(metric, [*scores.values()])
+    return [
+        {"name": n, "score": s, "bar": b} for (n, s), b in zip(scores.items(), bars, strict=True)
+    ]
 
 
-def round_ticks(low: float, high: float, least_step: float = 1e-3) -> list[float]:
-    """At least two, which span the range in steps of 1, 2 or 5 times a power of ten."""
-    rough = max((high - low) / TICKS, least_step)
-    power = 10.0 ** math.floor(math.log10(rough))
-    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
-    first = math.floor(low / step)
-    return [index * step for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
+def _verdict(metric: Metric, metrics: dict[str, Any], split: str) -> str | None:
+    """Whether the baselines lie outside the score's interval."""
+    if not (interval := metrics.get(f"{split}_interval")) or "baselines" not in metrics:
+        return None
+    least = min(map(metric.merit, interval))
+    no_graph, constant = (metric.merit(each[split]) for each in metrics["baselines"].values())
+    if constant >= least:
+        return "The model is not clearly better than a constant."
+    if no_graph >= least:
+        return "The graph adds nothing clear: a node's own columns do about as well."
+    return "The graph helps: without it, the score lies outside this interval."
+
+
+def _ranking_charts(details: dict[str, Any]) -> dict[str, Any]:
+    if "curve" not in details:
+        return {"curve_chart": None, "calibration_chart": None}
+    curve = [(100 * point["recall"], 100 * point["precision"]) for point in details["curve"]]
+    by_chance = Line("guide", [(0, curve[-1][1]), curve[-1]], "in a random order")
+    groups = [(100 * each["probability"], 100 * each["share"]) for each in details["calibration"]]
+    top = min(max(map(max, groups)) * 1.05, 100)
+    calibration = [
+        Line("guide", [(0, 0), (top, top)], "perfect"),
+        Line("valid", groups, dots=range(len(groups))),
+    ]
+    return {
+        "curve_chart": chart([by_chance, Line("valid", curve), Line("", [(0, 0)])], "recall"),
+        "calibration_chart": chart(calibration, "predicted probability"),
+    }

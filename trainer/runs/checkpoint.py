@@ -1,13 +1,15 @@
 """One trained seed of a run, on disk."""
 
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from hopmill.bundle import Bundle, Manifest
 from hopmill.columns import MISSING_FEATURES
@@ -16,6 +18,8 @@ from hopmill.wording import as_typed
 from trainer.devices import Loading, choose_device
 from trainer.metrics import metric_named
 from trainer.runs.folder import Run, find_finished_run
+from trainer.tasks.blending import Blend
+from trainer.tasks.scoring import mean_margin
 from trainer.training.catalog import MODELS
 from trainer.training.learner import Learner
 from trainer.training.state import Weights, load_from, load_state
@@ -32,17 +36,20 @@ class Checkpoint:
     valid: float
     best_epoch: int  # Counted from 1.
     epochs: int
+    calibration: list[Tensor] | None = None  # A `Blend`, or empty. Hopmill 0.1 made none.
+    members: list[dict[str, Any]] = field(default_factory=list)  # Of an ensemble.
 
     @classmethod
-    def load(cls, run: Run, seed: int) -> Self:
-        return cls(**load_state(run.checkpoint_path(seed)))
+    def load(cls, path: Path) -> Self:
+        return cls(**load_state(path))
 
     @classmethod
-    def best_of(cls, run: Run) -> Self:
-        """That of the seed that validated best."""
+    def all_of(cls, run: Run, before_refit: bool = False) -> list[Self]:
+        """From the seed that validated best down."""
         record = run.record()
         merit = metric_named(record.settings["metric"]).merit
-        return max((cls.load(run, seed) for seed in record.seeds), key=lambda c: merit(c.valid))
+        every = (cls.load(run.checkpoint_path(seed, before_refit)) for seed in record.seeds)
+        return sorted(every, key=lambda checkpoint: -merit(checkpoint.valid))
 
     def restore(self, run: Run, bundle: Bundle, loading: Loading = "auto") -> Learner:
         """Its learner, on the CPU and ready to read `bundle`, unless that does not suit it."""
@@ -51,8 +58,22 @@ class Checkpoint:
         learner = model.new_learner(settings, trained_on, self.seed)
         load_from(self.weights, learner.inputs)
         learner.load_weights(self.weights)
+        learner.calibration = Blend(*self.calibration) if self.calibration else None
         learner.inputs.match(bundle, partial(like_advice, run, trained_on, bundle))
         return learner
+
+
+def predicting_seeds(checkpoints: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
+    """All of them. But a run of Hopmill 0.1 predicts as it always has, with its best seed."""
+    return checkpoints[:1] if checkpoints[0].calibration is None else checkpoints
+
+
+def threshold_of(checkpoints: Sequence[Checkpoint]) -> float:
+    """Of the seeds' mean: as a probability, it is the mean of theirs. The best seed is first."""
+    margins = torch.tensor(
+        [each.threshold for each in predicting_seeds(checkpoints)], dtype=torch.float64
+    )
+    return mean_margin(margins).item()
 
 
 def open_run(

@@ -16,8 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hopmill.bundle import Bundle, Manifest, Split
-from hopmill.columns import Vocabulary
+from hopmill.bundle import Bundle, Split
 from hopmill.layout import BUNDLE_STAGES
 from hopmill.wording import show, some
 from trainer.data.matching import places_of
@@ -65,7 +64,7 @@ def moves_in(bundle: Bundle, columns: pa.Table, degrees: pa.Table) -> list[Moved
     moves = _degree_moves(then[then_name], _summarise_degrees(bundle, name, rows))
     summary = columns.filter(pc.field("nodes") == then_name)
     # A mask says only what kind of node a row is.
-    apart = bundle.manifest.masks.union(*(names for _, names in _vocabularies(bundle.manifest)))
+    apart = bundle.manifest.masks.union(*(names for _, names in bundle.manifest.vocabularies))
     if len(numbers := summary.filter(~pc.field("column").isin(pa.array(apart, pa.string())))):
         moves += _column_moves(numbers, bundle, rows)
     return moves + _vocabulary_moves(summary, bundle, rows)
@@ -186,18 +185,9 @@ def _column_moves(summary: pa.Table, bundle: Bundle, rows: Rows) -> list[Moved]:
     return moves
 
 
-def _vocabularies(manifest: Manifest) -> list[tuple[Vocabulary, list[str]]]:
-    """Each with the names of its features."""
-    return [
-        (column.vocabulary, manifest.feature_names[stop - len(column.vocabulary.names) : stop])
-        for stop, column in enumerate(manifest.columns or (), start=1)
-        if column.vocabulary is not None
-    ]
-
-
 def _vocabulary_moves(summary: pa.Table, bundle: Bundle, rows: Rows) -> list[Moved]:
     """A new word, or one that has vanished, is no move by itself."""
-    if not (vocabularies := _vocabularies(bundle.manifest)):
+    if not (vocabularies := bundle.manifest.vocabularies):
         return []
     names, nodes = summary["column"].to_pylist(), summary["count"][0].as_py()
     # How many nodes have each feature. The first cut is its median, which is 0 or 1.

@@ -33,10 +33,12 @@ class RunRecord(runs.BundleReference):
     seeds: list[int]
     dataset: str
     bundle_fingerprint: str
+    refit: bool = False
 
     def identity(self) -> dict[str, Any]:
         """What must agree for a second `fit` to be the same run."""
-        return {"model": self.model, "bundle": self.bundle_fingerprint, **self.settings}
+        what = {"model": self.model, "bundle": self.bundle_fingerprint, "--refit": self.refit}
+        return what | self.settings
 
 
 class Run:
@@ -47,8 +49,8 @@ class Run:
         self._record_path = path / runs.RECORD_NAME
         self.preparation_path = path / runs.PREPARATION_NAME
 
-    def checkpoint_path(self, seed: int) -> Path:
-        return self.path / f"seed-{seed}" / "checkpoint.pt"
+    def checkpoint_path(self, seed: int, before_refit: bool = False) -> Path:
+        return self.path / f"seed-{seed}" / ("before-refit.pt" if before_refit else "checkpoint.pt")
 
     def resume_path(self, seed: int) -> Path:
         return self.path / f"seed-{seed}" / "resume.pt"
@@ -95,6 +97,7 @@ class Run:
             "training_seconds": metrics["speed"]["training_seconds"] if metrics else None,
             "seeds": len(record.seeds),
             "finished": bool(metrics),
+            "refit": record.refit,
             "settings": {key: v for key, v in record.changed_settings.items() if key != "metric"},
         }
 

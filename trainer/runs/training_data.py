@@ -22,7 +22,7 @@ from hopmill.wording import show
 from trainer.data.matching import Names, as_numbers, class_columns
 from trainer.data.rows import Rows, fixed_places, fixed_sample, read_columns, read_ids
 from trainer.runs import drift
-from trainer.runs.folder import Run
+from trainer.runs.folder import Run, RunRecord
 
 # Bundles that agree in these files have the same nodes, labels and split, row for row.
 ROW_FILES = ("node_index.npy", IDS_NAME, "labels.npy", "split.npy")
@@ -57,8 +57,9 @@ class TrainingData(NamedTuple):
     degrees: pa.Table
 
     @classmethod
-    def of(cls, bundle: Bundle, scored_nodes: int | None) -> Self:
-        uses, ids = uses_in_training(bundle, scored_nodes), read_ids(bundle)
+    def of(cls, bundle: Bundle, record: RunRecord | None) -> Self:
+        """With no run's record, of a training with the defaults."""
+        uses, ids = uses_in_training(bundle, record), read_ids(bundle)
         rows = np.flatnonzero(uses)
         nodes = pa.table({"id": ids.take(rows), "used_for": SPLIT_NAMES.take(uses[rows])})
 
@@ -83,7 +84,7 @@ class TrainingData(NamedTuple):
         with suppress(OSError, pa.ArrowException):
             return cls(*(_read_table(run.training_data_path(name)) for name in cls._fields))
         with suppress(InputError):
-            return cls.of(run.open_bundle(None), run.record().settings["scored_nodes"])
+            return cls.of(run.open_bundle(None), run.record())
         return None
 
     def compare(self, bundle: Bundle) -> Comparison:
@@ -117,7 +118,7 @@ class TrainingData(NamedTuple):
 
 def compare_with_training(run: Run, bundle: Bundle) -> Comparison:
     record, offered = run.record(), bundle.manifest.checksums
-    uses = uses_in_training(bundle, record.settings["scored_nodes"])
+    uses = uses_in_training(bundle, record)
     if record.is_held_by(offered):
         return Comparison(uses, [], [])
     if data := TrainingData.recall(run):
@@ -140,11 +141,14 @@ def is_split_anew(run: Run, bundle: Bundle) -> bool:
     return then[name] == now.get(name) and then["split.npy"] != now["split.npy"]
 
 
-def uses_in_training(bundle: Bundle, scored_nodes: int | None) -> Uses:
+def uses_in_training(bundle: Bundle, record: RunRecord | None) -> Uses:
     """What a training on this very bundle uses each row for."""
     uses = np.zeros(bundle.num_rows, np.int8)
-    uses[bundle.labelled_rows(Split.TRAIN)] = Split.TRAIN
+    scored_nodes = record.settings["scored_nodes"] if record else None
     uses[fixed_sample(bundle.labelled_rows(Split.VALID), scored_nodes)] = Split.VALID
+    uses[bundle.labelled_rows(Split.TRAIN)] = Split.TRAIN
+    if record and record.refit:
+        uses[has_label(bundle.array("labels"))] = Split.TRAIN
     return uses
 
 

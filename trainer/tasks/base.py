@@ -75,6 +75,10 @@ class Task(ABC):
         """How much each output counts towards the score that a row's reasons explain."""
         return torch.ones_like(outputs)
 
+    def base_rate(self, labels: Tensor) -> float | None:
+        """How often a prediction would be right if it were always the same."""
+        return None
+
     def claims(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """What the rows' predictions say, as numbers, and what was true. Both are flat."""
         return outputs.ravel(), labels.ravel()

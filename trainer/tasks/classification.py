@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, logsigmoid, one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
 from hopmill.bundle import NO_LABEL, Bundle, Manifest
 from hopmill.errors import InputError
@@ -17,7 +17,14 @@ from hopmill.wording import show, some
 from trainer.data.matching import class_columns, missing_from, places_of
 from trainer.data.rows import Rows, even_batches
 from trainer.tasks.base import Task
-from trainer.tasks.scoring import ClassCounts, Scorer, Scores, ThresholdCounts, probability_of
+from trainer.tasks.scoring import (
+    ClassCounts,
+    Scorer,
+    Scores,
+    ThresholdCounts,
+    mean_margin,
+    probability_of,
+)
 
 WEIGHT_POWERS = {"sqrt": 0.5, "balanced": 1.0}
 # The least probability of a pseudo-label. With no such bar, every node drifted into a few classes.
@@ -106,6 +113,10 @@ class Multiclass(Classification):
         is_best = _is_likeliest(outputs)
         return is_best - outputs.masked_fill(is_best > 0, -torch.inf).softmax(dim=1)
 
+    def base_rate(self, labels: Tensor) -> float:
+        """The share of the largest class."""
+        return labels.bincount().max().item() / len(labels)
+
     def claims(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The log-odds that the likeliest class is the right one."""
         best, classes = outputs.max(dim=1)
@@ -167,6 +178,9 @@ class Binary(Multiclass):
     def explained(self, outputs: Tensor) -> Tensor:
         """The margin, whichever class is predicted."""
         return (2 * torch.arange(2, device=outputs.device) - 1).to(outputs).expand_as(outputs)
+
+    def base_rate(self, labels: Tensor) -> float:
+        return labels.double().mean().item()
 
     def claims(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return _margins(outputs), labels == 1
@@ -262,11 +276,14 @@ class Multilabel(Classification):
         return ((shares.clamp(max=1) + SMOOTHING / 2) / (1 + SMOOTHING)).logit()
 
     def average(self, outputs: Tensor) -> Tensor:
-        return logsigmoid(outputs).logsumexp(dim=0) - logsigmoid(-outputs).logsumexp(dim=0)
+        return mean_margin(outputs)
 
     def explained(self, outputs: Tensor) -> Tensor:
         """The margin of the likeliest class."""
         return _is_likeliest(outputs)
+
+    def base_rate(self, labels: Tensor) -> float:
+        return labels.double().mean().item()
 
     def claims(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """One for each row and class."""

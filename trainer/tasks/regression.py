@@ -64,7 +64,7 @@ class Regression(Task):
         self, outputs: Tensor, labels: Tensor, weights: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         errors = outputs - self.targets(labels)
-        # The absolute error has no curvature. Held within a typical size, errors lead to the median.
+        # The absolute error has no curvature. Errors that are held small lead to the median.
         limit = errors.abs().mean().item() / 2 if self._is_absolute else self._units.limit
         return errors.clamp(-limit, limit), torch.ones_like(errors)
 

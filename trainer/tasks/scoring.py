@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 Keep = Callable[[Tensor, Tensor], None]
@@ -100,6 +101,13 @@ def margin_of(probability: float) -> float:
 
 def probability_of(margin: float) -> float:
     return 1 / (1 + math.exp(-margin))
+
+
+def mean_margin(margins: Tensor) -> Tensor:
+    """That of the mean of their probabilities, along the first axis."""
+    if len(margins) == 1:
+        return margins[0]
+    return logsigmoid(margins).logsumexp(dim=0) - logsigmoid(-margins).logsumexp(dim=0)
 
 
 class ThresholdCounts:

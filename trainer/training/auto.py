@@ -23,6 +23,7 @@ NETWORKS: dict[str, NetworkType] = {"sign": Sign, "conv": Conv, "attn": Attn, "g
 TREE_WORK, LONE_TREE_WORK = 1e10, 1e11
 # A member that reads less than the bundle has is there to compare with, or to fall back on.
 LESSER_SHARE = 0.25
+TRIFLE = 0.01
 LESSER_ROWS = 1_500_000  # Over all of such a network's epochs.
 
 
@@ -37,7 +38,7 @@ class AutoSettings(TreeSettings, LayeredSettings, ConvSettings, AttnSettings):
     @classmethod
     def _network_of_its_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
         owners = {"kernel_size": "conv", "positional": "attn"}
-        return {"network": owners[key] for key in owners if key in given} | given
+        return {"network": next((owners[key] for key in owners if key in given), "sign")} | given
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
         space = super().search_space(manifest)
@@ -50,7 +51,7 @@ class TreeEnsemble(Ensemble):
     def candidates(self) -> Iterator[Candidate]:
         for sight in self.sights:
             yield self._candidate("trees", sight, partial(self._trees, LONE_TREE_WORK))
-        yield Candidate("constant", Sight.NOTHING, 0, partial(Constant, self.settings, seed=0))
+        yield Candidate("constant", Sight.NOTHING, TRIFLE, partial(Constant, self.settings, seed=0))
 
     def _candidate(self, kind: str, sight: Sight, make: Any) -> Candidate:
         if sight == self.sights[0]:
@@ -72,8 +73,8 @@ class Auto(TreeEnsemble):
             yield self._candidate("trees", sight, partial(self._trees, TREE_WORK))
         if Sight.LABELS in self.sights:
             make = partial(Propagation, self.settings, seed=0)
-            yield Candidate("label propagation", Sight.LABELS, 0, make)
-        yield Candidate("constant", Sight.NOTHING, 0, partial(Constant, self.settings, seed=0))
+            yield Candidate("label propagation", Sight.LABELS, TRIFLE, make)
+        yield Candidate("constant", Sight.NOTHING, TRIFLE, partial(Constant, self.settings, seed=0))
 
     def _network(self, inputs: Narrowed) -> Learner:
         network = Mlp if inputs.sight == Sight.OWN else NETWORKS[self.settings.network]

@@ -29,6 +29,10 @@ class Averaged(Predictor):
         found = [seed.explain(tensors, direction, typical) for seed in self._seeds]
         return torch.stack(found).mean(dim=0)
 
+    @property
+    def can_explain(self) -> bool:
+        return self._seeds[0].can_explain
+
     def give_embeddings(self) -> None:
         self._seeds[0].give_embeddings()
 

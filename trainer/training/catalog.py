@@ -1,6 +1,7 @@
 """The models that `--model` can name, and how one is set up on a bundle and trained."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -54,6 +55,12 @@ MODELS = {
 DEFAULT_MODELS = {"hops": "conv", "subgraphs": "seignn"}
 
 
+def default_model(manifest: Manifest) -> str:
+    """A published graph gets its paper's model, and a user's own tables the best that there is."""
+    is_own = manifest.own_tables and manifest.kind == "hops"
+    return "auto" if is_own else DEFAULT_MODELS[manifest.kind]
+
+
 class Setup:
     """A model, its settings, a bundle and a device, checked against one another."""
 
@@ -83,10 +90,17 @@ class Setup:
         self.description, self.precision = learner.describe(self.data), learner.precision(device)
         self.input_shape = learner.inputs.shape
 
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """On its device, with advice if that runs out of memory."""
+        advice = self.settings.memory_advice(self.device)
+        with explaining_memory(self.device, advice), as_current(self.device):
+            yield
+
     def train(self, seed: int, control: Control) -> tuple[Learner, History]:
         """`fit`, `tune` and the Python API all come here."""
-        device, data = self.device, self.data
-        with explaining_memory(device, self.settings.memory_advice(device)), as_current(device):
-            learner = self.model.new_learner(self.settings, self.bundle.manifest, seed).to(device)
+        data, manifest = self.data, self.bundle.manifest
+        with self.working():
+            learner = self.model.new_learner(self.settings, manifest, seed).to(self.device)
             learner.inputs.fit(data.train_bundle, data.train_rows)
             return learner, learner.fit(data, control)

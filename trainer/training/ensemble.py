@@ -21,19 +21,20 @@ from hopmill.stopping import uninterrupted
 from trainer.data.batches import Tensors
 from trainer.data.label_summary import SummaryInputs, scaled_weight
 from trainer.data.narrowed import Narrowed, Sight
-from trainer.data.rows import fixed_places
+from trainer.data.rows import Rows, fixed_places
 from trainer.metrics import metric_named
 from trainer.tasks.blending import Blend, fit_blend
-from trainer.training.learner import History, Learner, Outputs, TrainingSet
+from trainer.training.learner import History, Learner, Outputs, Predictor, TrainingSet
 from trainer.training.state import Control, State, Weights, on_cpu, prefixed, under
 
 BASELINES = {"no_graph": Sight.OWN, "constant": Sight.NOTHING}
 LEAST_SHARE = 0.05  # A member with less of a blend is not worth its time in predicting.
 # A member is taken alone if it beats the blend by this much over the root of the validation rows.
 CLEAR_LEAD = 0.25
-# Labels count as reaching a node down to this quantile of their weight in validation, less a margin.
+# Labels reach a node if they weigh what this quantile does in validation, less a margin.
 REACH_QUANTILE, REACH_MARGIN = 0.01, 0.5
 SAMPLED_ROWS = 20_000
+BLEND_STATE = ("weights", "offsets", "thresholds", "least_label_weight", "epochs")
 BLENDING_SHARE = 0.1  # Of the time, as a member's is.
 
 
@@ -67,7 +68,7 @@ class Ensemble(Learner):
             self.members[name] = Member(make(narrowed), narrowed, share)
         self._lead = next(iter(self.members.values()))
         self.scoring_batch_size = min(m.learner.scoring_batch_size for m in self.members.values())
-        self._sight = self.sights[0]
+        self._sight, self._embeds = self.sights[0], False
         # By sight: each member's weight, the offsets and the threshold.
         self._weights = torch.zeros(len(Sight), len(self.members))
         self._offsets = torch.zeros(len(Sight), self.task.num_outputs)
@@ -91,8 +92,8 @@ class Ensemble(Learner):
         histories = [History(**each["history"]) for each in found]
         self._epochs = torch.tensor([history.best_epoch + 1 for history in histories])
         lead = histories[0]
-        lead.final = self._blend(data)
-        shares = self._weights[self._sight] / self._weights[self._sight].sum()
+        shares = self._blend(data)
+        lead.final = self.validate(self.inputs.loader(data.valid_bundle), data)
         lead.members = [
             {"name": name, "valid": history.epochs[history.best_epoch]["valid"]}
             | {"share": share, "seconds": each["seconds"]}
@@ -116,26 +117,24 @@ class Ensemble(Learner):
     def _in_turn(
         self, names: list[str], train: Callable[[str, Control], State], control: Control
     ) -> list[State]:
-        """What `train` returns for each member. A finished one is saved, and never trained again."""
+        """What `train` returns for each member. A finished one is saved, and not trained again."""
         done: dict[str, State] = {}
-        with control.resuming(
-            lambda: {"members": done}, lambda state: done.update(state["members"])
-        ):
+        with control.resuming(done.copy, done.update):
             for place, name in enumerate(names):
                 learner, _, share = self.members[name]
                 if name in done:
                     learner.load_weights(done[name]["weights"])
                     continue
                 waiting = BLENDING_SHARE + sum(self.members[n].share for n in names[place:])
-                found = train(name, part := control.part(name, max(share, 1e-9) / waiting))
+                found = train(name, part := control.part(name).within(share / waiting))
                 with uninterrupted():
                     done[name] = found | {"weights": on_cpu(learner.weights())}
-                    control.save(lambda: {"members": done})
+                    control.save(done.copy)
                     part.forget()
         return [done[name] for name in names]
 
-    def _blend(self, data: TrainingSet) -> dict[str, float]:
-        """Returns how the whole then validates."""
+    def _blend(self, data: TrainingSet) -> Tensor:
+        """Returns each member's share of the widest blend: of how far it moves the rows' scores."""
         held = [
             member.learner.held_outputs(member.inputs.loader(data.valid_bundle), data)
             for member in self.members.values()
@@ -158,7 +157,10 @@ class Ensemble(Learner):
             reached = weights[weights > none]
             least = reached.quantile(REACH_QUANTILE) - REACH_MARGIN if len(reached) else torch.inf
             self._least_label_weight = torch.as_tensor(least).maximum(none)
-        return self.validate(self.inputs.loader(data.valid_bundle), data)
+        direction = self.task.explained(outputs.mean(dim=0))
+        moves = ((outputs - outputs.mean(dim=1, keepdim=True)) * direction).sum(dim=2)
+        sizes = self._weights[self._sight] * moves.abs().mean(dim=1)
+        return sizes / sizes.sum() if sizes.any() else (sights == Sight.NOTHING).float()
 
     def _best_blend(self, outputs: Tensor, labels: Tensor, data: TrainingSet) -> Blend:
         """The likeliest blend of these members, unless one of them clearly has a better metric."""
@@ -194,7 +196,7 @@ class Ensemble(Learner):
     def _judged(self, outputs: Tensor, labels: Tensor, data: TrainingSet) -> dict[str, float]:
         return self.judge([Outputs(np.arange(len(labels)), outputs, outputs, labels)], data)
 
-    def _label_weights(self, bundle: Bundle, rows: Any) -> Tensor:
+    def _label_weights(self, bundle: Bundle, rows: Rows) -> Tensor:
         batches = self.inputs.loader(bundle)(rows, self.scoring_batch_size)
         return torch.cat([self.inputs.label_weights(b.tensors[1]).cpu().clone() for b in batches])
 
@@ -222,10 +224,11 @@ class Ensemble(Learner):
         for member, rows, weights in self._used(tensors, sights):
             own = (tensor[rows] for tensor in member.inputs.narrow(*tensors))
             outputs.index_add_(0, rows, weights * member.learner.infer(*own)[0])
-        return outputs, outputs[:, :0]
+        return outputs, self._lead.learner.infer(*tensors)[1] if self._embeds else outputs[:, :0]
 
-    def embed(self, *tensors: Tensor) -> Tensor:
-        return self._lead.learner.infer(*tensors)[1]
+    def give_embeddings(self) -> None:
+        self._lead.learner.give_embeddings()
+        self._embeds = True
 
     def contributions(self, tensors: Tensors, direction: Tensor, typical: Tensors) -> Tensor:
         total = direction.new_zeros(len(direction), self.inputs.shape.values)
@@ -235,13 +238,13 @@ class Ensemble(Learner):
             total[rows[:, None], inputs.cells] += found
         return total
 
-    def baselines(self) -> dict[str, tuple[Learner, float]]:
-        views = {}
+    def baselines(self) -> dict[str, tuple[Predictor, float]]:
+        views: dict[str, tuple[Predictor, float]] = {}
         for name, sight in BASELINES.items():
             view = copy.copy(self)
             view._sight = sight
             views[name] = view, self._thresholds[sight].item()
-        return dict(views)
+        return views
 
     def notes_on(self, bundle: Bundle) -> list[str]:
         if self._sight < Sight.LABELS:
@@ -283,6 +286,3 @@ class Ensemble(Learner):
         is_used = self._weights[Sight.HOPS :].any(dim=0).tolist()
         members = zip(self.members.values(), is_used, strict=True)
         return sum(member.learner.num_parameters() for member, used in members if used)
-
-
-BLEND_STATE = ("weights", "offsets", "thresholds", "least_label_weight", "epochs")

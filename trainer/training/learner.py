@@ -116,6 +116,7 @@ class History:
     best_epoch: int = 0  # Counted from 0.
     remark: str = ""  # For the user, once the training has ended.
     metric: str = "accuracy"  # That of the epochs' `valid`.
+    goes_by_loss: bool = False  # For a learner whose every epoch is a small step.
     final: Epoch = field(default_factory=dict)  # How it validates, if it has changed since.
     # Of an ensemble, whose epochs are those of its first member.
     members: list[dict[str, Any]] = field(default_factory=list)
@@ -143,7 +144,8 @@ class History:
 
     def _rank(self, epoch: Epoch) -> tuple[float, float]:
         # A small validation set often ties on the metric.
-        return metric_named(self.metric).merit(epoch["valid"]), -epoch["valid_loss"]
+        merit, loss = metric_named(self.metric).merit(epoch["valid"]), epoch["valid_loss"]
+        return (-loss, merit) if self.goes_by_loss else (merit, -loss)
 
 
 class Outputs(NamedTuple):

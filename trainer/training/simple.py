@@ -46,7 +46,7 @@ class Constant(Learner):
 
 
 class Propagation(Constant):
-    """A node gets the shares, or the mean, of the training labels that reach it from far and near."""
+    """A node gets the shares, or the mean, of the training labels that reach it."""
 
     inputs: Narrowed
 

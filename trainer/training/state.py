@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -39,15 +39,16 @@ class Control:
     finish_by: float = math.inf  # On that clock too. After it, `fit` ends with the best so far.
     _saved_at: float = field(default_factory=time.monotonic, init=False)
 
-    def part(self, name: str, share: float = 1.0) -> "Control":
-        """For a training within this one, which may take this share of the time that is left."""
-        path, now = self.resume_path, time.monotonic()
-        return replace(
-            self,
-            title=f"{self.title}, {name}",
-            resume_path=path and path.with_stem(f"{path.stem}-{name.replace(' ', '-')}"),
-            finish_by=now + share * (self.finish_by - now),
-        )
+    def within(self, share: float) -> Self:
+        """With only this share of the time that is left."""
+        now = time.monotonic()
+        return replace(self, finish_by=now + share * (self.finish_by - now))
+
+    def part(self, name: str) -> Self:
+        """For a training within this one, with a file of its own."""
+        path = self.resume_path
+        path = path and path.with_stem(f"{path.stem}-{name.replace(' ', '-')}")
+        return replace(self, title=f"{self.title}, {name}", resume_path=path)
 
     def check_deadline(self) -> None:
         if time.monotonic() >= self.deadline:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hopmill.bundle import Bundle, Manifest
+from hopmill.errors import InputError
 from hopmill.progress import say
 from hopmill.stopping import uninterrupted
 from trainer.data.batches import Tensors, flattened
@@ -97,6 +98,9 @@ class Trees(Learner):
         free = direction[:, -self.task.free_outputs :].cpu().numpy()
         return self.forest.contributions(_matrix(tensors), free).to(direction.device)
 
+    def give_embeddings(self) -> None:
+        raise InputError("Trees have no embeddings. Leave out --embeddings, or use --model auto.")
+
     def weights(self) -> Weights:
         return {
             "start": self.start,
@@ -134,7 +138,7 @@ class Boosting:
         """With `epochs` it takes just so many, and validates none."""
         self._learner, self._control, self._is_refit = learner, control, epochs is not None
         settings, task, labels = learner.settings, learner.task, data.train_bundle.array("labels")
-        self._history = History(metric=str(settings.metric))
+        self._history = History(metric=str(settings.metric), goes_by_loss=True)
         self._display = Display(control.title, str(settings.metric))
         self._done, self._best = list[str](), list[str]()
 
@@ -243,7 +247,9 @@ class Boosting:
         task, train = self._learner.task, self._train
         outputs = self._learner.outputs_of(_with(added, train))
         slope, curvature = task.derivatives(outputs, train.labels, self._class_weights)
-        return slope[:, -task.free_outputs :].numpy(), curvature[:, -task.free_outputs :].numpy()
+        # LightGBM wants a lone score's flat.
+        first, second = (x[:, -task.free_outputs :].squeeze(1).contiguous() for x in (slope, curvature))
+        return first.numpy(), second.numpy()
 
     def _scores(self, booster: lightgbm.Booster) -> list[Tensor]:
         """LightGBM has them already, but gives them only to a function that evaluates."""

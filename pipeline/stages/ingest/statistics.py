@@ -176,7 +176,10 @@ class Statistics:
             curves[total] = _curve(0, abs(scale.centre) or scale.unit)
             curves |= dict.fromkeys(others, _curve(scale.centre, scale.unit))
         mask = storing.mask_of(edges.between[end])
-        columns = [Column(name=n, fill=scale.median, curve=c, mask=mask) for n, c in curves.items()]
+        columns = [
+            Column(name=n, fill=scale.median, curve=c, mask=mask, of_edges=True)
+            for n, c in curves.items()
+        ]
         if self._takes_the_runs:
             columns = [storing.columns_of_run[each.name] for each in columns]
         plain = {} if storing.settings.encode else {"curve": None}

@@ -15,6 +15,7 @@ from hopmill.columns import (
     Column,
     Preparation,
     random_feature_names,
+    type_name,
 )
 from hopmill.errors import InputError
 from hopmill.wording import show, some
@@ -95,7 +96,7 @@ class Storing:
     def mask_of(self, node_type: int) -> str | None:
         """The feature that marks this type's nodes, if there are others."""
         names = list(self.graph.node_types)
-        return f"type={names[node_type]}" if len(names) > 1 else None
+        return type_name(names[node_type]) if len(names) > 1 else None
 
     def new_column(self, name: str, nodes: range, **fields: Any) -> Column:
         """Of these nodes. With --like, the run's."""
