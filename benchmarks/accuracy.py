@@ -11,6 +11,8 @@ from pathlib import Path
 from benchmarks.harness import Command, conclude, one_thread_each, scratch
 
 TARGETS = {
+    # The tuned GCN's scores, from benchmarks.versus_gcn.
+    "auto": {"photo": 95.1, "citeseer": 69.3, "cora": 81.3, "tolokers": 82.0, "humloc": 50.3},
     "seignn": {"photo": 95, "citeseer": 67, "cora": 80},
     "conv": {"photo": 94, "citeseer": 69, "cora": 79.5, "tolokers": 82, "humloc": 45},
     "attn": {"photo": 92, "citeseer": 68.5, "cora": 79.5, "tolokers": 82, "humloc": 40},
@@ -28,7 +30,7 @@ def train(root: Path, graph: str, model: str, target: float) -> tuple[str, bool]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", choices=TARGETS, action="append", help="Default: all three.")
+    parser.add_argument("--model", choices=TARGETS, action="append", help="Default: all four.")
     options = parser.parse_args()
     folder, models = options.folder, options.model or TARGETS
     with scratch(needed_gb=2) as root, one_thread_each() as pool:

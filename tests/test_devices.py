@@ -24,11 +24,12 @@ from trainer.data.hop_files import HopFiles
 from trainer.data.hop_inputs import HopLoader, HopSettings
 from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
 from trainer.runs.folder import Run
-from trainer.training.catalog import MODELS
+from trainer.training import catalog
 from trainer.training.loop import Loop
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 TASKS = ["binary", "multiclass", "multilabel"]
+MODELS = [model for model in catalog.MODELS if model != "trees"]  # Those stay on the CPU.
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,7 @@ def fit_options(model, dataset="multiclass", **chosen):
     """With no random draws but the first weights, which are made on the CPU."""
     chosen = {"epochs": 3, "batch_size": 32, "learning_rate": 0.01, "averaging": 0} | chosen
     chosen |= {"hidden": 16, "dropout": 0} if model != "sgc" else {}
+    chosen |= {"rounds": 5} if model == "auto" else {}
     chosen |= {"self_training": 1} if model == "gamlp" else {}
     chosen |= {"solver": "neumann"} if model == "seignn" else {}
     return ["fit", "--dataset", dataset, "--model", model, *assignments(chosen)]
@@ -68,6 +70,7 @@ def test_a_mock_device_gives_the_cpus_results(built, tmp_path):
         fit_options("attn", loading="device", shuffle="blocks", class_weights="balanced"),
         fit_options("gamlp", "multilabel", loading="foreground", class_weights="sqrt"),
         fit_options("sign", "multilabel"),
+        fit_options("auto", "binary"),
         fit_options("mlp", "binary", inputs="raw"),
         fit_options("sgc", self_training=1, loading="background"),
         fit_options("seignn", "multilabel", loading="background", epochs=1),

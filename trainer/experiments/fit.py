@@ -132,6 +132,6 @@ def _speed(setup: Setup, run: Run, result: dict[str, Any]) -> dict[str, Any]:
     return {
         "epoch_seconds": median(epoch["seconds"] for epoch in epochs),
         "training_seconds": of_members or seconds,
-        "waiting_share": sum(epoch["waiting_seconds"] for epoch in epochs) / seconds,
+        "waiting_share": sum(epoch["waiting_seconds"] for epoch in epochs) / (seconds or 1),
         "precision": setup.precision,
     }

@@ -22,7 +22,7 @@ TYPICAL_ROWS = 256
 class Cause(NamedTuple):
     """Inputs that make sense to a reader only together."""
 
-    kind: Literal["number", "yes or no", "labels", "place"]
+    kind: Literal["number", "yes or no", "labels", "place", "mass"]
     name: str
     column: str  # The one in the user's table, which a category or a word is a part of.
     hop: int
@@ -30,7 +30,7 @@ class Cause(NamedTuple):
 
     @property
     def subject(self) -> str:
-        if self.kind == "place" or not self.hop:
+        if self.kind in ("place", "mass") or not self.hop:
             return self.name
         noun = {"number": "mean ", "yes or no": "share of ", "labels": ""}[self.kind] + self.name
         return f"neighbours' {noun}" if self.hop == 1 else f"{noun} within {self.hop} hops"
@@ -109,13 +109,14 @@ def _causes(inputs: HopInputs) -> Iterator[Cause]:
     place = Cause(
         "place", "position in the graph", "(position in the graph)", inputs.hops[-1], True
     )
+    connectedness = Cause("mass", "connectedness", "(connectedness)", inputs.hops[-1], True)
     for hop in inputs.hops:
         causes = [place if is_random(c.name) else c._replace(hop=hop) for c in features]
         yield from causes
         if scaling is not None:
             # A mask's flag says that its share is 0.
             yield from (causes[at] for at in (scaling.masks.column_list if scaling.masks else ()))
-            yield Cause("number", "connectedness", "(connectedness)", hop)
+            yield connectedness if hop else place  # The mass of hop 0 is 1 on every node.
     for span in inputs.label_spans:
         labels = Cause("labels", "labels", "(known labels)", span[-1], len(span) > 1)
         yield from [labels] * inputs.shape.label_width

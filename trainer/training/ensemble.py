@@ -118,19 +118,17 @@ class Ensemble(Learner):
         self, names: list[str], train: Callable[[str, Control], State], control: Control
     ) -> list[State]:
         """What `train` returns for each member. A finished one is saved, and not trained again."""
-        done: dict[str, State] = {}
-        with control.resuming(done.copy, done.update):
-            for place, name in enumerate(names):
-                learner, _, share = self.members[name]
-                if name in done:
-                    learner.load_weights(done[name]["weights"])
-                    continue
-                waiting = BLENDING_SHARE + sum(self.members[n].share for n in names[place:])
-                found = train(name, part := control.part(name).within(share / waiting))
-                with uninterrupted():
-                    done[name] = found | {"weights": on_cpu(learner.weights())}
-                    control.save(done.copy)
-                    part.forget()
+        done = control.saved()
+        for place, name in enumerate(names):
+            learner, _, share = self.members[name]
+            if name in done:
+                learner.load_weights(done[name]["weights"])
+                continue
+            waiting = BLENDING_SHARE + sum(self.members[other].share for other in names[place:])
+            found = train(name, part := control.part(name).within(share / waiting))
+            done[name] = found | {"weights": on_cpu(learner.weights())}
+            control.save(done.copy)
+            part.forget()
         return [done[name] for name in names]
 
     def _blend(self, data: TrainingSet) -> Tensor:

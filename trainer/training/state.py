@@ -63,11 +63,15 @@ class Control:
             for saved in (*path.parent.glob(f"{path.stem}-*{path.suffix}"), path):
                 saved.unlink(missing_ok=True)
 
+    def saved(self) -> State:
+        """By an earlier command. It is empty if there was none."""
+        return load_state(path) if (path := self.resume_path) and path.exists() else {}
+
     @contextmanager
     def resuming(self, state: Callable[[], State], load: Callable[[State], None]) -> Iterator[None]:
         """Loads what an earlier command saved, and saves on Ctrl-C, SIGTERM or the deadline."""
-        if self.resume_path and self.resume_path.exists():
-            load(load_state(self.resume_path))
+        if saved := self.saved():
+            load(saved)
         self._saved_at = time.monotonic()
         try:
             yield

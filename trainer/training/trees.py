@@ -158,6 +158,10 @@ class Boosting:
 
     def run(self) -> History:
         """Leaves the learner with the trees that validated best."""
+        if not any(map(self._train.binned.feature_num_bin, range(self._train.binned.num_feature()))):
+            # No input varies, which LightGBM refuses. With no tree, the outputs are a constant.
+            self._history.add(self._epoch([nodes.scores for nodes in self._every], seconds=0.0))
+            return self._history
         with self._control.resuming(self._state, self._resume), self._display.live:
             while self._epochs_left(self._history):
                 self._run_booster()
@@ -248,7 +252,9 @@ class Boosting:
         outputs = self._learner.outputs_of(_with(added, train))
         slope, curvature = task.derivatives(outputs, train.labels, self._class_weights)
         # LightGBM wants a lone score's flat.
-        first, second = (x[:, -task.free_outputs :].squeeze(1).contiguous() for x in (slope, curvature))
+        first, second = (
+            x[:, -task.free_outputs :].squeeze(1).contiguous() for x in (slope, curvature)
+        )
         return first.numpy(), second.numpy()
 
     def _scores(self, booster: lightgbm.Booster) -> list[Tensor]:
