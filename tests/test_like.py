@@ -17,7 +17,11 @@ from tests.test_columns import AWKWARD, ORDINARY, export, own_features
 from tests.test_fixtures import ARCHIVE, AS_MADE
 
 KINDS = {"amounts": AWKWARD["amounts"], "dates": AWKWARD["dates"], "age": ORDINARY["age"]}
-SETTINGS = "settings: {ingest: {missing_features: mean}, neighbor2seq: {operator: mean, hops: 2}}"
+SETTINGS = """
+settings:
+  ingest: {missing_features: mean}
+  neighbor2seq: {operator: mean, hops: 2, label_hops: 0}
+"""
 QUICK = {"epochs": 1, "hidden": 8}
 
 
@@ -104,7 +108,7 @@ def test_a_missing_column_or_run_is_named(trained, toy):
 
 def test_like_is_given_each_time_as_a_setting_is(trained, toy):
     like = ("--like", trained.root / "first/runs/my run")
-    assert run(trained, week(2).write(toy), *like, command="plan")["graph"]["features"] == 3
+    assert run(trained, week(2).write(toy), *like, command="plan")["graph"]["features"] == 5
     run(trained, toy, *like)
     assert trained.problems() == {}
     shutil.rmtree(toy)
@@ -151,7 +155,7 @@ def test_ordinary_columns_need_no_like_unless_another_mean_fills_them(hopmill, t
     assert printed_command(message)[1:4] == ["--dataset", "EXPORT", "--like"]
 
 
-def test_a_clusters_workers_apply_it_without_seeing_the_run(trained, toy, tmp_path):
+def test_a_clusters_workers_apply_it_and_carry_the_labels(trained, toy, tmp_path):
     pytest.importorskip("distributed")
     with running_cluster(tmp_path / "cluster") as cluster:
         cluster.add_worker()
@@ -159,6 +163,11 @@ def test_a_clusters_workers_apply_it_without_seeing_the_run(trained, toy, tmp_pa
         run(trained, week(2).write(toy), "--like", "my run", "--scheduler", cluster.address)
         options = ["--name", "again", "--stage", "ingest", "--set", "ingest.missing_features=mean"]
         run(trained, week(1).write(tmp_path / "again"), *options, "--scheduler", cluster.address)
+        tables = week(2)
+        del tables.nodes["label"]
+        options = ["--like", "my run", "--stage", "ingest", "--scheduler", cluster.address]
+        report = run(trained, tables.write(tmp_path / "unlabelled"), *options)
+    assert "of 200 nodes, from the run" in report["stages"]["ingest"]["reading"]["carried"]
     assert_scores_as_in_the_first_week(trained)
     fitted = [digests(trained.store(name) / "ingest" / "features") for name in ("again", "first")]
     assert fitted[0] == fitted[1]
