@@ -174,7 +174,7 @@ def test_another_export_may_lack_labels_but_not_have_classes(numbers, tmp_path):
     )
     found = predictions(numbers, tmp_path / "bare.csv", run, "--bundle", numbers.bundle("bare"))
     pd.testing.assert_series_equal(found.prediction, expected.prediction, rtol=0, atol=1e-3)
-    assert found.label.isna().all()
+    pd.testing.assert_series_equal(found.label, expected.label.where(expected.split == "train"))
 
     numbers.run(
         export(tmp_path / "classes", GRAPH.labels[:, 0].astype(int), ""), settings=ONE_BLOCK

@@ -56,7 +56,7 @@ def forecast_tables(
         rows = len(graph.type_ranges[words.node_type])
         seconds += rows * words.row_bytes * CORE_SECONDS_PER_WORD_BYTE
         fitting_bytes = max(fitting_bytes, words.fitting_bytes(rows))
-    work = units("text", range(blocks + len(schema.tables) + 3), lambda _: Receipt())
+    work = units("text", range(blocks + len(schema.tables) + 4), lambda _: Receipt())
     memory = Memory(held_bytes, fitting_bytes) if fitting_bytes else Memory()
     yield Phase("text", work, memory, writes=[*ids, *scratch], core_seconds=seconds)
     for phase in (plan := Plan(storing(graph))):
