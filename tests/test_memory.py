@@ -28,7 +28,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 def peak_and_least_budget(hopmill, dataset, chosen, cache=None):
     if sys.platform != "linux":
         pytest.skip("ru_maxrss is in KiB only on Linux")
-    chosen = chosen | {"store.chunk_bytes": "16MiB"}
+    hopmill.is_plain, chosen = False, chosen | {"store.chunk_bytes": "16MiB"}
     least = hopmill.least_budget(dataset, settings=chosen)
     options = [
         "--dataset",

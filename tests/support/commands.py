@@ -22,7 +22,7 @@ BOTH_BUNDLES = ("--stage", "neighbor2seq", "--stage", "ppr")
 SMALL_CHUNKS = {"store.chunk_bytes": 2048}
 # Most tests are of something else than the defaults for own tables, which would slow them.
 PLAIN_HOPS = {
-    "ingest.edge_counts": False,
+    "ingest.edge_counts": "false",
     "neighbor2seq.operator": "walk",
     "neighbor2seq.label_hops": 0,
 }
