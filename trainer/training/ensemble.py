@@ -17,7 +17,6 @@ from torch import Tensor
 
 from hopmill.bundle import Bundle
 from hopmill.progress import say
-from hopmill.stopping import uninterrupted
 from trainer.data.batches import Tensors
 from trainer.data.label_summary import SummaryInputs, scaled_weight
 from trainer.data.narrowed import Narrowed, Sight

@@ -158,7 +158,9 @@ class Boosting:
 
     def run(self) -> History:
         """Leaves the learner with the trees that validated best."""
-        if not any(map(self._train.binned.feature_num_bin, range(self._train.binned.num_feature()))):
+        if not any(
+            map(self._train.binned.feature_num_bin, range(self._train.binned.num_feature()))
+        ):
             # No input varies, which LightGBM refuses. With no tree, the outputs are a constant.
             self._history.add(self._epoch([nodes.scores for nodes in self._every], seconds=0.0))
             return self._history
