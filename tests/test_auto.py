@@ -27,6 +27,11 @@ def scores(communities, tmp_path_factory):
     return predictions(communities[0], tmp_path_factory.mktemp("scores") / "out.parquet", "run")
 
 
+@pytest.fixture
+def hopmill(tmp_path):
+    return Hopmill(tmp_path / "root", is_plain=False)
+
+
 def fit(hopmill, *options, **settings):
     return hopmill.trainer("fit", "--dataset", "toy", *options, settings=BRIEF | settings)
 
@@ -143,16 +148,18 @@ def test_what_a_bare_fit_took_before_still_works(communities, tmp_path, settings
     assert np.stack(table.embedding).shape == (900, 12)
 
 
-def test_tables_with_only_a_subgraphs_bundle_get_seignn(subgraphs, toy, tmp_path):
-    subgraphs.run(planted(nodes=120).write(toy), settings={"store.chunk_bytes": "16MiB"})
-    result = subgraphs.trainer("fit", "--refit", settings={"epochs": 1, "hidden": 4})
+def test_tables_with_only_a_subgraphs_bundle_get_seignn(hopmill, toy, tmp_path):
+    hopmill.run(
+        planted(nodes=120).write(toy), "--stage", "ppr", settings={"store.chunk_bytes": "16MiB"}
+    )
+    result = hopmill.trainer("fit", "--refit", settings={"epochs": 1, "hidden": 4})
     assert result["model"] == "seignn"
-    assert "cannot give reasons" in subgraphs.predict(tmp_path / "out.csv", "--explain", status=2)
+    assert "cannot give reasons" in hopmill.predict(tmp_path / "out.csv", "--explain", status=2)
 
 
 @pytest.mark.parametrize("task", LABELS)
-def test_predictions_are_the_mean_of_the_seeds(tmp_path, task):
-    hopmill, quick = Hopmill(tmp_path / "root"), {"epochs": 2, "rounds": 5}
+def test_predictions_are_the_mean_of_the_seeds(hopmill, tmp_path, task):
+    quick = {"epochs": 2, "rounds": 5}
     prepare(hopmill, tmp_path / "toy", planted(task, nodes=300), NO_LABEL_HOPS, task=task)
     every = ["--probabilities"] * (task != "regression")
 

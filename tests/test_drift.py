@@ -3,12 +3,12 @@
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from hopmill.bundle import Manifest
 from hopmill.columns import Column, Vocabulary
 from tests.support.commands import BOTH_BUNDLES, Hopmill
 from tests.support.tables import Tables
@@ -35,7 +35,7 @@ class InMemory:
         self.feature_batches = lambda rows: [features[rows]]
         split = np.ones(len(features)) if split is None else split
         self.array = {"degree": degrees, "split": split}.get
-        self.manifest = SimpleNamespace(
+        self.manifest = Manifest.model_construct(
             kind="hops",
             feature_names=[f"x{column}" for column in range(features.shape[1])],
             num_nodes=num_nodes or len(features),

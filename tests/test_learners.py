@@ -56,8 +56,9 @@ def test_a_learner_with_no_torch_loop_gets_every_command(ready, graph, tmp_path,
 
     train, test = (HopDataset(ready.bundle(), split) for split in ("train", "test"))
     ((x, y),), ((test_x, test_y),) = train.batches(100), test.batches(100)
+    scale, _ = torch.load(f"{result['run']}/seed-0/checkpoint.pt")["calibration"]
     oracle = linear_model.Ridge(3, fit_intercept=False).fit(x.flatten(1), np.eye(3)[y])
-    expected = torch.tensor(oracle.predict(test_x.flatten(1))).softmax(dim=1).max(dim=1)
+    expected = (scale * torch.tensor(oracle.predict(test_x.flatten(1)))).softmax(dim=1).max(dim=1)
     table = predictions(ready, tmp_path / "out.csv").loc[test.nodes]
     np.testing.assert_allclose(table.probability, expected.values, atol=1e-4)
     assert result["test"] == metrics.accuracy_score(test_y, expected.indices)

@@ -15,7 +15,7 @@ from trainer import devices
 from trainer.data import hop_files, hop_inputs
 from trainer.data.batches import Batch, Buffers, prefetch
 from trainer.data.hop_files import HopFiles
-from trainer.data.hop_inputs import HopLoader, HopSettings
+from trainer.data.hop_inputs import HopInputs, HopLoader, HopSettings
 
 CPU = torch.device("cpu")
 
@@ -82,7 +82,7 @@ def test_only_training_and_validation_rows_are_kept_and_test_rows_are_read_once(
     built, gathered, monkeypatch
 ):
     bundle = Bundle(built.bundle())
-    needed_bytes = 400 * HopFiles(bundle, range(4), 2, CPU).decoded_row_bytes
+    needed_bytes = 400 * 4 * HopInputs(HopSettings(), bundle.manifest).shape.values
 
     def reads_by_split(room_bytes):
         gathered.clear()
@@ -91,9 +91,10 @@ def test_only_training_and_validation_rows_are_kept_and_test_rows_are_read_once(
         counts = np.bincount(gathered, minlength=900)
         return [set(counts[bundle.array("split") == split]) for split in Split]
 
-    # Training rows are also read for their statistics, and validation rows for the final scores.
-    assert reads_by_split(needed_bytes) == [{0}, {2}, {3}, {1}]
-    assert reads_by_split(needed_bytes - 1) == [{0}, {10}, {11}, {1}]
+    # Training rows are also read for their statistics. Validation rows are read for the
+    # calibration, the final score, the hops' weights and, twice, the columns'.
+    assert reads_by_split(needed_bytes) == [{0}, {2}, {6}, {1}]
+    assert reads_by_split(needed_bytes - 1) == [{0}, {10}, {14}, {1}]
 
 
 def test_rows_that_exceed_memory_are_shuffled_in_blocks(built, monkeypatch):

@@ -13,6 +13,7 @@ from hopmill.errors import InputError
 from tests.support.commands import BOTH_BUNDLES, Hopmill
 from tests.support.graphs import random_graph
 from tests.support.oracle import adjacency, transition
+from tests.support.planted import briefly
 from tests.support.tables import write_files
 from trainer.api import HopDataset
 from trainer.data import scaling
@@ -134,7 +135,7 @@ def test_a_rare_type_is_scaled_though_a_sample_would_miss_it(monkeypatch):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_every_model_trains_on_masks_and_scores_the_same_again(typed, model):
-    result = typed.trainer("fit", "--model", model, settings={"epochs": 1})
+    result = typed.trainer("fit", "--model", model, settings=briefly(model, 1))
     assert typed.trainer("evaluate")["seeds"] == result["seeds"]
 
 

@@ -29,7 +29,7 @@ def made(hopmill, raw, **settings):
 
 def assert_label_hops_by_id(bundle, graph, columns, ids):
     """`columns` are each node's label hop 0, without the ones, if it were known."""
-    step = transition(adjacency(graph, "undirected"), "mean", self_loops=True)
+    step = transition(adjacency(graph, "undirected"), "symmetric", self_loops=True)
     folds = by_id(bundle, "label_fold").loc[ids, 0].to_numpy()
     np.testing.assert_array_equal(folds >= 0, graph.split_codes == 1)
     stored = [by_id(bundle, f"label_hop_{hop}").loc[ids].to_numpy() for hop in range(1, 11)]
@@ -52,7 +52,7 @@ def test_the_default_bundle_matches_scipy(hopmill, small_graph, tables, toy):
     assert manifest.feature_names[3:] == ["edges.in.count", "edges.out.count"]
     counts = [np.bincount(small_graph.edges[:, end], minlength=len(ids)) for end in (1, 0)]
     exact = np.column_stack([small_graph.features, *np.arcsinh(counts)])
-    step = transition(adjacency(small_graph, "undirected"), "mean", self_loops=True)
+    step = transition(adjacency(small_graph, "undirected"), "symmetric", self_loops=True)
     for hop in range(4):
         np.testing.assert_allclose(by_id(hopmill.bundle(), f"hop_{hop}").loc[ids], exact, atol=1e-5)
         exact = step @ exact

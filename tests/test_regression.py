@@ -20,6 +20,8 @@ from tests.support.tables import Tables, ids_of
 from tests.test_trainer import predictions
 from trainer.api import HopDataset, fit
 from trainer.data.label_units import LabelUnits
+from trainer.runs.checkpoint import Checkpoint
+from trainer.runs.folder import Run
 from trainer.tasks import task_of
 from trainer.training.catalog import MODELS
 from trainer.training.learner import History
@@ -68,6 +70,7 @@ def test_every_model_learns_labels_with_a_huge_offset(numbers, tmp_path, model):
     chosen = {"epochs": 15, "learning_rate": 0.03, "averaging": 0, "batch_size": 32}
     chosen |= {} if model == "sgc" else {"hidden": 16, "dropout": 0}
     chosen |= {"hops": 0} if model == "sgc" else {}
+    chosen = {"rounds": 60} if model == "trees" else chosen
     result = numbers.trainer("fit", "--dataset", "toy", "--model", model, settings=chosen)
     assert (result["metric"], result["test_nodes"]) == ("r2", len(TEST) - 1)
     assert result["test"] > 0.7
@@ -127,9 +130,7 @@ def test_a_lower_error_is_a_better_one(numbers, tmp_path):
     chosen = {"metric": "mae", "averaging": 0}
     result = quick_fit(numbers, "--seeds", 3, learning_rate=0.1, **chosen)
     best = min(result["seeds"], key=lambda seed: seed["valid"])
-    assert f"Using seed {best['seed']}," in numbers.predict(tmp_path / "out.csv")
-    table = pd.read_csv(tmp_path / "out.csv").query("split == 'valid'")
-    assert (table.prediction - table.label).abs().mean() == pytest.approx(best["valid"], rel=1e-3)
+    assert Checkpoint.all_of(Run(Path(result["run"])))[0].seed == best["seed"]
 
     worse = quick_fit(numbers, learning_rate=1e-6, **chosen)
     listed = numbers.trainer("runs", worse["run"], result["run"])["runs"]

@@ -97,9 +97,12 @@ def test_predictions_never_replace_other_data(trained, tmp_path):
 
 
 def test_an_embedding_is_what_the_classifier_reads(trained, tmp_path):
-    weights = torch.load(f"{trained.result['run']}/seed-0/checkpoint.pt")["weights"]
+    saved = torch.load(f"{trained.result['run']}/seed-0/checkpoint.pt")
+    weights, (scale, offsets) = saved["weights"], saved["calibration"]
     embeddings = torch.tensor(np.stack(trained.first.embedding))
-    logits = embeddings @ weights["classifier.weight"].T + weights["classifier.bias"]
+    logits = (
+        scale * (embeddings @ weights["classifier.weight"].T + weights["classifier.bias"]) + offsets
+    )
     np.testing.assert_allclose(logits.softmax(dim=1)[:, 1], trained.first.probability, atol=1e-5)
     trained.predict(tmp_path / "out.csv", "--embeddings")
     columns = pd.read_csv(tmp_path / "out.csv").filter(like="embedding_")

@@ -127,7 +127,8 @@ def test_it_stops_early_and_keeps_the_epoch_that_validated_best(ready):
     (seed,) = result["seeds"]
     assert len(history) == seed["epochs"] == seed["best_epoch"] + 5
     assert result["valid"] == max(epoch["valid"] for epoch in history)
-    assert result["valid_loss"] == history[seed["best_epoch"] - 1]["valid_loss"]
+    # Calibration can only lower it.
+    assert 0.9 < result["valid_loss"] / history[seed["best_epoch"] - 1]["valid_loss"] <= 1
 
 
 def test_it_stops_once_validation_is_perfect(hopmill, graph, tmp_path):

@@ -13,10 +13,12 @@ from pipeline.catalog import KNOWN_DATASETS
 from pipeline.config import load_config
 from tests.support.commands import Hopmill
 from tests.support.graphs import random_graph
+from tests.support.planted import briefly
 from tests.test_resume import failing_after
 from tests.test_trainer import QUICK
 from trainer.experiments import recipes
 from trainer.experiments.tune import next_settings
+from trainer.runs.folder import Run
 from trainer.settings import Range
 from trainer.training.catalog import MODELS
 from trainer.training.loop import Loop
@@ -38,15 +40,24 @@ def both_bundles(tmp_path_factory):
 @pytest.mark.parametrize("model", MODELS)
 def test_fit_repeats_the_best_trial_from_its_settings_file(both_bundles, model):
     hopmill = both_bundles
-    plain = hopmill.trainer("fit", "--model", model, settings={"epochs": 2})
-    result = hopmill.trainer("tune", "--model", model, "--trials", 4, settings={"epochs": 2})
+    plain = hopmill.trainer("fit", "--model", model, settings=briefly(model, 2))
+    result = hopmill.trainer("tune", "--model", model, "--trials", 4, settings=briefly(model, 2))
+
+    def uncalibrated_loss(run):
+        (seed,) = run["seeds"]
+        kept = Run(Path(run["run"])).history(0)[seed["best_epoch"] - 1]
+        return (run if "members" in run else kept)["valid_loss"]
+
     trials = trials_of(result)
     assert len({json.dumps(trial["settings"]) for trial in trials}) == result["trials"] == 4
-    assert (trials[0]["valid"], trials[0]["valid_loss"]) == (plain["valid"], plain["valid_loss"])
+    assert (trials[0]["valid"], trials[0]["valid_loss"]) == (
+        plain["valid"],
+        uncalibrated_loss(plain),
+    )
     assert result["valid"] == max(trial["valid"] for trial in trials)
     fitted = hopmill.trainer(*shlex.split(result["command"])[1:])
     assert fitted["model"] == model
-    assert fitted["valid_loss"] == trials[result["best_trial"] - 1]["valid_loss"]
+    assert uncalibrated_loss(fitted) == trials[result["best_trial"] - 1]["valid_loss"]
 
 
 def test_given_settings_stay_fixed_and_test_nodes_have_no_say(ready, graph, raw):

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -38,12 +38,14 @@ class Hopmill:
         self.root, self.stage, self.is_plain = root, stage, is_plain
 
     def invoke(self, program, *arguments, status=0):
-        result = CliRunner().invoke(
-            PROGRAMS[program],
-            [*map(str, arguments)],
-            env={"HOPMILL_ROOT": str(self.root)},
-            catch_exceptions=False,
-        )
+        plain = mock.patch("trainer.training.catalog.OWN_TABLES_MODEL", "conv")
+        with plain if self.is_plain and program == "trainer" else nullcontext():
+            result = CliRunner().invoke(
+                PROGRAMS[program],
+                [*map(str, arguments)],
+                env={"HOPMILL_ROOT": str(self.root)},
+                catch_exceptions=False,
+            )
         assert status in (None, result.exit_code), result.output
         return result
 

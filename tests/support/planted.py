@@ -18,6 +18,12 @@ LABELS = {
 }
 
 
+def briefly(model, epochs):
+    """The settings that hold any model to so many epochs."""
+    of_trees = {"rounds": 5 * epochs} if model in ("auto", "trees") else {}
+    return of_trees | ({} if model == "trees" else {"epochs": epochs})
+
+
 def planted(task="binary", by="neighbours", nodes=900, seed=0, prefix="u"):
     """The cause is the neighbours' mean `rejected_rate`, or else a community that no column shows.
 
@@ -56,6 +62,6 @@ def prepare(hopmill, folder, tables, *options, task=None):
 
 def trained(folder, tables, *options, task=None):
     """A root with the dataset `toy` and the run `run`, and what `fit` printed."""
-    hopmill = Hopmill(folder / "root")
+    hopmill = Hopmill(folder / "root", is_plain=False)
     prepare(hopmill, folder / "toy", tables, *options, task=task)
     return hopmill, hopmill.trainer("fit", "--out", hopmill.root / "run", settings=BRIEF)

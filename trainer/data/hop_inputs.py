@@ -104,7 +104,7 @@ class HopInputs(Inputs):
             return
         has_masks = self.scaling is not None and self.scaling.masks is not None
         files, moments = self._files(bundle), (Moments(skips_nan=has_masks), Moments())
-        loader = HopLoader(files, self._unscaled, self.settings, None, self.shape)
+        loader = HopLoader(files, self._unscaled, self.settings)
         for batch in loader(train_rows, max(FIT_BATCH_BYTES // files.row_bytes, 1)):
             for running, values in zip(moments, batch.tensors, strict=False):
                 running.add(values)
@@ -114,7 +114,9 @@ class HopInputs(Inputs):
             self.label_scaling.fit(moments[1])
 
     def loader(self, bundle: Bundle, reused: Rows | None = None) -> "HopLoader":
-        return HopLoader(self._files(bundle), self._scaled, self.settings, reused, self.shape)
+        return HopLoader(
+            self._files(bundle), self._scaled, self.settings, reused, self.shape.values
+        )
 
     def _differences(self, offered: Manifest) -> list[str]:
         if differences := super()._differences(offered):
@@ -167,10 +169,13 @@ class HopLoader:
         files: HopFiles,
         prepare: Prepare,
         settings: HopSettings,
-        reused: Rows | None,
-        shape: InputShape,
+        reused: Rows | None = None,
+        row_values: int = 0,
     ) -> None:
-        """`reused` are the only rows that will be asked for, again and again."""
+        """`reused` are the only rows that will be asked for, again and again.
+
+        `row_values` is the size of one that has been prepared.
+        """
         self._files, self._prepare, self._is_read_once = files, prepare, reused is None
         self._threads = 0 if settings.loading == "foreground" else min(core_limit(), MAX_THREADS)
         self._in_blocks = settings.shuffle == "blocks"
@@ -180,7 +185,7 @@ class HopLoader:
         order = " in shuffled blocks" if self._in_blocks else ""
         self.description = f"read from the files{order}"
         self._kept: list[Tensor] = []
-        size_bytes = 0 if reused is None else 4 * len(reused) * shape.values
+        size_bytes = 0 if reused is None else 4 * len(reused) * row_values
         if reused is not None and should_keep(size_bytes, files.device, settings.loading):
             self._keep(reused)
 

@@ -102,7 +102,10 @@ class Details:
         """A column's importance at a hop is the mean size of its part in the rows' reasons."""
         if not learner.can_explain or not len(self._valid_rows):
             return
-        reasons, places = Reasons(learner, self._bundle, loader), dict[tuple[str, int, bool], int]()
+        reasons, places = (
+            Reasons(learner, loader, self._valid_rows),
+            dict[tuple[str, int, bool], int](),
+        )
         keys = ((cause.column, cause.hop, cause.is_up_to_hop) for cause in reasons.causes)
         column_of = torch.tensor([places.setdefault(key, len(places)) for key in keys])
         for batch in learner.outputs(loader, fixed_sample(self._valid_rows, WEIGHED_ROWS)):

@@ -56,7 +56,7 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path, extras
         elif checkpoints[1:]:
             say(f"Using seed {checkpoints[0].seed}, the best on the validation split.")
         loader = learner.inputs.loader(bundle)
-        reasons = Reasons(learner, bundle, loader) if extras.explain else None
+        reasons = Reasons(learner, loader, np.arange(bundle.num_rows)) if extras.explain else None
         uses, _, notes = compare_with_training(run, bundle)
         for note in (*notes, *learner.notes_on(bundle), *task.prediction_notes(threshold)):
             say(note)
@@ -127,8 +127,9 @@ def write_predictions(path: Path, tables: Iterator[pa.Table]) -> None:
         for table in chain([first], tables):
             writer.write_table(table)
     if csv.escaped:
+        what = "ids or class names" + ", or reasons," * ("reasons" in first.column_names)
         say(
-            f"Escaped {csv.escaped:,} cells with a leading ', as a spreadsheet would "
+            f"Escaped {csv.escaped:,} {what} with a leading ', as a spreadsheet would "
             "run them as formulas. A .parquet output has them exactly."
         )
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hopmill.bundle import Bundle, Manifest
+from hopmill.bundle import Manifest
 from hopmill.columns import is_random
 from trainer.data.batches import Loader, flattened
 from trainer.data.hop_inputs import HopInputs
-from trainer.data.rows import fixed_places
+from trainer.data.rows import Rows, fixed_sample
 from trainer.training.learner import Outputs, Predictor
 
 MOST_REASONS = 3
@@ -39,15 +39,16 @@ class Cause(NamedTuple):
 class Reasons:
     """A reason's number is what it adds to the log-odds or, in a regression, to the prediction."""
 
-    def __init__(self, model: Predictor, bundle: Bundle, loader: Loader) -> None:
-        """Rows are compared with a fixed sample of this bundle's."""
+    def __init__(self, model: Predictor, loader: Loader, rows: Rows) -> None:
+        """A row is compared with a fixed sample of these."""
         assert isinstance(model.inputs, HopInputs)
         self._model, self._inputs = model, model.inputs
         places: dict[Cause, int] = {}
         cause_of = [places.setdefault(cause, len(places)) for cause in _causes(self._inputs)]
         self.causes, self._cause_of = [*places], torch.tensor(cause_of)
         self._first_cells = np.unique(cause_of, return_index=True)[1]
-        (batch,) = loader(fixed_places(bundle.num_rows, TYPICAL_ROWS), TYPICAL_ROWS)
+        size = min(TYPICAL_ROWS, model.scoring_batch_size)
+        (batch,) = loader(fixed_sample(rows, size), size)
         self._typical = tuple(tensor.clone() for tensor in batch.tensors)
         self._means = flattened(self._typical).mean(dim=0)
 

@@ -25,7 +25,9 @@ class Blend(NamedTuple):
         return (weights[:, None, None] * outputs).sum(dim=0) + offsets
 
 
-def fit_blend(task: Task, outputs: Tensor, labels: Tensor, offsets: int) -> Blend:
+def fit_blend(
+    task: Task, outputs: Tensor, labels: Tensor, offsets: int, class_weights: Tensor | None = None
+) -> Blend:
     """The likeliest, given the priors. There is one offset for each free output, one in all, or 0.
 
     outputs: (models, rows, outputs), on the CPU.
@@ -39,14 +41,17 @@ def fit_blend(task: Task, outputs: Tensor, labels: Tensor, offsets: int) -> Blen
         padded = functional.pad(free, (task.num_outputs - task.free_outputs, 0))
         return Blend(scale.exp() * shares.softmax(dim=0), padded)
 
-    nats = task.nats_per_loss(task.loss(blend().of(outputs), labels).item())
+    def loss() -> Tensor:
+        return task.loss(blend().of(outputs), labels, class_weights)
+
+    nats = task.nats_per_loss(loss().item())
     deviations = SCALE_DEVIATION, SHARE_DEVIATION, OFFSET_DEVIATION
     optimizer = torch.optim.LBFGS(parameters, max_iter=MOST_STEPS, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         optimizer.zero_grad()
         prior = sum((x / d).square().sum() for x, d in zip(parameters, deviations, strict=True))
-        total = nats * task.loss(blend().of(outputs), labels) + prior / (2 * len(labels))
+        total = nats * loss() + prior / (2 * len(labels))
         total.backward()
         return total
 

@@ -53,12 +53,13 @@ MODELS = {
 }
 # By kind of bundle. A dataset that has both gets the first.
 DEFAULT_MODELS = {"hops": "conv", "subgraphs": "seignn"}
+OWN_TABLES_MODEL = "auto"
 
 
 def default_model(manifest: Manifest) -> str:
     """A published graph gets its paper's model, and a user's own tables the best that there is."""
     is_own = manifest.own_tables and manifest.kind == "hops"
-    return "auto" if is_own else DEFAULT_MODELS[manifest.kind]
+    return OWN_TABLES_MODEL if is_own else DEFAULT_MODELS[manifest.kind]
 
 
 class Setup:

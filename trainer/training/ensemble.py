@@ -22,7 +22,7 @@ from trainer.data.label_summary import SummaryInputs, scaled_weight
 from trainer.data.narrowed import Narrowed, Sight
 from trainer.data.rows import Rows, fixed_places
 from trainer.metrics import metric_named
-from trainer.tasks.blending import Blend, fit_blend
+from trainer.tasks.blending import Blend
 from trainer.training.learner import History, Learner, Outputs, Predictor, TrainingSet
 from trainer.training.state import Control, State, Weights, on_cpu, prefixed, under
 
@@ -161,27 +161,24 @@ class Ensemble(Learner):
 
     def _best_blend(self, outputs: Tensor, labels: Tensor, data: TrainingSet) -> Blend:
         """The likeliest blend of these members, unless one of them clearly has a better metric."""
-        task, metric = self.task, metric_named(self.settings.metric)
-        # Offsets would undo the class weights, unless a threshold then makes up for them.
-        is_shifted = task.has_threshold or self.settings.class_weights == "none"
-        offsets = task.free_outputs * is_shifted
-        alone = [fit_blend(task, each[None], labels, offsets) for each in outputs]
+        metric, offsets = metric_named(self.settings.metric), self.task.free_outputs
+        alone = [self.blend_of(each[None], labels, offsets, data) for each in outputs]
         if len(alone) == 1:
             return alone[0]
         scales = torch.cat([each.weights for each in alone])
 
-        def blend_of(is_in: Tensor) -> Blend:
+        def among(is_in: Tensor) -> Blend:
             scaled = (outputs * scales[:, None, None])[is_in]
-            found, weights = fit_blend(task, scaled, labels, offsets), torch.zeros(len(outputs))
+            found, weights = self.blend_of(scaled, labels, offsets, data), torch.zeros(len(outputs))
             weights[is_in] = found.weights
             return Blend(weights, found.offsets)
 
         def merit(blended: Tensor) -> float:
             return metric.merit(self._judged(blended, labels, data)["valid"])
 
-        blend = blend_of(torch.ones(len(outputs), dtype=torch.bool))
+        blend = among(torch.ones(len(outputs), dtype=torch.bool))
         if not (is_in := blend.weights >= LEAST_SHARE * blend.weights.sum()).all():
-            blend = blend_of(is_in)
+            blend = among(is_in)
         blend = Blend(blend.weights * scales, blend.offsets)
         merits = [merit(one.of(each[None])) for one, each in zip(alone, outputs, strict=True)]
         best, of_blend = int(np.argmax(merits)), merit(blend.of(outputs))

@@ -301,13 +301,21 @@ class Learner(Predictor):
         outputs, labels = map(torch.cat, zip(*pairs, strict=True))
         return outputs, labels
 
+    def blend_of(self, outputs: Tensor, labels: Tensor, offsets: int, data: TrainingSet) -> Blend:
+        """As `fit_blend`. It undoes the class weights if a chosen threshold will do their work."""
+        kind = self.settings.class_weights
+        if self.task.has_threshold and self.settings.threshold == "validation":
+            kind = "none"
+        weights = self.task.class_weights(kind, data.train_bundle.array("labels"), data.train_rows)
+        return fit_blend(self.task, outputs, labels, offsets, weights)
+
     def calibrate(self, data: TrainingSet, history: History) -> None:
         """Scale and shift the outputs. Unless the threshold is fixed, no prediction changes."""
         if not self.task.has_classes:
             return
         loader = self.inputs.loader(data.valid_bundle)
         outputs, labels = self.held_outputs(loader, data)
-        self.calibration = fit_blend(self.task, outputs[None], labels, int(self.task.has_threshold))
+        self.calibration = self.blend_of(outputs[None], labels, int(self.task.has_threshold), data)
         weight, offsets = self.calibration
         if self.settings.threshold == "validation":
             history.final = {"threshold": (weight * history.best["threshold"] + offsets[-1]).item()}
