@@ -29,7 +29,8 @@ OF_ALL_LABELS = {
 
 def inspect(argument: str, root: Path, name: str | None) -> str:
     source = Dataset(argument, root, name).require_source()
-    settings = {"settings": dict(source.settings)} if source.settings else {}
+    given = source.description.settings if isinstance(source, TableSource) else source.settings
+    settings = {"settings": dict(given)} if given else {}
     if not isinstance(source, TableSource):
         shape = source.shape
         return (

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -22,7 +22,7 @@ from pipeline.sources.folders import Folder
 # What a fingerprint is made from: a Path is a local file to hash, and text is hashed as it is.
 Content = Sequence[Path | str]
 Classes = list[int] | list[str]
-NO_EDGE = -2
+NO_EDGE, LATER_EDGE = -2, -3  # In place of the source of a row that gives no edge.
 ARROW_BYTES = 55_000_000  # The memory that importing Arrow takes.
 
 PIECE_VALUES = 1 << 18  # Of a read in place: few enough to stay in cache.
@@ -155,6 +155,8 @@ class Relation:
     has_statistics: bool = False
     values: tuple[str, ...] = ()  # The columns of numbers that those are taken of.
     weighted_by: str | None = None  # The name of that column.
+    # Its times are stored, for timed rows. Its statistics are then the sweep's, and not ingest's.
+    is_timed: bool = False
 
     @property
     def statistic_names(self) -> list[str]:
@@ -169,14 +171,13 @@ class Relation:
 
 @dataclass(frozen=True, kw_only=True)
 class RawRelation(Relation):
-    table: Table  # Source, target, the values, and any weight that is not one of those.
+    table: Table  # Source, target, the values, any weight that is not one of those, and any time.
     weight: int | None = None  # Its column in the table.
     has_empty_keys: bool = False  # A row whose source is NO_EDGE is then passed over.
+    has_later_rows: bool = False  # So is one whose source is LATER_EDGE.
 
     def stored(self) -> Relation:
-        return Relation(
-            self.name, self.rows, self.between, self.has_statistics, self.values, self.weighted_by
-        )
+        return Relation(**{each.name: getattr(self, each.name) for each in fields(Relation)})
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from pipeline.engine.stage import ResultT, Stage
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingested import Ingested
 from pipeline.stages.stored_csr import StoredCsr
-from pipeline.stages.stored_edges import EDGES, VALUES, WEIGHTS
+from pipeline.stages.stored_edges import EDGES, TIMES, VALUES, WEIGHTS
 from pipeline.stages.views import View
 
 NUMBERS_PER_ROW_BYTES = 48
-OUTPUT_ARRAYS = {EDGES: (EDGES, WEIGHTS, VALUES)}  # Any other has at most the array of its name.
+# Any other output has at most the array of its name.
+OUTPUT_ARRAYS = {EDGES: (EDGES, WEIGHTS, TIMES, VALUES)}
 
 
 def arrays_of(build: Build, output: str) -> list[StoredArray]:

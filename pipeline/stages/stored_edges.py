@@ -1,4 +1,4 @@
-"""The edges as ingest stores them: one relation after another, with any weights and values."""
+"""The edges as ingest stores them: one relation after another, with any weights, times and values."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from pipeline.engine.arrays import ArrayLayout, StoredArray, floor_power_of_two
 from pipeline.engine.builds import Build
 from pipeline.sources.base import Relation
 
-EDGES, WEIGHTS, VALUES = "edges", "weights", "edge-values"
+EDGES, WEIGHTS, VALUES, TIMES = "edges", "weights", "edge-values", "edge-times"
 LEAST_SPAN_VALUES = 1 << 20  # Or a small, wide table would be cut into a great many.
 
 
@@ -41,33 +41,38 @@ class StoredEdges:
 
     @cached_property
     def weights(self) -> StoredArray | None:
-        layout = self.layout.model_copy(update={"dtype": "float32", "columns": None})
-        return self.build.new_scratch(WEIGHTS, layout) if self.is_weighted else None
+        return self._beside_pairs(WEIGHTS, "float32") if self.is_weighted else None
+
+    @cached_property
+    def times(self) -> StoredArray | None:
+        is_timed = any(each.is_timed for each in self.relations)
+        return self._beside_pairs(TIMES, "float64") if is_timed else None
 
     @cached_property
     def values(self) -> StoredArray | None:
         """Each span's columns, one after another, with a segment for each."""
-        if not self._most_values:
+        if not self.most_values:
             return None
-        layout = ArrayLayout.ragged("float64", len(self.spans), self.span_rows * self._most_values)
+        layout = ArrayLayout.ragged("float64", len(self.spans), self.span_rows * self.most_values)
         expected = sum(each.rows * len(each.values) for each in self.relations)
         return self.build.new_scratch(VALUES, layout, expected)
 
     @property
     def arrays(self) -> list[StoredArray]:
-        return [each for each in (self.pairs, self.weights, self.values) if each is not None]
+        arrays = self.pairs, self.weights, self.times, self.values
+        return [each for each in arrays if each is not None]
 
     @property
     def span_rows(self) -> int:
         """At most. The more columns there are, the fewer rows are read at a time."""
-        columns = 2 + self._most_values if self._most_values else 1
+        columns = 2 + self.most_values if self.most_values else 1
         most_values = max(self.layout.block_rows, LEAST_SPAN_VALUES)
         return min(floor_power_of_two(most_values / columns), self.layout.block_rows)
 
     @property
     def span_bytes(self) -> int:
         """Of what `read_rows` gives."""
-        extra = self._most_values + self.is_weighted
+        extra = self.most_values + self.is_weighted
         return self.span_rows * (8 * (2 + extra) if extra else self.layout.row_bytes)
 
     @cached_property
@@ -103,6 +108,10 @@ class StoredEdges:
             extra.append(self.weights.read(span.block, segment=span.segment))
         return np.column_stack([self.read_pairs(span), *extra]) if extra else self.read_pairs(span)
 
+    def _beside_pairs(self, name: str, dtype: str) -> StoredArray:
+        layout = self.layout.model_copy(update={"dtype": dtype, "columns": None})
+        return self.build.new_scratch(name, layout)
+
     @property
-    def _most_values(self) -> int:
+    def most_values(self) -> int:
         return max(len(each.values) for each in self.relations)

@@ -59,31 +59,35 @@ def possible_orders(cells: pa.Array) -> set[bool] | None:
 
 def as_days(cells: pa.Array, day_first: bool | None, place: Place) -> Floats:
     """NaN where a cell is empty."""
+    return as_seconds(cells, day_first, place) / SECONDS_A_DAY
+
+
+def as_seconds(cells: pa.Array, day_first: bool | None, place: Place) -> Floats:
     if cells.null_count == len(cells):
         return np.full(len(cells), np.nan)
     if is_date_type(cells.type):
-        return _stamps_as_days(cells)
+        return _stamps_as_seconds(cells)
     if not is_text(cells.type) and not is_number(cells.type):
         raise RowError(f"{place(0)}: it holds {cells.type}, and no date", ADVICE)
     text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
     text = pc.if_else(are_missing(text) | matches(text, NO_DATE), None, text)
     for zone in (None, "UTC"):
         try:
-            return _stamps_as_days(text.cast(pa.timestamp("us", zone)))
+            return _stamps_as_seconds(text.cast(pa.timestamp("us", zone)))
         except pa.ArrowInvalid:
             pass  # Arrow reads only ISO 8601, and only with zones throughout or with none.
-    days = _parse(text, day_first)
-    if (is_wrong := np.isnan(days) & np.asarray(text.is_valid())).any():
+    seconds = _parse(text, day_first)
+    if (is_wrong := np.isnan(seconds) & np.asarray(text.is_valid())).any():
         cell = text[row := int(is_wrong.argmax())]
         advice = f"Write it as 2020-03-28, with all of its year, or check `day_first`. {ADVICE}"
         raise RowError(f"{place(row)}: {show(cell.as_py())} cannot be read as a date", advice)
-    return days
+    return seconds
 
 
-def _stamps_as_days(cells: pa.Array) -> Floats:
+def _stamps_as_seconds(cells: pa.Array) -> Floats:
     stamps = cells.cast(pa.timestamp("ms")) if pa.types.is_date(cells.type) else cells
     counts = stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    return np.asarray(counts / UNITS_A_SECOND[stamps.type.unit] / SECONDS_A_DAY)
+    return np.asarray(counts / UNITS_A_SECOND[stamps.type.unit])
 
 
 def _in_full(cells: pa.Array) -> pa.Array:
@@ -134,4 +138,4 @@ def _parse(text: pa.Array, day_first: bool | None) -> Floats:
     seconds = 60 * (60 * hour + fields["minute"] - zone_minutes) + fields["second"]
     is_date &= (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start)
     is_date &= (fields["hour"] <= 24) & (fields["minute"] < 60) & (fields["second"] < 61)
-    return np.where(is_date, ((start + day - 1) * SECONDS_A_DAY + seconds) / SECONDS_A_DAY, np.nan)
+    return np.where(is_date, (start + day - 1) * SECONDS_A_DAY + seconds, np.nan)

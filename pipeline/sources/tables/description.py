@@ -33,6 +33,7 @@ Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str)
 
 Quotes = Literal["doubled", "backslash", "none"]
 Mark = Literal[".", ",", "none"]
+TimeFormat = Literal["dates", "numbers", "unix_seconds", "unix_milliseconds"]
 Comments = bool | Literal["spaced"]
 
 COMPRESSIONS = {"gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "zip"}
@@ -95,6 +96,8 @@ class TableSpec(Settings):
     weight: str | None = _key("The column of each edge's weight in the hops.")
     between: tuple[str, str] | None = _key("The node types of the source and the target.")
     node_type: str | None = _key("The type of the nodes that a separate table is about.")
+    time: str | None = _key("The column of each edge's or label's time. It is never guessed.")
+    time_format: TimeFormat | None = _key("Whether the times are dates, or which kind of number.")
 
     @field_validator("files")
     @classmethod
@@ -166,6 +169,7 @@ class Description(Settings):
     unlabelled: Names | None = _key("The labels that mean that a node has none.")
     label_separator: str | None = _key("What joins several labels of one node.", min_length=1)
     labels_as_written: bool = Field(default=False, description="Accept labels that look mistyped.")
+    time_zone: str | None = _key("The zone of the times that are written without one.")
     settings: dict[str, Any] = Field(default_factory=dict, description="As for --set.")
 
     _file: str = PrivateAttr("dataset.yaml")
@@ -182,6 +186,11 @@ class Description(Settings):
                 tables[TableName(kind)] = getattr(self, kind)
         return tables
 
+    @property
+    def has_timed_labels(self) -> bool:
+        labels = self.labels or TableSpec()
+        return labels.time not in (None, NONE) and labels.files != [NONE]
+
     def where(self, key: str) -> str:
         """The file, and the line of this key or else of the one that it belongs under."""
         while key and key not in self._lines:
@@ -194,14 +203,15 @@ class Description(Settings):
 
 # The keys that only some tables have.
 FEATURE_KEYS = {"features", "vectors", "categorical", "text", "dates", "day_first"}
+TIME_KEYS = {"time", "time_format", "day_first"}
 COLUMN_KEYS = {
     "nodes": {"id", "label", "split", "ignore", *FEATURE_KEYS},
     "edges": {
         *("source", "target", "between", "weight", "features", "ignore"),
-        *("bipartite", "first_id", "whole_ids"),
+        *("bipartite", "first_id", "whole_ids", *TIME_KEYS),
     },
     "features": {"id", "node_type", "ignore", *FEATURE_KEYS},
-    "labels": {"id", "node_type", "label", "ignore"},
+    "labels": {"id", "node_type", "label", "split", "ignore", *TIME_KEYS},
     "split": {"id", "node_type", "split", "ignore"},
 }
 TABLES = tuple(COLUMN_KEYS)
@@ -286,6 +296,10 @@ def _check_groups(description: Description) -> None:
         if name.kind == "edges" and len(types) > 1 and spec.between is None:
             raise description.error(
                 str(name), f"needs `between: [TYPE, TYPE]`, for its source and its target. {known}"
+            )
+        if name.kind == "labels" and spec.split is not None and spec.time in (None, NONE):
+            raise description.error(
+                "labels.split", "is a key only of labels that have `time`. Name a `split` table."
             )
         if name.own and spec.files is None and (name.kind == "edges" or spec.model_fields_set):
             raise description.error(str(name), "needs `files`.")

@@ -12,6 +12,7 @@ from hopmill.errors import InputError
 from hopmill.wording import show, some
 from pipeline.engine.shared import Shared
 from pipeline.sources.base import GraphShape
+from pipeline.sources.clock import Clock
 from pipeline.sources.tables.cells import MISSING, WHOLE_ID, is_missing, is_number, is_text
 from pipeline.sources.tables.description import NONE, TableName, TableSpec
 from pipeline.sources.tables.names import plain, role_name
@@ -28,7 +29,7 @@ NO_VALUES = pa.array([*MISSING, "[]", None])
 
 # The keys of `TableSpec` that give a column a use. To add a kind of column, add its key here.
 FEATURE_ROLES = ("features", "dates", "categorical", "text")
-ROLES = ("id", "source", "target", "weight", "label", "split", *FEATURE_ROLES)
+ROLES = ("id", "source", "target", "weight", "time", "label", "split", *FEATURE_ROLES)
 GUESSED_EDGES_PER_NODE = 10
 
 
@@ -282,6 +283,7 @@ class EdgeTable:
 class Schema:
     types: list[NodeType]  # The first is the one that is predicted, and has any labels.
     relations: list[EdgeTable]
+    clock: Clock | None = None  # If any table has times.
 
     @property
     def node_tables(self) -> list[Columns]:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hopmill.errors import InputError
+from hopmill.history import TIMED_ROWS
 from pipeline.sources.base import ARROW_BYTES, Content, GraphShape, Source, Table
 from pipeline.sources.folders import Folder
 from pipeline.sources.sparse import open_array
@@ -38,6 +39,8 @@ class TableSource(Source):
     ) -> None:
         self.has_description = has_description
         self.name, self.description, self.settings = folder.name, description, description.settings
+        if description.has_timed_labels:
+            self.settings = {TIMED_ROWS: True, **self.settings}
         self.tables: dict[TableName, tuple[TableSpec, list[PartFile]]] = {}
         self._names = {f"the {name} table": name for name in description.tables}
         contents: dict[str, Content] = {}

@@ -141,8 +141,7 @@ class Joined(Table):
     def work(self, may_drop: bool) -> list[Work]:
         def sort(block: int) -> Receipt:
             start, stop = self._layout.bounds(block)
-            found = [self._find(*piece, may_drop) for piece in self.ids.read_rows(start, stop)]
-            nodes = np.concatenate([np.empty(0, np.int64), *found])
+            nodes = nodes_of(self.table.files, self.ids, self.nodes, start, stop, may_drop)
             order = np.argsort(nodes, kind="stable")[np.count_nonzero(nodes == ABSENT) :]
             segments = np.arange(ceil_div(self.nodes.count, self._segment_rows) + 1)
             offsets = np.searchsorted(nodes[order], segments * self._segment_rows).tolist()
@@ -178,19 +177,26 @@ class Joined(Table):
                     row = int(rows[is_repeat.argmax()])
                     raise InputError(
                         f"{self.table.place(row)}: the id {show(self.ids.cell(row))} is a "
-                        "duplicate. A node has one row, with any several labels joined by `;`."
+                        "duplicate. A node has one row, with any several labels joined by `;`. "
+                        "For a label at each of several times, name that column under `time`."
                     )
                 if len(places):
                     out[places] = self._values.read(block, segment=segment)[wanted]
                     table_rows[places] = rows
         return out, table_rows
 
-    def _find(self, first: int, ids: pa.Array, may_drop: bool) -> NDArray[np.int64]:
-        nodes = self.nodes.find(ids)
-        if not may_drop and nodes[row := int(nodes.argmin())] == ABSENT:
-            pieces = ([piece] for _, piece in self.ids.read_rows(0, self._layout.rows))
+
+def nodes_of(
+    table: FileTable, text: StoredText, nodes: Nodes, start: int, stop: int, may_drop: bool
+) -> NDArray[np.int64]:
+    """Of these rows, whose ids are in `text`. One that is no node's is ABSENT, or an error."""
+    found = [np.empty(0, np.int64)]
+    for first, ids in text.read_rows(start, stop):
+        found.append(nodes.find(ids))
+        if not may_drop and found[-1][row := int(found[-1].argmin())] == ABSENT:
+            pieces = ([piece] for _, piece in text.read_rows(0, table.rows))
             raise InputError(
-                f"{self.table.place(first + row)}: {show(ids[row].as_py())} is not a node in "
-                f"{self.nodes.origin}. {unknown_id_advice(self.nodes, pieces)}"
+                f"{table.place(first + row)}: {show(ids[row].as_py())} is not a node in "
+                f"{nodes.origin}. {unknown_id_advice(nodes, pieces)}"
             )
-        return nodes
+    return np.concatenate(found)

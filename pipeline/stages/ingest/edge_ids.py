@@ -16,6 +16,7 @@ from pipeline.sources.tables.cells import are_missing, id_cells, is_integer_id, 
 from pipeline.sources.tables.schema import Columns, Schema
 from pipeline.stages.ingest.nodes import NO_IDS, IdIndex, Nodes, endpoints, index_bytes
 from pipeline.stages.ingest.stored_text import IDS, StoredText
+from pipeline.stages.ingest.timing import Timing
 
 
 @dataclass(frozen=True)
@@ -23,36 +24,43 @@ class _IdColumns:
     columns: Columns
     indices: Sequence[int]  # One or both ends of the edges, or the ids of the labels.
     are_keys: bool = False
+    timing: Timing | None = None  # If it leaves later edges out. Their ids then make no nodes.
 
     def read(self, start: int, stop: int) -> Iterator[tuple[pa.Array, bool]]:
         """The ids row by row, and whether the files have them as text."""
-        spec = self.columns.spec
-        for rows in self.columns.table.read(start, stop, self.indices):
-            cells = rows.columns(self.indices)
+        spec, time = self.columns.spec, self.timing and self.timing.reader(self.columns)
+        wanted = [*self.indices, time.index] if time else self.indices
+        for rows in self.columns.table.read(start, stop, wanted):
+            cells = rows.columns(wanted)
+            times = time.read(rows, cells.pop(), is_needed=False) if time else None
             is_text = (
                 spec.separator or spec.bipartite or not all(is_integer_id(c.type) for c in cells)
             )
             if len(cells) == 1:
-                yield id_cells(rows, cells[0]), bool(is_text)
+                ids = id_cells(rows, cells[0])
             else:
                 both = pa.concat_arrays(endpoints(self.columns, rows, cells))
-                yield both.take(np.arange(len(both)).reshape(2, -1).T.ravel()), bool(is_text)
+                ids = both.take(np.arange(len(both)).reshape(2, -1).T.ravel())
+            if self.timing and times is not None:
+                ids = ids.filter(~self.timing.are_later(times).repeat(len(cells)))
+            yield ids, bool(is_text)
 
 
 class EdgeIds:
     """They are numbered as they first appear. So the units run in order."""
 
     def __init__(
-        self, schema: Schema, node_type: int, build: Build, block_rows: int, budget: Budget
+        self, schema: Schema, node_type: int, build: Build, block_rows: int, budget: Budget, timing: Timing
     ) -> None:
         self._build, self._block_rows, self._budget = build, block_rows, budget
         self._type, self._name = schema.types[node_type], f"{IDS}{node_type or ''}"
         given = [
-            _IdColumns(edges.columns, [edges.columns.ends[end] for end in ends], edges.reads_keys)
+            _IdColumns(edges.columns, [edges.columns.ends[end] for end in ends], edges.reads_keys, timing if timing.cuts(edges.columns) else None)
             for edges, ends in schema.ends_at(node_type)
         ]
-        # Without named types, a label for an id that no edge has is more likely a slip.
-        if self._type.name:
+        # Without named types, a label for an id that no edge has is more likely a slip. But
+        # where there are times, a node may have a label before it has an edge.
+        if self._type.name or schema.clock:
             given += [_IdColumns(c, [c.id]) for c in self._type.tables if c.id is not None]
         self._as_whole = all(each.columns.has_whole_ids(each.indices) for each in given)
         self._blocks = [

@@ -14,7 +14,8 @@ from pipeline.engine.arrays import ChunkRecord
 from pipeline.engine.builds import Receipt
 from pipeline.engine.direct import aligned_empty
 from pipeline.engine.phases import Work, unit
-from pipeline.sources.base import NO_EDGE, RawRelation
+from pipeline.sources.base import LATER_EDGE, NO_EDGE, RawRelation
+from pipeline.sources.clock import TIMELESS
 from pipeline.stages.ingest.blocks import DROP_ADVICE, in_pieces, known_nodes, read_rows
 from pipeline.stages.ingest.storing import Storing
 from pipeline.stages.stored_edges import Span
@@ -35,7 +36,7 @@ def edge_work_bytes(storing: Storing) -> int:
     edges, relations = storing.edges, storing.graph.relations
     read_bytes = max(each.table.read_bytes(edges.span_rows + 1) for each in relations)
     value_bytes = 8 * edges.span_rows * max(len(each.values) for each in relations)
-    row_bytes = edges.layout.row_bytes + 4 * edges.is_weighted
+    row_bytes = edges.layout.row_bytes + 4 * edges.is_weighted + 8 * (edges.times is not None)
     return read_bytes + 2 * value_bytes + edges.layout.block_rows * row_bytes
 
 
@@ -43,6 +44,7 @@ def _write_block(storing: Storing, spans: Sequence[Span]) -> Receipt:
     stored, block, rows = storing.edges, spans[0].block, sum(s.stop - s.start for s in spans)
     pairs = aligned_empty(2 * rows, stored.layout.dtype).reshape(-1, 2)
     weights = np.ones(rows * stored.is_weighted, np.float32)
+    times = np.full(rows * (stored.times is not None), TIMELESS)
     chunks, offsets, found = dict[str, ChunkRecord](), [0], Counter(dropped=0)
     for span in spans:
         relation, first = storing.graph.relations[span.relation], offsets[-1]
@@ -57,6 +59,8 @@ def _write_block(storing: Storing, spans: Sequence[Span]) -> Receipt:
                 pairs[places, end] = edges[:, end]
             if relation.weight is not None:
                 weights[places] = edges[:, relation.weight]
+            if relation.is_timed:
+                times[places] = edges[:, -1]
             values[:, kept : kept + len(edges)] = edges[:, 2 : 2 + len(values)].T
             kept += len(edges)
         offsets.append(first + kept)
@@ -66,7 +70,10 @@ def _write_block(storing: Storing, spans: Sequence[Span]) -> Receipt:
     chunks |= stored.pairs.write(block, pairs[: offsets[-1]], offsets=offsets)
     if stored.weights is not None:
         chunks |= stored.weights.write(block, weights[: offsets[-1]], offsets=offsets)
-    return Receipt(chunks=chunks, found=dict(found))
+    if stored.times is None:
+        return Receipt(chunks=chunks, found=dict(found))
+    chunks |= stored.times.write(block, times[: offsets[-1]], offsets=offsets)
+    return Receipt(chunks=chunks, found={**found, "last_time": times.max(initial=TIMELESS)})
 
 
 def _edges_among(
@@ -74,10 +81,14 @@ def _edges_among(
 ) -> NDArray[Any]:
     """Counts the other rows in `found`."""
     may_drop = storing.settings.unknown_endpoints == "drop"
-    if relation.has_empty_keys:
-        is_edge = rows[:, 0] != NO_EDGE
-        rows = rows[is_edge]
-        found["empty_keys"] += len(is_edge) - len(rows)
+    for may_have, mark, key in (
+        (relation.has_empty_keys, NO_EDGE, "empty_keys"),
+        (relation.has_later_rows, LATER_EDGE, "later_edges"),
+    ):
+        if may_have:
+            is_edge = rows[:, 0] != mark
+            rows = rows[is_edge]
+            found[key] += len(is_edge) - len(rows)
     nodes = storing.graph.shape.nodes
     edges = known_nodes(relation.table, start, rows, nodes, may_drop, f" {DROP_ADVICE}")
     found["dropped"] += len(rows) - len(edges)

@@ -1,4 +1,4 @@
-"""A user's table of edges, as rows of node numbers with their values and weights."""
+"""A user's table of edges, as rows of node numbers with their values, weights and times."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from hopmill.columns import count_name, statistic_names
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.kernels.ids import ABSENT
-from pipeline.sources.base import NO_EDGE, RawRelation, RowError
+from pipeline.sources.base import LATER_EDGE, NO_EDGE, RawRelation, RowError
 from pipeline.sources.tables.cells import ADVICE, are_missing
 from pipeline.sources.tables.numbers import NumberColumn, NumberReader
 from pipeline.sources.tables.pieces import Piece
@@ -21,6 +21,7 @@ from pipeline.stages.geometry import index_dtype_for
 from pipeline.stages.ingest.columns import ColumnTable, by_pieces
 from pipeline.stages.ingest.nodes import Nodes, endpoints
 from pipeline.stages.ingest.signs import unknown_endpoint_advice
+from pipeline.stages.ingest.timing import Timing
 
 LARGEST_WEIGHT = float(np.finfo(np.float32).max)
 
@@ -44,6 +45,7 @@ class EdgeReader:
     edges: EdgeTable
     types: Sequence[Nodes]  # All of the graph's.
     may_drop: bool
+    timing: Timing
 
     def relation(self, is_wanted: Callable[[str], bool]) -> RawRelation:
         edges, table = self.edges, self.edges.columns.table
@@ -53,18 +55,23 @@ class EdgeReader:
         self._readers = [NumberReader([column]) for column in numbers]
         self._indices = [*edges.columns.ends, *(column.index for column in numbers)]
         self._weight = self._indices.index(weights[0].index, 2) if weights else None
-        dtype = "float64" if numbers else index_dtype_for(sum(each.count for each in self.types))
+        self._time, self._is_timed = self.timing.reader(edges.columns), self.timing.stores(edges)
+        width, nodes = len(self._indices) + self._is_timed, sum(each.count for each in self.types)
+        self._indices += edges.columns.find("time")
+        dtype = "float64" if width > 2 else index_dtype_for(nodes)
         fill = by_pieces(table, self._indices, self._read_piece)
         return RawRelation(
             edges.name,
             table.rows,
             edges.between,
-            has_statistics,
+            has_statistics and not self._is_timed,
             tuple(column.name for column in values),
             edges.weighted_by,
-            table=ColumnTable(table, self._indices, len(self._indices), fill, dtype),
+            self._is_timed,
+            table=ColumnTable(table, self._indices, width, fill, dtype),
             weight=self._weight,
             has_empty_keys=edges.reads_keys,
+            has_later_rows=self.timing.cuts(edges.columns),
         )
 
     def _read_piece(self, rows: Piece, out: NDArray[Any]) -> None:
@@ -75,6 +82,12 @@ class EdgeReader:
         is_absent, is_edge = np.array([each == ABSENT for each in found]), np.ones(len(rows), bool)
         if self.edges.reads_keys:
             is_edge = ~(is_absent & [are_missing(each) for each in ids]).any(axis=0)
+        if self._time:
+            times = self._time.read(rows, cells[-1], is_edge)
+            is_later = self.timing.are_later(times)
+            is_edge &= ~is_later
+            if self._is_timed:
+                out[:, -1] = times
         if not self.may_drop and (is_unknown := is_absent & is_edge).any():
             row, end = divmod(int(is_unknown.T.argmax()), 2)
             id_ = ids[end][row].as_py()
@@ -91,6 +104,8 @@ class EdgeReader:
             )
         if self.edges.reads_keys:
             out[~is_edge, 0] = NO_EDGE
+        if self._time:
+            out[is_later, 0] = LATER_EDGE
 
     def _read_numbers(
         self,

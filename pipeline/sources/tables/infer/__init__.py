@@ -1,10 +1,12 @@
 """Completes a description from a sample of each table. What the user has stated is never guessed.
 
 `dialect` finds how text is cut, `header` where its rows start, `roles` what the columns are for,
-`kinds` which of them hold numbers, dates or words, and `node_types` which table is of which nodes.
+`kinds` which of them hold numbers, dates or words, `times` how times are written, and `node_types`
+which table is of which nodes.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 
 from hopmill.columns import Preparation
@@ -18,7 +20,7 @@ from pipeline.sources.tables.description import (
     TableSpec,
     table_keys,
 )
-from pipeline.sources.tables.infer import kinds, node_types, roles
+from pipeline.sources.tables.infer import kinds, node_types, roles, times
 from pipeline.sources.tables.infer.dialect import infer_dialect
 from pipeline.sources.tables.names import SOURCE, TARGET, plain
 from pipeline.sources.tables.schema import Columns, EdgeTable, NodeType, Schema
@@ -55,10 +57,11 @@ def infer_schema(description: Description, tables: Tables, like: Preparation | N
         if columns is not edges_table.columns and _share_files(
             columns, edges_table.columns.table.parts
         ):
-            columns.keys.update(edges_table.columns.ends)
+            columns.keys.update(edges_table.columns.ends, edges_table.columns.find("time"))
     node_types.check_all_have_nodes(description, schema)
+    clock = times.infer_clock(description, schema)
     kinds.infer_features(schema, like, description.task == "regression")
-    return schema
+    return replace(schema, clock=clock)
 
 
 def _share_files(columns: Columns, parts: Sequence[PartFile]) -> bool:

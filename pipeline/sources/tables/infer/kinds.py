@@ -58,6 +58,7 @@ def infer_features(schema: Schema, like: Preparation | None, is_regression: bool
         _infer_edge_values(relation, answers, known)
     for columns in schema.tables:
         roles = ["features", "weight", *["label"] * is_regression]
+        roles += ["time"] if columns.spec.time_format != "dates" else []
         numeric = {at for role in roles for at in columns.find(role)} - {*columns.vector_lengths()}
         if numeric or columns.kind in ("nodes", "features"):
             values = columns.sample.values(sorted(numeric))
@@ -103,7 +104,7 @@ def _infer_table(columns: Columns, answers: set[str], known: Mapping[str, str]) 
         role, of_run = roles.get(index), known.get(columns.feature_name(index))
         if role not in (None, "features") or (role is None and of_run in KINDS):
             roles[index] = role or str(of_run)
-        elif index not in lengths and _holds_numbers(cells, is_typed=stated.separator is None):
+        elif index not in lengths and holds_numbers(cells, is_typed=stated.separator is None):
             roles[index] = "features"
         elif index not in lengths and look_like_dates(cells):
             roles[index] = "dates"
@@ -122,7 +123,7 @@ def _infer_table(columns: Columns, answers: set[str], known: Mapping[str, str]) 
     _settle_numbers(columns, by_role.pop("features"), lengths)
     for role, indices in by_role.items():
         columns.update_spec(**{role: list(map(columns.reference, indices)) or None})
-    _infer_day_first(columns, {index: values[index] for index in by_role["dates"]})
+    infer_day_first(columns, {index: values[index] for index in by_role["dates"]})
     return unread
 
 
@@ -153,7 +154,7 @@ def _infer_edge_values(relation: EdgeTable, answers: set[str], known: Collection
 
     def is_taken(index: int) -> bool:
         of_run = statistic_names(relation.name, "in", columns.table.names[index])[0] in known
-        return of_run or index in (*roles, *weight) or _holds_numbers(values[index], is_typed)
+        return of_run or index in (*roles, *weight) or holds_numbers(values[index], is_typed)
 
     _settle_numbers(columns, list(filter(is_taken, chosen)), {})
 
@@ -172,7 +173,7 @@ def _kind_of_words(cells: pa.Array) -> Kind | None:
     return "categorical" if is_short and not _are_distinct(cells) else None
 
 
-def _infer_day_first(columns: Columns, dates: Mapping[int, pa.Array]) -> None:
+def infer_day_first(columns: Columns, dates: Mapping[int, pa.Array]) -> None:
     orders = {at: found for at, cells in dates.items() if (found := possible_orders(cells))}
     if columns.spec.day_first is not None or not orders:
         return
@@ -195,7 +196,7 @@ def _spread(cells: pa.Array) -> pa.Array:
     return cells[:: max(len(cells) // MAX_TYPING_CELLS, 1)]
 
 
-def _holds_numbers(cells: pa.Array, is_typed: bool) -> bool:
+def holds_numbers(cells: pa.Array, is_typed: bool) -> bool:
     """One stray word does not make a column one of text."""
     if not is_text(cells.type):
         return is_number(cells.type)

@@ -37,7 +37,7 @@ def with_labelled_first(
         stated = getattr(tables[columns.name][0], role)
         return columns.kind == "labels" or stated not in (None, [NONE])
 
-    labelled = [(each, columns) for each in types if (columns := each.giving("label"))]
+    labelled = [(each, c) for each in types if (c := each.giving("label") or each.giving("time"))]
     of_run = [each for each in types if like and [each.name] == like.node_types[:1]]
     if (stated := [pair for pair in labelled if is_stated(pair[1], "label")]) or of_run:
         labelled = stated

@@ -73,6 +73,26 @@ def infer_roles(columns: Columns, keys: Collection[str], first: Columns, ids: li
     table.keeps_empty_rows = not id_
     free = [index for index in free if index not in id_]
 
+    if columns.find("time"):
+        _settle_timed_labels(columns, label or free, split)
+    else:
+        _settle_label_and_split(columns, keys, label, split, free)
+    if len(split := columns.find("split")) > 1 and not {*split} <= {*columns.named(known.MASKS)}:
+        raise columns.error("several columns could be the split.", "split: COLUMN")
+
+
+def _settle_timed_labels(columns: Columns, label: list[int], split: list[int]) -> None:
+    """Such a table has its own split. With no label, its rows ask for predictions."""
+    if columns.id is None:
+        raise columns.error("labels that have `time` need a column of ids.", "id: COLUMN")
+    label = [] if columns.spec.label == [NONE] else [at for at in label if at not in split]
+    settle(columns, label=label, split=split)
+
+
+def _settle_label_and_split(
+    columns: Columns, keys: Collection[str], label: list[int], split: list[int], free: list[int]
+) -> None:
+    key, stated = columns.kind, columns.spec
     main = "nodes" if "nodes" in keys else "features"
     for role, its_table, named in (("label", "labels", label), ("split", "split", split)):
         if key == its_table:
@@ -85,8 +105,6 @@ def infer_roles(columns: Columns, keys: Collection[str], first: Columns, ids: li
             raise columns.error(
                 f"{columns.name}.{role} is given, and there is also a {its_table} table."
             )
-    if len(split := columns.find("split")) > 1 and not {*split} <= {*columns.named(known.MASKS)}:
-        raise columns.error("several columns could be the split.", "split: COLUMN")
 
 
 def _unnamed_id(columns: Columns, free: list[int], has_named: bool) -> list[int]:
@@ -96,6 +114,8 @@ def _unnamed_id(columns: Columns, free: list[int], has_named: bool) -> list[int]
         return []
     if key == "nodes" and not table.has_header:
         raise columns.error("which columns are the id and the label?", "id: 0, label: -1")
+    if columns.find("time") and len(free) == 1:  # Its ids repeat, and it may have no label.
+        return free
     is_pair = key in ("labels", "split") and len(free) == 2 - has_named
     if is_pair and (key == "split" or has_named or not set(texts(free[0])) <= BINARY):
         return free[:1]
@@ -136,6 +156,7 @@ def infer_edges(edges: Columns, stated: TableSpec, is_one_type: bool) -> None:
         *_index_columns(edges),
         *edges.find("ignore"),
         *edges.find("weight"),
+        *edges.find("time"),
         *source,
         *target,
     }
