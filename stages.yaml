@@ -21,6 +21,8 @@ stages:
       valid_share: 0.2
       test_share: 0.2
       seed: 0
+      timed_rows: false
+      as_of: latest
 
   csr:
     needs: [ingest]
@@ -37,6 +39,7 @@ stages:
       label_hops: 0
       label_folds: 5
       dtype: float32
+      half_lives: auto
 
   partition:
     needs: [ingest, csr]
@@ -73,6 +76,8 @@ datasets:
     ingest: {encode: true, missing_features: flag, edge_counts: auto}
     neighbor2seq: {rows: all, operator: mean, label_hops: auto}
     ppr: {rows: all}
+  timed-rows:                     # over own-data, where a row is a node at a time
+    neighbor2seq: {hops: 2}
   ogbn-products:
     ingest: {undirected_edges: true}
     neighbor2seq: {hops: 7}

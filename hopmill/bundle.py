@@ -77,6 +77,7 @@ class Manifest(BaseModel, frozen=True):
     weights: dict[str, str] = {}  # The column of each relation that has them.
     own_tables: bool = False  # It was made from a user's own tables, and not from a Zarr group.
     numbering: Numbering | None = None  # Of own tables.
+    is_timed: bool = False  # A row is a node at a time, and ids.parquet has the column `time`.
 
     @property
     def fingerprints(self) -> list[str]:
@@ -126,8 +127,9 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def known_nodes(self) -> KnownNodes | None:
-        """None if the nodes have no ids but their rows' numbers."""
-        if IDS_NAME not in self.files or (self.numbering and self.numbering.kind == "rows"):
+        """None if the nodes have no ids but their rows' numbers, or if the rows are timed."""
+        has_numbers = self.numbering is not None and self.numbering.kind == "rows"
+        if IDS_NAME not in self.files or has_numbers or self.is_timed:
             return None
         return KnownNodes(
             fingerprint="".join(f"{self.files[n].crc32:08x}" for n in self.known_nodes_files),

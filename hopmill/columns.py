@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from hopmill.history import History
+
 ENCODE = "ingest.encode"
 MISSING_FEATURES = "ingest.missing_features"
 # The features that ingest adds. They come from no column, and nothing is fitted to them.
@@ -68,6 +70,7 @@ class Column(BaseModel, frozen=True):
     mask: str | None = None
     flag_of: str | None = None  # It is 1 where the column of this name is missing.
     vocabulary: Vocabulary | None = None  # On the last of the features that it makes.
+    history: History | None = None  # If it is made for each timed row, and not by ingest.
 
 
 def unrecorded_columns(feature_names: list[str], settings: dict[str, Any]) -> list[Column]:

@@ -18,6 +18,6 @@ class History(BaseModel, frozen=True):
 
     statistic: Statistic
     of: str  # The relation or, for a mask, the feature that marks the type's nodes.
-    direction: Literal["out", "in"] | None = None
+    direction: str | None = None  # out or in. A mask has none.
     value: str | None = None  # The relation's column.
     half_life: float | None = None  # In days, or in the times' own unit if they are numbers.

@@ -10,6 +10,7 @@ from pydantic import ByteSize, Field
 
 from hopmill.columns import ENCODE, MISSING_FEATURES
 from hopmill.errors import InputError
+from hopmill.history import AS_OF, TIMED_ROWS
 from hopmill.settings import (
     Settings,
     SettingsT,
@@ -25,6 +26,7 @@ from hopmill.wording import as_typed
 _PACKED = Path(__file__).with_name("stages.yaml")
 STAGES_FILE = _PACKED if _PACKED.exists() else _PACKED.parent.with_name("stages.yaml")
 
+TIMED_DEFAULTS = "timed-rows"  # Their entry in stages.yaml.
 # These undo what stages.yaml derives for a user's own tables.
 AS_GIVEN: Mapping[str, Any] = {
     ENCODE: False,
@@ -57,6 +59,10 @@ class ModeSettings(Settings):
     inductive: bool = Field(description="Training nodes see only one another, in every stage.")
 
 
+class _RowSettings(Settings):
+    timed_rows: bool
+
+
 @dataclass(frozen=True)
 class Config:
     needs: Mapping[str, Sequence[str]]
@@ -66,6 +72,11 @@ class Config:
     @cached_property
     def inductive(self) -> bool:
         return validate(ModeSettings, {"inductive": self.values["inductive"]}).inductive
+
+    @cached_property
+    def has_timed_rows(self) -> bool:
+        given = {"timed_rows": self.values[TIMED_ROWS]}
+        return validate(_RowSettings, given, "ingest.").timed_rows
 
     @cached_property
     def store(self) -> StoreSettings:
@@ -96,13 +107,18 @@ def load_config(
     values = _layer(declared, dataset, needs) | dict(store_defaults or {})
     documents = [with_data or {}, read_yaml(file) if file else {}]
     layers = [_layer(document, dataset, needs, values) for document in documents]
-    usual = values | layers[0]
+    defaults = dict(values)
     # A bundle also lists what the stages derived from the settings, which cannot be set.
     of_run = {key: value for key, value in (like or {}).items() if key in values}
+    of_run.pop(AS_OF, None)  # The next export is scored as of its own time.
+    chosen: dict[str, Any] = {}
     for layer in (layers[0], of_run, layers[1], parse_assignments(assignments)):
         for key in layer:
             check_known(key, values, "setting")
-        values |= layer
+        chosen |= layer
+    if Config(needs, defaults | chosen, []).has_timed_rows:
+        defaults |= flatten(declared["datasets"][TIMED_DEFAULTS])
+    values, usual = defaults | chosen, defaults | layers[0]
     return Config(needs, values, [k for k in values if as_typed(values[k]) != as_typed(usual[k])])
 
 

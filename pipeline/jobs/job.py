@@ -69,7 +69,9 @@ class Job:
             config = load()
         self.config = config
         self.registry = Registry(config)
-        wanted = request.stages or ([BUNDLE_STAGES[like.kind]] if like else list(config.needs))
+        wanted = request.stages or ([BUNDLE_STAGES[like.kind]] if like else [])
+        self.skipped = [] if wanted else self.registry.unsuited(config)
+        wanted = wanted or [name for name in config.needs if name not in self.skipped]
         context = Context(dataset, config, self.budget, self.variant, like, self.registry.types)
         self.stages, self.disk = self.registry.stages(context, wanted), context.disk
         has_raw_files = dataset.source is not None or dataset.download_name is not None

@@ -30,6 +30,7 @@ from pipeline.jobs.run_log import log_event, logged
 from pipeline.retries import retrying
 from pipeline.stages.bundling import BundleStage
 from pipeline.stages.ingested import Ingested
+from pipeline.stages.registry import NO_ONE_GRAPH
 
 # As a network file system gives them while a server is away.
 TRANSIENT_ERRORS = {
@@ -193,6 +194,8 @@ def _check_ahead(job: Job, statuses: Statuses, reports: Reports) -> dict[str, An
 
 def _announce(job: Job, statuses: Statuses, planned: dict[str, Any]) -> None:
     say(f"{job.dataset.folder.name}: needs {describe_cost(planned)}.")
+    if job.skipped:
+        say(f"{', '.join(job.skipped)}: skipped. {NO_ONE_GRAPH}")
     for name, status in statuses.items():
         if status.state != "done" and status.reasons:
             fate = "may be replaced" if status.is_waiting else "to be replaced"

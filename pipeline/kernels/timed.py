@@ -72,10 +72,10 @@ class Events(NamedTuple):
 @inlined
 def _encoded(column: Any, value: float) -> float:
     if math.isnan(value):
-        value = column["fill"]
-    if column["unit"] == 0:
+        value = column.fill
+    if column.unit == 0:
         return value
-    units = (value - column["centre"]) / column["unit"]
+    units = (value - column.centre) / column.unit
     # The inverse hyperbolic sine. The library's takes twice as long, for digits that float32 drops.
     size = math.log(abs(units) + math.sqrt(units * units + 1))
     return math.copysign(min(size, MOST_LOGARITHM), units)
@@ -91,12 +91,12 @@ def _advance(
     state[at] = time
     for place in range(count):
         column = columns[place]
-        kind, totals = column["kind"], at + column["totals"]
-        if kind == OWN or not column["first_node"] <= node < column["stop_node"]:
+        kind, totals = column.kind, at + column.totals
+        if kind == OWN or not column.first_node <= node < column.stop_node:
             continue
         if kind == LAST:  # It is the mean of the values of one time.
             state[totals + 1] = 0
-        elif column["decays"]:
+        elif column.decays:
             state[totals + (kind == MEAN)] *= decay
         value = (time - state[totals]) / shape.time_unit if kind == AGE else state[totals]
         sent[copy + place] = _encoded(column, value)
@@ -114,7 +114,9 @@ def _hop(state: Floats, shape: Shape, at: int, place: int) -> float:
 
 @inlined
 def _count_in(state: Floats, kind: int, totals: int, value: float) -> None:
-    if kind == SUM:
+    if math.isnan(value):
+        pass
+    elif kind == SUM:
         state[totals] += value
     elif kind == LEAST:
         state[totals] = state[totals] if state[totals] < value else value
@@ -133,9 +135,9 @@ def begin(state: Floats, sent: NDArray[Any], columns: Any, shape: Shape, time: f
         at = node * shape.width
         state[at] = time
         for place in range(len(columns)):
-            kind = columns[place]["kind"]
-            if kind != OWN and kind != COUNT and kind != SUM:  # noqa: PLR1714
-                state[at + columns[place]["totals"]] = np.nan
+            kind = columns[place].kind
+            if kind != OWN and kind != COUNT and kind != SUM:
+                state[at + columns[place].totals] = np.nan
         _advance(state, sent, columns, shape, at, node, time)
 
 
@@ -185,11 +187,13 @@ def sweep(
             upcoming = row_nodes[min(row + EDGES_AHEAD, len(row_nodes) - 1)] * width
             for place in range(0, width, LINE_BYTES // 8):
                 prefetch(state, upcoming + place)
-            node = np.int64(row_nodes[row])
+            node = int(row_nodes[row])
             for place in range(shape.sent):
                 state[spare + place] = state[node * width + place]
             for place in range(count):
-                sent[2 * (spare + shape.sent) + place] = sent[2 * (node * width + shape.sent) + place]
+                sent[2 * (spare + shape.sent) + place] = sent[
+                    2 * (node * width + shape.sent) + place
+                ]
             _advance(state, sent, columns, shape, spare, node, row_times[row])
             for place in range(count):
                 out[0, row, place] = sent[2 * (spare + shape.sent) + place]
@@ -203,7 +207,7 @@ def sweep(
             upcoming = pairs[min(edge + EDGES_AHEAD, stop - 1), end] * width
             for place in range(0, width, LINE_BYTES // 8):
                 prefetch(state, upcoming + place)
-            node = np.int64(pairs[edge, end])
+            node = int(pairs[edge, end])
             if state[node * width] != time:
                 _advance(state, sent, columns, shape, node * width, node, time)
         weight = np.float64(weights[edge]) if len(weights) else 1.0
@@ -211,17 +215,19 @@ def sweep(
             at, other = pairs[edge, end] * width, pairs[edge, 1 - end] * width
             if at != other and (shape.to_target if end else shape.to_source):
                 for place in range(shape.hops * count):
-                    state[at + shape.sums + place] += weight * sent[2 * (other + shape.sent) + place]
+                    state[at + shape.sums + place] += (
+                        weight * sent[2 * (other + shape.sent) + place]
+                    )
         for place in range(count):
             column = columns[place]
-            if column["relation"] == relations[edge]:
-                kind, totals = column["kind"], pairs[edge, column["end"]] * width + column["totals"]
+            if column.relation == relations[edge]:
+                kind, totals = column.kind, pairs[edge, column.end] * width + column.totals
                 if kind == COUNT:
                     state[totals] += 1
                 elif kind == AGE:
                     state[totals] = time
-                elif not math.isnan(value := values[column["value"], edge]):
-                    _count_in(state, kind, totals, value)
+                else:
+                    _count_in(state, kind, totals, values[column.value, edge])
 
 
 @kernel

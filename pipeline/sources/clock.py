@@ -55,7 +55,9 @@ class Clock:
         """Of text that matches DURATION. None if it has a unit, and the times are plain numbers."""
         match = DURATION.fullmatch(text)
         assert match is not None
-        return None if match[2] and not self.is_dated else float(match[1]) * DAYS_IN[match[2] or "d"]
+        return (
+            None if match[2] and not self.is_dated else float(match[1]) * DAYS_IN[match[2] or "d"]
+        )
 
     @staticmethod
     def _unit_for(days: float) -> str:

@@ -46,6 +46,7 @@ class GraphStage(Stage[ResultT]):
     # The outputs of its needs that decide its result. Default: all of them.
     depends_on: ClassVar[Collection[str] | None] = None
     reads_undirected: ClassVar[bool] = False  # Whatever `csr.direction` is.
+    takes_timed_rows: ClassVar[bool] = False  # They have no CSR, as each sees other edges.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

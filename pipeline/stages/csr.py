@@ -20,12 +20,13 @@ from pipeline.engine.direct import HUGE_PAGE_BYTES
 from pipeline.engine.phases import Phase, Phases, Work, unit, units
 from pipeline.engine.records import fingerprint
 from pipeline.engine.shared import Workspace
-from pipeline.stages.base import GraphStage
+from pipeline.stages.base import Context, GraphStage
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.graph import Graph, arrays_of
 from pipeline.stages.grouping import MAX_BINS, Bins, Grouped, Grouper, HeldEntries, StoredEntries
 from pipeline.stages.sorting import SortedBlocks
 from pipeline.stages.stored_csr import CsrSettings, Direction, StoredCsr, configured_direction
+from pipeline.stages.timeline import Timeline
 from pipeline.stages.views import View
 
 EDGE_BLOCKS_PER_COUNT = 8
@@ -41,6 +42,11 @@ class Csr(GraphStage[StoredCsr]):
     result_type = StoredCsr
     depends_on = ("edges",)
     outputs = ("graph",)
+    takes_timed_rows = True
+
+    @classmethod
+    def on(cls, view: View, context: Context) -> GraphStage[Any]:
+        return (Timeline if context.config.has_timed_rows else cls)(view, context)
 
     @classmethod
     def view_for(cls, wanted: View) -> View:

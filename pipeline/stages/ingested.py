@@ -13,6 +13,7 @@ from pipeline.sources.base import Access, GraphShape, Relation
 from pipeline.sources.zarr_group import IN_PLACE_BYTES, VALUE_SECONDS
 from pipeline.stages.in_place import Encoding, InPlaceFeatures
 from pipeline.stages.stored_edges import StoredEdges
+from pipeline.stages.stored_rows import TimedRows
 
 COUNTS = ("features", "node_types", "relations", "word_features", "edge_statistics")
 
@@ -28,6 +29,9 @@ class Ingested(Result, frozen=True):
     is_weighted: bool = False
     dropped_edges: int
     empty_keys: int = 0  # Rows of a relation that give no edge.
+    later_edges: int = 0  # Rows that `ingest.as_of` leaves out.
+    # With these, the labels, the split and their counts are the rows', and not the nodes'.
+    timed_rows: TimedRows | None = None
     reading: dict[str, str] = {}  # What was taken from where, in words.
     keeps_released_settings: bool = False  # See ingest/released.py.
 

@@ -12,6 +12,11 @@ from pipeline.config import Config
 from pipeline.stages.base import Context, GraphStage
 from pipeline.stages.views import TRAINING, VIEWS, WHOLE, View
 
+NO_ONE_GRAPH = (
+    "SEIGNN's stages need one graph for all the rows, and each timed row sees only the edges "
+    "before its time. For one time, leave labels.time out and give that time as ingest.as_of."
+)
+
 
 class Registry:
     """The stage `name` is the class of that name in `pipeline/stages/<name>[/stage].py`."""
@@ -43,11 +48,18 @@ class Registry:
             check_known(name, self.types, "stage")
         return [build for build, (stage, _) in self.builds.items() if name in (stage, build)]
 
+    def unsuited(self, config: Config) -> list[str]:
+        """The stages that cannot run with these settings."""
+        types = self.types if config.has_timed_rows else {}
+        return [name for name, stage in types.items() if not stage.takes_timed_rows]
+
     def stages(self, context: Context, wanted: Iterable[str]) -> list[GraphStage[Any]]:
         """Those wanted and all that they need, in order."""
         found: dict[str, GraphStage[Any]] = {}
 
         def add(name: str, view: View) -> None:
+            if name in self.unsuited(context.config):
+                raise InputError(f"{name} cannot run: {NO_ONE_GRAPH}")
             if view.build_name(name) not in found:
                 stage = found[view.build_name(name)] = self.types[name].on(view, context)
                 for need, need_view in stage.inputs:

@@ -1,4 +1,4 @@
-"""The edges as ingest stores them: one relation after another, with any weights, times and values."""
+"""The edges as ingest stores them: relation after relation, with any weights, times and values."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

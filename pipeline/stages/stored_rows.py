@@ -19,6 +19,8 @@ class TimedRows:
     # Only the edges before it may be fitted to. With no training row, it is the first row's time.
     training_end: float
     id_bytes: int  # Of all the ids of the rows' type.
+    periods: dict[str, str]  # Of each split's rows, in words.
+    has_early_tests: bool = False  # Some valid or test rows come before the last training row.
 
 
 def read_range(array: StoredArray, start: int, stop: int) -> NDArray[Any]:

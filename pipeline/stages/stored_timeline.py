@@ -36,7 +36,9 @@ class StoredTimeline(Result, frozen=True):
     def block_bytes(self, values: int) -> int:
         return max(self.sizes) * (FIXED_BYTES_PER_EDGE + 8 * values)
 
-    def read(self, block: int, values: Sequence[int] = (), space: Workspace | None = None) -> Events:
+    def read(
+        self, block: int, values: Sequence[int] = (), space: Workspace | None = None
+    ) -> Events:
         """With these columns of values. In a `space`, good until its next read."""
         size, room = self.sizes[block], space or Workspace()
         most = max(self.sizes) if space else size
@@ -52,6 +54,11 @@ class StoredTimeline(Result, frozen=True):
             self.build.array(values_name(column)).read(block, out=out)
         weights = field(WEIGHTS) if WEIGHTS in self.build.record.arrays else np.empty(0, np.float32)
         return Events(field(TIMES), field(PAIRS), field(RELATIONS), weights, table)
+
+    def time_of(self, edge: int) -> float:
+        ends = np.cumsum(self.sizes)
+        block = int(ends.searchsorted(edge, side="right"))
+        return float(self.build.array(TIMES).read(block)[edge - ends[block]])
 
     def before(self, end: float, values: Sequence[int] = ()) -> Iterator[tuple[Events, slice]]:
         """Each block that has edges before this time, with the place of those that have times."""

@@ -153,7 +153,9 @@ def _cut(given: _Fields, blocks: int) -> Receipt:
     for block in range(len(given.spans)):
         times = given.read[TIMES](block)
         rows = generator.choice(len(times), round(share * len(times)), replace=False)
-        sample += zip(times[rows].tolist(), (block * layout.block_rows + rows).tolist(), strict=True)
+        sample += zip(
+            times[rows].tolist(), (block * layout.block_rows + rows).tolist(), strict=True
+        )
     sample.sort()
     # Rows that gave no edge leave fewer blocks. None is empty, as each starts with a sampled edge.
     step = max(round(share * layout.rows / blocks), 1)

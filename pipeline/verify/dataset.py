@@ -25,7 +25,7 @@ from pipeline.raw_hashes import KnownHashes
 from pipeline.sources.base import ArraySource
 from pipeline.stages.graph import Graph
 from pipeline.stages.views import TRAINING, WHOLE
-from pipeline.verify import hops, subgraphs
+from pipeline.verify import hops, subgraphs, timed
 from pipeline.verify.stored import Problem, check_build, check_bundle
 
 
@@ -135,6 +135,8 @@ class _Verifier:
                 for view in {bundle, bundle.for_training()}:
                     rows = self._choose(np.arange(len(view.array("split"))))
                     wrong += (("ppr_scores.npy", row) for row in subgraphs.wrong_lists(view, rows))
+            elif bundle.manifest.is_timed:
+                wrong += self._recompute_timed(bundle, build)
             else:
                 yield from self._recompute_hops(bundle, build, wrong)
         except (UnreadableChunksError, _InputsGoneError):
@@ -152,13 +154,26 @@ class _Verifier:
             )
             yield Problem(bundle.path / name, "wrong", detail)
 
+    def _whole_graph(self, bundle: Bundle, build: Build) -> Graph:
+        csr = self._find("csr", build.is_made_from)
+        ingest = self._find("ingest", lambda b: build.is_made_from(b) and csr.is_made_from(b))
+        chunk_bytes = bundle.manifest.settings["store.chunk_bytes"]
+        return Graph(WHOLE, {"ingest": ingest, "csr": csr}, self._dataset, chunk_bytes)
+
+    def _recompute_timed(self, bundle: Bundle, build: Build) -> list[tuple[str, int]]:
+        whole = self._whole_graph(bundle, build)
+        self._job.budget.workers_for(timed.memory(whole))
+        rows = self._choose(np.arange(bundle.num_rows))
+        checked, wrong = timed.wrong_rows(bundle, whole, rows)
+        self.rows_recomputed -= len(rows) - checked
+        return wrong
+
     def _recompute_hops(
         self, bundle: Bundle, build: Build, wrong: list[tuple[str, int]]
     ) -> Iterator[Problem]:
-        csr = self._find("csr", build.is_made_from)
-        ingest = self._find("ingest", lambda b: build.is_made_from(b) and csr.is_made_from(b))
-        chunk_bytes, source = bundle.manifest.settings["store.chunk_bytes"], self._dataset.source
-        whole = Graph(WHOLE, {"ingest": ingest, "csr": csr}, self._dataset, chunk_bytes)
+        whole, source = self._whole_graph(bundle, build), self._dataset.source
+        ingest, csr = whole.ingested.build, whole.csr.build
+        chunk_bytes = whole.geometry.min_chunk_bytes
         chunks = 5 + 2 * whole.csr.is_weighted
         work_bytes = chunks * whole.geometry.chunk_bytes + whole.features.reader_bytes
         memory = Memory(hops.BYTES_PER_NODE * whole.nodes, work_bytes)

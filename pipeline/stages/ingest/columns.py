@@ -160,7 +160,7 @@ class Joined(Table):
 
         def sort(block: int) -> Receipt:
             start, stop = self._layout.bounds(block)
-            nodes = nodes_of(self.table.files, self.ids, self.nodes, start, stop, may_drop)
+            nodes = nodes_of(self.table, self.ids, self.nodes, start, stop, may_drop)
             order = np.argsort(nodes, kind="stable")[np.count_nonzero(nodes == ABSENT) :]
             segments = np.arange(ceil_div(self.nodes.count, self._segment_rows) + 1)
             offsets = np.searchsorted(nodes[order], segments * self._segment_rows).tolist()
@@ -206,7 +206,12 @@ class Joined(Table):
 
 
 def nodes_of(
-    table: FileTable, text: StoredText, nodes: Nodes, start: int, stop: int, may_drop: bool
+    table: CountedTable | FileTable,
+    text: IdColumn,
+    nodes: Nodes,
+    start: int,
+    stop: int,
+    may_drop: bool,
 ) -> NDArray[np.int64]:
     """Of these rows, whose ids are in `text`. One that is no node's is ABSENT, or an error."""
     found = [np.empty(0, np.int64)]

@@ -50,12 +50,23 @@ class EdgeIds:
     """They are numbered as they first appear. So the units run in order."""
 
     def __init__(
-        self, schema: Schema, node_type: int, build: Build, block_rows: int, budget: Budget, timing: Timing
+        self,
+        schema: Schema,
+        node_type: int,
+        build: Build,
+        block_rows: int,
+        budget: Budget,
+        timing: Timing,
     ) -> None:
         self._build, self._block_rows, self._budget = build, block_rows, budget
         self._type, self._name = schema.types[node_type], f"{IDS}{node_type or ''}"
         given = [
-            _IdColumns(edges.columns, [edges.columns.ends[end] for end in ends], edges.reads_keys, timing if timing.cuts(edges.columns) else None)
+            _IdColumns(
+                edges.columns,
+                [edges.columns.ends[end] for end in ends],
+                edges.reads_keys,
+                timing if timing.cuts(edges.columns) else None,
+            )
             for edges, ends in schema.ends_at(node_type)
         ]
         # Without named types, a label for an id that no edge has is more likely a slip. But

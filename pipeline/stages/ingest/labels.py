@@ -4,10 +4,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hopmill.bundle import NO_LABEL, Split, has_label
 from pipeline.engine.builds import Receipt
 from pipeline.engine.phases import Work
+from pipeline.sources.base import RawGraph
 from pipeline.stages.ingest.blocks import (
     block_units,
     class_labels,
@@ -44,18 +46,32 @@ def label_values(storing: Storing) -> list[int]:
     return sorted(seen) if len(seen) == 2 else list(range(max(seen, default=-1) + 1))
 
 
-def _write(storing: Storing, block: int) -> Receipt:
-    graph, layout = storing.graph, storing.labels.layout
-    start, stop = layout.bounds(block)
+def label_dtype(graph: RawGraph) -> str:
+    return (
+        "float64" if graph.is_regression else "int8" if graph.shape.label_columns > 1 else "int32"
+    )
+
+
+def read_labels(graph: RawGraph, start: int, stop: int) -> NDArray[Any]:
+    """Of these nodes, as they are stored."""
     _, last = rows_among(graph.type_ranges[0], start, stop)
-    no_label = np.nan if graph.is_regression else NO_LABEL
-    labels = np.full((stop - start, *layout.row_shape), no_label, layout.dtype)
+    no_label, columns = np.nan if graph.is_regression else NO_LABEL, graph.shape.label_columns
+    shape = (stop - start, columns) if columns > 1 else (stop - start,)
+    labels = np.full(shape, no_label, label_dtype(graph))
     if (table := graph.labels) and start < last:
         as_classes = class_labels if table.columns == 1 else multiple_labels
         convert = number_labels if graph.is_regression else as_classes
         given = read_rows(graph, table, start, last, graph.shape.predicted_nodes)
         for first, piece in in_pieces(given, start):
             labels[first - start :][: len(piece)] = convert(table, first, piece)
+    return labels
+
+
+def _write(storing: Storing, block: int) -> Receipt:
+    graph, layout = storing.graph, storing.labels.layout
+    start, stop = layout.bounds(block)
+    _, last = rows_among(graph.type_ranges[0], start, stop)
+    labels = read_labels(graph, start, stop)
     is_labelled = has_label(labels)
     found: dict[str, Any] = {"unlabelled": max(last - start, 0) - int(is_labelled.sum())}
     if not graph.is_regression:

@@ -2,8 +2,12 @@ from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from hopmill.history import AS_OF, TIMED_ROWS
 from hopmill.settings import Settings
 
+AFTER_THE_LAST_EDGE = "latest"
+# An identity lists these only where they are set, so that stores from before them stay valid.
+OF_TIME = {TIMED_ROWS: False, AS_OF: AFTER_THE_LAST_EDGE}
 NUMBERS_ONLY = "ingest.numbers_only"
 OF_TABLES = (
     NUMBERS_ONLY,
@@ -43,6 +47,19 @@ class IngestSettings(Settings):
     valid_share: float = Field(gt=0, lt=1, description="Of the nodes, if the data has no split.")
     test_share: float = Field(ge=0, lt=1, description="Of the nodes, if the data has no split.")
     seed: int = Field(ge=0, lt=2**62, description="Of those random features, and of that split.")
+    timed_rows: bool = Field(
+        description="A row is a node at a time. It is true where the labels have `time`, and with "
+        "--like a run whose labels had."
+    )
+    as_of: str = Field(
+        description="Leave out the edges at or after this time. Timed rows with no labels are made "
+        "as of it. latest: just after the last edge."
+    )
+
+    @field_validator("as_of", mode="before")
+    @classmethod
+    def _as_text(cls, time: object) -> str:
+        return str(time).strip()  # YAML may have read it as a date or a number.
 
     @property
     def adds_plain_counts(self) -> bool:

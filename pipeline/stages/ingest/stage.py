@@ -2,7 +2,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from hopmill.errors import HopmillError
+from hopmill.errors import HopmillError, InputError
 from hopmill.progress import say
 from pipeline.dataset import OWN_DATA
 from pipeline.engine.builds import Build
@@ -18,7 +18,7 @@ from pipeline.stages.ingest import released
 from pipeline.stages.ingest.classes import ClassFinder
 from pipeline.stages.ingest.forecasting import expected_graph
 from pipeline.stages.ingest.placing import in_place
-from pipeline.stages.ingest.settings import OF_TABLES, IngestSettings
+from pipeline.stages.ingest.settings import OF_TABLES, OF_TIME, IngestSettings
 from pipeline.stages.ingest.storing import ARRAYS, Storing
 from pipeline.stages.ingest.summary import describe_ingested, with_what_was_made_up
 from pipeline.stages.ingest.training import TrainingIngest
@@ -38,6 +38,7 @@ class Ingest(GraphStage[Ingested]):
     settings: IngestSettings
     result_type = Ingested
     outputs = (*ARRAYS, "ids", "columns")
+    takes_timed_rows = True
 
     @classmethod
     def on(cls, view: View, context: Context) -> GraphStage[Any]:
@@ -64,6 +65,8 @@ class Ingest(GraphStage[Ingested]):
         settings = super().identity_settings()
         del settings["ingest.copy_features"]  # It changes no result, and a copy is never dropped.
         for key in () if self.context.dataset.settings_name == OWN_DATA else OF_TABLES:
+            del settings[key]
+        for key in (key for key, unset in OF_TIME.items() if settings[key] == unset):
             del settings[key]
         if like := self.context.like:
             settings[LIKE] = fingerprint(
@@ -112,6 +115,9 @@ class Ingest(GraphStage[Ingested]):
     def forecast_phases(self, build: Build, builds: Builds) -> Phases[Ingested]:
         dataset, storing = self.context.dataset, partial(self._storing, build)
         if not isinstance(dataset.source, TableSource):
+            if stated := [key for key in OF_TIME if key in self._present_settings]:
+                name = dataset.require_source().name
+                raise InputError(f"{stated[0]} is for tables with `time`, and {name} has none.")
             return storing(expected_graph(dataset, self.context.like))
         from pipeline.stages.ingest.table_forecast import forecast_tables
 

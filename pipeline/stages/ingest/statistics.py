@@ -44,8 +44,16 @@ class Scale:
     centre: float = 0.0
     unit: float = 1.0  # Values nearer than this to the centre are spaced evenly.
 
+    @property
+    def curve(self) -> Curve:
+        return logarithmic(self.centre, self.unit)
 
-def _curve(centre: float, unit: float) -> Curve:
+    @property
+    def sum_curve(self) -> Curve:
+        return logarithmic(0, abs(self.centre) or self.unit)
+
+
+def logarithmic(centre: float, unit: float) -> Curve:
     return Curve(kind="logarithmic", given=[centre, centre + unit], encoded=[0, math.asinh(1)])
 
 
@@ -170,11 +178,11 @@ class Statistics:
         storing, edges = self._storing, self._storing.graph.relations[relation]
         curves: dict[str, Curve] = {}
         if not column:
-            curves[count_name(edges.name, DIRECTIONS[end])] = _curve(0, 1)
+            curves[count_name(edges.name, DIRECTIONS[end])] = logarithmic(0, 1)
         if edges.values:
             total, *others = statistic_names(edges.name, DIRECTIONS[end], edges.values[column])
-            curves[total] = _curve(0, abs(scale.centre) or scale.unit)
-            curves |= dict.fromkeys(others, _curve(scale.centre, scale.unit))
+            curves[total] = scale.sum_curve
+            curves |= dict.fromkeys(others, scale.curve)
         mask = storing.mask_of(edges.between[end])
         columns = [Column(name=n, fill=scale.median, curve=c, mask=mask) for n, c in curves.items()]
         if self._takes_the_runs:

@@ -1,7 +1,7 @@
 """What the writers of a graph all start from: its arrays, and the columns that become features."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
@@ -44,7 +44,7 @@ class Storing:
 
     def __post_init__(self) -> None:
         graph, settings, like = self.graph, self.settings, self.like
-        self.columns_of_run = {column.name: column for column in like.columns} if like else {}
+        self.columns_of_run = {c.name: c for c in like.columns if not c.history} if like else {}
         offered = list(graph.feature_names or numbered_names(graph.shape.features))
         check_distinct(offered)
         self.left_out = [name for name in offered if not self.is_wanted(name)]
@@ -57,7 +57,8 @@ class Storing:
             if (mask := self.mask_of(place)) and self.is_wanted(mask)
         ]
         self.random: list[Part] = []
-        if not self.numbers and not graph.words:
+        # Timed rows have their edges' statistics, and a mask even if there is only one type.
+        if not self.numbers and not graph.words and not settings.timed_rows:
             table = RandomFeatures(graph, settings.random_features, settings.seed)
             names = random_feature_names(settings.seed, table.columns)
             self.random = [Part(table, names, range(graph.shape.nodes))]
@@ -66,7 +67,7 @@ class Storing:
         names += [name for relation in graph.relations for name in relation.statistic_names]
         names += COUNT_NAMES if settings.adds_plain_counts else ()
         check_distinct(names)
-        self._check_has_the_runs(set(names))
+        check_has_the_runs(self.columns_of_run.values(), set(names))
 
         # Fitting may yet add flags. They change nothing but the layout of the features.
         self.geometry = self.geometry_with(len(names))
@@ -93,9 +94,9 @@ class Storing:
         return self.like is None or name in self.columns_of_run
 
     def mask_of(self, node_type: int) -> str | None:
-        """The feature that marks this type's nodes, if there are others."""
-        names = list(self.graph.node_types)
-        return f"type={names[node_type]}" if len(names) > 1 else None
+        """The feature that marks this type's nodes, if there are others or the rows are timed."""
+        names = list(self.graph.node_types) or [""]
+        return type_mask(names[node_type]) if len(names) > 1 or self.settings.timed_rows else None
 
     def new_column(self, name: str, nodes: range, **fields: Any) -> Column:
         """Of these nodes. With --like, the run's."""
@@ -125,18 +126,23 @@ class Storing:
                 narrowed = table if len(taken) == table.columns else _SomeColumns(table, taken)
                 yield Part(narrowed, [names[column] for column in taken], nodes)
 
-    def _check_has_the_runs(self, names: set[str]) -> None:
-        lacking = [c for c in self.columns_of_run.values() if (c.flag_of or c.name) not in names]
-        words = [c.vocabulary for c in lacking if c.vocabulary]
-        made = {name for each in words for name in each.names}
-        shown = [each.column for each in words]
-        shown += [c.name for c in lacking if c.name not in made and not c.flag_of]
-        if shown:
-            listed = some([*map(show, sorted(shown))])
-            raise InputError(
-                f"--like needs columns that this export lacks: {listed}. "
-                "Export them under those names, or train on this export."
-            )
+
+def check_has_the_runs(of_run: Iterable[Column], names: set[str]) -> None:
+    lacking = [c for c in of_run if (c.flag_of or c.name) not in names]
+    words = [c.vocabulary for c in lacking if c.vocabulary]
+    made = {name for each in words for name in each.names}
+    shown = [each.column for each in words]
+    shown += [c.name for c in lacking if c.name not in made and not c.flag_of]
+    if shown:
+        listed = some([*map(show, sorted(shown))])
+        raise InputError(
+            f"--like needs columns that this export lacks: {listed}. "
+            "Export them under those names, or train on this export."
+        )
+
+
+def type_mask(name: str) -> str:
+    return f"type={name or 'node'}"
 
 
 def numbered_names(count: int) -> list[str]:

@@ -15,20 +15,28 @@ CURVE_WORDS = {
 
 def describe_ingested(stored: Ingested) -> str:
     shape, dropped, unlabelled = stored.shape, stored.dropped_edges, stored.unlabelled_nodes
-    edges = f"{shape.edges - stored.empty_keys:,} edges"
+    edges = f"{shape.edges - stored.empty_keys - stored.later_edges:,} edges"
     classes = "a number to predict" if stored.is_regression else f"{len(stored.classes):,} classes"
     if dropped:
         edges += f" ({dropped:,} dropped for an unknown endpoint)"
     if unlabelled:
-        classes += f", {unlabelled:,} nodes without a label"
+        classes += f", {unlabelled:,} {'rows' if stored.timed_rows else 'nodes'} without a label"
     splits = ", ".join(_describe_split(stored, name) for name in ("train", "valid", "test"))
-    counts = f"{shape.nodes:,} nodes, {edges}, {shape.features:,} features, {classes}; {splits}."
+    rows = stored.timed_rows
+    made = f"{rows.count:,} timed rows" if rows else f"{shape.features:,} features"
+    counts = f"{shape.nodes:,} nodes, {edges}, {made}, {classes}; {splits}."
     lines = [counts, *(f"  {key + ':':<10}{text}." for key, text in stored.reading.items())]
     if names := stored.giveaways:
         lines.append(
             f"Warning: among the training nodes, the label can all but be read off "
             f"{some(list(map(show, names)))}. If a column is filled in only once the label is "
             "known, list it under `ignore` in dataset.yaml."
+        )
+    if rows and rows.has_early_tests:
+        lines.append(
+            "Warning: some valid or test rows come before the last training row, so their score "
+            "is of a model that has seen their future. For a split by date, say "
+            "`labels: {split: none}` in dataset.yaml."
         )
     return "\n".join(lines)
 
@@ -48,7 +56,13 @@ def with_what_was_made_up(
         reading[key] = "; ".join(filter(None, [reading.get(key), text]))
 
     hashed = f"by a hash of each id, with ingest.seed={settings.seed}"
-    if stored.made_split == "all":
+    if rows := stored.timed_rows:
+        if stored.made_split:
+            lacking = "none was given" if stored.made_split == "all" else "it has no valid rows"
+            add("split", f"{lacking}, so the latest rows are held out")
+        periods = (f"{name} {period}" for name, period in rows.periods.items())
+        add("rows", ", ".join(periods).replace("none", "in no split"))
+    elif stored.made_split == "all":
         add(
             "split",
             f"none was given, so it is random, {hashed}. A random split can flatter data that "
@@ -75,7 +89,8 @@ def with_what_was_made_up(
         add("features", f"the counts {' and '.join(COUNT_NAMES)}")
     if context.like:
         add("columns", "matched by name to the run's, with its fills and scales")
-        reading.setdefault("carried", "nothing, as only tables have ids")
+        if not rows:
+            reading.setdefault("carried", "nothing, as only tables have ids")
     for kind, words in CURVE_WORDS.items():
         if names := [show(name) for name, curve in stored.curves.items() if curve == kind]:
             add("columns", f"{some(names)}: {words}")

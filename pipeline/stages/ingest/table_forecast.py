@@ -16,10 +16,17 @@ from pipeline.stages.ingest.columns import numbers
 from pipeline.stages.ingest.forecasting import GUESSED_CLASSES, Unread
 from pipeline.stages.ingest.nodes import index_bytes
 from pipeline.stages.ingest.numbering import MARK_BYTES
-from pipeline.stages.ingest.stored_text import IDS, StoredText
+from pipeline.stages.ingest.stored_text import IDS, USUAL_BYTES, StoredText
 from pipeline.stages.ingest.table_edges import taken_values
 from pipeline.stages.ingest.tables import TableIngest, feature_names
+from pipeline.stages.ingest.timed_rows import (
+    CORE_SECONDS_PER_ROW,
+    graph_of_rows,
+    row_arrays,
+    rows_memory,
+)
 from pipeline.stages.ingested import Ingested
+from pipeline.stages.stored_rows import TimedRows
 
 JOINED_BYTES_PER_ROW = 52  # Its id, its node and its number, beside its values.
 CORE_SECONDS_PER_CELL, CORE_SECONDS_PER_WORD_BYTE = 1.2e-7, 2e-8
@@ -62,8 +69,30 @@ def forecast_tables(
     for phase in (plan := Plan(storing(graph))):
         most_bytes = phase.memory.most_work_bytes + reader_bytes * bool(phase.work)
         yield replace(phase, memory=Memory(phase.memory.shared_bytes + held_bytes, most_bytes))
+    stored = plan.value
+    if tables.timing.has_timed_rows:
+        reading = Memory(held_bytes, reader_bytes)
+        stored = yield from _with_timed_rows(tables, graph, stored, reading)
     yield Phase("checking", [], Memory(), frees=scratch)
-    return plan.value
+    return stored
+
+
+def _with_timed_rows(
+    tables: TableIngest, graph: RawGraph, stored: Ingested, reading: Memory
+) -> Phases[Ingested]:
+    labels, shape, clock = tables.schema.types[0].giving("time"), graph.shape, tables.schema.clock
+    assert clock is not None
+    count = max(labels.table.estimated_rows if labels else shape.predicted_nodes, 1)
+    rows = graph_of_rows(count, graph.labels, [], graph.is_regression)
+    yield Phase(
+        "rows",
+        units("rows", range(ceil_div(count, tables.text.block_rows) + 2), lambda _: Receipt()),
+        rows_memory(shape, count, reading),
+        writes=row_arrays(tables.build, rows, shape.nodes, tables.text.block_rows),
+        core_seconds=count * CORE_SECONDS_PER_ROW,
+    )
+    timed = TimedRows(count, clock, 0.0, USUAL_BYTES * shape.predicted_nodes, periods={})
+    return stored.model_copy(update={"timed_rows": timed})
 
 
 def _carried(tables: TableIngest) -> KnownNodes | None:
@@ -79,7 +108,10 @@ def _reader_bytes(tables: TableIngest) -> int:
     return max(
         tables.text.work_bytes,
         sum(c.table.reader_bytes(table.indices) for _, c, table in tables.number_tables),
-        *(c.table.reader_bytes([*c.ends, *c.find("features"), *c.find("weight")]) for c in edges),
+        *(
+            c.table.reader_bytes([*c.ends, *c.find("features"), *c.find("weight"), *c.find("time")])
+            for c in edges
+        ),
         *(each.reader_bytes for each in tables.word_columns),
     )
 
@@ -93,14 +125,16 @@ def _expected_graph(tables: TableIngest, shape: GraphShape) -> RawGraph:
     for edges, its_rows in zip(schema.relations, rows, strict=True):
         has_statistics, values = taken_values(edges, tables.wants_statistic, tables.counts_pairs)
         names, is_weighted = tuple(each.name for each in values), bool(edges.columns.find("weight"))
-        table, weight = Unread(2 + max(len(values), is_weighted)), 2 if is_weighted else None
+        is_timed, weight = tables.timing.stores(edges), 2 if is_weighted else None
+        table = Unread(2 + max(len(values), is_weighted) + is_timed)
         relations.append(
             RawRelation(
                 edges.name,
                 its_rows,
                 edges.between,
-                has_statistics,
+                has_statistics and not is_timed,
                 names,
+                is_timed=is_timed,
                 table=table,
                 weight=weight,
             )

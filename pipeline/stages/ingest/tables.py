@@ -23,6 +23,7 @@ from pipeline.stages.base import Context
 from pipeline.stages.geometry import Geometry
 from pipeline.stages.ingest import signs
 from pipeline.stages.ingest.carrying import Carrier
+from pipeline.stages.ingest.classes import ClassFinder
 from pipeline.stages.ingest.columns import ColumnTable, Joined, numbers
 from pipeline.stages.ingest.edge_ids import EdgeIds
 from pipeline.stages.ingest.giveaways import find_giveaways
@@ -34,6 +35,8 @@ from pipeline.stages.ingest.stored_text import StoredText
 from pipeline.stages.ingest.table_edges import EdgeReader
 from pipeline.stages.ingest.table_labels import LabelReader, split_table
 from pipeline.stages.ingest.table_text import TableText
+from pipeline.stages.ingest.timed_rows import RowIngest, graph_of_rows
+from pipeline.stages.ingest.timing import Timing
 from pipeline.stages.ingest.vocabularies import VocabularyFitter, WordColumns
 from pipeline.stages.ingested import Ingested
 
@@ -60,6 +63,8 @@ class TableIngest:
         self._types: list[Nodes] = []
         self._unjoined: list[Joined] = []
         self._scratch: list[StoredArray] = []
+        self.timing = Timing.of(self.schema, settings, context.like)
+        self._rows: RowIngest | None = None
         self._carried: dict[str, str] = {}  # Its line of the report.
 
     @property
@@ -99,12 +104,14 @@ class TableIngest:
         yield from self.text.phases()
         yield from self._find_nodes()
         labels, classes = yield from self._labels()
+        split = None
+        if self.timing.has_timed_rows:
+            split, labels, classes = (yield from self._timed_rows(labels, classes)), None, []
         given = self.number_tables
         features = [self._by_node(at, "features", columns, table) for at, columns, table in given]
         if len(features) == 1 and (array := self.whole_array(features[0])):
             features = [array]
-        split = None
-        if columns := predicted.giving("split"):
+        if split is None and (columns := predicted.giving("split")):
             split = self._by_node(
                 0, "split", columns, split_table(columns, self.text.of(columns, "split"))
             )
@@ -112,7 +119,7 @@ class TableIngest:
 
         types = self._types
         relations = [
-            EdgeReader(each, types, self._may_drop).relation(
+            EdgeReader(each, types, self._may_drop, self.timing).relation(
                 self.wants_statistic, self.counts_pairs
             )
             for each in schema.relations
@@ -138,7 +145,7 @@ class TableIngest:
 
     def carry(self, graph: RawGraph) -> Phases[RawGraph]:
         """With --like, the run's labels and split, if the graph has no labels."""
-        if (like := self.context.like) is None:
+        if (like := self.context.like) is None or self._rows:
             return graph
         chunk_bytes = self.estimate.chunk_bytes
         carrier = Carrier(like.known_nodes, self._types, self.build, chunk_bytes, self._memory)
@@ -149,11 +156,15 @@ class TableIngest:
 
     def finish(self, graph: RawGraph, stored: Ingested) -> Phases[dict[str, Any]]:
         """Look the stored graph over, free what is used up, and return the fields to add."""
-        build, edges = self.build, stored.stored_edges
+        build, edges, of_rows = self.build, stored.stored_edges, {}
+        if self._rows:
+            of_rows = yield from self._rows.finish(stored, self.timing.as_of)
+            rows = self._rows.rows
+            graph = replace(graph, labels=rows.labels, classes=rows.classes, shape=of_rows["shape"])
         work = [unit("signs-edges", partial(signs.check_edges, self.schema, self._types, edges))]
         work.append(unit("numbering", partial(find_numbering, self._types, edges)))
         is_searched = not stored.in_place and stored.shape.features <= MOST_SEARCHED_FEATURES
-        if is_searched and self.context.like is None:
+        if is_searched and self.context.like is None and not self._rows:
             work.append(unit("giveaways", partial(find_giveaways, stored)))
         # Marks of the nodes at each end, or a block of the features.
         work_bytes = 3 * graph.shape.nodes + 4 * self.estimate.chunk_bytes
@@ -164,9 +175,11 @@ class TableIngest:
         yield Phase("checking the edges", work, memory, [edges.pairs], frees=frees)
         # Only the files' own types can say that ids are integers. In text, 007 is not 7.
         id_type = "string" if build.total("text_ids") else "int64"
-        return {
+        times = self.timing.describe(self.schema, stored.later_edges)
+        return of_rows | {
             "id_type": id_type if self._types[0].ids else None,
             "reading": describe_reading(self.schema, graph, build, self.text.skipped)
+            | ({"time": times} if times else {})
             | self._carried,
             "numbering": Numbering(**build.found("numbering")),
             "left_out_features": [*stored.left_out_features, *self._words_unknown_to_the_run],
@@ -198,7 +211,9 @@ class TableIngest:
         for place, node_type in enumerate(schema.types):
             first = sum(each.count for each in self._types)
             if (listing := node_type.listing) is None:
-                finder = EdgeIds(schema, place, self.build, text.block_rows, self.context.budget)
+                finder = EdgeIds(
+                    schema, place, self.build, text.block_rows, self.context.budget, self.timing
+                )
                 nodes = yield from finder.phases(first, text.work_bytes)
             else:
                 nodes = Nodes(
@@ -222,7 +237,26 @@ class TableIngest:
             return None, []
         reader = LabelReader(columns, self._description, self.build, self.context, self._memory)
         table, classes = yield from reader.phases(self.text.of(columns, "label"))
+        if self.timing.has_timed_rows:
+            return table, classes
         return self._by_node(0, "labels", columns, table), classes
+
+    def _timed_rows(self, labels: Table | None, classes: Classes) -> Phases[Table]:
+        """Returns the nodes' split."""
+        assert self.schema.clock is not None
+        self._rows = rows = RowIngest(
+            self.schema.types[0].giving("time"),
+            self._types[0],
+            self.schema.clock,
+            self.text,
+            self.build,
+            self.settings,
+            self._memory,
+            is_only_scored=self.context.like is not None,
+        )
+        self._scratch += rows.scratch
+        graph = graph_of_rows(rows.count, labels, classes, self.is_regression)
+        return rows.phases(graph, ClassFinder(self.build, self.settings, self._description))
 
     def _words(self, graph: RawGraph) -> Phases[list[WordTable]]:
         if not (given := self.word_columns):

@@ -95,7 +95,7 @@ def _check_rows(schema: Schema, settings: IngestSettings, like: Preparation | No
         raise InputError(f"The labels have `time`, and {cause}. Leave one of the two out.")
     if not settings.timed_rows:
         return
-    if settings.edge_counts:
+    if settings.adds_plain_counts:
         raise InputError(
             "ingest.edge_counts would count the edges after a row's time. Leave it out: timed "
             "rows have each relation's counts as of their time."

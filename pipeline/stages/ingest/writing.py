@@ -1,7 +1,7 @@
 """Stores a graph of numbered nodes, wherever it comes from."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from pipeline.stages.ingest.split import split_bytes, write_folds, write_split
 from pipeline.stages.ingest.statistics import Statistics
 from pipeline.stages.ingest.storing import ARRAYS, Storing
 from pipeline.stages.ingested import Ingested
+from pipeline.stages.stored_rows import ROW_ARRAYS
 
 CORE_SECONDS_PER_VALUE = 3e-9
 
@@ -43,6 +44,11 @@ def content_fingerprints(stored: Ingested) -> dict[str, str]:
         meanings["features"] = [stored.feature_names, values.checksums()]
     if stored.carried_folds:
         meanings["labels"] = [stored.classes, stored.carried_folds, stored.folds.checksums()]
+    if stored.timed_rows:
+        edges = [array.checksums() for array in stored.stored_edges.arrays]
+        meanings["edges"] = [edges, [*map(asdict, stored.relations)]]
+        rows = [stored.build.array(name).checksums() for name in ROW_ARRAYS]
+        meanings["labels"] = [stored.classes, rows, asdict(stored.timed_rows)]
     if len(stored.node_types) > 1:
         meanings["split"] = list(stored.node_types.values())
     nodes = stored.shape.nodes
@@ -193,6 +199,7 @@ def _result(storing: Storing, features: FeatureWriter) -> Ingested:
         is_weighted=graph.is_weighted,
         dropped_edges=build.total("dropped"),
         empty_keys=build.total("empty_keys"),
+        later_edges=build.total("later_edges"),
         in_place=bool(in_place),
         is_regression=graph.is_regression,
         classes=values if graph.classes is None else graph.classes,

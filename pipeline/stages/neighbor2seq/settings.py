@@ -3,10 +3,12 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from hopmill.settings import Settings
+from pipeline.sources.clock import DURATION
 from pipeline.stages.bundling import WhichRows
 
 MAX_HOPS = 100
 MAX_FOLDS = 100
+MAX_HALF_LIVES = 8
 
 
 class Neighbor2SeqSettings(Settings):
@@ -27,6 +29,24 @@ class Neighbor2SeqSettings(Settings):
     dtype: Literal["float32", "float16"] = Field(
         description="How the bundle stores the hops. They are computed in float32 either way."
     )
+    half_lives: str = Field(
+        description="For timed rows, such as 12h,7d,90d, or plain numbers where the times are. "
+        "auto: three, from the pace of the training period."
+    )
+
+    @field_validator("half_lives", mode="before")
+    @classmethod
+    def _auto_or_durations(cls, given: object) -> str:
+        text = ",".join(map(str, given)) if isinstance(given, list) else str(given)
+        words = [word.strip() for word in text.strip("[]").split(",")]
+        sizes = (match and float(match[1]) for match in map(DURATION.fullmatch, words))
+        are_durations = all(size and 1e-12 < size < 1e30 for size in sizes)
+        if words != ["auto"] and not (are_durations and len(words) <= MAX_HALF_LIVES):
+            raise ValueError(
+                f"it must be auto, or up to {MAX_HALF_LIVES} numbers above 0, each with s, min, h "
+                "or d if the times are dates"
+            )
+        return ",".join(words)
 
     @field_validator("label_hops", mode="before")
     @classmethod

@@ -3,6 +3,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hopmill.errors import InputError
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, input_name
 from pipeline.engine.bundle_files import BundleArray
@@ -10,7 +11,7 @@ from pipeline.engine.bundle_plan import BundlePlan
 from pipeline.engine.phases import Phases, Work
 from pipeline.engine.records import fingerprint
 from pipeline.engine.stage import Builds, Result
-from pipeline.stages.base import LIKE
+from pipeline.stages.base import LIKE, Context, GraphStage
 from pipeline.stages.bundling import ROW_OUTPUTS, BundleStage, RowSet, id_table
 from pipeline.stages.graph import Graph
 from pipeline.stages.neighbor2seq.chains import BundleWork, hop_phases
@@ -21,7 +22,8 @@ from pipeline.stages.neighbor2seq.label_count import LabelHopCount, count_label_
 from pipeline.stages.neighbor2seq.labels import GROUP_BYTES_PER_NODE, LabelHops
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 from pipeline.stages.neighbor2seq.sizing import BOOKKEEPING_BYTES_PER_ROW
-from pipeline.stages.views import WHOLE
+from pipeline.stages.timed_hops.stage import TimedHops
+from pipeline.stages.views import WHOLE, View
 
 
 class Hops(Result, frozen=True):
@@ -41,9 +43,16 @@ class Neighbor2Seq(BundleStage[Hops]):
     outputs = ("hops",)
     bundle_kind = "hops"
     repeats_training_rows = False
+    takes_timed_rows = True
+
+    @classmethod
+    def on(cls, view: View, context: Context) -> GraphStage[Any]:
+        return (TimedHops if context.config.has_timed_rows else cls)(view, context)
 
     def identity_settings(self) -> dict[str, Any]:
         settings, like = super().identity_settings(), self.context.like
+        if settings.pop("neighbor2seq.half_lives") != "auto":
+            raise InputError("neighbor2seq.half_lives is for timed rows, whose labels have `time`.")
         if like and self.settings.label_hops == "auto":
             settings[LIKE] = like.label_hops
         return settings

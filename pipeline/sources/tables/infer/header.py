@@ -31,7 +31,14 @@ class Head:
 
     def __post_init__(self) -> None:
         spec, self._width = self.spec, commonest_width(self.lines)
-        given = [spec.id, spec.source, spec.target, *(spec.label or []), *(spec.split or [])]
+        given = [
+            spec.id,
+            spec.source,
+            spec.target,
+            spec.time,
+            *(spec.label or []),
+            *(spec.split or []),
+        ]
         self._given = [name for name in given if name and not re.fullmatch(rf"-?\d+|{NONE}", name)]
 
     def infer(self, comment: Line | None, is_header_file: bool) -> dict[str, Any]:

@@ -92,4 +92,6 @@ def likely_times(columns: Columns) -> list[int]:
     names, unused = columns.table.names, columns.unused
     unused = [index for index in unused if index not in columns.find("ignore")]
     dated = [at for at, cells in columns.sample.values(unused).items() if look_like_dates(cells)]
-    return dated or [at for at in (*unused, *columns.find("features")) if TIME_NAME.search(names[at])]
+    return dated or [
+        at for at in (*unused, *columns.find("features")) if TIME_NAME.search(names[at])
+    ]
