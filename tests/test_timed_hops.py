@@ -148,7 +148,7 @@ def test_it_resumes_in_the_middle_of_a_sweep(hopmill, toy, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(kernels, "sweep", failing)
         stopping = chosen | {"store.lost_seconds": 0}
-        hopmill.run(toy, "--workers", 1, settings=stopping, status=130)
+        hopmill.run(toy, "--workers", 1, settings=stopping, status=1)
     (state,) = (path for path in hopmill.store().glob("neighbor2seq*/*-state*/0"))
     assert state.parent.name == "lane0-state3"
     monkeypatch.setattr(Sweep, "_begin", lambda *a: begun.append(a[1].name) or begin(*a))

@@ -70,6 +70,13 @@ class Events(NamedTuple):
 
 
 @inlined
+def _fetch(state: Floats, node: int, width: int) -> None:
+    for place in range(0, width, LINE_BYTES // 8):
+        prefetch(state, node * width + place)
+    prefetch(state, node * width + width - 1)  # A row need not start where a line does.
+
+
+@inlined
 def _encoded(column: Any, value: float) -> float:
     if math.isnan(value):
         value = column.fill
@@ -184,9 +191,7 @@ def sweep(
     for edge in range(start, stop + 1):
         time = times[edge] if edge < stop else np.inf
         while row < len(row_times) and row_times[row] <= time:
-            upcoming = row_nodes[min(row + EDGES_AHEAD, len(row_nodes) - 1)] * width
-            for place in range(0, width, LINE_BYTES // 8):
-                prefetch(state, upcoming + place)
+            _fetch(state, row_nodes[min(row + EDGES_AHEAD, len(row_nodes) - 1)], width)
             node = int(row_nodes[row])
             for place in range(shape.sent):
                 state[spare + place] = state[node * width + place]
@@ -204,9 +209,7 @@ def sweep(
             break
 
         for end in range(2):
-            upcoming = pairs[min(edge + EDGES_AHEAD, stop - 1), end] * width
-            for place in range(0, width, LINE_BYTES // 8):
-                prefetch(state, upcoming + place)
+            _fetch(state, pairs[min(edge + EDGES_AHEAD, stop - 1), end], width)
             node = int(pairs[edge, end])
             if state[node * width] != time:
                 _advance(state, sent, columns, shape, node * width, node, time)
