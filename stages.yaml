@@ -23,6 +23,7 @@ stages:
       seed: 0
       timed_rows: false
       as_of: latest
+      score_now: false
 
   csr:
     needs: [ingest]

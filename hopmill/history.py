@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 TIMED_ROWS = "ingest.timed_rows"
-AS_OF = "ingest.as_of"
+AS_OF, SCORE_NOW = "ingest.as_of", "ingest.score_now"
 
 Statistic = Literal["count", "age", "sum", "mean", "min", "max", "last", "mask"]
 

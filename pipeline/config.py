@@ -10,7 +10,7 @@ from pydantic import ByteSize, Field
 
 from hopmill.columns import ENCODE, MISSING_FEATURES
 from hopmill.errors import InputError
-from hopmill.history import AS_OF, TIMED_ROWS
+from hopmill.history import AS_OF, SCORE_NOW, TIMED_ROWS
 from hopmill.settings import (
     Settings,
     SettingsT,
@@ -109,8 +109,9 @@ def load_config(
     layers = [_layer(document, dataset, needs, values) for document in documents]
     defaults = dict(values)
     # A bundle also lists what the stages derived from the settings, which cannot be set.
-    of_run = {key: value for key, value in (like or {}).items() if key in values}
-    of_run.pop(AS_OF, None)  # The next export is scored as of its own time.
+    # And each export is scored as of its own time.
+    carried = values.keys() - {AS_OF, SCORE_NOW}
+    of_run = {key: value for key, value in (like or {}).items() if key in carried}
     chosen: dict[str, Any] = {}
     for layer in (layers[0], of_run, layers[1], parse_assignments(assignments)):
         for key in layer:

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import cloudpickle
@@ -80,29 +81,30 @@ def altered(frame, time):
     return frame.mask(later(frame, time), changed)
 
 
-def added(frame, time):
-    """At the top of the file, with new ids, so that every node's number changes."""
+def added(frame, time, new):
+    """At the top of the file, and with `new` after some ids, so that the nodes are renumbered."""
     more = pd.concat([frame] * 3, ignore_index=True)
     more["time"] = time + np.arange(len(more)) % 2
-    more.loc[::3, "source"] += "-new"
-    more.loc[1::4, "target"] += "-new"
+    more.loc[::3, "source"] += new
+    more.loc[1::4, "target"] += new
     return pd.concat([more.assign(amount=1e9), frame])
 
 
-@settings(max_examples=3, phases=[Phase.generate])
-@given(seed=st.integers(0, 1000), has_table=st.booleans())
-def test_no_row_depends_on_an_edge_at_or_after_its_time(tmp_path_factory, seed, has_table):
+@pytest.mark.parametrize("has_table", [False, True])
+@settings(max_examples=2, phases=[Phase.generate])
+@given(seed=st.integers(0, 1000), days_after_training=st.integers(0, 3))
+def test_no_row_depends_on_an_edge_at_or_after_its_time(
+    tmp_path_factory, has_table, seed, days_after_training
+):
     log = Log.random(seed, ("pays", "buys", "knows"), rows=30, is_weighted=True)
     log = log.with_users() if has_table else log
     bundle = bundle_of(log, tmp_path_factory.mktemp("before"))
-    times = rows_of(bundle)["time"]
-    time = int(times[np.load(bundle / "split.npy") == Split.TRAIN].max())
-    for change in (deleted, altered) if has_table else (deleted, altered, added):
-        changed = log.changed(lambda frame: change(frame, time))  # noqa: B023
-        other = bundle_of(changed, tmp_path_factory.mktemp("after"))
+    times, is_train = rows_of(bundle)["time"], np.load(bundle / "split.npy") == Split.TRAIN
+    time = int(times[is_train].max()) + days_after_training
+    for change in (deleted, altered, partial(added, new="" if has_table else "-new")):
+        other = bundle_of(log.changed(partial(change, time=time)), tmp_path_factory.mktemp("after"))
         assert_same_rows(bundle, other, times <= time)
         assert not np.array_equal(np.load(bundle / "hop_1.npy"), np.load(other / "hop_1.npy"))
-        time = int(times[times > time].min()) if change is altered else time
 
 
 def test_the_order_of_the_files_rows_does_not_matter(tmp_path):

@@ -115,6 +115,7 @@ def test_a_zone_that_first_appears_far_down_is_refused(refused, toy):
         ("inductive", True, "nothing after its time"),
         ("ingest.edge_counts", True, "after a row's time"),
         ("ingest.timed_rows", False, "The labels have `time`"),
+        ("ingest.score_now", True, "needs --like"),
         ("ingest.as_of", "03/04/2020", "Write it as 2020-03-28"),
     ],
 )
@@ -218,11 +219,14 @@ def trained(hopmill, toy):
     return log
 
 
-@pytest.mark.parametrize(("as_of", "time"), [(None, 41), ("2024-01-10 12:00", 9.5)])
-def test_like_scores_every_node_as_of_now(hopmill, trained, tmp_path, as_of, time):
-    newer = replace(trained, labels=None)
+@pytest.mark.parametrize(
+    ("given", "time"),
+    [({}, 41), ({"ingest.as_of": "2024-01-10 12:00", "ingest.score_now": True}, 9.5)],
+)
+def test_like_scores_every_node_as_of_now(hopmill, trained, tmp_path, given, time):
+    newer = trained if "ingest.score_now" in given else replace(trained, labels=None)
     newer = newer.changed(lambda f: pd.concat([f, f[:5].assign(time=40, amount=1e5)]))
-    chosen = WHOLE | ({"ingest.as_of": as_of} if as_of else {})
+    chosen = WHOLE | given
     hopmill.run(newer.write(tmp_path / "next"), "--like", hopmill.bundle(), settings=chosen)
     bundle = hopmill.bundle("next")
     assert sorted(rows_of(bundle)["id"]) == sorted(trained.users["id"])

@@ -22,8 +22,14 @@ def plan(report: dict[str, Any]) -> str:
     if (graph := report["graph"]) is None:
         return "\n".join([*lines, "There is nothing to do."])
     lines.append(_graph(graph))
-    if columns := report["stages"].get("neighbor2seq", {}).get("slab_columns"):
+    hops = report["stages"].get("neighbor2seq", {})
+    if columns := hops.get("slab_columns"):
         lines.append(f"The hops are computed {columns:,} columns at a time.")
+    if lanes := hops.get("lanes"):
+        lines.append(
+            f"The {hops['timed_rows']:,} timed rows have {hops['timed_features']:,} features in "
+            f"all, which take {lanes:,} passes over the edges."
+        )
     before = {step: each for step, each in report["seconds_before_stages"].items() if each >= 1}
     if before:
         steps = ", ".join(f"{step} {format_duration(each)}" for step, each in before.items())

@@ -12,7 +12,7 @@ from pipeline.stages.ingest.nodes import TARGET_PREFIX
 
 
 def describe_reading(
-    schema: Schema, graph: RawGraph, build: Build, skipped: Mapping[str, Counter[str]]
+    schema: Schema, graph: RawGraph, build: Build, skipped: Mapping[str, Counter[str]], times: str
 ) -> dict[str, str]:
     def taken(role: str) -> str:
         return "; ".join(
@@ -47,6 +47,7 @@ def describe_reading(
     reading = {
         "id": ids,
         "edges": "; ".join(map(_describe_edges, schema.relations, graph.relations)),
+        "time": times,
         "label": label,
         "split": "the run's" if graph.carried else taken("split"),
         "features": taken("features") + (", with decimal commas" if has_commas else ""),

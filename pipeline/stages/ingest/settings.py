@@ -2,12 +2,12 @@ from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from hopmill.history import AS_OF, TIMED_ROWS
+from hopmill.history import AS_OF, SCORE_NOW, TIMED_ROWS
 from hopmill.settings import Settings
 
 AFTER_THE_LAST_EDGE = "latest"
 # An identity lists these only where they are set, so that stores from before them stay valid.
-OF_TIME = {TIMED_ROWS: False, AS_OF: AFTER_THE_LAST_EDGE}
+OF_TIME = {TIMED_ROWS: False, AS_OF: AFTER_THE_LAST_EDGE, SCORE_NOW: False}
 NUMBERS_ONLY = "ingest.numbers_only"
 OF_TABLES = (
     NUMBERS_ONLY,
@@ -54,6 +54,10 @@ class IngestSettings(Settings):
     as_of: str = Field(
         description="Leave out the edges at or after this time. Timed rows with no labels are made "
         "as of it. latest: just after the last edge."
+    )
+    score_now: bool = Field(
+        description="With --like a run of timed rows: pass over the labels, and make one row for "
+        "every node, as of ingest.as_of."
     )
 
     @field_validator("as_of", mode="before")

@@ -80,7 +80,7 @@ def forecast_tables(
 def _with_timed_rows(
     tables: TableIngest, graph: RawGraph, stored: Ingested, reading: Memory
 ) -> Phases[Ingested]:
-    labels, shape, clock = tables.schema.types[0].giving("time"), graph.shape, tables.schema.clock
+    labels, shape, clock = tables.timed_labels, graph.shape, tables.schema.clock
     assert clock is not None
     count = max(labels.table.estimated_rows if labels else shape.predicted_nodes, 1)
     rows = graph_of_rows(count, graph.labels, [], graph.is_regression)

@@ -87,6 +87,11 @@ class TableIngest:
         )
         return [each for each in found if each.kinds and not self.settings.numbers_only]
 
+    @property
+    def timed_labels(self) -> Columns | None:
+        """The table that lists the timed rows. Without one, every node has a row as of now."""
+        return None if self.settings.score_now else self.schema.types[0].giving("time")
+
     def wants_statistic(self, name: str) -> bool:
         return not self.settings.numbers_only and (self._of_run is None or name in self._of_run)
 
@@ -176,11 +181,12 @@ class TableIngest:
         # Only the files' own types can say that ids are integers. In text, 007 is not 7.
         id_type = "string" if build.total("text_ids") else "int64"
         times = self.timing.describe(self.schema, stored.later_edges)
+        reading = describe_reading(self.schema, graph, build, self.text.skipped, times)
+        if self.settings.score_now:
+            reading.pop("split", None)
         return of_rows | {
             "id_type": id_type if self._types[0].ids else None,
-            "reading": describe_reading(self.schema, graph, build, self.text.skipped)
-            | ({"time": times} if times else {})
-            | self._carried,
+            "reading": reading | self._carried,
             "numbering": Numbering(**build.found("numbering")),
             "left_out_features": [*stored.left_out_features, *self._words_unknown_to_the_run],
             "giveaways": next(iter(build.all_found("giveaways")), {}),
@@ -233,7 +239,7 @@ class TableIngest:
         yield Phase("checking the ids", checks, self._memory)
 
     def _labels(self) -> Phases[tuple[Table | None, Classes]]:
-        if (columns := self.schema.types[0].giving("label")) is None:
+        if (columns := self.schema.types[0].giving("label")) is None or self.settings.score_now:
             return None, []
         reader = LabelReader(columns, self._description, self.build, self.context, self._memory)
         table, classes = yield from reader.phases(self.text.of(columns, "label"))
@@ -245,7 +251,7 @@ class TableIngest:
         """Returns the nodes' split."""
         assert self.schema.clock is not None
         self._rows = rows = RowIngest(
-            self.schema.types[0].giving("time"),
+            self.timed_labels,
             self._types[0],
             self.schema.clock,
             self.text,

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from hopmill.columns import Preparation
 from hopmill.errors import InputError
-from hopmill.history import AS_OF, TIMED_ROWS
+from hopmill.history import AS_OF, SCORE_NOW, TIMED_ROWS
 from hopmill.wording import show
 from pipeline.sources.clock import Clock
 from pipeline.sources.tables.infer.times import likely_times
@@ -93,6 +93,8 @@ def _check_rows(schema: Schema, settings: IngestSettings, like: Preparation | No
     if timed and not (settings.timed_rows and (like is None or like.settings.get(TIMED_ROWS))):
         cause = "the run of --like had no timed rows" if like else f"{TIMED_ROWS} is false"
         raise InputError(f"The labels have `time`, and {cause}. Leave one of the two out.")
+    if settings.score_now and not (like and settings.timed_rows):
+        raise InputError(f"{SCORE_NOW} needs --like, with a run whose labels had `time`.")
     if not settings.timed_rows:
         return
     if settings.adds_plain_counts:

@@ -100,7 +100,8 @@ class TimedHops(BundleStage[TimedHopsResult]):
         if bundle.needs_computing(arrays):
             yield from sweep.phases(lanes, context.budget, context.config.store.lost_seconds)
         memory = Memory(id_bytes(stored, rows), swept.work_bytes + 4 * graph.geometry.chunk_bytes)
-        yield bundle.phase({**arrays, **row_files(stored, rows)}, memory)
+        notes = {"timed_rows": rows.count, "timed_features": len(columns), "lanes": len(lanes)}
+        yield replace(bundle.phase({**arrays, **row_files(stored, rows)}, memory), notes=notes)
         return TimedHopsResult(
             build=build,
             targets=rows.count,

@@ -28,7 +28,7 @@ from pipeline.stages.stored_rows import read_range
 from pipeline.stages.stored_timeline import StoredTimeline, count_timeless
 from pipeline.stages.timed_hops.lanes import ONES, Lane
 
-CORE_SECONDS_PER_EDGE, CORE_SECONDS_PER_EDGE_VALUE = 5e-8, 6e-9  # For each float64 of a state.
+CORE_SECONDS_PER_EDGE, CORE_SECONDS_PER_EDGE_VALUE = 3e-8, 1e-8  # For each float64 of a state.
 STATE_CHUNKS = 4  # The size of a checkpoint's files.
 
 
@@ -89,13 +89,11 @@ class Sweep:
             group = stretches[first : first + size]
             for turn in range(max(len(its) for _, its in group)):
                 due = [(lane, its[turn], its[turn + 1 :]) for lane, its in group if its[turn:]]
-                yield self._phase(due, memory, len(lanes))
+                yield self._phase(due, memory)
         left = [array for array in self.build.scratch_arrays if "-state" in array.name]
         yield Phase("tidying", [], Memory(), frees=left)
 
-    def _phase(
-        self, due: Sequence[tuple[Lane, range, Sequence[range]]], memory: Memory, lanes: int
-    ) -> Phase:
+    def _phase(self, due: Sequence[tuple[Lane, range, Sequence[range]]], memory: Memory) -> Phase:
         """Each lane comes with its stretch, and with those that follow."""
         work, writes, used_up = [], [], []
         for lane, steps, later in due:
@@ -115,7 +113,6 @@ class Sweep:
             writes=writes,
             frees=used_up,
             core_seconds=sum(self._seconds(lane, step) for lane, steps, _ in due for step in steps),
-            notes={"lanes": lanes},
         )
 
     def _stretches(self, lane: Lane, lost_seconds: float) -> list[range]:
