@@ -21,6 +21,9 @@ stages:
       valid_share: 0.2
       test_share: 0.2
       seed: 0
+      timed_rows: false
+      as_of: latest
+      score_now: false
 
   csr:
     needs: [ingest]
@@ -37,6 +40,7 @@ stages:
       label_hops: 0
       label_folds: 5
       dtype: float32
+      half_lives: auto
 
   partition:
     needs: [ingest, csr]
@@ -73,6 +77,8 @@ datasets:
     ingest: {encode: true, missing_features: flag, edge_counts: auto}
     neighbor2seq: {rows: all, operator: symmetric, label_hops: auto}
     ppr: {rows: all}
+  timed-rows:                     # over own-data, where a row is a node at a time
+    neighbor2seq: {hops: 2}
   ogbn-products:
     ingest: {undirected_edges: true}
     neighbor2seq: {hops: 7}

@@ -26,7 +26,7 @@ from hopmill.columns import (
     Preparation,
     Vocabulary,
     is_random,
-    type_name,
+    type_mask,
     unrecorded_columns,
 )
 from hopmill.errors import InputError
@@ -80,6 +80,7 @@ class Manifest(BaseModel, frozen=True):
     weights: dict[str, str] = {}  # The column of each relation that has them.
     own_tables: bool = False  # It was made from a user's own tables, and not from a Zarr group.
     numbering: Numbering | None = None  # Of own tables.
+    is_timed: bool = False  # A row is a node at a time, and ids.parquet has the column `time`.
 
     @property
     def fingerprints(self) -> list[str]:
@@ -93,6 +94,10 @@ class Manifest(BaseModel, frozen=True):
     @property
     def is_regression(self) -> bool:
         return self.task == "regression"
+
+    @property
+    def row_noun(self) -> str:
+        return "rows" if self.is_timed else "nodes"
 
     @property
     def masks(self) -> set[str]:
@@ -111,15 +116,20 @@ class Manifest(BaseModel, frozen=True):
     @property
     def own_features(self) -> list[int]:
         """The places of those that say something of a row's node with no help from the edges."""
-        types = [type_name(node_type) for node_type in self.node_types]
+        types, columns = [*map(type_mask, self.node_types or [""])], self.preparation().columns
+        # A timed row's column has a mask that decays, which stands for its type's.
+        of_others = {
+            *types[1:],
+            *(c.name for c in columns if c.history and c.history.of in types[1:]),
+        }
         own = {
             column.name
-            for column in self.preparation().columns
-            if column.mask not in types[1:] and not (column.of_edges or is_random(column.name))
+            for column in columns
+            if not (column.of_edges or column.history or is_random(column.name))
+            and column.mask not in of_others
+            and column.name not in types
         }
-        return [
-            at for at, name in enumerate(self.feature_names) if name in own and name not in types
-        ]
+        return [place for place, name in enumerate(self.feature_names) if name in own]
 
     @property
     def features_file(self) -> str:
@@ -151,8 +161,9 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def known_nodes(self) -> KnownNodes | None:
-        """None if the nodes have no ids but their rows' numbers."""
-        if IDS_NAME not in self.files or (self.numbering and self.numbering.kind == "rows"):
+        """None if the nodes have no ids but their rows' numbers, or if the rows are timed."""
+        has_numbers = self.numbering is not None and self.numbering.kind == "rows"
+        if IDS_NAME not in self.files or has_numbers or self.is_timed:
             return None
         return KnownNodes(
             fingerprint="".join(f"{self.files[n].crc32:08x}" for n in self.known_nodes_files),

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from hopmill.history import History
+
 ENCODE = "ingest.encode"
 MISSING_FEATURES = "ingest.missing_features"
 # The features that ingest adds. They come from no column, and nothing is fitted to them.
@@ -23,9 +25,9 @@ def is_random(name: str) -> bool:
     return re.fullmatch(r"random\d+\[\d+\]", name) is not None
 
 
-def type_name(node_type: str) -> str:
-    """Of the feature that marks the type's nodes."""
-    return f"type={node_type}"
+def type_mask(node_type: str) -> str:
+    """The name of the feature that marks the type's nodes. A graph's only type may have none."""
+    return f"type={node_type or 'node'}"
 
 
 def count_name(relation: str, direction: str) -> str:
@@ -79,6 +81,7 @@ class Column(BaseModel, frozen=True):
     flag_of: str | None = None  # It is 1 where the column of this name is missing.
     of_edges: bool = False  # It is a statistic of the node's edges.
     vocabulary: Vocabulary | None = None  # On the last of the features that it makes.
+    history: History | None = None  # If it is made for each timed row, and not by ingest.
 
 
 def unrecorded_columns(feature_names: list[str], settings: dict[str, Any]) -> list[Column]:

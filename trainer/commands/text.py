@@ -21,6 +21,7 @@ OTHER_METRICS = ("average_precision", "precision", "recall", "r2", "mae", "rmse"
 def of_scores(result: dict[str, Any]) -> str:
     lines, show = [], metric_named(result["metric"]).show
     noun = "value" if metric_named(result["metric"]).is_of_numbers else "class"
+    rows = "rows" if result["is_timed"] else "nodes"
     for split in ("valid", "test"):
         line = f"{split} {result['metric']}: "
         if split == "test" and result["refit"] and not result["test_nodes"]:
@@ -33,7 +34,7 @@ def of_scores(result: dict[str, Any]) -> str:
             if len(result["seeds"]) > 1:
                 deviation = show(result[f"{split}_deviation"])
                 line += f" +/- {deviation} over {len(result['seeds'])} seeds"
-            line += f" on {result[f'{split}_nodes']:,} labelled nodes"
+            line += f" on {result[f'{split}_nodes']:,} labelled {rows}"
             others = [
                 f"{name.replace('_', ' ')} {metric_named(name).show(result[f'{split}_{name}'])}"
                 for name in OTHER_METRICS

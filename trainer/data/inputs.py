@@ -103,6 +103,8 @@ class Inputs(nn.Module, ABC):
         trained_on = self.trained_on
         if offered.kind != trained_on.kind:
             return [f"it is a {offered.kind} bundle, not a {trained_on.kind} one"]
+        if offered.is_timed != trained_on.is_timed:
+            return [f"its rows {'have' if offered.is_timed else 'lack'} times, unlike the model's"]
         for old, new in zip(trained_on.node_types[:1], offered.node_types[:1], strict=False):
             if old != new:
                 return [f"its rows are nodes of the type {show(new)}, not {show(old)}"]

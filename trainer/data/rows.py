@@ -47,8 +47,10 @@ def read_ids(bundle: Bundle) -> pa.Array:
         tempfile.TemporaryFile() as numbers,
         tempfile.TemporaryFile() as text,
     ):
-        pieces = (batch.column(0) for batch in table.iter_batches(use_threads=False))
-        if table.schema_arrow.types == [pa.int64()]:
+        pieces = (
+            batch.column(0) for batch in table.iter_batches(columns=["id"], use_threads=False)
+        )
+        if table.schema_arrow.types[0] == pa.int64():
             for ids in pieces:
                 numbers.write(ids.to_numpy().data)
             return pa.array(_mapped(numbers).view(np.int64))
@@ -60,6 +62,12 @@ def read_ids(bundle: Bundle) -> pa.Array:
             text.write(characters[ends[0] : ends[-1]])
         buffers = (pa.py_buffer(_mapped(file)) for file in (numbers, text))
         return pa.LargeStringArray.from_buffers(table.metadata.num_rows, *buffers)
+
+
+def read_times(bundle: Bundle) -> pa.Array:
+    """Of a bundle whose rows are timed: timestamps, or numbers."""
+    with pyarrow.parquet.ParquetFile(bundle.file(IDS_NAME), pre_buffer=False) as table:
+        return table.read(["time"], use_threads=False).column(0).combine_chunks()
 
 
 def _mapped(file: IO[bytes]) -> NDArray[Any]:

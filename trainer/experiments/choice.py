@@ -9,7 +9,7 @@ from hopmill.errors import InputError
 from hopmill.settings import check_known, parse_assignments, read_yaml
 from trainer.devices import choose_device
 from trainer.experiments import recipes
-from trainer.experiments.datasets import find_bundle, find_dataset, owner_of
+from trainer.experiments.datasets import check_untimed, find_bundle, find_dataset, owner_of
 from trainer.tasks import task_of
 from trainer.training.catalog import DEFAULT_MODELS, MODELS, Setup, default_model
 
@@ -45,6 +45,7 @@ class Choice:
         manifest = self.bundle.manifest
         self.model = model or default_model(manifest)
         if (kind := MODELS[self.model].inputs_type.bundle_kind) != manifest.kind:
+            check_untimed(manifest)
             raise InputError(f"{self.model} reads a {kind} bundle, and {bundle_path} is not one.")
         self._refuse_misplaced_settings()
 

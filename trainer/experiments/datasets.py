@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from hopmill.bundle import MANIFEST_NAME, Manifest, read_manifest
 from hopmill.errors import InputError
 from hopmill.layout import (
     BUNDLE_STAGES,
@@ -47,6 +48,8 @@ def find_bundle(folder: DatasetFolder, kinds: Sequence[str], variant: str | None
             f"--bundle {shlex.quote(str(path))}."
         )
     if not path.is_dir():
+        if (hops := folder.bundle("hops", variant)).is_dir():
+            check_untimed(read_manifest(hops / MANIFEST_NAME))
         variants = sorted(
             other.name.removeprefix(f"{kind}-") for other in folder.bundles.glob(f"{kind}-*")
         )
@@ -58,6 +61,16 @@ def find_bundle(folder: DatasetFolder, kinds: Sequence[str], variant: str | None
             f"  {shlex.join(command)}"
         )
     return path
+
+
+def check_untimed(manifest: Manifest) -> None:
+    """For a model that reads subgraphs."""
+    if manifest.is_timed:
+        raise InputError(
+            "SEIGNN needs one graph for all the rows, and each timed row may see only the edges "
+            "before its own time. Use a model of the hops, such as auto; or give the labels no "
+            "times, and run the pipeline with --set ingest.as_of."
+        )
 
 
 def owner_of(root: Path, bundle: Path) -> DatasetFolder:

@@ -105,7 +105,8 @@ def _train_seed(setup: Setup, run: Run, seed: int, control: Control) -> None:
     say(
         f"{control.title}: kept {'a blend' if history.members else kept}, valid {setup.metric} "
         f"{metric_named(setup.metric).show(checkpoint.valid)} on "
-        f"{len(setup.data.valid_rows):,} labelled nodes. {history.remark}".rstrip()
+        f"{len(setup.data.valid_rows):,} labelled {setup.bundle.manifest.row_noun}. "
+        f"{history.remark}".rstrip()
     )
 
 
@@ -113,7 +114,9 @@ def _refit_seed(setup: Setup, run: Run, seed: int, control: Control) -> None:
     """What was chosen on validation stays: the epochs, blend, calibration and threshold."""
     chosen = Checkpoint.load(run.checkpoint_path(seed, before_refit=True))
     data = setup.data.with_every_label()
-    say(f"{control.title}: on all {len(data.train_rows):,} labelled nodes")
+    say(
+        f"{control.title}: on all {len(data.train_rows):,} labelled {setup.bundle.manifest.row_noun}"
+    )
     with setup.working():
         learner = chosen.restore(run, setup.bundle, setup.settings.loading).to(setup.device)
         learner.refit(data, chosen.best_epoch, control)

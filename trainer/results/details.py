@@ -3,16 +3,18 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from datetime import datetime
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from hopmill.bundle import Bundle
 from trainer.data.batches import Loader, Tensors
-from trainer.data.rows import Rows, fixed_sample
+from trainer.data.rows import Rows, fixed_sample, read_times
 from trainer.metrics import metric_named
 from trainer.results.quality import interval_offsets, quality
 from trainer.results.reasons import Reasons
@@ -23,13 +25,18 @@ from trainer.training.learner import HELD_OUTPUTS, Outputs, Predictor
 DEGREE_GROUPS = 5
 WEIGHED_ROWS = 512
 MOST_COLUMNS = 15
+MOST_PERIODS, LEAST_PERIOD_ROWS = 12, 100
 LEAST_WEIGHED_BATCH = 8  # A node is given the hop of another in its batch.
 
 
 class Details:
     """Scores by class, degree and hop, over the seeds: of the test split, or else of validation."""
 
-    def __init__(self, bundle: Bundle, task: Task, metric: str, splits: dict[str, Rows]) -> None:
+    def __init__(
+        self, bundle: Bundle, task: Task, metric: str, threshold: float, splits: dict[str, Rows]
+    ) -> None:
+        """The threshold is that of the seeds' mean."""
+        self._threshold = threshold
         self._metric, self.split = metric, "test" if len(splits["test"]) else "valid"
         self._manifest, self._degrees = bundle.manifest, bundle.array("degree")
         self._bundle, self._task, self._valid_rows = bundle, task, splits["valid"]
@@ -117,12 +124,14 @@ class Details:
                 dict(zip(places, by_column.abs().sum(dim=0).tolist(), strict=True))
             )
 
-    def headline(self, score: float | None, threshold: float) -> dict[str, Any]:
+    def headline(self, score: float | None) -> dict[str, Any]:
         """The keys of a result that say how much its score means."""
         if score is None:
             return {}
         task, metric, (outputs, labels) = self._task, metric_named(self._metric), self._averaged()
-        offsets = interval_offsets(task, self._metric, threshold, outputs, labels, len(self._rows))
+        offsets = interval_offsets(
+            task, self._metric, self._threshold, outputs, labels, len(self._rows)
+        )
         low, high = (0, math.inf) if metric.kind == "error" else (-math.inf, metric.perfect)
         interval = offsets and [min(max(score + offset, low), high) for offset in offsets]
         return {f"{self.split}_interval": interval, "base_rate": task.base_rate(labels)}
@@ -131,6 +140,25 @@ class Details:
         """The outputs that `predict` would give, and their labels."""
         labels = torch.from_numpy(self._bundle.array("labels")[self._held_rows])
         return self._task.average(torch.stack(self._held)), labels
+
+    def _by_time(self) -> list[dict[str, Any]]:
+        """Periods with about equal counts of rows. Rows of one time stay together."""
+        if not (self._manifest.is_timed and self._held):
+            return []
+        times, (outputs, labels) = read_times(self._bundle).take(self._held_rows), self._averaged()
+        earlier_rows = pc.rank(times, tiebreaker="min").to_numpy().astype(np.int64) - 1
+        count = min(max(len(times) // LEAST_PERIOD_ROWS, 2), MOST_PERIODS)
+        period_of, periods = earlier_rows * count // len(times), []
+        for rows in (np.flatnonzero(period_of == period) for period in np.unique(period_of)):
+            scorer = self._task.scorer(self._metric, self._threshold)
+            scorer.add(outputs[rows], labels[rows])
+            ends = (_show_time(end.as_py()) for end in pc.min_max(times.take(rows)).values())
+            periods.append(
+                dict(zip(("first", "last"), ends, strict=True))
+                | {"nodes": len(rows), "base_rate": self._task.base_rate(labels[rows])}
+                | {"score": scorer.scores().by_metric.get(self._metric)}
+            )
+        return periods
 
     def summary(self) -> dict[str, Any]:
         confusion, total = Counter[tuple[int, int]](), self._columns.total()
@@ -164,8 +192,15 @@ class Details:
                 for (name, hop, is_up_to), size in self._columns.most_common(MOST_COLUMNS)
                 if size
             ],
+            "by_time": self._by_time(),
             "ranked_nodes": len(self._held_rows),
         } | (quality(self._task, *self._averaged()) if self._held else {})
+
+
+def _show_time(time: datetime | float) -> str:
+    if isinstance(time, datetime):
+        return f"{time:%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
+    return np.format_float_positional(time, trim="-")
 
 
 def _by_class(by_seed: list[ClassCounts]) -> list[dict[str, float | None]]:

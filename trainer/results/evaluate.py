@@ -39,15 +39,16 @@ def evaluate(
         learner = best.restore(run, bundle)
         relabelled = learner.task.relabelled(bundle)
         splits, findings = _rows_to_score(run, relabelled, before_refit)
-        details = Details(relabelled, learner.task, metric, splits)
+        threshold = threshold_of(checkpoints)
+        details = Details(relabelled, learner.task, metric, threshold, splits)
         for saved in sorted(checkpoints, key=lambda saved: saved.seed):
             learner = saved.restore(run, bundle, loading).to(device)
             entry = {"seed": saved.seed, "best_epoch": saved.best_epoch, "epochs": saved.epochs}
             seeds.append(
                 entry | score_splits(learner, relabelled, splits, saved.threshold, details)
             )
-            for name, (baseline, threshold) in learner.baselines().items():
-                baselines[name].append(score_splits(baseline, relabelled, splits, threshold))
+            for name, (baseline, its_threshold) in learner.baselines().items():
+                baselines[name].append(score_splits(baseline, relabelled, splits, its_threshold))
         for note in () if is_own else learner.notes_on(bundle):
             say(note)
 
@@ -57,8 +58,7 @@ def evaluate(
             result[key] = fmean(entry[key] for entry in seeds)
         if key in splits:
             result[f"{key}_deviation"] = pstdev(entry[key] for entry in seeds)
-    threshold = threshold_of(checkpoints)
-    result |= node_counts(splits) | findings | details.headline(result[details.split], threshold)
+    result |= node_counts(splits) | findings | details.headline(result[details.split])
     if learner.task.has_threshold:
         result["threshold"] = probability_of(threshold)
     if baselines:
@@ -70,6 +70,7 @@ def evaluate(
     result |= learner.task.summary() | {
         "model": record.model,
         "refit": record.refit,
+        "is_timed": bundle.manifest.is_timed,
         "parameters": learner.num_parameters(),
         "seeds": seeds,
         "run": str(run.path),

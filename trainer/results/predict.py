@@ -17,7 +17,7 @@ from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.progress import say
 from trainer.data.batches import Loader
-from trainer.data.rows import read_ids
+from trainer.data.rows import read_ids, read_times
 from trainer.devices import INFERENCE_ADVICE, explaining_memory
 from trainer.results.evaluate import finite_outputs
 from trainer.results.reasons import Reasons
@@ -62,17 +62,19 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path, extras
             say(note)
         if uses is not None and uses.any():
             say(
-                f"The run was trained on {np.sum(uses == Split.TRAIN):,} of these nodes and "
+                f"The run was trained on {np.sum(uses == Split.TRAIN):,} of these {bundle.manifest.row_noun} and "
                 f"validated on {np.sum(uses == Split.VALID):,}, as `used_for` shows. "
                 "Judge the predictions by the others."
             )
         ids, splits, labels = read_ids(bundle), bundle.array("split"), bundle.array("labels")
+        times = _as_written(read_times(bundle), output) if bundle.manifest.is_timed else None
         id_type = pa.string() if ids.type == pa.large_string() else ids.type
 
         def table(batch: Outputs) -> pa.Table:
             rows, unknown = batch.rows, pa.repeat("unknown", len(batch.rows))
             columns = {
                 "id": ids.take(rows).cast(id_type),
+                **({} if times is None else {"time": times.take(rows)}),
                 **task.prediction_columns(batch.values.cpu(), threshold),
                 **(task.probability_columns(batch.values.cpu()) if extras.probabilities else {}),
                 "split": SPLIT_NAMES.take(splits[rows]),
@@ -99,6 +101,17 @@ def _prepare_for(extras: Extras, learner: Predictor, model: str) -> None:
         raise InputError("A regression has no probabilities. Leave out --probabilities.")
     if extras.embeddings:
         learner.give_embeddings()
+
+
+def _as_written(times: pa.Array, output: Path) -> pa.Array:
+    """In CSV, dates have no more digits than they need."""
+    if output.suffix.lower() == ".csv" and pa.types.is_timestamp(times.type):
+        for unit, kind in (("day", pa.date32()), ("second", pa.timestamp("s", times.type.tz))):
+            if pc.floor_temporal(times, unit=unit).equals(times) and (
+                unit != "day" or not times.type.tz
+            ):
+                return times.cast(kind)
+    return times
 
 
 def _every_output(learner: Predictor, bundle: Bundle, loader: Loader) -> Iterator[Outputs]:
@@ -153,7 +166,7 @@ def _holds_predictions(path: Path) -> bool:
         schema = pyarrow.csv.open_csv(path).schema if is_csv else pyarrow.parquet.read_schema(path)
     except pa.ArrowInvalid:
         return False
-    return bool(schema.names[:2] == ["id", "prediction"])
+    return [name for name in schema.names if name != "time"][:2] == ["id", "prediction"]
 
 
 class _CsvCells:

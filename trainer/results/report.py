@@ -82,6 +82,7 @@ def write_report(run: Run, output: Path | None) -> Path:
         score_chart=_learning_chart(run, metrics["seeds"], {"valid": "valid"}, unit=score_unit),
         classes=class_rows(details, metrics[f"{details['split']}_nodes"]),
         matrix=confusion_matrix(details),
+        time_bars=_bar_lengths(metric, [period["score"] for period in details.get("by_time", [])]),
         headline=_headline(metric, metrics, details["split"]),
         verdict=_verdict(metric, metrics, details["split"]),
         **_ranking_charts(details),
@@ -111,7 +112,7 @@ def _other_scores(metrics: dict[str, Any]) -> list[tuple[str, str]]:
 def _bar_lengths(metric: Metric, scores: list[float | None]) -> list[float]:
     """From 0 to 1. An error has no bound, so the largest fills its bar."""
     sizes = [max(score or 0, 0) for score in scores]
-    full = max(sizes) if metric.kind == "error" else 1
+    full = max(sizes, default=0) if metric.kind == "error" else 1
     return [size / (full or 1) for size in sizes]
 
 

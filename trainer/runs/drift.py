@@ -61,10 +61,16 @@ def moves_in(bundle: Bundle, columns: pa.Table, degrees: pa.Table) -> list[Moved
     # Like is compared with like: every node if both have them all, or else those in a split.
     place = 0 if next(iter(then)) == next(iter(now)) else -1
     then_name, (name, rows) = [*then][place], [*now.items()][place]
-    moves = _degree_moves(then[then_name], _summarise_degrees(bundle, name, rows))
+    # As a log grows its statistics move, and the rows of now are of other nodes than the past's.
+    moves = (
+        []
+        if bundle.manifest.is_timed
+        else _degree_moves(then[then_name], _summarise_degrees(bundle, name, rows))
+    )
     summary = columns.filter(pc.field("nodes") == then_name)
     # A mask says only what kind of node a row is.
     apart = bundle.manifest.masks.union(*(names for _, names in bundle.manifest.vocabularies))
+    apart |= {column.name for column in bundle.manifest.columns or () if column.history}
     if len(numbers := summary.filter(~pc.field("column").isin(pa.array(apart, pa.string())))):
         moves += _column_moves(numbers, bundle, rows)
     return moves + _vocabulary_moves(summary, bundle, rows)

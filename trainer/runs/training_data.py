@@ -20,7 +20,7 @@ from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.wording import show
 from trainer.data.matching import Names, as_numbers, class_columns
-from trainer.data.rows import Rows, fixed_places, fixed_sample, read_columns, read_ids
+from trainer.data.rows import Rows, fixed_places, fixed_sample, read_columns, read_ids, read_times
 from trainer.runs import drift
 from trainer.runs.folder import Run, RunRecord
 
@@ -59,7 +59,7 @@ class TrainingData(NamedTuple):
     @classmethod
     def of(cls, bundle: Bundle, record: RunRecord | None) -> Self:
         """With no run's record, of a training with the defaults."""
-        uses, ids = uses_in_training(bundle, record), read_ids(bundle)
+        uses, ids = uses_in_training(bundle, record), _row_keys(bundle)
         rows = np.flatnonzero(uses)
         nodes = pa.table({"id": ids.take(rows), "used_for": SPLIT_NAMES.take(uses[rows])})
 
@@ -89,7 +89,7 @@ class TrainingData(NamedTuple):
 
     def compare(self, bundle: Bundle) -> Comparison:
         """The seen nodes are found again by id, and the sample shows if they are the same ones."""
-        ids, uses = read_ids(bundle), np.zeros(bundle.num_rows, np.int8)
+        ids, uses = _row_keys(bundle), np.zeros(bundle.num_rows, np.int8)
         rows, places = _matches(ids, self.nodes["id"])
         uses[rows] = pc.index_in(self.nodes["used_for"].take(places), SPLIT_NAMES).to_numpy()
 
@@ -179,6 +179,17 @@ def held_out(
             f"as {reason} of them."
         )
     return kept
+
+
+def _row_keys(bundle: Bundle) -> pa.Array:
+    """What a row is found again by. A node at another time has another label, and is a new row."""
+    ids = read_ids(bundle)
+    if not bundle.manifest.is_timed:
+        return ids
+    if pa.types.is_timestamp((times := read_times(bundle)).type):
+        times = times.view(pa.int64())
+    text = pa.large_string()
+    return pc.binary_join_element_wise(_as_text(ids), times.cast(text), pa.scalar(" at ", text))
 
 
 def _read_table(path: Path) -> pa.Table:

@@ -271,7 +271,7 @@ class Learner(Predictor):
 
     def describe(self, data: TrainingSet) -> str:
         """What it will train on, for the user. It may refuse the data here, before any work."""
-        return f"{len(data.train_rows):,} nodes"
+        return f"{len(data.train_rows):,} {data.train_bundle.manifest.row_noun}"
 
     def precision(self, device: torch.device) -> str:
         """The dtype that it trains in."""
