@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hopmill.bundle import Bundle
+from hopmill.bundle import Bundle, Manifest
 from trainer.data.batches import Batch, Loader, Tensors
 from trainer.data.hop_inputs import HopInputs
 from trainer.data.inputs import Inputs
@@ -19,8 +19,16 @@ class Sight(IntEnum):
 
     NOTHING = 0
     OWN = 1  # A node's own columns, without any that the edges decide.
-    HOPS = 2
-    LABELS = 3
+    EDGES = 2  # All of hop 0, which has the statistics of the node's edges too.
+    HOPS = 3
+    LABELS = 4
+
+
+def features_in(sight: Sight, manifest: Manifest) -> list[int]:
+    """The places of those that a sight of hop 0 has."""
+    columns = enumerate(manifest.columns or ())
+    of_edges = [at for at, c in columns if c.of_edges or (c.history and c.history.direction)]
+    return [*manifest.own_features * (sight >= Sight.OWN), *of_edges * (sight >= Sight.EDGES)]
 
 
 class Narrowed(Inputs):
@@ -34,14 +42,14 @@ class Narrowed(Inputs):
         self.whole, self.sight, self.label_units = whole, sight, whole.label_units
         self.shape = whole.shape if sight == Sight.LABELS else whole.shape._replace(label_hops=0)
         cells = torch.arange(self.shape.values)
-        if sight <= Sight.OWN:
-            own = whole.trained_on.own_features if sight == Sight.OWN else []
+        if sight < Sight.HOPS:
+            own = features_in(sight, whole.trained_on)
             cells = torch.tensor(own, dtype=torch.int64)
             self.shape = self.shape._replace(width=len(own), length=1)
         self.register_buffer("cells", cells, persistent=False)
 
     def narrow(self, *tensors: Tensor) -> Tensors:
-        if self.sight <= Sight.OWN:
+        if self.sight < Sight.HOPS:
             return (tensors[0][:, :1].index_select(2, self.cells),)
         return tensors if self.sight == Sight.LABELS else tensors[:1]
 

@@ -114,9 +114,8 @@ def _refit_seed(setup: Setup, run: Run, seed: int, control: Control) -> None:
     """What was chosen on validation stays: the epochs, blend, calibration and threshold."""
     chosen = Checkpoint.load(run.checkpoint_path(seed, before_refit=True))
     data = setup.data.with_every_label()
-    say(
-        f"{control.title}: on all {len(data.train_rows):,} labelled {setup.bundle.manifest.row_noun}"
-    )
+    rows = f"{len(data.train_rows):,} labelled {setup.bundle.manifest.row_noun}"
+    say(f"{control.title}: on all {rows}")
     with setup.working():
         learner = chosen.restore(run, setup.bundle, setup.settings.loading).to(setup.device)
         learner.refit(data, chosen.best_epoch, control)

@@ -62,7 +62,8 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path, extras
             say(note)
         if uses is not None and uses.any():
             say(
-                f"The run was trained on {np.sum(uses == Split.TRAIN):,} of these {bundle.manifest.row_noun} and "
+                f"The run was trained on {np.sum(uses == Split.TRAIN):,} of these "
+                f"{bundle.manifest.row_noun} and "
                 f"validated on {np.sum(uses == Split.VALID):,}, as `used_for` shows. "
                 "Judge the predictions by the others."
             )

@@ -22,7 +22,7 @@ TYPICAL_ROWS = 256
 class Cause(NamedTuple):
     """Inputs that make sense to a reader only together."""
 
-    kind: Literal["number", "yes or no", "labels", "place", "mass"]
+    kind: Literal["number", "yes or no", "labels", "mass", "unsigned"]
     name: str
     column: str  # The one in the user's table, which a category or a word is a part of.
     hop: int
@@ -30,7 +30,10 @@ class Cause(NamedTuple):
 
     @property
     def subject(self) -> str:
-        if self.kind in ("place", "mass") or not self.hop:
+        if self.kind in ("mass", "unsigned"):
+            is_plain = self.is_up_to_hop or self.hop < 2
+            return self.name if is_plain else f"{self.name} within {self.hop} hops"
+        if not self.hop:
             return self.name
         noun = {"number": "mean ", "yes or no": "share of ", "labels": ""}[self.kind] + self.name
         return f"neighbours' {noun}" if self.hop == 1 else f"{noun} within {self.hop} hops"
@@ -80,7 +83,7 @@ class Reasons:
                 return (
                     f"{cause.subject} are {around[classes[row]]:.0%} {task.classes[classes[row]]}"
                 )
-            if cause.kind == "place":
+            if cause.kind == "unsigned":
                 return cause.subject
             if cause.kind == "yes or no" and not cause.hop:
                 return cause.subject if is_above else f"not {cause.subject}"
@@ -106,13 +109,11 @@ def _signed(size: float) -> str:
 
 def _causes(inputs: HopInputs) -> Iterator[Cause]:
     """One for each input, in their order."""
-    features, scaling = [*_features(inputs.trained_on)], inputs.scaling
-    place = Cause(
-        "place", "position in the graph", "(position in the graph)", inputs.hops[-1], True
-    )
-    connectedness = Cause("mass", "connectedness", "(connectedness)", inputs.hops[-1], True)
+    features, scaling, last = [*_features(inputs.trained_on)], inputs.scaling, inputs.hops[-1]
+    place = Cause("unsigned", "position in the graph", "(position in the graph)", last, True)
+    connectedness = Cause("mass", "connectedness", "(connectedness)", last, True)
     for hop in inputs.hops:
-        causes = [place if is_random(c.name) else c._replace(hop=hop) for c in features]
+        causes = [place if is_random(cause.name) else cause._replace(hop=hop) for cause in features]
         yield from causes
         if scaling is not None:
             # A mask's flag says that its share is 0.
@@ -124,12 +125,19 @@ def _causes(inputs: HopInputs) -> Iterator[Cause]:
 
 
 def _features(manifest: Manifest) -> Iterator[Cause]:
-    columns = manifest.columns or []
-    sources = {name: name for name in manifest.masks} | {
-        column.name: column.flag_of for column in columns if column.flag_of
-    }
+    """At hop 0."""
+    columns = {column.name: column for column in manifest.columns or ()}
+    flags = {name: name for name in manifest.masks}
+    flags |= {name: column.flag_of for name, column in columns.items() if column.flag_of}
     for vocabulary, names in manifest.vocabularies:
-        sources |= dict.fromkeys(names, vocabulary.column)
+        flags |= dict.fromkeys(names, vocabulary.column)
     for name in manifest.feature_names:
-        is_flag = name in sources or manifest.binary_features
-        yield Cause("yes or no" if is_flag else "number", name, sources.get(name, name), 0)
+        history = columns[name].history if name in columns else None
+        if history is None:
+            is_flag = name in flags or manifest.binary_features
+            yield Cause("yes or no" if is_flag else "number", name, flags.get(name, name), 0)
+        elif history.statistic == "mask":  # Its hops are counts of walks that decay.
+            yield Cause("unsigned", "recency of the edges", "(recency of the edges)", 0)
+        else:
+            source = f"{history.of}.{history.direction}.{history.value or history.statistic}"
+            yield Cause("number", name, source, 0)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from hopmill.bundle import Manifest
-from trainer.data.narrowed import Narrowed, Sight
+from trainer.data.narrowed import Narrowed, Sight, features_in
 from trainer.models.base import LayeredSettings
 from trainer.models.baselines import Gamlp, Mlp, Sign
 from trainer.models.neighbor2seq import Attn, AttnSettings, Conv, ConvSettings
@@ -56,7 +56,7 @@ class TreeEnsemble(Ensemble):
     def _candidate(self, kind: str, sight: Sight, make: Any) -> Candidate:
         if sight == self.sights[0]:
             return Candidate(kind, sight, 1, make)
-        lacks = "label hops" if sight == Sight.HOPS else "graph"
+        lacks = {Sight.HOPS: "label hops", Sight.EDGES: "hops", Sight.OWN: "graph"}[sight]
         return Candidate(f"{kind} with no {lacks}", sight, LESSER_SHARE, make)
 
     def _trees(self, work: float, inputs: Narrowed) -> Learner:
@@ -71,13 +71,17 @@ class Auto(TreeEnsemble):
         for sight in self.sights:
             yield self._candidate("network", sight, self._network)
             yield self._candidate("trees", sight, partial(self._trees, TREE_WORK))
+        if self.inputs.trained_on.is_timed and features_in(Sight.EDGES, self.inputs.trained_on):
+            # A node's own past often says the most, and its many hops only blur that.
+            yield self._candidate("network", Sight.EDGES, self._network)
+            yield self._candidate("trees", Sight.EDGES, partial(self._trees, TREE_WORK))
         if Sight.LABELS in self.sights:
             make = partial(Propagation, self.settings, seed=0)
             yield Candidate("label propagation", Sight.LABELS, TRIFLE, make)
         yield Candidate("constant", Sight.NOTHING, TRIFLE, partial(Constant, self.settings, seed=0))
 
     def _network(self, inputs: Narrowed) -> Learner:
-        network = Mlp if inputs.sight == Sight.OWN else NETWORKS[self.settings.network]
+        network = Mlp if inputs.sight < Sight.HOPS else NETWORKS[self.settings.network]
         learner = TorchLearner(network, self.settings, inputs, self.seed)
         if inputs.sight != self.sights[0]:
             learner.most_rows = LESSER_ROWS
