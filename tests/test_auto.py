@@ -113,13 +113,19 @@ def test_nodes_that_no_label_reaches_are_scored_without_label_hops(
     tables.edges = pd.concat([old.edges[old.edges.source.isin(kept.id)], tables.edges])
     bundle = prepare(hopmill, tmp_path / f"other{shared_nodes}", tables, "--like", "run")
     said = hopmill.predict(tmp_path / "out.csv", "run", "--bundle", bundle, "--explain")
-    assert f"do not reach {'75% of the nodes' if shared_nodes else 'any node'}" in said
+    assert ("reach 75% of the nodes" if shared_nodes else "has no label hops") in said
     found = pd.read_csv(tmp_path / "out.csv").set_index("id")
     new = found.loc[truth.index]
     assert metrics.roc_auc_score(truth, new.probability) > 0.75
     assert abs(new.probability.mean() - truth.mean()) < 0.12
     assert not new.reasons.str.contains("labels").any()
     np.testing.assert_allclose(found.probability[kept.id], scores.probability[kept.id], atol=1e-3)
+
+
+def test_a_bundle_with_fewer_label_hops_still_uses_them(communities, tmp_path):
+    hopmill, fewer = communities[0], "--set=neighbor2seq.label_hops=2"
+    bundle = prepare(hopmill, tmp_path / "fewer", planted(by="communities"), fewer)
+    assert hopmill.trainer("evaluate", "run", "--bundle", bundle)["test"] > 0.98
 
 
 def test_a_named_network_reads_no_label_hops_that_were_not_asked_for(communities):

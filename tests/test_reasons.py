@@ -85,8 +85,32 @@ def test_a_linear_model_s_reasons_add_up_to_its_log_odds(hopmill, toy, tmp_path)
     both = table[table.reasons.str.contains(";")]
     totals = both.reasons.map(lambda line: sum(float(size) for _, size in parsed(line)))
     log_odds = special.logit(table.probability)
-    np.testing.assert_allclose(totals, (log_odds - log_odds.mean())[both.index], atol=0.15)
+    np.testing.assert_allclose(totals, (log_odds - log_odds[table.split == "train"].mean())[both.index], atol=0.15)
     assert set(table.reasons.str[:2]) == {"'=", "re"}  # A spreadsheet must not run it.
+
+
+def test_reasons_are_true_of_their_row_whatever_else_the_export_holds(tmp_path):
+    tables, rng = planted(nodes=600), np.random.default_rng(0)
+    nodes = tables.nodes
+    nodes["country"] = rng.choice(["FR", "DE"], 600)
+    nodes["age"] = nodes.age.mask(rng.random(600) < 0.2)
+    risk = 2 * (nodes.country == "FR") + 2 * nodes.age.fillna(2) + nodes.spend
+    nodes["label"] = np.where(risk > 2, "fraud", "ok")
+    alone = nodes.id[:100]
+    tables.edges = tables.edges[~tables.edges.isin(set(alone)).any(axis=1)]
+    hopmill, _ = trained(tmp_path, tables, NO_LABEL_HOPS)
+    then = predictions(hopmill, tmp_path / "out.csv", "--explain").reasons
+    assert not then[alone].str.contains("neighbours|hops").any()
+    is_missing = nodes.set_index("id").age.isna()
+    assert not then[is_missing].str.contains("(?:^|; )age is|not age=").any()
+    assert then[is_missing].str.startswith("age=(missing) (+").mean() > 0.8
+
+    nodes.loc[100:, ["country", "spend"]] = "FR", 3.0
+    bundle = prepare(hopmill, tmp_path / "later", tables, "--like", "run")
+    now = predictions(hopmill, tmp_path / "out.csv", "--explain", "--bundle", bundle).reasons
+    assert now[alone].equals(then[alone])
+    assert not now.drop(alone).str.contains("not country=FR|spend is low").any()
+    assert now.drop(alone).str.contains(r"spend is high \(\+").mean() > 0.8
 
 
 def test_probabilities_are_calibrated_and_the_predictions_stay(binary, tmp_path):

@@ -99,6 +99,12 @@ class HopInputs(Inputs):
         """From a batch's second tensor, each class's share or a regression's mean label."""
         return label_hops[..., :1] if self.label_units is not None else label_hops[..., :-1]
 
+    def is_reached(self, label_hops: Tensor) -> Tensor:
+        """From the same, whether any label reaches each row at each hop."""
+        if self.label_units is not None:
+            return label_hops[..., 1] < 0.5  # Its flag.
+        return label_hops[..., :-1].any(dim=-1)
+
     def _fit_scaling(self, bundle: Bundle, train_rows: Rows) -> None:
         if self.scaling is None and self.label_scaling is None:
             return
@@ -131,8 +137,8 @@ class HopInputs(Inputs):
         return differences
 
     def _files(self, bundle: Bundle) -> HopFiles:
-        has_enough = bundle.manifest.label_hops >= self.stored_label_hops
-        return HopFiles(bundle, self.hops, self.stored_label_hops * has_enough, self.device)
+        label_hops = min(self.stored_label_hops, bundle.manifest.label_hops)
+        return HopFiles(bundle, self.hops, label_hops, self.device)
 
     def _scaled(self, *stored: Tensor) -> Tensors:
         pairs = zip((self.scaling, self.label_scaling), self._unscaled(*stored), strict=False)

@@ -23,7 +23,7 @@ WEIGHT_UNIT = 4.0  # Of that logarithm, which then varies about as a standardise
 class SummaryInputs(HopInputs):
     """A row of its label hops is the roots of the classes' shares, and then the log of the weight.
 
-    A bundle with too few label hops counts as one that no label reaches.
+    A later bundle may have fewer label hops, or none. Those that it lacks count as empty.
     """
 
     labels_are_optional = True
@@ -65,6 +65,9 @@ class SummaryInputs(HopInputs):
         return features, torch.cat([values, scaled_weight(weights)], dim=-1)
 
     def _summary(self, label_hops: Tensor) -> Tensor:
+        label_hops = functional.pad(
+            label_hops, (0, 0, 0, self.stored_label_hops - label_hops.shape[1])
+        )
         if label_hops.shape[1] <= NEAR_HOPS:
             return label_hops
         terms = label_hops

@@ -17,6 +17,7 @@ from trainer.devices import describe_hardware
 from trainer.experiments.choice import Choice
 from trainer.metrics import metric_named
 from trainer.results.evaluate import evaluate
+from trainer.results.reasons import keep_typical_rows
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
 from trainer.runs.training_data import TrainingData
@@ -86,6 +87,8 @@ def _train_seed(setup: Setup, run: Run, seed: int, control: Control) -> None:
     record, (learner, history) = run.record(), setup.train(seed, control)
     with setup.working():
         learner.calibrate(setup.data, history)
+        if learner.can_explain:
+            keep_typical_rows(run, learner, setup.data.train_bundle, setup.data.train_rows)
     checkpoint = Checkpoint(
         model=record.model,
         settings=setup.settings.recorded(),
@@ -119,6 +122,8 @@ def _refit_seed(setup: Setup, run: Run, seed: int, control: Control) -> None:
     with setup.working():
         learner = chosen.restore(run, setup.bundle, setup.settings.loading).to(setup.device)
         learner.refit(data, chosen.best_epoch, control)
+    if control.is_time_up():
+        say(f"Warning: {control.title} ran out of time, and may be undertrained. Raise --minutes.")
     save_state(run.checkpoint_path(seed), vars(replace(chosen, weights=_weights_of(learner))))
 
 

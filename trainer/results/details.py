@@ -17,7 +17,8 @@ from trainer.data.batches import Loader, Tensors
 from trainer.data.rows import Rows, fixed_sample, read_times
 from trainer.metrics import metric_named
 from trainer.results.quality import interval_offsets, quality
-from trainer.results.reasons import Reasons
+from trainer.results.reasons import Reasons, typical_rows
+from trainer.runs.folder import Run
 from trainer.tasks.base import Task
 from trainer.tasks.scoring import ClassCounts, PredictionGroup, Scores
 from trainer.training.learner import HELD_OUTPUTS, Outputs, Predictor
@@ -105,16 +106,17 @@ class Details:
             for name, mean in zip(names, torch.cat(attentions).mean(dim=0).tolist(), strict=False):
                 self._hops[name]["attention"].append(mean)
 
-    def weigh_columns(self, learner: Predictor, loader: Loader) -> None:
+    def weigh_columns(self, learner: Predictor, run: Run) -> None:
         """A column's importance at a hop is the mean size of its part in the rows' reasons."""
         if not learner.can_explain or not len(self._valid_rows):
             return
         reasons, places = (
-            Reasons(learner, loader, self._valid_rows),
+            Reasons(learner, self._bundle, typical_rows(run, learner, self._bundle)),
             dict[tuple[str, int, bool], int](),
         )
         keys = ((cause.column, cause.hop, cause.is_up_to_hop) for cause in reasons.causes)
         column_of = torch.tensor([places.setdefault(key, len(places)) for key in keys])
+        loader = learner.inputs.loader(self._bundle)
         for batch in learner.outputs(loader, fixed_sample(self._valid_rows, WEIGHED_ROWS)):
             effects = reasons.effects(batch)
             by_column = effects.new_zeros(len(effects), len(places)).index_add_(

@@ -47,6 +47,7 @@ def evaluate(
             seeds.append(
                 entry | score_splits(learner, relabelled, splits, saved.threshold, details)
             )
+            details.weigh_columns(learner, run)
             for name, (baseline, its_threshold) in learner.baselines().items():
                 baselines[name].append(score_splits(baseline, relabelled, splits, its_threshold))
         for note in () if is_own else learner.notes_on(bundle):
@@ -146,7 +147,6 @@ def score_splits(
         entry |= {f"{split}_{name}": value for name, value in by_metric.items() if name != metric}
     if details:
         details.weigh_hops(learner, loader)
-        details.weigh_columns(learner, loader)
     return entry
 
 

@@ -20,7 +20,7 @@ from trainer.data.batches import Loader
 from trainer.data.rows import read_ids, read_times
 from trainer.devices import INFERENCE_ADVICE, explaining_memory
 from trainer.results.evaluate import finite_outputs
-from trainer.results.reasons import Reasons
+from trainer.results.reasons import Reasons, typical_rows
 from trainer.runs.checkpoint import Checkpoint, predicting_seeds, threshold_of
 from trainer.runs.folder import Run
 from trainer.runs.training_data import SPLIT_NAMES, compare_with_training
@@ -56,7 +56,9 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path, extras
         elif checkpoints[1:]:
             say(f"Using seed {checkpoints[0].seed}, the best on the validation split.")
         loader = learner.inputs.loader(bundle)
-        reasons = Reasons(learner, loader, np.arange(bundle.num_rows)) if extras.explain else None
+        reasons = (
+            Reasons(learner, bundle, typical_rows(run, learner, bundle)) if extras.explain else None
+        )
         uses, _, notes = compare_with_training(run, bundle)
         for note in (*notes, *learner.notes_on(bundle), *task.prediction_notes(threshold)):
             say(note)

@@ -1,94 +1,106 @@
 """Why a model scored a row as it did, in the names of the user's own columns."""
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hopmill.bundle import Manifest
-from hopmill.columns import is_random
-from trainer.data.batches import Loader, flattened
+from hopmill.bundle import Bundle
+from hopmill.errors import InputError
+from trainer.data.batches import Tensors, flattened
 from trainer.data.hop_inputs import HopInputs
 from trainer.data.rows import Rows, fixed_sample
+from trainer.results.causes import Cause, causes_of, connectedness
+from trainer.runs.folder import Run
 from trainer.training.learner import Outputs, Predictor
+from trainer.training.state import load_state, save_state
 
 MOST_REASONS = 3
 LEAST_SHARE = 0.1  # Of a row's first reason. A smaller one is not worth reading.
 TYPICAL_ROWS = 256
 
 
-class Cause(NamedTuple):
-    """Inputs that make sense to a reader only together."""
+def keep_typical_rows(run: Run, model: Predictor, bundle: Bundle, train_rows: Rows) -> None:
+    """Reasons compare a row with these, so they do not depend on what else an export holds."""
+    tensors = [tensor.cpu() for tensor in _sample(model, bundle, train_rows)]
+    save_state(run.typical_rows_path, {"tensors": tensors})
 
-    kind: Literal["number", "yes or no", "labels", "mass", "unsigned"]
-    name: str
-    column: str  # The one in the user's table, which a category or a word is a part of.
-    hop: int
-    is_up_to_hop: bool = False  # It is of the nearer hops too.
 
-    @property
-    def subject(self) -> str:
-        if self.kind in ("mass", "unsigned"):
-            is_plain = self.is_up_to_hop or self.hop < 2
-            return self.name if is_plain else f"{self.name} within {self.hop} hops"
-        if not self.hop:
-            return self.name
-        noun = {"number": "mean ", "yes or no": "share of ", "labels": ""}[self.kind] + self.name
-        return f"neighbours' {noun}" if self.hop == 1 else f"{noun} within {self.hop} hops"
+def typical_rows(run: Run, model: Predictor, bundle: Bundle) -> Tensors:
+    """The run's or, if it has lost them or never had any, some of this bundle's."""
+    with suppress(InputError):
+        return tuple(
+            x.to(model.inputs.device) for x in load_state(run.typical_rows_path)["tensors"]
+        )
+    return _sample(model, bundle, np.arange(bundle.num_rows))
+
+
+def _sample(model: Predictor, bundle: Bundle, rows: Rows) -> Tensors:
+    size = min(TYPICAL_ROWS, model.scoring_batch_size)
+    (batch,) = model.inputs.loader(bundle)(fixed_sample(rows, size), size)
+    return tuple(tensor.clone() for tensor in batch.tensors)
 
 
 class Reasons:
     """A reason's number is what it adds to the log-odds or, in a regression, to the prediction."""
 
-    def __init__(self, model: Predictor, loader: Loader, rows: Rows) -> None:
-        """A row is compared with a fixed sample of these."""
+    def __init__(self, model: Predictor, bundle: Bundle, typical: Tensors) -> None:
         assert isinstance(model.inputs, HopInputs)
-        self._model, self._inputs = model, model.inputs
+        self._model, self._inputs, self._degrees = model, model.inputs, bundle.array("degree")
+        self._typical, self._means = typical, flattened(typical).mean(dim=0)
         places: dict[Cause, int] = {}
-        cause_of = [places.setdefault(cause, len(places)) for cause in _causes(self._inputs)]
+        cause_of = [places.setdefault(cause, len(places)) for cause in causes_of(self._inputs)]
         self.causes, self._cause_of = [*places], torch.tensor(cause_of)
         self._first_cells = np.unique(cause_of, return_index=True)[1]
-        size = min(TYPICAL_ROWS, model.scoring_batch_size)
-        (batch,) = loader(fixed_sample(rows, size), size)
-        self._typical = tuple(tensor.clone() for tensor in batch.tensors)
-        self._means = flattened(self._typical).mean(dim=0)
+
+        # With no neighbour, a hop holds the node's own values, or else nothing.
+        manifest = model.inputs.trained_on
+        loops = manifest.settings["neighbor2seq.self_loops"] and not manifest.is_timed
+        alone = [c._replace(hop=0) if loops else connectedness(self._inputs) for c in self.causes]
+        self._if_alone = torch.tensor(
+            [places.get(alone[at], at) if c.is_of_a_hop else at for at, c in enumerate(self.causes)]
+        )
+        own = {cause.name: place for cause, place in places.items() if not cause.hop}
+        flags = (c for c in manifest.columns or () if c.flag_of in own and c.name in own)
+        self._gaps = [(own[str(flag.flag_of)], own[flag.name]) for flag in flags]
 
     @torch.no_grad()
     def effects(self, batch: Outputs) -> Tensor:
         """(rows, causes), on the CPU."""
         direction, units = self._model.task.explained(batch.values), self._inputs.label_units
         by_cell = self._model.explain(batch.tensors, direction, self._typical).cpu().double()
-        by_cause = by_cell.new_zeros(len(by_cell), len(self.causes))
-        by_cause.index_add_(1, self._cause_of, by_cell)
-        return by_cause if units is None else by_cause * units.deviation
+        effects = _added(by_cell, self._cause_of, len(self.causes))
+        is_alone = torch.from_numpy(self._degrees[batch.rows] == 0)
+        effects[is_alone] = _added(effects[is_alone], self._if_alone, len(self.causes))
+        own = batch.tensors[0][:, 0].cpu()
+        for column, flag in self._gaps:  # A value that was filled in is neither high nor low.
+            is_missing = own[:, self._first_cells[flag]] > 0
+            effects[is_missing, flag] += effects[is_missing, column]
+            effects[is_missing, column] = 0
+        return effects if units is None else effects * units.deviation
 
     def of(self, batch: Outputs) -> list[str]:
         """For each row, the largest effects in words."""
         effects, task = self.effects(batch), self._model.task
         chosen = effects.abs().topk(min(MOST_REASONS, len(self.causes)), dim=1).indices
         classes = task.explained(batch.values).argmax(dim=1).tolist()
-        values = flattened(batch.tensors)
-        is_high = (values > self._means).cpu().numpy()
-        shares = [self._inputs.label_shares(x).cpu().numpy() for x in batch.tensors[1:]]
+        values, means = flattened(batch.tensors).cpu().numpy(), self._means.cpu().numpy()
         label_slices = {span[-1]: place for place, span in enumerate(self._inputs.label_spans)}
+        if label_slices:
+            shares = self._inputs.label_shares(batch.tensors[1]).cpu().numpy()
+            is_reached = self._inputs.is_reached(batch.tensors[1]).cpu().numpy()
 
         def words(row: int, place: int) -> str:
-            cause, is_above = self.causes[place], is_high[row, self._first_cells[place]]
-            if cause.kind == "labels" and task.has_classes:
-                around = shares[0][row, label_slices[cause.hop]]
-                if not around.any():
-                    return f"no {cause.subject}"
-                return (
-                    f"{cause.subject} are {around[classes[row]]:.0%} {task.classes[classes[row]]}"
-                )
-            if cause.kind == "unsigned":
-                return cause.subject
-            if cause.kind == "yes or no" and not cause.hop:
-                return cause.subject if is_above else f"not {cause.subject}"
-            verb = "are" if cause.kind == "labels" else "is"
-            return f"{cause.subject} {verb} {'high' if is_above else 'low'}"
+            cause, cell = self.causes[place], self._first_cells[place]
+            if cause.kind != "labels":
+                return _describe(cause, values[row, cell], means[cell])
+            if not is_reached[row, (at := label_slices[cause.hop])]:
+                return f"no {cause.subject}" if cause.hop > 1 else "no labelled neighbour"
+            if not task.has_classes:
+                return f"{cause.subject} are {'high' if values[row, cell] > means[cell] else 'low'}"
+            share, name = shares[row, at, classes[row]], task.classes[classes[row]]
+            return f"{cause.subject} are {share:.0%} {name}"
 
         lines, sizes = [], effects.gather(1, chosen).tolist()
         for row, (places, found) in enumerate(zip(chosen.tolist(), sizes, strict=True)):
@@ -103,41 +115,18 @@ class Reasons:
         return lines
 
 
+def _added(values: Tensor, places: Tensor, count: int) -> Tensor:
+    """Each column added into its place among so many."""
+    return values.new_zeros(len(values), count).index_add_(1, places, values)
+
+
+def _describe(cause: Cause, value: float, mean: float) -> str:
+    if cause.kind == "unsigned":
+        return cause.subject
+    if cause.kind == "yes or no" and not cause.hop:  # Scaling leaves a 0/1 column's 0 as it is.
+        return cause.subject if value > 0 else f"not {cause.subject}"
+    return f"{cause.subject} is {'high' if value > mean else 'low'}"
+
+
 def _signed(size: float) -> str:
     return np.format_float_positional(size, 2, fractional=False, trim="-", sign=True)
-
-
-def _causes(inputs: HopInputs) -> Iterator[Cause]:
-    """One for each input, in their order."""
-    features, scaling, last = [*_features(inputs.trained_on)], inputs.scaling, inputs.hops[-1]
-    place = Cause("unsigned", "position in the graph", "(position in the graph)", last, True)
-    connectedness = Cause("mass", "connectedness", "(connectedness)", last, True)
-    for hop in inputs.hops:
-        causes = [place if is_random(cause.name) else cause._replace(hop=hop) for cause in features]
-        yield from causes
-        if scaling is not None:
-            # A mask's flag says that its share is 0.
-            yield from (causes[at] for at in (scaling.masks.column_list if scaling.masks else ()))
-            yield connectedness if hop else place  # The mass of hop 0 is 1 on every node.
-    for span in inputs.label_spans:
-        labels = Cause("labels", "labels", "(known labels)", span[-1], len(span) > 1)
-        yield from [labels] * inputs.shape.label_width
-
-
-def _features(manifest: Manifest) -> Iterator[Cause]:
-    """At hop 0."""
-    columns = {column.name: column for column in manifest.columns or ()}
-    flags = {name: name for name in manifest.masks}
-    flags |= {name: column.flag_of for name, column in columns.items() if column.flag_of}
-    for vocabulary, names in manifest.vocabularies:
-        flags |= dict.fromkeys(names, vocabulary.column)
-    for name in manifest.feature_names:
-        history = columns[name].history if name in columns else None
-        if history is None:
-            is_flag = name in flags or manifest.binary_features
-            yield Cause("yes or no" if is_flag else "number", name, flags.get(name, name), 0)
-        elif history.statistic == "mask":  # Its hops are counts of walks that decay.
-            yield Cause("unsigned", "recency of the edges", "(recency of the edges)", 0)
-        else:
-            source = f"{history.of}.{history.direction}.{history.value or history.statistic}"
-            yield Cause("number", name, source, 0)

@@ -47,6 +47,7 @@ class Run:
         self.metrics_path = path / "metrics.json"
         self.details_path = path / "details.json"
         self._record_path = path / runs.RECORD_NAME
+        self.typical_rows_path = path / "training-data" / "typical-rows.pt"
         self.preparation_path = path / runs.PREPARATION_NAME
 
     def checkpoint_path(self, seed: int, before_refit: bool = False) -> Path:

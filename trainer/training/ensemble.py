@@ -9,6 +9,7 @@ import copy
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -84,13 +85,14 @@ class Ensemble(Learner):
 
         def train(name: str, part: Control) -> State:
             started, history = time.perf_counter(), self.members[name].learner.fit(data, part)
-            say(f"{part.title}: valid {self.settings.metric} {show(history.best['valid'])}")
+            score = f"valid {self.settings.metric} {show(history.best['valid'])}"
+            say(f"{part.title}: {score}. {history.remark}".rstrip())
             return {"history": vars(history), "seconds": time.perf_counter() - started}
 
         found = self._in_turn([*self.members], train, control)
         histories = [History(**each["history"]) for each in found]
         self._epochs = torch.tensor([history.best_epoch + 1 for history in histories])
-        lead = histories[0]
+        lead = replace(histories[0], remark="")
         shares = self._blend(data)
         lead.final = self.validate(self.inputs.loader(data.valid_bundle), data)
         lead.members = [
@@ -246,10 +248,15 @@ class Ensemble(Learner):
         weights = self._label_weights(bundle, fixed_places(bundle.num_rows, SAMPLED_ROWS))
         if (share := (weights < self._least_label_weight).float().mean().item()) < 0.05:
             return []
-        nodes = "any node" if share == 1 else f"{share:.0%} of the nodes"
+        if bundle.manifest.label_hops:
+            return [
+                f"Few or no training labels reach {share:.0%} of the nodes. The members that read "
+                "no label hops score those."
+            ]
         return [
-            f"Training labels do not reach {nodes}, so the members that read no label hops "
-            f"score {'all' if share == 1 else 'those'}."
+            f"Warning: {bundle.path} has no label hops, so the members that read none score it, "
+            "and may do worse. If it shares nodes with training, `pipeline run --like` carries "
+            "their labels over, or says why it cannot."
         ]
 
     def weights(self) -> Weights:

@@ -168,6 +168,8 @@ class Boosting:
             while self._epochs_left(self._history):
                 self._run_booster()
                 self._control.save(self._state)
+        if self._control.is_time_up():
+            self._history.remark = f"{self._history.remark} Their time ran out.".lstrip()
         self._learner.forest = Forest(self._best, self._learner.task.free_outputs)
         return self._history
 
