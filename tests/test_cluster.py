@@ -10,7 +10,15 @@ import pytest
 from pipeline.cluster import driver, executor, worker
 from tests.support.bank import Bank
 from tests.support.cluster import running_cluster
-from tests.support.commands import BOTH_BUNDLES, SMALL_CHUNKS, Hopmill, assignments, bundle_digests
+from tests.support.commands import (
+    BOTH_BUNDLES,
+    SMALL_CHUNKS,
+    Hopmill,
+    assignments,
+    bundle_digests,
+    digests,
+)
+from tests.support.event_logs import Log
 from tests.support.graphs import flip_byte, random_graph, set_line
 from tests.support.oracle import assert_bundle_matches
 from tests.support.tables import Tables
@@ -79,6 +87,18 @@ def test_each_worker_takes_columns_of_its_own_through_the_hops(cluster, hopmill,
     assert set(Counter((block, lane) for _, block, lane in loads).values()) == {1}
     assert len({(pid, lane) for pid, _, lane in loads}) == 4
     assert not any(hopmill.store().glob("neighbor2seq/hop*-others"))
+
+
+def test_timed_rows_give_the_same_bytes(cluster, hopmill, toy, tmp_path):
+    Log.random(0, ("pays", "knows"), edges=400, rows=5).with_users().write(toy)
+    chosen = {"store.lost_seconds": 0, "neighbor2seq.half_lives": 3, "neighbor2seq.hops": 1}
+    (threads := Hopmill(tmp_path / "threads")).run(toy, settings=chosen)
+    hopmill.run(toy, "--scheduler", cluster.address, settings=chosen)
+    assert digests(hopmill.bundle()) == digests(threads.bundle())
+    now = "--like", threads.bundle(), "--set", "ingest.score_now=true", "--variant", "now"
+    threads.run(toy, *now)
+    hopmill.run(toy, *now, "--scheduler", cluster.address)
+    assert digests(hopmill.bundle(variant="now")) == digests(threads.bundle(variant="now"))
 
 
 def test_weights_give_the_same_bytes(cluster, hopmill, graph, toy, tmp_path):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +12,6 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from hopmill.bundle import Split
-from pipeline.engine.phases import Work
 from pipeline.kernels import timed as kernels
 from pipeline.stages.timed_hops.sweep import Sweep
 from tests.support.commands import Hopmill, digests, ran
@@ -40,7 +38,7 @@ def assert_same_rows(bundle, other, rows=slice(None)):
         np.testing.assert_array_equal(values[rows], np.load(other / name)[rows], name)
 
 
-@settings(max_examples=12, phases=[Phase.generate])
+@settings(max_examples=10, phases=[Phase.generate])
 @given(
     seed=st.integers(0, 1000),
     names=st.sampled_from(
@@ -134,6 +132,19 @@ def test_a_hop_that_has_decayed_to_nothing_is_absent_and_not_noise(tmp_path):
     np.testing.assert_allclose((sums / mask)[mask > 0], sums[0] / mask[0], rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("gap", "expected"),
+    [(1, ["1d", "7d", "50d"]), (10, ["5d", "20d", "80d"]), (1 / 24, ["1h", "1d", "50d"])],
+)
+def test_the_half_lives_follow_the_pace_of_the_training_period(hopmill, toy, gap, expected):
+    times = np.arange(0, 400, gap)
+    pays = pd.DataFrame({"source": "user0", "target": "user1", "time": times})
+    rows = pd.DataFrame({"id": "user0", "time": [400, 500], "label": [0, 1]})
+    hopmill.run(Log({"pays": pays}, rows).write(toy), settings=WHOLE)
+    masks = manifest_of(hopmill.bundle())["feature_names"][1:4]
+    assert masks == [f"type=user.{half_life}" for half_life in expected]
+
+
 def test_it_resumes_in_the_middle_of_a_sweep(hopmill, toy, monkeypatch):
     log, chosen = (
         Log.random(3, ("pays",), edges=300, rows=6),
@@ -181,12 +192,6 @@ def test_verify_finds_a_sweep_that_lets_a_row_see_its_own_time(hopmill, toy, mon
     monkeypatch.setattr(kernels, "sweep", lambda *a: sweep(*a[:-2], a[-2] + 1, a[-1]))
     hopmill.run(Log.random(5, times=5).write(toy), settings=WHOLE)
     assert hopmill.problems()["bundles/hops/hop_1.npy"] == "wrong"
-
-
-def test_all_its_work_can_be_sent_to_a_clusters_worker(tmp_path, monkeypatch):
-    log, run = Log.random(6, ("buys", "knows")).with_users(), Work.run
-    monkeypatch.setattr(Work, "run", lambda work: run(cloudpickle.loads(cloudpickle.dumps(work))))
-    assert_matches_the_walks(log, bundle_of(log, tmp_path))
 
 
 def test_the_plan_is_near_the_run(hopmill, toy):

@@ -61,4 +61,5 @@ class Clock:
 
     @staticmethod
     def _unit_for(days: float) -> str:
-        return next((unit for unit, size in DAYS_IN.items() if days >= size), "s")
+        """The longest of which this is about one or more."""
+        return next((unit for unit, size in DAYS_IN.items() if days >= 0.95 * size), "s")

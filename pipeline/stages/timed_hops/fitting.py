@@ -23,8 +23,10 @@ from pipeline.stages.stored_timeline import StoredTimeline
 from pipeline.stages.timed_hops.columns import Scales, hop_half_lives
 from pipeline.stages.timeline import Timeline
 
-LONGEST_SHARE = 1 / 4  # Of the time from the training period's middle edge to its end.
-LEAST_RANGE = 32  # The longest half-life over the shortest.
+# The longest half-life is so many of a node's usual gaps. But it is from this share to all of the
+# reach, which is the time from the training period's middle edge to its end.
+LONGEST_GAPS, LEAST_REACH_SHARE = 8, 1 / 4
+LEAST_RANGE = 16  # The longest half-life over the shortest.
 PACE_BYTES_PER_NODE = 56
 
 
@@ -93,13 +95,13 @@ class Fitter:
         for events, timed in self.timeline.before(self.rows.training_end):
             add_gaps(events.times[timed], events.pairs[timed], gaps)
             count += timed.stop - timed.start
-        longest = LEAST_RANGE * clock.unit
+        reach, usual_gap, has_gaps = LEAST_RANGE * clock.unit, math.inf, gaps[:, 1] > 1
         if count:
             middle = self.timeline.time_of(self.timeline.timeless_edges + count // 2)
-            longest = LONGEST_SHARE * (self.rows.training_end - middle)
-        shortest, has_gaps = longest / LEAST_RANGE, gaps[:, 1] > 1
+            reach = self.rows.training_end - middle
         if has_gaps.any():
             usual_gap = math.exp(np.median(gaps[has_gaps, 2] / (gaps[has_gaps, 1] - 1)))
-            shortest = min(shortest, usual_gap)
+        longest = min(max(LONGEST_GAPS * usual_gap, LEAST_REACH_SHARE * reach), reach)
+        shortest = min(usual_gap, longest / LEAST_RANGE)
         ladder = shortest, math.sqrt(shortest * longest), longest
         return Receipt(found={"half_lives": [clock.rounded(each / clock.unit) for each in ladder]})

@@ -37,7 +37,8 @@ def infer_clock(description: Description, schema: Schema) -> Clock | None:
     if dated and (plain := [columns for columns in filled if columns not in dated]):
         raise description.error(
             f"{plain[0].name}.time",
-            f"holds numbers, and {dated[0].name}.time dates. If the numbers count from 1970, say "
+            f"holds numbers, and {dated[0].name}.time dates. Write both as dates or, if the "
+            "numbers count from 1970, say "
             f"{plain[0].name.saying('time_format: unix_seconds')} or `unix_milliseconds`.",
         )
     if zone is not None:
