@@ -251,3 +251,43 @@ def test_like_refuses_an_export_that_is_not_like_it(hopmill, trained, tmp_path):
     assert "as dates, or as numbers" in refusal(numbered)
     lacking = trained.changed(lambda frame: frame.drop(columns="stars", errors="ignore"))
     assert "lacks: 'buys.in.stars.last'" in refusal(lacking.write(tmp_path / "lacking"))
+
+
+ACCOUNTS = "id,country,device,joined\n" + "".join(
+    f"{id_},{country},{device},{joined}\n"
+    for id_, country, device, joined in (
+        ("a", "FR", "d1", "2020-03-13"),
+        ("b", "FR", "d1", "2020-03-14"),
+        ("c", "FR", "", ""),
+    )
+)
+WITH_DEVICES = """
+node_types: {account: {files: accounts.csv}, device: {}}
+relations:
+  uses: {files: accounts.csv, target: device, between: [account, device], time: joined}
+labels: {files: labels.csv, time: when, node_type: account}
+"""
+NUMBERED = {
+    "features_csv": "height\n1.5\n2.5\n3.5\n",
+    "edges_csv": "source,target,when\n0,1,2020-03-14\n1,2,2020-03-15\n",
+    "labels_csv": LABELS.format(*DAYS).replace("a,", "0,").replace("b,", "1,"),
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "degrees", "feature"),
+    [
+        ({"accounts_csv": ACCOUNTS, "description": WITH_DEVICES}, {}, 3, "account.country=FR"),
+        (NUMBERED, {"ingest.encode": False}, 2, "height"),
+        ({}, {"ingest.numbers_only": True, "neighbor2seq.hops": 0}, 2, "type=node"),
+        ({}, {"ingest.as_of": "2019-01-01"}, 0, "edges.in.count"),
+        ({"nodes_csv": "id\na\nb\n", "edges_csv": "source,target,when\n"}, {}, 0, "edges.in.age"),
+    ],
+)
+def test_other_forms_of_a_graph_have_timed_rows(hopmill, toy, files, settings, degrees, feature):
+    hopmill.run(small(toy, **files), settings=WHOLE | settings)
+    names = manifest_of(hopmill.bundle())["feature_names"]
+    assert feature in names
+    assert "account.joined" not in names
+    assert np.load(hopmill.bundle() / "degree.npy").sum() == degrees
+    assert hopmill.problems() == {}

@@ -88,9 +88,10 @@ class RowIngest:
 
     def __post_init__(self) -> None:
         self.count = self.columns.table.rows if self.columns else self.nodes.count
+        if self.columns and not self.count:
+            raise InputError(f"{self.columns.table.name} has no rows.")
         if not self.count:
-            origin = self.columns.table.name if self.columns else self.nodes.origin
-            raise InputError(f"There is no row to make, as there is none in {origin}.")
+            raise InputError(f"There is no node to score in {self.nodes.origin}. Check {AS_OF}.")
         layout = ArrayLayout(dtype="int8", rows=self.count, block_rows=self.text.block_rows)
         keys = layout.model_copy(update={"dtype": "float64", "columns": 2})
         self._keys = self.build.new_scratch("row-keys", keys)
