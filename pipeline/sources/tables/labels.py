@@ -24,7 +24,8 @@ SEPARATORS = ";|"
 # Among numbers these mean no label. Among words they might be classes.
 DOUBTFUL = {*MISSING, "unknown", "unlabelled", "unlabeled"}
 WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,14})(?:[.,]0{1,2}|\.0+)?")
-SCIENTIFIC = re.compile(r"-?[0-9]\.[0-9]{15,}e\+[0-9]{2}")  # As numpy.savetxt writes them.
+# As numpy.savetxt writes them. With fewer digits, only a small number is sure not to be rounded.
+SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]{15,}e\+[0-9]{2}|(\.[0-9]+)?[eE]\+0?[01])")
 STRAY_SHARE = 0.25  # Among numbers, fewer words than this are taken for mistakes.
 
 Finder = Callable[[str], str]  # Says where a cell with this text is.
