@@ -128,6 +128,13 @@ def test_a_bundle_with_fewer_label_hops_still_uses_them(communities, tmp_path):
     assert hopmill.trainer("evaluate", "run", "--bundle", bundle)["test"] > 0.98
 
 
+def test_a_class_that_only_validation_has_does_not_spoil_a_weighted_blend(hopmill, toy):
+    tables = planted("multiclass", nodes=450)
+    tables.nodes.loc[tables.nodes.index[tables.nodes.split == "valid"][:8], "label"] = "new"
+    prepare(hopmill, toy, tables, NO_LABEL_HOPS)
+    assert fit(hopmill, class_weights="balanced", metric="macro_f1")["test"] > 0.7
+
+
 def test_a_named_network_reads_no_label_hops_that_were_not_asked_for(communities):
     def hops_read(*options):
         run = communities[0].trainer("fit", "--dataset", "toy", *options, settings={"epochs": 1})

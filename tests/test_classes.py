@@ -61,6 +61,13 @@ def test_other_words_do_not_say(classes):
     assert positive_by_name(classes, None) is None
 
 
+@pytest.mark.parametrize("form", ["{:e}", "{:.2E}", "{:.18e}"])
+def test_zeros_and_ones_with_an_exponent_are_numbers(hopmill, tables, toy, form):
+    tables.nodes["label"] = (tables.nodes.label != "cat").astype(float).map(form.format)
+    hopmill.run(tables.write(toy))
+    assert manifest_of(hopmill.bundle())["classes"] == [0, 1]
+
+
 def test_fraud_is_positive_though_it_is_the_commoner(hopmill, tables, toy):
     tables.nodes["label"] = ["ok"] * 5 + ["fraud"] * 35
     hopmill.run(tables.write(toy))

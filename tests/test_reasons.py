@@ -85,7 +85,9 @@ def test_a_linear_model_s_reasons_add_up_to_its_log_odds(hopmill, toy, tmp_path)
     both = table[table.reasons.str.contains(";")]
     totals = both.reasons.map(lambda line: sum(float(size) for _, size in parsed(line)))
     log_odds = special.logit(table.probability)
-    np.testing.assert_allclose(totals, (log_odds - log_odds[table.split == "train"].mean())[both.index], atol=0.15)
+    np.testing.assert_allclose(
+        totals, (log_odds - log_odds[table.split == "train"].mean())[both.index], atol=0.15
+    )
     assert set(table.reasons.str[:2]) == {"'=", "re"}  # A spreadsheet must not run it.
 
 

@@ -46,7 +46,8 @@ def of_scores(result: dict[str, Any]) -> str:
             line += f"; {left_out:,} more are left out, as the run has seen their labels"
         lines.append(line)
         if interval := result.get(f"{split}_interval"):
-            lines.append(f"  95% interval: {show(interval[0])} to {show(interval[1])}")
+            caution = "; too high, as the model was chosen on these" if split == "valid" else ""
+            lines.append(f"  95% interval: {show(interval[0])} to {show(interval[1])}{caution}")
         if f"{split}_interval" in result and "baselines" in result:
             no_graph, constant = (show(each[split]) for each in result["baselines"].values())
             lines.append(f"  baselines: {no_graph} with no graph, {constant} with a constant")
@@ -56,7 +57,7 @@ def of_scores(result: dict[str, Any]) -> str:
             f"  degree {group['min_degree']:,} to {group['max_degree']:,}, "
             f"{group['nodes']:,} nodes: {score}"
         )
-    if members := [each for each in result.get("members", ()) if each["share"]]:
+    if members := [each for each in result.get("members", ()) if each["share"] >= 0.005]:
         members.sort(key=lambda each: -each["share"])
         lines.append(f"blend: {', '.join('{name} {share:.0%}'.format(**m) for m in members)}")
     if "positive_class" in result:

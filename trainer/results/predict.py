@@ -66,8 +66,8 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path, extras
             say(
                 f"The run was trained on {np.sum(uses == Split.TRAIN):,} of these "
                 f"{bundle.manifest.row_noun} and "
-                f"validated on {np.sum(uses == Split.VALID):,}, as `used_for` shows. "
-                "Judge the predictions by the others."
+                f"validated on {np.sum(uses == Split.VALID):,}, as `used_for` shows."
+                + ("" if uses.all() else " Judge the predictions by the others.")
             )
         ids, splits, labels = read_ids(bundle), bundle.array("split"), bundle.array("labels")
         times = _as_written(read_times(bundle), output) if bundle.manifest.is_timed else None

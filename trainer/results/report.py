@@ -214,7 +214,12 @@ def _headline(metric: Metric, metrics: dict[str, Any], split: str) -> list[dict[
 
 def _verdict(metric: Metric, metrics: dict[str, Any], split: str) -> str | None:
     """Whether the baselines lie outside the score's interval."""
-    if not (interval := metrics.get(f"{split}_interval")) or "baselines" not in metrics:
+    if split == "valid":
+        return (
+            "The model was chosen on these nodes, so their score is too high, and with few of them "
+            "far too high. Only test labels can tell whether the graph helps."
+        )
+    if not (interval := metrics.get("test_interval")) or "baselines" not in metrics:
         return None
     least = min(map(metric.merit, interval))
     no_graph, constant = (metric.merit(each[split]) for each in metrics["baselines"].values())

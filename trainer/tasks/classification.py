@@ -153,7 +153,7 @@ class Multiclass(Classification):
 
     def _balanced_weights(self, labels: NDArray[Any], train_rows: Rows) -> NDArray[Any]:
         counts = np.bincount(labels[train_rows], minlength=self.num_outputs)
-        return len(train_rows) / len(counts) / np.maximum(counts, 1)
+        return np.asarray(len(train_rows) / len(counts) / np.maximum(counts, 1) * (counts > 0))
 
     def _renumbered(self, bundle: Bundle) -> NDArray[Any]:
         if (labels := bundle.array("labels")).ndim == 2:

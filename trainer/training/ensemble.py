@@ -164,10 +164,9 @@ class Ensemble(Learner):
     def _best_blend(self, outputs: Tensor, labels: Tensor, data: TrainingSet) -> Blend:
         """The likeliest blend of these members, unless one of them clearly has a better metric."""
         metric, offsets = metric_named(self.settings.metric), self.task.free_outputs
-        alone = [self.blend_of(each[None], labels, offsets, data) for each in outputs]
-        if len(alone) == 1:
-            return alone[0]
-        scales = torch.cat([each.weights for each in alone])
+        scales = torch.cat(
+            [self.blend_of(each[None], labels, offsets, data).weights for each in outputs]
+        )
 
         def among(is_in: Tensor) -> Blend:
             scaled = (outputs * scales[:, None, None])[is_in]
@@ -182,12 +181,16 @@ class Ensemble(Learner):
         if not (is_in := blend.weights >= LEAST_SHARE * blend.weights.sum()).all():
             blend = among(is_in)
         blend = Blend(blend.weights * scales, blend.offsets)
+        # A shift of each class could ruin a member's metric, so one that stands alone has none.
+        alone = [self.calibration_of(each, labels, data) for each in outputs]
         merits = [merit(one.of(each[None])) for one, each in zip(alone, outputs, strict=True)]
         best, of_blend = int(np.argmax(merits)), merit(blend.of(outputs))
         unit = abs(of_blend) if metric.kind == "error" else 1.0
         if merits[best] - of_blend <= CLEAR_LEAD * unit / len(labels) ** 0.5:
             return blend
-        return Blend(scales * (torch.arange(len(outputs)) == best), alone[best].offsets)
+        return Blend(
+            alone[best].weights * (torch.arange(len(outputs)) == best), alone[best].offsets
+        )
 
     def _judged(self, outputs: Tensor, labels: Tensor, data: TrainingSet) -> dict[str, float]:
         return self.judge([Outputs(np.arange(len(labels)), outputs, outputs, labels)], data)

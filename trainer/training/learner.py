@@ -307,7 +307,15 @@ class Learner(Predictor):
         if self.task.has_threshold and self.settings.threshold == "validation":
             kind = "none"
         weights = self.task.class_weights(kind, data.train_bundle.array("labels"), data.train_rows)
+        if weights is not None:
+            # By these labels' own counts. A class that was never learned could only distort it.
+            own = self.task.class_weights(kind, labels.numpy(), np.arange(len(labels)))
+            weights = own * (weights > 0) if own is not None and (own * weights).any() else None
         return fit_blend(self.task, outputs, labels, offsets, weights)
+
+    def calibration_of(self, outputs: Tensor, labels: Tensor, data: TrainingSet) -> Blend:
+        """A scale and, if a threshold can make up for it, one shift."""
+        return self.blend_of(outputs[None], labels, int(self.task.has_threshold), data)
 
     def calibrate(self, data: TrainingSet, history: History) -> None:
         """Scale and shift the outputs. Unless the threshold is fixed, no prediction changes."""
@@ -315,7 +323,7 @@ class Learner(Predictor):
             return
         loader = self.inputs.loader(data.valid_bundle)
         outputs, labels = self.held_outputs(loader, data)
-        self.calibration = self.blend_of(outputs[None], labels, int(self.task.has_threshold), data)
+        self.calibration = self.calibration_of(outputs, labels, data)
         weight, offsets = self.calibration
         if self.settings.threshold == "validation":
             history.final = {"threshold": (weight * history.best["threshold"] + offsets[-1]).item()}
