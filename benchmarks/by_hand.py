@@ -20,6 +20,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 WORDS = 1000
 STEPS = 50
+MOST_TREES = 4000  # A round has one for each class.
 ALPHAS = (0.5, 0.8, 0.9, 0.99)
 SPLITS = ("train", "valid", "test")
 
@@ -121,7 +122,7 @@ def boosted(graph: Graph, seed: int) -> np.ndarray:
     inputs, (train, valid, _) = features(graph), graph.rows.values()
     kind = lightgbm.LGBMRegressor if graph.is_regression else lightgbm.LGBMClassifier
     model = kind(
-        n_estimators=2000,
+        n_estimators=min(2000, MOST_TREES // graph.classes),
         learning_rate=0.05,
         colsample_bytree=0.5,
         subsample=0.8,

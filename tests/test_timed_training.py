@@ -106,6 +106,17 @@ def test_a_later_export_is_scored_on_its_new_rows_and_its_old_ones_stay(shop, tm
     assert (result["test_nodes"], result["moved"]) == (sum(now.split == "test"), [])
 
 
+def test_a_now_that_is_long_after_the_log_is_warned_of(shop, tmp_path):
+    options = ["--like", "churn", "--variant", "late", "--set", "ingest.score_now=true"]
+    shop[0].invoke(
+        "pipeline", "run", "--dataset", "shop", *options, "--set=ingest.as_of=2099-01-01"
+    )
+    said = shop[0].predict(
+        tmp_path / "out.csv", "churn", "--bundle", shop[0].bundle("shop", "late")
+    )
+    assert "hardly any row has a recent edge" in said
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_every_hop_model_trains_on_them_and_seignn_says_why_not(shop, model):
     options, is_refused = ["fit", "--dataset", "shop", "--model", model], model == "seignn"

@@ -29,6 +29,38 @@ def said(hopmill, folder, *options, **settings):
     return hopmill.invoke("pipeline", "run", "--dataset", folder, *options, **settings).stderr
 
 
+def test_a_row_within_a_day_must_say_whether_it_sees_that_day_s_edges(hopmill, toy, refused):
+    mornings = [f"{day} 09:00" for day in DAYS]
+    refused(small(toy, labels=mornings), "line 2", "day_end: true")
+    for day_end, degrees in (("true", [0, 0, 1, 1]), ("false", [1, 1, 1, 2])):
+        description = TIMED.replace("edges.csv,", f"edges.csv, day_end: {day_end},")
+        hopmill.run(small(toy, labels=mornings, description=description), settings=WHOLE)
+        assert sorted(swept(hopmill.bundle())["degree.npy"]) == degrees
+
+
+@pytest.mark.parametrize("units", [(1, 1000), (1000, 1)])
+def test_times_in_two_units_are_refused(toy, refused, units):
+    edges, labels = ([unit * 1_600_000_000, unit * 1_600_086_400] for unit in units)
+    refused(small(toy, edges, labels), "different units")
+
+
+def test_one_time_s_labels_are_all_for_testing_under_like(hopmill, toy):
+    hopmill.run(small(toy), settings=WHOLE)
+    small(toy, labels_csv="id,when,label\na,2020-03-16,0\nb,2020-03-16,1\n")
+    hopmill.run(toy, "--like", hopmill.bundle(), "--name", "later", settings=WHOLE)
+    assert set(Bundle(hopmill.bundle("later")).array("split")) == {Split.TEST}
+
+
+def test_days_in_a_zone_stay_days(hopmill, toy):
+    days = ("2020-03-28", "2020-03-29")  # The second has 23 hours there.
+    hopmill.run(small(toy, days, days, f"{TIMED}time_zone: Europe/Paris\n"), settings=WHOLE)
+    assert set(times_of(hopmill).dt.strftime("%F %R")) == {f"{day} 00:00" for day in days}
+    now = WHOLE | {"ingest.score_now": True}
+    hopmill.run(toy, "--like", hopmill.bundle(), "--name", "now", settings=now)
+    times = pd.read_parquet(hopmill.bundle("now") / "ids.parquet")["time"]
+    assert set(times.dt.strftime("%F %R")) == {"2020-03-30 00:00"}
+
+
 def times_of(hopmill):
     return pd.read_parquet(hopmill.bundle() / "ids.parquet")["time"]
 
@@ -221,7 +253,7 @@ def trained(hopmill, toy):
 
 @pytest.mark.parametrize(
     ("given", "time"),
-    [({}, 41), ({"ingest.as_of": "2024-01-10 12:00", "ingest.score_now": True}, 9.5)],
+    [({}, 41), ({"ingest.as_of": "2024-01-10", "ingest.score_now": True}, 9)],
 )
 def test_like_scores_every_node_as_of_now(hopmill, trained, tmp_path, given, time):
     newer = trained if "ingest.score_now" in given else replace(trained, labels=None)

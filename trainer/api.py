@@ -22,6 +22,7 @@ from trainer import MAX_SEED
 from trainer.data.batches import Batch, Loader
 from trainer.data.hop_inputs import HopInputs
 from trainer.data.inputs import InputShape
+from trainer.data.rows import read_times
 from trainer.devices import choose_device
 from trainer.models.base import HopNetwork, HopNetworkSettings
 from trainer.results.evaluate import node_counts, score_splits, scored_splits
@@ -113,6 +114,7 @@ class HopDataset(Dataset[Item]):
         self.task, self.classes = self._task.name, self._task.classes
         self.num_outputs = self._task.num_outputs
         self.nodes = opened.array("node_index")[self._rows]
+        self.times = read_times(opened).take(self._rows) if opened.manifest.is_timed else None
         self.shape = shape.length, shape.width
         self.label_shape = shape.label_hops, shape.label_width
 

@@ -51,7 +51,7 @@ class Shape(NamedTuple):
     width: int
     hops: int
     sums: int
-    timeless: int  # 0 if every relation has times.
+    timeless: int  # 0 if every relation has times, or if the lane decays.
     sent: int
     rate: float  # w(d) = exp(-rate d)
     time_unit: float  # Of an age.

@@ -1,6 +1,5 @@
 """What a graph's times are. Each is a float64: microseconds since 1970, or the number as given."""
 
-import math
 import re
 from dataclasses import dataclass
 
@@ -26,12 +25,6 @@ class Clock:
     def unit(self) -> float:
         """The difference of two times that are a duration of 1 apart."""
         return DAY if self.is_dated else 1.0
-
-    def just_after(self, time: float) -> float:
-        """The next day, second or whole number, whichever is as coarse as this time."""
-        if self.is_dated:
-            return time + DAY if time % DAY == 0 else (time // SECOND + 1) * SECOND
-        return max(time + time.is_integer(), math.nextafter(time, math.inf))
 
     def show(self, time: float) -> str:
         if not self.is_dated:

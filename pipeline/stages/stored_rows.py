@@ -20,6 +20,7 @@ class TimedRows:
     training_end: float
     id_bytes: int  # Of all the ids of the rows' type.
     periods: dict[str, str]  # Of each split's rows, in words.
+    edge_period: str = ""  # The same, of the edges that have times, if there are any.
     has_early_tests: bool = False  # Some valid or test rows come before the last training row.
 
 

@@ -173,8 +173,10 @@ class _Walks:
         for other, time, weight in zip(
             steps.others.tolist(), steps.times, steps.weights, strict=True
         ):
-            age = 0.0 if time == TIMELESS else (moment[1] - time) / self._unit
-            total += weight * 0.5 ** (age / self._half_lives) * self.hop(hop - 1, (other, time))
+            decays = np.isinf(self._half_lives).astype(np.float64)
+            if time != TIMELESS:
+                decays = 0.5 ** ((moment[1] - time) / self._unit / self._half_lives)
+            total += weight * decays * self.hop(hop - 1, (other, time))
         return total
 
     def _features(self, node: int, time: float) -> Floats:

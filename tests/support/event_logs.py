@@ -142,7 +142,10 @@ class Walks:
         """The features and last the mass; and the sums of their terms' sizes."""
         terms = [np.zeros(len(self._half_lives))]
         for last, then, weight, age in self.walks(node, time, length):
-            terms.append(weight * 0.5 ** (age / self._half_lives) * self._features(last, then))
+            # An edge with no time carries only what does not decay.
+            is_carried = np.isinf(self._half_lives) | (then > -math.inf)
+            decays = is_carried * 0.5 ** (age / self._half_lives)
+            terms.append(weight * decays * self._features(last, then))
         return np.sum(terms, axis=0), np.abs(terms).sum(axis=0)
 
     def _features(self, node, time):

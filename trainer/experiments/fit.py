@@ -60,6 +60,9 @@ def fit(
             f"Training {choice.model} on {setup.description}, on {setup.device}.\n"
             f"If this stops, repeat the command with --out {run.path} to go on."
         )
+        if not setup.data.train_bundle.array("degree")[setup.data.train_rows].any():
+            when = " before its time" if bundle.manifest.is_timed else ""
+            say(f"Warning: no training node has a neighbour{when}. Check the ids of the edges.")
         advice = f"To go on from it, give --out {run.path}."
         finish_by = time.monotonic() + (1 - SCORING_SHARE) * (finish_by - time.monotonic())
         for number, seed in enumerate(seeds, start=1):

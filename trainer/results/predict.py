@@ -109,11 +109,11 @@ def _prepare_for(extras: Extras, learner: Predictor, model: str) -> None:
 def _as_written(times: pa.Array, output: Path) -> pa.Array:
     """In CSV, dates have no more digits than they need."""
     if output.suffix.lower() == ".csv" and pa.types.is_timestamp(times.type):
-        for unit, kind in (("day", pa.date32()), ("second", pa.timestamp("s", times.type.tz))):
-            if pc.floor_temporal(times, unit=unit).equals(times) and (
-                unit != "day" or not times.type.tz
-            ):
-                return times.cast(kind)
+        microseconds, zone = times.view(pa.int64()).to_numpy(), times.type.tz
+        if not (zone or (microseconds % (86_400 * 10**6)).any()):
+            return times.cast(pa.date32())
+        if not (microseconds % 10**6).any():
+            return times.cast(pa.timestamp("s", zone))
     return times
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hopmill.bundle import Bundle, Manifest
 from hopmill.columns import MISSING_FEATURES
+from hopmill.history import AS_OF, SCORE_NOW
 from hopmill.layout import BUNDLE_STAGES, DatasetFolder
 from hopmill.wording import as_typed
 from trainer.devices import Loading, choose_device
@@ -100,6 +101,10 @@ def like_advice(run: Run, trained_on: Manifest, bundle: Bundle) -> str:
     }
     for key, strict in strict_values.items():
         if old.get(key) == strict and new.get(key, strict) != strict:
+            options += ["--set", f"{key}={as_typed(new[key])}"]
+
+    for key in (SCORE_NOW, AS_OF):  # They say which moment is wanted, and --like brings neither.
+        if key in bundle.manifest.given_settings:
             options += ["--set", f"{key}={as_typed(new[key])}"]
 
     path = bundle.path.absolute()

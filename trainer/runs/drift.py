@@ -33,6 +33,7 @@ LEAST_DEGREE_CHANGE = 0.08
 # In standard errors. An edge adds to two degrees, so they vary more than independent draws do.
 LEAST_DEGREE_ERRORS = 5.5
 LEAST_KNOWN_SHARE = 0.5  # Of a column's known words a node, beside training's.
+FAINT_COUNT, LEAST_ACTIVE_SHARE = 1e-3, 0.02  # The first is one edge, ten half-lives ago.
 MOST_DESCRIBED = 10
 
 Shares = NDArray[np.float64]
@@ -62,11 +63,10 @@ def moves_in(bundle: Bundle, columns: pa.Table, degrees: pa.Table) -> list[Moved
     place = 0 if next(iter(then)) == next(iter(now)) else -1
     then_name, (name, rows) = [*then][place], [*now.items()][place]
     # As a log grows its statistics move, and the rows of now are of other nodes than the past's.
-    moves = (
-        []
-        if bundle.manifest.is_timed
-        else _degree_moves(then[then_name], _summarise_degrees(bundle, name, rows))
-    )
+    if bundle.manifest.is_timed:
+        moves = _silence(bundle, rows)
+    else:
+        moves = _degree_moves(then[then_name], _summarise_degrees(bundle, name, rows))
     summary = columns.filter(pc.field("nodes") == then_name)
     # A mask says only what kind of node a row is.
     apart = bundle.manifest.masks.union(*(names for _, names in bundle.manifest.vocabularies))
@@ -130,6 +130,23 @@ def _degree_moves(then: dict[str, Any], now: dict[str, Any]) -> list[Moved]:
     )
     cause = "Edges may be missing" if change < 0 else "It may hold edges that training's did not"
     return [Moved(None, how + cause)]
+
+
+def _silence(bundle: Bundle, rows: Rows) -> list[Moved]:
+    """Whether the log seems to end long before the rows' times."""
+    columns = bundle.manifest.columns or ()
+    counts = [
+        c.name
+        for c in columns
+        if c.history and c.history.half_life and c.history.statistic == "count"
+    ]
+    if (
+        not counts
+        or (read_columns(bundle, rows, counts) > FAINT_COUNT).any(axis=1).mean()
+        > LEAST_ACTIVE_SHARE
+    ):
+        return []
+    return [Moved(None, "hardly any row has a recent edge. One mistyped time can put now far off")]
 
 
 def _summarise_columns(bundle: Bundle, name: str, rows: Rows) -> pa.Table:

@@ -98,6 +98,7 @@ class TableSpec(Settings):
     node_type: str | None = _key("The type of the nodes that a separate table is about.")
     time: str | None = _key("The column of each edge's or label's time. It is never guessed.")
     time_format: TimeFormat | None = _key("Whether the times are dates, or which kind of number.")
+    day_end: bool | None = _key("A time that is only a day is the end of that day, not its start.")
 
     @field_validator("files")
     @classmethod
@@ -203,7 +204,7 @@ class Description(Settings):
 
 # The keys that only some tables have.
 FEATURE_KEYS = {"features", "vectors", "categorical", "text", "dates", "day_first"}
-TIME_KEYS = {"time", "time_format", "day_first"}
+TIME_KEYS = {"time", "time_format", "day_first", "day_end"}
 COLUMN_KEYS = {
     "nodes": {"id", "label", "split", "ignore", *FEATURE_KEYS},
     "edges": {

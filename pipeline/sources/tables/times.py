@@ -1,5 +1,6 @@
 """The cells of a `time` column, as the numbers of the graph's clock."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -11,8 +12,8 @@ from numpy.typing import NDArray
 from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.base import RowError
-from pipeline.sources.clock import LARGEST_TIME, SECOND, Clock
-from pipeline.sources.tables.cells import Place, is_text, matches
+from pipeline.sources.clock import DAY, LARGEST_TIME, SECOND, Clock
+from pipeline.sources.tables.cells import Place, is_number, is_text, matches
 from pipeline.sources.tables.dates import Floats, as_seconds
 from pipeline.sources.tables.numbers import NUMBER, NumberReader
 from pipeline.sources.tables.pieces import Piece
@@ -41,9 +42,41 @@ def in_utc(times: Floats, zone: str) -> Floats:
     return np.asarray(stamps.cast(pa.int64()), np.float64)
 
 
-def _dates(cells: pa.Array, clock: Clock, day_first: bool | None, place: Place) -> Floats:
+def _local(times: Floats, clock: Clock) -> Floats:
+    """As a clock on the wall shows them."""
+    stamps = pa.array(times.astype(np.int64), pa.timestamp("us", clock.zone))
+    return np.asarray(pc.local_timestamp(stamps).cast(pa.int64()), np.float64)
+
+
+def are_within_days(times: Floats, clock: Clock) -> NDArray[np.bool_]:
+    """Whether each is after a midnight."""
+    return np.asarray(_local(times, clock) % DAY != 0)
+
+
+def are_bare_days(cells: pa.Array) -> NDArray[np.bool_]:
+    """Of dates: whether each is written with no time of day."""
+    if is_text(cells.type):
+        return ~matches(cells, r".*(:|\dT\d)")
+    return np.full(len(cells), pa.types.is_date(cells.type) or is_number(cells.type))
+
+
+def just_after(time: float, clock: Clock) -> float:
+    """The next day, second or whole number, whichever is as coarse as this time."""
+    if not clock.is_dated:
+        return max(time + time.is_integer(), math.nextafter(time, math.inf))
+    if are_within_days(np.array([time]), clock)[0]:
+        return (time // SECOND + 1) * SECOND
+    tomorrow = _local(np.array([time]), clock) + DAY
+    return float((in_utc(tomorrow, clock.zone) if clock.zone else tomorrow)[0])
+
+
+def _dates(
+    cells: pa.Array, clock: Clock, day_first: bool | None, place: Place, day_end: bool | None = None
+) -> Floats:
     """Whole microseconds, so that one moment is one number however it is written."""
     times = (as_seconds(cells, day_first, place) * SECOND).round()
+    if day_end:
+        times += (DAY - 1) * are_bare_days(cells)
     is_given, has_zone = ~np.isnan(times), have_zones(cells)
     if clock.zone is not None:
         times[is_given & ~has_zone] = in_utc(times[is_given & ~has_zone], clock.zone)
@@ -72,7 +105,7 @@ class TimeReader:
 
         try:
             if spec.time_format == "dates":
-                times = _dates(cells, self.clock, spec.day_first, place)
+                times = _dates(cells, self.clock, spec.day_first, place, spec.day_end)
             else:
                 times = self._numbers(rows, cells)
         except RowError as error:

@@ -15,7 +15,7 @@ from pipeline.engine.builds import Receipt
 from pipeline.engine.direct import aligned_empty
 from pipeline.engine.phases import Work, unit
 from pipeline.sources.base import LATER_EDGE, NO_EDGE, RawRelation
-from pipeline.sources.clock import TIMELESS
+from pipeline.sources.clock import LARGEST_TIME, TIMELESS
 from pipeline.stages.ingest.blocks import DROP_ADVICE, in_pieces, known_nodes, read_rows
 from pipeline.stages.ingest.storing import Storing
 from pipeline.stages.stored_edges import Span
@@ -73,7 +73,9 @@ def _write_block(storing: Storing, spans: Sequence[Span]) -> Receipt:
     if stored.times is None:
         return Receipt(chunks=chunks, found=dict(found))
     chunks |= stored.times.write(block, times[: offsets[-1]], offsets=offsets)
-    return Receipt(chunks=chunks, found={**found, "last_time": times.max(initial=TIMELESS)})
+    first_time = times.min(where=times != TIMELESS, initial=LARGEST_TIME)
+    period = {"first_time": first_time, "last_time": times.max(initial=TIMELESS)}
+    return Receipt(chunks=chunks, found={**found, **period})
 
 
 def _edges_among(

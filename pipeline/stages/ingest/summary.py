@@ -60,8 +60,15 @@ def with_what_was_made_up(
         if stored.made_split:
             lacking = "none was given" if stored.made_split == "all" else "it has no valid rows"
             add("split", f"{lacking}, so the latest rows are held out")
-        periods = (f"{name} {period}" for name, period in rows.periods.items())
-        add("rows", ", ".join(periods).replace("none", "in no split"))
+        titles = {"none": "as of" if settings.score_now else "in no split"}
+        add(
+            "rows",
+            ", ".join(f"{titles.get(name, name)} {its}" for name, its in rows.periods.items()),
+        )
+        add(
+            "time",
+            f"the edges are from {rows.edge_period}" if rows.edge_period else "no edge has one",
+        )
     elif stored.made_split == "all":
         add(
             "split",

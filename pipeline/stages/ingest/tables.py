@@ -163,7 +163,7 @@ class TableIngest:
         """Look the stored graph over, free what is used up, and return the fields to add."""
         build, edges, of_rows = self.build, stored.stored_edges, {}
         if self._rows:
-            of_rows = yield from self._rows.finish(stored, self.timing.as_of)
+            of_rows = yield from self._rows.finish(stored)
             rows = self._rows.rows
             graph = replace(graph, labels=rows.labels, classes=rows.classes, shape=of_rows["shape"])
         work = [unit("signs-edges", partial(signs.check_edges, self.schema, self._types, edges))]
@@ -254,6 +254,7 @@ class TableIngest:
             self.timed_labels,
             self._types[0],
             self.schema.clock,
+            self.timing,
             self.text,
             self.build,
             self.settings,

@@ -24,7 +24,7 @@ from pipeline.kernels.ids import ABSENT
 from pipeline.sources.base import ArrayTable, Classes, GraphShape, RawGraph, Table
 from pipeline.sources.clock import TIMELESS, Clock
 from pipeline.sources.tables.schema import Columns
-from pipeline.sources.tables.times import TimeReader
+from pipeline.sources.tables.times import TimeReader, just_after
 from pipeline.stages.geometry import index_dtype_for
 from pipeline.stages.ingest.blocks import block_units
 from pipeline.stages.ingest.classes import ClassFinder
@@ -36,6 +36,7 @@ from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.split import read_split
 from pipeline.stages.ingest.table_labels import split_table
 from pipeline.stages.ingest.table_text import TableText
+from pipeline.stages.ingest.timing import Timing
 from pipeline.stages.ingested import Ingested
 from pipeline.stages.stored_rows import LABELS, NODES, SPLIT, TIMES, TimedRows
 
@@ -80,6 +81,7 @@ class RowIngest:
     columns: Columns | None  # The table of labels.
     nodes: Nodes
     clock: Clock
+    timing: Timing
     text: TableText
     build: Build
     settings: IngestSettings
@@ -117,14 +119,14 @@ class RowIngest:
         self.rows = yield from finder.phases(replace(rows, split=split))
         return ArrayTable("the nodes' split", 1, partial(self._trained.read, 0))
 
-    def finish(self, stored: Ingested, as_of: float | None) -> Phases[dict[str, Any]]:
+    def finish(self, stored: Ingested) -> Phases[dict[str, Any]]:
         """Stores the rows, once the edges are stored. Returns the fields that tell of them."""
         kept = self.count - sum(self.build.all_found("unmatched_rows"))
         shape = replace(self.rows.shape, nodes=kept)
         arrays = row_arrays(
             self.build, replace(self.rows, shape=shape), stored.shape.nodes, self.text.block_rows
         )
-        work = [unit("rows", partial(self._write, arrays, as_of))]
+        work = [unit("rows", partial(self._write, arrays))]
         yield Phase("sorting the rows", work, self._holding_all, self.scratch, arrays)
         found, ids = dict(self.build.found("rows")), self.nodes.ids
         id_bytes = sum(ids.text.block_sizes()) if ids else 0
@@ -154,6 +156,7 @@ class RowIngest:
         times = [
             reader.read(rows, rows.columns([reader.index])[0], is_needed=True) for rows in pieces
         ]
+        self.timing.check_days(np.concatenate(times), lambda row: columns.table.place(start + row))
         nodes = nodes_of(columns.table, ids, self.nodes, start, stop, may_drop)
         chunks = self._keys.write(block, np.column_stack([nodes, np.concatenate(times)]))
         unmatched = np.count_nonzero(nodes == ABSENT)
@@ -168,6 +171,8 @@ class RowIngest:
             given = read_split(replace(rows, labels=None, split=table), self.settings)[0] * is_kept
         is_labelled = has_label(self._labels(rows)) & is_kept
         codes, made = complete_split(given, keys[:, TIME], is_labelled, self.settings)
+        if self.is_only_scored and given is None and not (codes == Split.TEST).any():
+            codes[is_labelled] = Split.TEST  # Too few times to train on, but they can judge a run.
         if made and not (codes == Split.VALID).any() and not self.is_only_scored:
             raise InputError(
                 f"The rows of {columns.table.name} that could train all have one time, so none is "
@@ -183,16 +188,16 @@ class RowIngest:
         bounds = map(self._keys.layout.bounds, range(self._keys.layout.blocks))
         return np.concatenate([read_labels(rows, *each) for each in bounds])
 
-    def _now(self, as_of: float | None) -> float:
-        if as_of is not None:
-            return as_of
+    def _now(self) -> float:
+        if self.timing.as_of is not None:
+            return self.timing.as_of
         if (last_time := max(self.build.all_found("last_time"))) == TIMELESS:
             raise InputError(f"No edge has a time, so the rows have none. Give it as {AS_OF}.")
-        return self.clock.just_after(last_time)
+        return just_after(last_time, self.clock)
 
-    def _write(self, arrays: Sequence[StoredArray], as_of: float | None) -> Receipt:
+    def _write(self, arrays: Sequence[StoredArray]) -> Receipt:
         if self.columns is None:
-            nodes, times = np.arange(self.count), np.full(self.count, self._now(as_of))
+            nodes, times = np.arange(self.count), np.full(self.count, self._now())
             codes = np.zeros(self.count, np.int8)
         else:
             nodes = np.concatenate([k[:, NODE].astype(np.int64) for k in self._keys.read_blocks()])
@@ -204,11 +209,17 @@ class RowIngest:
         order = order[nodes[order] != ABSENT]
         nodes, times, codes = nodes[order], times[order], codes[order]
         self._refuse_repeats(nodes, times, order)
+        edges = min(self.build.all_found("first_time")), max(self.build.all_found("last_time"))
+        if has_edges := edges[1] != TIMELESS:
+            self.timing.check_units(edges, (times[0], times[-1]))
         labels, chunks = self._labels(self.rows)[order], dict[str, ChunkRecord]()
         for array, values in zip(arrays, (nodes, times, labels, codes), strict=True):
             for block in range(array.layout.blocks):
                 chunks |= array.write(block, values[slice(*array.layout.bounds(block))])
-        return Receipt(chunks=chunks, found=_counts(times, codes, has_label(labels), self.clock))
+        found = _counts(times, codes, has_label(labels), self.clock)
+        if has_edges:
+            found["times"]["edge_period"] = " to ".join(map(self.clock.show, edges))
+        return Receipt(chunks=chunks, found=found)
 
     def _refuse_repeats(self, nodes: NDArray[Any], times: NDArray[Any], rows: NDArray[Any]) -> None:
         is_repeat = (nodes[1:] == nodes[:-1]) & (times[1:] == times[:-1])

@@ -1,6 +1,6 @@
 """What the settings make of the tables' times: which edges count, and whether rows are timed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +10,15 @@ from hopmill.errors import InputError
 from hopmill.history import AS_OF, SCORE_NOW, TIMED_ROWS
 from hopmill.wording import show
 from pipeline.sources.clock import Clock
+from pipeline.sources.tables.cells import Place
 from pipeline.sources.tables.infer.times import likely_times
 from pipeline.sources.tables.schema import Columns, EdgeTable, Schema
-from pipeline.sources.tables.times import TimeReader, parse_time
+from pipeline.sources.tables.times import TimeReader, are_bare_days, are_within_days, parse_time
 from pipeline.stages.ingest.settings import AFTER_THE_LAST_EDGE, IngestSettings
 
+# Unix times and a spreadsheet's days are above this. Below it, times may be far apart by design.
+LEAST_COUNTED_TIME = 1e4
+UNIT_RATIO = 100
 NO_TIMED_EDGES = "and no table of edges has `time`. Name the column of their times in dataset.yaml."
 
 
@@ -23,6 +27,7 @@ class Timing:
     clock: Clock | None
     as_of: float | None  # An edge at this time or later is left out.
     has_timed_rows: bool
+    by_days: Columns | None  # A table of edges that does not say when in their days they were.
 
     @classmethod
     def of(cls, schema: Schema, settings: IngestSettings, like: Preparation | None) -> "Timing":
@@ -31,12 +36,40 @@ class Timing:
         if settings.timed_rows and not has_times:
             raise InputError(f"The rows are to be nodes at given times, {NO_TIMED_EDGES}")
         _check_rows(schema, settings, like)
+        by_days = next((r.columns for r in schema.relations if _has_only_days(r.columns)), None)
+        timing = cls(schema.clock, None, settings.timed_rows, by_days)
         if settings.as_of == AFTER_THE_LAST_EDGE:
-            return cls(schema.clock, None, settings.timed_rows)
+            return timing
         if schema.clock is None:
             raise InputError(f"{AS_OF} is {show(settings.as_of)}, {NO_TIMED_EDGES}")
         as_of = parse_time(settings.as_of, schema.clock, AS_OF)
-        return cls(schema.clock, as_of, settings.timed_rows)
+        timing.check_days(np.array([as_of]), lambda _: AS_OF)
+        return replace(timing, as_of=as_of)
+
+    def check_days(self, times: NDArray[np.float64], place: Place) -> None:
+        """Refuses a time within a day, if it would see the edges of the rest of that day."""
+        if not (self.by_days and self.clock):
+            return
+        if (is_within := are_within_days(times, self.clock)).any():
+            row, edges = int(is_within.argmax()), self.by_days
+            raise InputError(
+                f"{place(row)}: the time {self.clock.show(times[row])} is within a day, and "
+                f"{edges.show(edges.find('time'))} has only days, so that day's edges may have "
+                f"come before it or after. Say {edges.name.saying('day_end: true')} in "
+                "dataset.yaml if they may have come after, or `day_end: false` if all were known "
+                "at midnight."
+            )
+
+    def check_units(self, edges: tuple[float, float], rows: tuple[float, float]) -> None:
+        """Refuses times that differ as seconds and milliseconds do. Each is a first and a last."""
+        for early, late in ((edges, rows), (rows, edges)):
+            if self.clock and LEAST_COUNTED_TIME < early[1] < late[0] / UNIT_RATIO:
+                shown = (" to ".join(map(self.clock.show, each)) for each in (edges, rows))
+                raise InputError(
+                    "The edges' times are from {}, and the rows' from {}, so the two seem to be in "
+                    "different units. Check `time_format` of each table in dataset.yaml, or write "
+                    "both as dates.".format(*shown)
+                )
 
     def reader(self, columns: Columns) -> TimeReader | None:
         return TimeReader(columns, self.clock) if self.clock and columns.find("time") else None
@@ -80,6 +113,13 @@ class Timing:
                     f"{key} in dataset.yaml, {effect}"
                 )
         return "; ".join(said)
+
+
+def _has_only_days(columns: Columns) -> bool:
+    if columns.spec.time_format != "dates" or columns.spec.day_end is not None:
+        return False
+    (index,) = columns.find("time")
+    return bool(are_bare_days(columns.sample.values([index])[index]).all())
 
 
 def _timeless(schema: Schema) -> str:

@@ -2,6 +2,9 @@
 
 Each decays in the hops as its mask does. A statistic with a half-life keeps that one, so its hop 1
 is the recent state of the recent neighbours. Any other feature takes the middle half-life.
+
+An edge with no time carries only what does not decay. So if there are such edges, ingest's features
+keep their own masks, and do not.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,8 +34,9 @@ class TimedColumns:
 
     def fitted(self, scales: Scales, has_statistics: bool, is_encoded: bool) -> list[Column]:
         own = [Column(**fields) for fields in self.stored.columns or []]
-        usual = {mask: self._usual(mask) for mask in type_masks(self.stored)}
-        own = [c.model_copy(update={"mask": usual.get(c.mask or "", c.mask)}) for c in own]
+        if all(relation.is_timed for relation in self.stored.relations):
+            usual = {mask: self._usual(mask) for mask in type_masks(self.stored)}
+            own = [c.model_copy(update={"mask": usual.get(c.mask or "", c.mask)}) for c in own]
         added = [*self._masks(), *(self._statistics(scales) if has_statistics else ())]
         plain = {} if is_encoded else {"curve": None}
         columns = [*own, *(column.model_copy(update=plain) for column in added)]
@@ -43,7 +47,7 @@ class TimedColumns:
         """Ingest has the run's other columns already."""
         added = [column for column in like.columns if column.history]
         offered = {column.name for column in (*self._masks(), *self._statistics({}))}
-        if not any(c.name in offered for c in added if c.history and c.history.half_life):
+        if not all(c.name in offered for c in added if c.history and not c.history.direction):
             then = some([show(c.name) for c in added if c.history and not c.history.direction], 3)
             raise InputError(
                 f"The run of --like has the features {then}. Leave neighbor2seq.half_lives as the "

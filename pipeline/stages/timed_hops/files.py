@@ -135,7 +135,8 @@ def _write_ids(stored: Ingested, rows: TimedRows, file: BinaryIO) -> None:
     if stored.id_type:
         text = StoredText.of(stored.build, IDS)
         ids = pa.concat_arrays([text.read(block).cast(pa.large_string()) for block in text.blocks])
-    kind = pa.timestamp("us", "UTC" if clock.is_zoned else None) if clock.is_dated else pa.float64()
+    zone = (clock.zone or "UTC") if clock.is_zoned else None
+    kind = pa.timestamp("us", zone) if clock.is_dated else pa.float64()
     schema = pa.schema([("id", stored.id_type or "int64"), ("time", kind)])
     blocks = (
         stored.build.array(name).read_blocks() for name in (stored_rows.NODES, stored_rows.TIMES)

@@ -27,6 +27,7 @@ from pipeline.stages.timeline import Timeline
 # reach, which is the time from the training period's middle edge to its end.
 LONGEST_GAPS, LEAST_REACH_SHARE = 8, 1 / 4
 LEAST_RANGE = 16  # The longest half-life over the shortest.
+REACH_WITH_NO_EDGES = 16  # Any would do, as there is then nothing to go by.
 PACE_BYTES_PER_NODE = 56
 
 
@@ -95,7 +96,7 @@ class Fitter:
         for events, timed in self.timeline.before(self.rows.training_end):
             add_gaps(events.times[timed], events.pairs[timed], gaps)
             count += timed.stop - timed.start
-        reach, usual_gap, has_gaps = LEAST_RANGE * clock.unit, math.inf, gaps[:, 1] > 1
+        reach, usual_gap, has_gaps = REACH_WITH_NO_EDGES * clock.unit, math.inf, gaps[:, 1] > 1
         if count:
             middle = self.timeline.time_of(self.timeline.timeless_edges + count // 2)
             reach = self.rows.training_end - middle

@@ -63,7 +63,7 @@ class LaneCutter:
         half_lives, lanes = hop_half_lives(columns), list[Lane]()
         for half_life in dict.fromkeys(half_lives):
             alike = [place for place, its in enumerate(half_lives) if its == half_life]
-            for places in self._groups(alike, columns):
+            for places in self._groups(alike, columns, half_life):
                 lane = self._lane([columns[place] for place in places], half_life, self._hops)
                 lanes.append(replace(lane, name=f"lane{len(lanes)}", places=places))
         return lanes
@@ -73,11 +73,13 @@ class LaneCutter:
         lane = self._lane([Column(name="")], None, hops=1)
         return replace(lane, name="degree", is_weighted=False)
 
-    def _groups(self, places: list[int], columns: Sequence[Column]) -> Iterator[list[int]]:
+    def _groups(
+        self, places: list[int], columns: Sequence[Column], half_life: float | None
+    ) -> Iterator[list[int]]:
         group: list[int] = []
         for place in places:
             kinds = [_kind(columns[each]) for each in (*group, place)]
-            if group and self._shape(kinds, None, self._hops).width > self._most_width:
+            if group and self._shape(kinds, half_life, self._hops).width > self._most_width:
                 yield group
                 group = []
             group.append(place)
@@ -85,12 +87,13 @@ class LaneCutter:
 
     def _shape(self, kinds: Sequence[int], half_life: float | None, hops: int) -> Shape:
         sums, size = 1 + sum(kernels.TOTALS_OF_KIND[kind] for kind in kinds), hops * len(kinds)
-        sent = sums + size * (1 + self._has_timeless)
+        has_timeless = self._has_timeless and half_life is None
+        sent = sums + size * (1 + has_timeless)
         return Shape(
             width=sent + ceil_div(max(size, len(kinds)), 2),
             hops=hops,
             sums=sums,
-            timeless=(sums + size) * self._has_timeless,
+            timeless=(sums + size) * has_timeless,
             sent=sent,
             rate=math.log(2) / (half_life * self._clock.unit) if half_life else 0.0,
             time_unit=self._clock.unit,

@@ -179,7 +179,9 @@ class Sweep:
         self._load_features(lane, sent.reshape(-1, 2 * shape.width)[:-1, 2 * shape.sent :])
         kernels.begin(state, sent, lane.columns, shape, TIMELESS)
         space = Workspace()
-        for hop in range(1, shape.hops + 1) if self.timeline.timeless_edges else ():
+        for hop in (
+            range(1, shape.hops + 1) if shape.timeless and self.timeline.timeless_edges else ()
+        ):
             for block, last_time in enumerate(self.timeline.last_times):
                 events = self._events(lane, block, space)
                 stop = count_timeless(events)
