@@ -23,6 +23,15 @@ from hopmill.repeating import repeating
 PRODUCTS = "synthetic:products,features=128"
 # As many rows as ogbn-papers100M has targets. The rest of that graph leaves no trace in a bundle.
 PAPERS_ROWS = "synthetic:papers100M,nodes=1546782,targets=1546782"
+# A user's own tables would get more by default than the peers compute.
+AS_THE_PEERS = [
+    f"--set={setting}"
+    for setting in (
+        "neighbor2seq.operator=walk",
+        "neighbor2seq.label_hops=0",
+        "ingest.edge_counts=false",
+    )
+]
 
 
 @contextmanager

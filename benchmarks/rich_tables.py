@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.harness import Command, Finished, conclude, scratch
+from benchmarks.harness import AS_THE_PEERS, Command, Finished, conclude, scratch
 
 BUDGET_BYTES = 2 * 10**9
 EDGE_COUNTS = (5_000_000, 50_000_000)
@@ -112,7 +112,9 @@ def main() -> None:
             # In a process of its own, as a child's peak counts its parent's.
             subprocess.run([sys.executable, "-m", __spec__.name, raw, str(edges)], check=True)
             job = ["--dataset", raw, "--root", root, "--memory", BUDGET_BYTES]
-            ours[edges] = Command("pipeline", "run", "--stage", "neighbor2seq", *job).finish()
+            ours[edges] = Command(
+                "pipeline", "run", "--stage", "neighbor2seq", *job, *AS_THE_PEERS
+            ).finish()
             if edges in EDGE_COUNTS:
                 show(f"pipeline, {edges:,} edges", ours[edges])
                 script = Command("benchmarks.pandas_script", raw, out, as_json=False)

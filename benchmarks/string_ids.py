@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.harness import Command, conclude, scratch
+from benchmarks.harness import AS_THE_PEERS, Command, conclude, scratch
 
 BUDGET_BYTES = 2 * 10**9
 EDGE_COUNTS = (5_000_000, 50_000_000)
@@ -57,7 +57,7 @@ def main() -> None:
             subprocess.run([sys.executable, "-m", __spec__.name, raw, str(edges)], check=True)
             for case in ("with a node table", "from the edges alone"):
                 job = ["--dataset", raw, "--root", folder / "root", "--memory", BUDGET_BYTES]
-                done = Command("pipeline", "run", "--stage", "ingest", *job).finish()
+                done = Command("pipeline", "run", "--stage", "ingest", *job, *AS_THE_PEERS).finish()
                 assert done.report["stages"]["ingest"]["shape"]["edges"] == edges
                 print(
                     f"{edges:,} edges, {case}: {done.seconds:.1f} s, {done.peak_bytes / 1e6:.0f} MB"

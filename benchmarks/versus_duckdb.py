@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.harness import Command, conclude, scratch
+from benchmarks.harness import AS_THE_PEERS, Command, conclude, scratch
 from hopmill.limits import core_limit
 
 EDGES, ROUNDS, LEAST_RATIO, AIM = 20_000_000, 5, 0.9, 1.5
@@ -41,7 +41,7 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "benchmarks.string_ids", raw, str(EDGES)], check=True)
         job = ["--dataset", raw, "--root", root, "--memory", BUDGET_BYTES, "--stage", "ingest"]
         for _ in range(ROUNDS + 1):  # The first fills the caches.
-            done = Command("pipeline", "run", *job).finish()
+            done = Command("pipeline", "run", *job, *AS_THE_PEERS).finish()
             assert done.report["stages"]["ingest"]["shape"]["edges"] == EDGES
             shutil.rmtree(root)
             peer = Command(__spec__.name, raw, "*", as_json=False).finish()

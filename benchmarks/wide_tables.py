@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.harness import Command, conclude, scratch
+from benchmarks.harness import AS_THE_PEERS, Command, conclude, scratch
 
 # Each case's columns, rows and files.
 CASES = {"narrow": (2_000, 5_000, 1), "wide": (20_000, 5_000, 1), "many": (400, 30_000, 1_500)}
@@ -58,7 +58,7 @@ def fetched_from_a_url(raw: Path, root: Path) -> float:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         url = f"http://127.0.0.1:{runner.addresses[0][1]}/dataset.yaml"
         job = ["--dataset", url, "--root", root, "--name", "remote", "--stage", "ingest"]
-        await asyncio.to_thread(Command("pipeline", "run", *job).finish)
+        await asyncio.to_thread(Command("pipeline", "run", *job, *AS_THE_PEERS).finish)
         await runner.cleanup()
 
     (raw / "dataset.yaml").write_text("{nodes: nodes/part-0.parquet, edges: edges.parquet}")
@@ -75,7 +75,7 @@ def main() -> None:
             runs, peers = [], []
             for _ in range(ROUNDS):
                 job = ["--dataset", raw, "--root", root, "--stage", "ingest"]
-                runs.append(Command("pipeline", "run", *job).finish())
+                runs.append(Command("pipeline", "run", *job, *AS_THE_PEERS).finish())
                 peers.append(Command(__spec__.name, raw, as_json=False).finish().seconds)
                 shutil.rmtree(root)
             shutil.rmtree(raw)
