@@ -13,7 +13,7 @@ from tests.support.commands import Hopmill, digests
 from tests.support.planted import BRIEF, LABELS, NO_LABEL_HOPS, planted, prepare, trained
 from tests.test_resume import failing_after
 from tests.test_trainer import predictions, weights_of
-from trainer.training import trees
+from trainer.training import boosting
 from trainer.training.loop import Loop
 
 
@@ -190,9 +190,9 @@ def test_predictions_are_the_mean_of_the_seeds(hopmill, tmp_path, task):
 
 def test_it_resumes_in_any_member_to_the_same_model(communities, tmp_path, monkeypatch):
     hopmill, out = communities[0], tmp_path / "run"
-    monkeypatch.setattr(trees, "SAVED_WORK", 1)
+    monkeypatch.setattr(boosting, "SAVED_WORK", 1)
     expected = fit(hopmill, "--refit", epochs=3)
-    stops = [(Loop, "_step", 9), (trees.Boosting, "_derivatives", 7), (Loop, "_step", 30)]
+    stops = [(Loop, "_step", 9), (boosting.Boosting, "_derivatives", 7), (Loop, "_step", 30)]
     said = ""
     for owner, name, calls in [*stops, (Loop, "_step", 45)]:
         with monkeypatch.context() as patch:

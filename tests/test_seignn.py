@@ -12,7 +12,7 @@ from tests.test_trainer import predictions, weights_of
 from trainer.data.graph import Adjacency
 from trainer.models import seignn
 from trainer.models.seignn import ImplicitLayer, SeignnSettings
-from trainer.training.learner import scored_rows
+from trainer.training.training_set import scored_rows
 
 QUICK = {"epochs": 2, "hidden": 8, "batch_size": 7}
 

@@ -14,9 +14,9 @@ from tests.test_resume import failing_after
 from trainer.api import fit
 from trainer.runs.folder import Run
 from trainer.tasks import task_of
-from trainer.training import learner
-from trainer.training.learner import TrainingSet
+from trainer.training import training_set
 from trainer.training.loop import Loop
+from trainer.training.training_set import TrainingSet
 
 ALL_ROWS = {"neighbor2seq.rows": "all"}
 # The teacher is then sure of some nodes within a few steps.
@@ -53,7 +53,7 @@ def test_it_takes_no_validation_or_test_node(hopmill, graph, tmp_path, monkeypat
     data = TrainingSet.of(bundle, None)
     expected = {*hidden, *([] if inductive else np.flatnonzero(graph.split_codes == 0))}
     assert set(bundle.array("node_index")[data.unlabelled_rows()]) == expected
-    monkeypatch.setattr(learner, "POOL_PER_LABEL", 1)
+    monkeypatch.setattr(training_set, "POOL_PER_LABEL", 1)
     assert len(data.unlabelled_rows()) == min(8, len(expected))
 
 

@@ -13,7 +13,7 @@ from hopmill.bundle import Bundle
 from tests.support.commands import Hopmill
 from tests.support.planted import LABELS, NO_LABEL_HOPS, planted, prepare
 from tests.test_trainer import predictions
-from trainer.training import trees
+from trainer.training import boosting
 from trainer.training.catalog import MODELS, Setup
 from trainer.training.forest import Forest
 
@@ -80,7 +80,7 @@ def test_contributions_add_up_and_for_stumps_are_shapley_values():
     for leaves in (2, 12):
         options = {"objective": "multiclass", "num_class": 3, "num_leaves": leaves, "verbose": -1}
         booster = lightgbm.train(options, data, 8)
-        forest = Forest.load(Forest([booster.model_to_string()] * 2, 3).weights(), 3)
+        forest = Forest([booster.model_to_string()] * 2, 3)
         found, scores = forest.contributions(inputs, direction), forest.scores(inputs).numpy()
         np.testing.assert_allclose(scores, 2 * booster.predict(inputs, raw_score=True), atol=1e-5)
         moved = ((scores - scores.mean(axis=0)) * direction).sum(axis=1)
@@ -95,7 +95,7 @@ def test_a_large_training_set_is_sampled_and_the_checkpoint_has_only_tensors(
     every_task, monkeypatch, tmp_path
 ):
     sizes, dataset = [], lightgbm.Dataset
-    monkeypatch.setattr(trees, "MOST_BYTES", 30_000)
+    monkeypatch.setattr(boosting, "MOST_BYTES", 30_000)
     monkeypatch.setattr(
         lightgbm, "Dataset", lambda x, **options: sizes.append(x.nbytes) or dataset(x, **options)
     )

@@ -19,7 +19,8 @@ from trainer.runs.checkpoint import Checkpoint, threshold_of
 from trainer.runs.folder import Run
 from trainer.runs.training_data import compare_with_training, held_out, is_split_anew
 from trainer.tasks.scoring import probability_of
-from trainer.training.learner import Outputs, Predictor, if_scorable, scored_rows
+from trainer.training.learner import Outputs, Predictor
+from trainer.training.training_set import if_scorable, scored_rows
 
 
 def evaluate(

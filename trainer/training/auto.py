@@ -1,6 +1,6 @@
 """`auto` and `trees`: their settings, and the members that their ensembles have."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -19,7 +19,7 @@ from trainer.training.simple import Constant, Propagation
 from trainer.training.trees import Trees, TreeSettings
 
 NETWORKS: dict[str, NetworkType] = {"sign": Sign, "conv": Conv, "attn": Attn, "gamlp": Gamlp}
-# What the trees may take, as trees.py counts it: beside a network, and alone.
+# What the trees may take, as boosting.py counts it: beside a network, and alone.
 TREE_WORK, LONE_TREE_WORK = 1e10, 1e11
 # A member that reads less than the bundle has is there to compare with, or to fall back on.
 LESSER_SHARE = 0.25
@@ -53,7 +53,7 @@ class TreeEnsemble(Ensemble):
             yield self._candidate("trees", sight, partial(self._trees, LONE_TREE_WORK))
         yield Candidate("constant", Sight.NOTHING, TRIFLE, partial(Constant, self.settings, seed=0))
 
-    def _candidate(self, kind: str, sight: Sight, make: Any) -> Candidate:
+    def _candidate(self, kind: str, sight: Sight, make: Callable[[Narrowed], Learner]) -> Candidate:
         if sight == self.sights[0]:
             return Candidate(kind, sight, 1, make)
         lacks = {Sight.HOPS: "label hops", Sight.EDGES: "hops", Sight.OWN: "graph"}[sight]

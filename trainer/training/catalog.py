@@ -22,9 +22,10 @@ from trainer.models.seignn import Seignn, SeignnSettings
 from trainer.settings import ModelSettings
 from trainer.tasks import task_of
 from trainer.training.auto import Auto, AutoSettings, TreeEnsemble
-from trainer.training.learner import History, Learner, TrainingSet
+from trainer.training.learner import History, Learner
 from trainer.training.loop import TorchLearner
 from trainer.training.state import Control
+from trainer.training.training_set import TrainingSet
 from trainer.training.trees import TreeSettings
 
 

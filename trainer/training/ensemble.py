@@ -24,8 +24,9 @@ from trainer.data.narrowed import Narrowed, Sight
 from trainer.data.rows import Rows, fixed_places
 from trainer.metrics import metric_named
 from trainer.tasks.blending import Blend
-from trainer.training.learner import History, Learner, Outputs, Predictor, TrainingSet
+from trainer.training.learner import History, Learner, Outputs, Predictor
 from trainer.training.state import Control, State, Weights, on_cpu, prefixed, under
+from trainer.training.training_set import TrainingSet
 
 BASELINES = {"no_graph": Sight.OWN, "constant": Sight.NOTHING}
 LEAST_SHARE = 0.05  # A member with less of a blend is not worth its time in predicting.
@@ -143,7 +144,10 @@ class Ensemble(Learner):
         for sight in Sight:
             # The constant is in a blend only where there is nothing else: the offsets stand for it.
             places = ((sights <= sight) & (sights > Sight.NOTHING)).nonzero().ravel()
-            if len(places):
+            if sight > Sight.OWN and not (sights == sight).any():  # It has nothing to add.
+                self._weights[sight] = self._weights[sight - 1]
+                self._offsets[sight] = self._offsets[sight - 1]
+            elif len(places):
                 blend = self._best_blend(outputs[places], labels, data)
                 self._weights[sight, places], self._offsets[sight] = blend
             else:

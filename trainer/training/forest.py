@@ -1,9 +1,8 @@
-"""Trained trees: their scores, what each input adds to those, and their form in a checkpoint."""
+"""Trained trees: their scores, and what each input adds to those."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import lightgbm
 import numpy as np
@@ -11,8 +10,6 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
-
-from trainer.training.state import Weights
 
 LEAVES_AT_ONCE = 1 << 22  # Rows times trees.
 
@@ -24,22 +21,8 @@ class Forest:
     """The sum of some boosters. Tree t of each adds to the score t modulo their number."""
 
     def __init__(self, texts: Sequence[str], scores: int) -> None:
-        """`texts` are LightGBM's own format, which holds only numbers."""
-        self.texts, self._scores = texts, scores
+        self._scores = scores
         self._boosters = [lightgbm.Booster(model_str=text) for text in texts]
-
-    @classmethod
-    def load(cls, weights: Weights, scores: int) -> Self:
-        joined = zlib.decompress(weights["trees"].numpy().tobytes()).decode()
-        return cls([text for text in joined.split("\0") if text], scores)
-
-    def weights(self) -> Weights:
-        packed = bytearray(zlib.compress("\0".join(self.texts).encode(), level=1))
-        return {"trees": torch.frombuffer(packed, dtype=torch.uint8)}
-
-    def count_leaves(self) -> int:
-        lines = (line for text in self.texts for line in text.splitlines())
-        return sum(int(line.partition("=")[2]) for line in lines if line.startswith("num_leaves="))
 
     def scores(self, inputs: Matrix) -> Tensor:
         total = np.zeros((len(inputs), self._scores))

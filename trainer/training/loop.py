@@ -22,8 +22,9 @@ from trainer.devices import choose_precision, random_states, set_random_states
 from trainer.models.base import Network
 from trainer.settings import LoopSettings
 from trainer.training.display import Display
-from trainer.training.learner import DivergedError, Epoch, History, Learner, TrainingSet
+from trainer.training.learner import DivergedError, Epoch, History, Learner
 from trainer.training.state import Control, State, Weights, load_from, on_cpu
+from trainer.training.training_set import TrainingSet
 
 SAVE_INTERVAL_S = 5.0
 MID_EPOCH_SAVE_INTERVAL_S = 60.0

@@ -9,8 +9,9 @@ from trainer.data.batches import Tensors
 from trainer.data.inputs import Inputs
 from trainer.data.narrowed import Narrowed
 from trainer.data.rows import fixed_sample
-from trainer.training.learner import HELD_OUTPUTS, History, Learner, TrainingSet
+from trainer.training.learner import HELD_OUTPUTS, History, Learner
 from trainer.training.state import Control, Weights
+from trainer.training.training_set import TrainingSet
 
 
 class Constant(Learner):

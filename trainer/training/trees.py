@@ -1,15 +1,12 @@
-"""Gradient-boosted trees, by LightGBM, on a row's inputs side by side.
+"""Gradient-boosted trees, on a row's inputs side by side.
 
-The task gives the derivatives and the scores, so the trees learn and stop as a network would.
+LightGBM is imported only when it is needed. That takes a second and, on a Mac, OpenMP's library.
 """
 
-import copy
-import math
-import time
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import zlib
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-import lightgbm
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -17,31 +14,18 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from hopmill.bundle import Bundle, Manifest
+from hopmill.bundle import Manifest
 from hopmill.errors import InputError
-from hopmill.progress import say
-from hopmill.stopping import uninterrupted
 from trainer.data.batches import Tensors, flattened
 from trainer.data.hop_inputs import HopSettings
 from trainer.data.inputs import Inputs
-from trainer.data.rows import Rows, fixed_sample
 from trainer.settings import Range, SearchSpace
-from trainer.training.display import Display
-from trainer.training.forest import Forest, Matrix
-from trainer.training.learner import Epoch, History, Learner, Outputs, TrainingSet
-from trainer.training.state import Control, State, Weights
+from trainer.training.learner import History, Learner
+from trainer.training.state import Control, Weights
+from trainer.training.training_set import TrainingSet
 
-MOST_BYTES = 1 << 29  # Of the training rows, as float32. Past it they are a sample.
-BYTES_PER_SCORE = 48  # Its copies and its derivatives, here and in LightGBM.
-VALID_SHARE = 4  # The validation rows take at most this much less.
-BINS = 63
-ROW_SHARE = 0.8  # For each tree.
-MOST_ROUNDS = 2000
-EPOCH_ROUNDS = 5  # The trees are validated every so many rounds.
-PATIENCE = 12  # Epochs.
-# Work is counted in values that a tree looks at. A core does about 1e8 a second.
-SAVED_WORK = 3e9
-WORK_PER_SPLIT = 100  # For each input. It is the search of the bins, which few rows do not shorten.
+if TYPE_CHECKING:
+    from trainer.training.forest import Forest
 
 
 class TreeSettings(HopSettings):
@@ -79,224 +63,61 @@ class Trees(Learner):
         """Unless the settings give the rounds, it takes as many as `work` pays for."""
         super().__init__(settings, inputs, seed)
         self.work, self.start = work, torch.zeros(self.task.num_outputs)
-        self.forest, self.shrinkage = Forest([], self.task.free_outputs), 0.0
+        self.shrinkage, self._texts = 0.0, list[str]()
+
+    def plant(self, texts: list[str]) -> None:
+        """Take these boosters, in LightGBM's own format, which holds only numbers."""
+        self._texts = texts
+        vars(self).pop("forest", None)
+
+    @cached_property
+    def forest(self) -> "Forest":
+        from trainer.training.forest import Forest
+
+        return Forest(self._texts, self.task.free_outputs)
 
     def fit(self, data: TrainingSet, control: Control) -> History:
+        from trainer.training.boosting import Boosting
+
         return Boosting(self, data, control).run()
 
     def refit(self, data: TrainingSet, epochs: int, control: Control) -> None:
+        from trainer.training.boosting import Boosting
+
         Boosting(self, data, control, epochs).run()
 
     def outputs_of(self, scores: Tensor) -> Tensor:
         return self.start + functional.pad(scores, (len(self.start) - scores.shape[1], 0))
 
     def infer(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = self.outputs_of(self.forest.scores(_matrix(tensors))).to(tensors[0].device)
+        outputs = self.outputs_of(self.forest.scores(as_matrix(tensors))).to(tensors[0].device)
         return outputs, outputs[:, :0]
 
     def contributions(self, tensors: Tensors, direction: Tensor, typical: Tensors) -> Tensor:
         free = direction[:, -self.task.free_outputs :].cpu().numpy()
-        return self.forest.contributions(_matrix(tensors), free).to(direction.device)
+        return self.forest.contributions(as_matrix(tensors), free).to(direction.device)
 
     def give_embeddings(self) -> None:
         raise InputError("Trees have no embeddings. Leave out --embeddings, or use --model auto.")
 
     def weights(self) -> Weights:
+        packed = bytearray(zlib.compress("\0".join(self._texts).encode(), level=1))
         return {
             "start": self.start,
             "shrinkage": torch.tensor(self.shrinkage, dtype=torch.float64),
-        } | self.forest.weights()
+            "trees": torch.frombuffer(packed, dtype=torch.uint8),
+        }
 
     def load_weights(self, weights: Weights) -> None:
-        self.start, self.forest = weights["start"], Forest.load(weights, self.task.free_outputs)
-        self.shrinkage = weights["shrinkage"].item()
+        self.start, self.shrinkage = weights["start"], weights["shrinkage"].item()
+        joined = zlib.decompress(weights["trees"].numpy().tobytes()).decode()
+        self.plant([text for text in joined.split("\0") if text])
 
     def num_parameters(self) -> int:
-        return self.forest.count_leaves()
+        """Its leaves."""
+        lines = (line for text in self._texts for line in text.splitlines())
+        return sum(int(line.partition("=")[2]) for line in lines if line.startswith("num_leaves="))
 
 
-class Rounds(NamedTuple):
-    most: int
-    saved_every: int  # A whole number of epochs.
-    options: dict[str, Any]  # LightGBM's.
-
-
-@dataclass
-class Nodes:
-    rows: Rows
-    binned: lightgbm.Dataset  # It holds a byte for each value.
-    labels: Tensor
-    scores: Tensor  # Those of the boosters that are done.
-
-
-class Boosting:
-    """One training. LightGBM cannot save its draws, so a new booster begins where it may resume."""
-
-    def __init__(
-        self, learner: Trees, data: TrainingSet, control: Control, epochs: int | None = None
-    ) -> None:
-        """With `epochs` it takes just so many, and validates none."""
-        self._learner, self._control, self._is_refit = learner, control, epochs is not None
-        settings, task, labels = learner.settings, learner.task, data.train_bundle.array("labels")
-        self._history = History(metric=str(settings.metric), goes_by_loss=True)
-        self._display = Display(control.title, str(settings.metric))
-        self._done, self._best = list[str](), list[str]()
-
-        row_bytes = 4 * learner.inputs.shape.values + BYTES_PER_SCORE * task.num_outputs
-        rows = fixed_sample(data.train_rows, most_rows := max(MOST_BYTES // row_bytes, 1))
-        if len(rows) < len(data.train_rows):
-            self._history.remark = f"To bound their memory, the trees took {len(rows):,} nodes."
-        self._rounds = self._plan(len(rows), epochs)
-        self._train = self._load(data.train_bundle, rows, None)
-        self._every = [self._train]
-        if not self._is_refit:
-            rows = data.valid_sample(most_rows // VALID_SHARE)
-            self._every.append(self._load(data.valid_bundle, rows, self._train.binned))
-        self._data = data
-        self._class_weights = task.class_weights(settings.class_weights, labels, self._train.rows)
-        learner.start = task.constant_outputs(self._train.labels)
-
-    def run(self) -> History:
-        """Leaves the learner with the trees that validated best."""
-        if not any(
-            map(self._train.binned.feature_num_bin, range(self._train.binned.num_feature()))
-        ):
-            # No input varies, which LightGBM refuses. With no tree, the outputs are a constant.
-            self._history.add(self._epoch([nodes.scores for nodes in self._every], seconds=0.0))
-            return self._history
-        with self._control.resuming(self._state, self._resume), self._display.live:
-            while self._epochs_left(self._history):
-                self._run_booster()
-                self._control.save(self._state)
-        if self._control.is_time_up():
-            self._history.remark = f"{self._history.remark} Their time ran out.".lstrip()
-        self._learner.forest = Forest(self._best, self._learner.task.free_outputs)
-        return self._history
-
-    def _plan(self, rows: int, epochs: int | None) -> Rounds:
-        learner, settings = self._learner, self._learner.settings
-        assert settings.leaf_size is not None, "settings must be adapted first"
-        values, scores = learner.inputs.shape.values, learner.task.free_outputs
-        share = settings.column_share or min(max(4 / math.sqrt(values), 0.05), 0.5)
-        splits = min(settings.leaves, rows // settings.leaf_size)
-        work = scores * values * share * (rows + WORK_PER_SPLIT * splits)
-        most = settings.rounds or min(max(int(learner.work / work), EPOCH_ROUNDS), MOST_ROUNDS)
-        if epochs is None:
-            learner.shrinkage = settings.shrinkage or min(max(10 / most, 0.04), 0.3)
-        else:
-            most = min(epochs * EPOCH_ROUNDS, settings.rounds or MOST_ROUNDS)
-        options = {
-            "objective": "none",
-            "metric": "none",
-            "num_class": scores,
-            "learning_rate": learner.shrinkage,
-            "num_leaves": settings.leaves,
-            "min_data_in_leaf": settings.leaf_size,
-            "feature_fraction": share,
-            "bagging_fraction": ROW_SHARE,
-            "bagging_freq": 1,
-            "lambda_l2": 1.0,
-            "max_bin": BINS,
-            "min_data_in_bin": 1,
-            "feature_pre_filter": False,
-            "deterministic": True,
-            "force_col_wise": True,
-            "num_threads": torch.get_num_threads(),
-            "verbosity": -1,
-        }
-        return Rounds(most, EPOCH_ROUNDS * math.ceil(SAVED_WORK / work / EPOCH_ROUNDS), options)
-
-    def _load(self, bundle: Bundle, rows: Rows, bins: lightgbm.Dataset | None) -> Nodes:
-        learner, start = self._learner, 0
-        inputs = np.empty((len(rows), learner.inputs.shape.values), np.float32)
-        for batch in learner.inputs.loader(bundle)(rows, learner.scoring_batch_size):
-            inputs[start : start + len(batch.rows)] = _matrix(batch.tensors)
-            start += len(batch.rows)
-        binned = lightgbm.Dataset(inputs, reference=bins, params=self._rounds.options).construct()
-        scores = torch.zeros(len(rows), learner.task.free_outputs)
-        return Nodes(rows, binned, torch.from_numpy(bundle.array("labels")[rows]), scores)
-
-    def _epochs_left(self, history: History) -> int:
-        most = math.ceil(self._rounds.most / EPOCH_ROUNDS)
-        if history.epochs and self._control.is_time_up():
-            return 0
-        return history.epochs_left(most, PATIENCE, most if self._is_refit else None)
-
-    def _run_booster(self) -> None:
-        """The state changes only at its end, so a stop loses the whole booster and nothing else."""
-        history, rounds = copy.deepcopy(self._history), self._rounds
-        seed = int(np.random.default_rng([self._learner.seed, len(self._done)]).integers(2**31))
-        booster = lightgbm.Booster(rounds.options | {"seed": seed}, self._train.binned)
-        for nodes in self._every[1:]:
-            booster.add_valid(nodes.binned, "valid")
-        best_round, first = None, len(history.epochs) * EPOCH_ROUNDS
-        for done in range(first, first + rounds.saved_every, EPOCH_ROUNDS):
-            started, count = time.perf_counter(), min(EPOCH_ROUNDS, rounds.most - done)
-            with self._display.track(f"round {done + 1}", count, "rounds") as advance:
-                for _ in range(count):
-                    self._control.check_deadline()
-                    booster.update(fobj=self._derivatives)
-                    advance(1)
-            scores = self._scores(booster)
-            if history.add(self._epoch(scores, time.perf_counter() - started)):
-                best_round = booster.current_iteration()
-            self._display.show(history, self._epochs_left(history))
-            if not self._epochs_left(history):
-                break
-        with uninterrupted():
-            if best_round is not None:
-                self._best = [*self._done, booster.model_to_string(best_round)]
-            self._done.append(booster.model_to_string())
-            self._history = history
-            for nodes, now in zip(self._every, scores, strict=True):
-                nodes.scores = now
-
-    def _derivatives(self, added: NDArray[Any], _: object) -> tuple[Matrix, Matrix]:
-        task, train = self._learner.task, self._train
-        outputs = self._learner.outputs_of(_with(added, train))
-        slope, curvature = task.derivatives(outputs, train.labels, self._class_weights)
-        # LightGBM wants a lone score's flat.
-        first, second = (
-            x[:, -task.free_outputs :].squeeze(1).contiguous() for x in (slope, curvature)
-        )
-        return first.numpy(), second.numpy()
-
-    def _scores(self, booster: lightgbm.Booster) -> list[Tensor]:
-        """LightGBM has them already, but gives them only to a function that evaluates."""
-        found = list[Tensor]()
-
-        def keep(added: NDArray[Any], _: object) -> tuple[str, float, bool]:
-            found.append(_with(added, self._every[len(found)]))
-            return "", 0.0, False
-
-        booster.eval_train(keep)
-        booster.eval_valid(keep)
-        return found
-
-    def _epoch(self, scores: list[Tensor], seconds: float) -> Epoch:
-        learner, (train, *valid) = self._learner, map(self._learner.outputs_of, scores)
-        loss = learner.task.loss(train, self._train.labels, self._class_weights).item()
-        epoch = {"train_loss": loss, "seconds": seconds, "waiting_seconds": 0.0}
-        for outputs, nodes in zip(valid, self._every[1:], strict=True):
-            batch = Outputs(nodes.rows, outputs, outputs, nodes.labels)
-            epoch |= learner.judge([batch], self._data)
-        return epoch
-
-    def _state(self) -> State:
-        scores = [nodes.scores for nodes in self._every]
-        return {"done": self._done, "best": self._best, "scores": scores} | vars(self._history)
-
-    def _resume(self, state: State) -> None:
-        self._done, self._best = state.pop("done"), state.pop("best")
-        for nodes, scores in zip(self._every, state.pop("scores"), strict=True):
-            nodes.scores = scores
-        self._history = History(**state)
-        say(f"{self._control.title}: resuming after round {len(state['epochs']) * EPOCH_ROUNDS}")
-
-
-def _with(added: NDArray[Any], nodes: Nodes) -> Tensor:
-    return nodes.scores + torch.from_numpy(added.astype(np.float32)).reshape(nodes.scores.shape)
-
-
-def _matrix(tensors: Tensors) -> Matrix:
+def as_matrix(tensors: Tensors) -> NDArray[np.float32]:
     return flattened(tensors).cpu().numpy()
