@@ -65,6 +65,20 @@ def no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def few_resamples():
+    """The interval would be a third of a toy's training. Gives the number that users get."""
+    from trainer.results import quality
+
+    usual, quality.RESAMPLES = quality.RESAMPLES, 10
+    return usual
+
+
+@pytest.fixture
+def true_interval(few_resamples, monkeypatch):
+    monkeypatch.setattr("trainer.results.quality.RESAMPLES", few_resamples)
+
+
 @pytest.fixture
 def hopmill(tmp_path):
     return Hopmill(tmp_path / "root")

@@ -83,7 +83,7 @@ def test_held_out_labels_change_no_input_and_test_labels_no_prediction(
             pd.testing.assert_frame_equal(found.drop(columns="label"), scores.drop(columns="label"))
 
 
-def test_with_all_labels_shuffled_it_scores_at_chance(tmp_path):
+def test_with_all_labels_shuffled_it_scores_at_chance(tmp_path, true_interval):
     tables = planted(by="communities")
     tables.nodes["label"] = np.random.default_rng(0).permutation(tables.nodes.label)
     hopmill, result = trained(tmp_path, tables)

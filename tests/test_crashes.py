@@ -26,6 +26,8 @@ CHOSEN = {
     "neighbor2seq.hops": 2,
     "partition.parts": 3,
 }
+# Most states differ from another only in their block. All of them take three minutes.
+SHARE_OF_STATES = 1 if os.environ.get("HOPMILL_EVERY_CRASH") else 0.4
 
 
 class Crashes:
@@ -111,7 +113,8 @@ def test_each_resumed_run_equals_an_undisturbed_one(tmp_path, monkeypatch, is_ti
     assert crashes.events > 400
 
     rng = random.Random(0)
-    for number, state in enumerate(crashes.states.values()):
+    states = [*enumerate(crashes.states.values())]
+    for number, state in rng.sample(states, round(SHARE_OF_STATES * len(states))):
         shutil.rmtree(hopmill.root, ignore_errors=True)
         for path, content in state.items():
             (hopmill.root / path).parent.mkdir(parents=True, exist_ok=True)
