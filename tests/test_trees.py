@@ -1,5 +1,6 @@
 """`--model trees`, against LightGBM's own objectives and the definitions of what it computes."""
 
+import json
 import pickletools
 import zipfile
 from pathlib import Path
@@ -107,6 +108,16 @@ def test_a_large_training_set_is_sampled_and_the_checkpoint_has_only_tensors(
     named = {name for code, name, _ in pickletools.genops(program) if code.name == "GLOBAL"}
     assert {name.split()[0] for name in named} <= {"torch", "torch._utils", "collections"}
     assert "no embeddings" in every_task.predict(tmp_path / "out.csv", "--embeddings", status=2)
+
+
+def test_with_many_classes_large_steps_do_not_overshoot(hopmill, toy):
+    tables, rng = planted(nodes=6000), np.random.default_rng(0)
+    classes = tables.nodes.age.rank().astype(int) // 151
+    tables.nodes["label"] = classes.mask(rng.random(6000) < 0.2, rng.integers(40, size=6000))
+    prepare(hopmill, toy, tables, NO_LABEL_HOPS, "--set=neighbor2seq.hops=0")
+    run = Path(fit(hopmill, "toy", rounds=5, shrinkage=0.5, column_share=1)["run"])
+    (epoch,) = json.loads((run / "seed-0" / "history.json").read_text())
+    assert epoch["train_loss"] < 0.5 * np.log(40)
 
 
 def test_columns_that_never_vary_leave_nothing_to_split(hopmill, toy, tmp_path):

@@ -16,7 +16,7 @@ from hopmill.runs import KNOWN_NODES_NAME
 from trainer.devices import describe_hardware
 from trainer.experiments.choice import Choice
 from trainer.metrics import metric_named
-from trainer.results.evaluate import evaluate
+from trainer.results.evaluate import evaluate, scored_splits
 from trainer.results.reasons import keep_typical_rows
 from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
@@ -25,7 +25,9 @@ from trainer.training.catalog import Setup
 from trainer.training.learner import Learner
 from trainer.training.state import Control, Weights, on_cpu, save_state
 
-SCORING_SHARE = 0.15  # Of a bounded time. It is left for the test split and the details.
+# Part of a bounded time is left for scoring. A training row costs about as much as so many scored.
+SCORED_ROWS_PER_TRAINING_ROW = 12
+LEAST_SCORING_SHARE, MOST_SCORING_SHARE = 0.15, 0.6
 
 
 def fit(
@@ -64,7 +66,7 @@ def fit(
             when = " before its time" if bundle.manifest.is_timed else ""
             say(f"Warning: no training node has a neighbour{when}. Check the ids of the edges.")
         advice = f"To go on from it, give --out {run.path}."
-        finish_by = time.monotonic() + (1 - SCORING_SHARE) * (finish_by - time.monotonic())
+        finish_by = time.monotonic() + (1 - _scoring_share(setup)) * (finish_by - time.monotonic())
         for number, seed in enumerate(seeds, start=1):
             title = f"seed {seed}" + (f" ({number} of {len(seeds)})" if len(seeds) > 1 else "")
             whole = Control(title, run.resume_path(seed), resume_advice=advice, finish_by=finish_by)
@@ -84,6 +86,12 @@ def fit(
         write_json(run.metrics_path, result)
     run.mark_latest(choice.root)
     return result
+
+
+def _scoring_share(setup: Setup) -> float:
+    scored = sum(map(len, scored_splits(setup.bundle, setup.settings.scored_nodes).values()))
+    share = scored / (scored + SCORED_ROWS_PER_TRAINING_ROW * len(setup.data.train_rows))
+    return min(max(share, LEAST_SCORING_SHARE), MOST_SCORING_SHARE)
 
 
 def _train_seed(setup: Setup, run: Run, seed: int, control: Control) -> None:

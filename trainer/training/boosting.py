@@ -31,6 +31,8 @@ BYTES_PER_SCORE = 48  # Its copies and its derivatives, here and in LightGBM.
 VALID_SHARE = 4  # The validation rows take at most this much less.
 BINS = 63
 ROW_SHARE = 0.8  # For each tree.
+# What one tree may add to a score. For a rare class Newton's step is huge, and overshoots.
+MOST_STEP = 1.0
 MOST_ROUNDS = 2000
 EPOCH_ROUNDS = 5  # The trees are validated every so many rounds.
 PATIENCE = 12  # Epochs.
@@ -120,6 +122,7 @@ class Boosting:
             "bagging_fraction": ROW_SHARE,
             "bagging_freq": 1,
             "lambda_l2": 1.0,
+            "max_delta_step": MOST_STEP / learner.shrinkage,
             "max_bin": BINS,
             "min_data_in_bin": 1,
             "feature_pre_filter": False,
