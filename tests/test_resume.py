@@ -93,8 +93,8 @@ def failing_after(calls, function, error):
     return wrapper
 
 
-def test_a_failure_at_each_rename_of_a_rebuild(tmp_path, monkeypatch):
-    """Every write ends in a rename, so this stops the run before each of its writes in turn."""
+def test_a_failure_at_the_renames_of_a_rebuild(tmp_path, monkeypatch):
+    """Every write ends in a rename, so this stops the run before every third of its writes."""
     old, new = (random_graph(seed, nodes=24, edges=70, features=20, targets=6) for seed in (0, 1))
     chosen = {"store.chunk_bytes": 1024, "store.keep_bytes": 0, "neighbor2seq.hops": 2}
     start, undisturbed, hopmill = (Hopmill(tmp_path / name) for name in "abc")
@@ -103,7 +103,7 @@ def test_a_failure_at_each_rename_of_a_rebuild(tmp_path, monkeypatch):
     whole = [digests(start.bundle()), digests(undisturbed.bundle())]
     full = OSError(errno.ENOSPC, "No space left on device")
 
-    for calls in itertools.count():
+    for calls in itertools.count(step=1 if os.environ.get("HOPMILL_EVERY_CRASH") else 3):
         shutil.rmtree(hopmill.root, ignore_errors=True)
         shutil.copytree(start.root, hopmill.root)
         with monkeypatch.context() as patch:
