@@ -20,10 +20,9 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import remove_self_loops, sort_edge_index, to_undirected
 
 from hopmill.files import write_json
-from trainer.data.graph import Adjacency
 from trainer.experiments.tune import next_settings
+from trainer.models.adjacency import Adjacency, spread
 from trainer.models.base import Dropout
-from trainer.models.seignn import spread
 from trainer.settings import Range
 from trainer.tasks import task_of
 from trainer.tasks.classification import WEIGHT_POWERS

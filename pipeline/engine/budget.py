@@ -1,9 +1,8 @@
 """The memory budget. It decides how much runs at once, and never what a unit computes."""
 
-import ctypes
-import platform
 from dataclasses import dataclass
 
+from hopmill.allocator import M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, tune_malloc
 from hopmill.errors import InputError
 from hopmill.sizes import format_bytes
 
@@ -79,8 +78,5 @@ def keep_freed_memory(keep: bool) -> None:
     memory in use. But parsing makes and frees a few megabytes at a time, and fresh pages would cost
     it a quarter of its time. So it may keep them, and counts KEPT_BYTES for each thread.
     """
-    if platform.libc_ver()[0] == "glibc":
-        glibc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-        glibc.mallopt(mmap_threshold, KEPT_BYTES // 2 if keep else 1 << 20)
-        glibc.mallopt(trim_threshold, KEPT_BYTES if keep else 1 << 17)
-        glibc.malloc_trim(0)
+    mapped_from, trimmed_from = (KEPT_BYTES // 2, KEPT_BYTES) if keep else (1 << 20, 1 << 17)
+    tune_malloc({M_MMAP_THRESHOLD: mapped_from, M_TRIM_THRESHOLD: trimmed_from})

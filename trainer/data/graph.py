@@ -5,7 +5,7 @@ on a copy of them on the device, with torch.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,18 +18,10 @@ from trainer.data.batches import upload
 Array = Any  # NumPy's or torch's.
 
 # Neighbours are read so many at a time, even within one row, so a hub costs time and not memory.
-PIECE_ENTRIES = 1 << 19
+PIECE_ENTRIES = 1 << 17  # A piece's arrays stay in the cache.
 DEVICE_PIECE_ENTRIES = 1 << 23  # There each piece waits for the device several times.
 MAX_FILTER_SIZE = 1 << 23
 FILES = ("indptr", "indices", "part", "features", "coarse_features", "coarse_edges")
-
-
-class Adjacency(NamedTuple):
-    """S = D^-1/2 (A + I) D^-1/2 of a subgraph, by that subgraph's degrees, as a CSR."""
-
-    indptr: Tensor
-    indices: Tensor
-    weights: Tensor
 
 
 class Graph:
@@ -49,7 +41,7 @@ class Graph:
         self._piece_entries = PIECE_ENTRIES if on_device is None else DEVICE_PIECE_ENTRIES
 
     def subgraph(self, targets: Array, others: Array) -> tuple[Tensor, ...]:
-        """The features, which nodes are coarse, the targets' places, and the adjacency."""
+        """The features, which nodes are coarse, the targets' places, and the CSR of A + I."""
         xp = self._xp
         both = xp.asarray(np.concatenate([targets, others]), device=self._device)
         nodes = xp.sort(both, stable=False)
@@ -66,7 +58,7 @@ class Graph:
         features[len(real) :] = self._coarse_features[parts]
         return features
 
-    def _adjacency(self, real: Array, parts: Array) -> tuple[Array, Array, Array]:
+    def _adjacency(self, real: Array, parts: Array) -> tuple[Array, Array]:
         xp, first_coarse, count = self._xp, len(real), len(real) + len(parts)
         edges = [*self._edges_among(*self._csr, real), (self._range(0, count),) * 2]
         if len(parts):
@@ -80,10 +72,7 @@ class Graph:
             edges += [*one_way, *((second, first) for first, second in one_way)]
         rows, columns = (xp.concat(side) for side in zip(*edges, strict=True))
         order = xp.argsort(rows, stable=True)  # Mostly a merge of runs that are in order.
-        rows, columns = rows[order], columns[order]
-        indptr = xp.searchsorted(rows, self._range(0, count + 1))
-        scale = xp.astype(xp.astype(xp.diff(indptr), xp.float64) ** -0.5, xp.float32)
-        return indptr, columns, scale[rows] * scale[columns]
+        return xp.searchsorted(rows[order], self._range(0, count + 1)), columns[order]
 
     def _edges_among(
         self, indptr: Array, indices: Array, nodes: Array
@@ -92,29 +81,39 @@ class Graph:
         # Most neighbours are outside the batch. A table of the nodes' low bits rejects nearly all
         # of those with one lookup, and its size does not grow with the graph.
         xp, size = self._xp, min(1 << len(indptr).bit_length(), MAX_FILTER_SIZE)
-        local = xp.full(size, -1, dtype=xp.int32, device=self._device)
+        is_listed = xp.zeros(size, dtype=xp.bool, device=self._device)
+        local = xp.empty(size, dtype=xp.int32, device=self._device)
+        is_listed[nodes & (size - 1)] = True
         local[nodes & (size - 1)] = xp.astype(self._range(0, len(nodes)), xp.int32)
-        starts = indptr[nodes]
+        for rows, bounds, neighbours in self._neighbours(indptr, indices, nodes):
+            slots = neighbours if size >= len(indptr) else neighbours & (size - 1)
+            (maybe,) = xp.nonzero(xp.take(is_listed, slots))
+            rows = xp.repeat(rows, xp.diff(xp.searchsorted(maybe, bounds)))
+            columns = xp.astype(xp.take(local, xp.take(slots, maybe)), xp.int64)
+            if slots is not neighbours:  # Other nodes share those bits.
+                found = xp.astype(neighbours[maybe], xp.int64)
+                (clash,) = xp.nonzero(nodes[columns] != found)
+                columns[clash] = xp.searchsorted(nodes, found[clash]).clip(max=len(nodes) - 1)
+                inside = nodes[columns] == found
+                rows, columns = rows[inside], columns[inside]
+            yield rows, columns
+
+    def _neighbours(
+        self, indptr: Array, indices: Array, nodes: Array
+    ) -> Iterator[tuple[Array, Array, Array]]:
+        """In pieces, each a CSR: its rows as places in `nodes`, its indptr, and its indices."""
+        xp, starts = self._xp, indptr[nodes]
         offsets = xp.cumulative_sum(indptr[nodes + 1] - starts, include_initial=True)
-        total = int(offsets[-1])
+        total, shifts = int(offsets[-1]), starts - offsets[:-1]
+        steps = self._range(0, min(self._piece_entries, total))
         for start in range(0, total, self._piece_entries):
             stop = min(start + self._piece_entries, total)
             ends = xp.asarray([start, stop - 1], device=self._device)
             first, last = (xp.searchsorted(offsets, ends, side="right") - 1).tolist()
-            counts = xp.diff(offsets[first : last + 2].clip(start, stop))
-            rows = xp.repeat(self._range(first, last + 1), counts)
-            shifts = xp.repeat(starts[first : last + 1] - offsets[first : last + 1], counts)
-            neighbours = indices[self._range(start, stop) + shifts]
-            columns = local[neighbours & (size - 1)]
-            (maybe,) = xp.nonzero(columns >= 0)
-            rows = rows[maybe]
-            neighbours, columns = (
-                xp.astype(each[maybe], xp.int64) for each in (neighbours, columns)
-            )
-            (clash,) = xp.nonzero(nodes[columns] != neighbours)
-            columns[clash] = xp.searchsorted(nodes, neighbours[clash]).clip(max=len(nodes) - 1)
-            inside = nodes[columns] == neighbours
-            yield rows[inside], columns[inside]
+            bounds = offsets[first : last + 2].clip(start, stop) - start
+            places = xp.repeat(shifts[first : last + 1] + start, xp.diff(bounds))
+            places += steps[: stop - start]
+            yield self._range(first, last + 1), bounds, xp.take(indices, places)
 
     def _range(self, start: int, stop: int) -> Array:
         return self._xp.arange(start, stop, device=self._device)

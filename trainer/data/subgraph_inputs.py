@@ -41,7 +41,7 @@ class SubgraphSettings(ModelSettings):
 
 
 class SubgraphInputs(Inputs):
-    """A batch's tensors are its nodes' features, the targets' places, and an `Adjacency`."""
+    """A batch's tensors are its nodes' scaled features, and the rest of `Graph.subgraph`."""
 
     bundle_kind = "subgraphs"
     pipeline_settings = ("coarsen.enabled", "ppr.top_k", "ppr.alpha", "ppr.epsilon")
@@ -70,7 +70,7 @@ class SubgraphInputs(Inputs):
         return {"valid": fixed_sample(bundle.labelled_rows(Split.VALID), most), "test": test}
 
     def _scaled(self, features: Tensor, is_coarse: Tensor, *graph: Tensor) -> Tensors:
-        return self.scaling(self._in_training_order(features), is_coarse), *graph
+        return self.scaling(self._in_training_order(features), is_coarse), is_coarse, *graph
 
 
 class SubgraphLoader:

@@ -82,13 +82,16 @@ class Dropout(nn.Dropout):
     __call__: Callable[..., Tensor]
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.device.type != "cpu" or not self.training or not self.p:
-            return super().forward(input)
         dropped = int(self.p * LEVELS)
+        if input.device.type != "cpu" or not self.training or not dropped:
+            return super().forward(input)
         draws = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
         levels = draws.view(torch.int16)[: input.numel()].view(input.shape)
-        factors = levels.float().ge_(dropped - LEVELS // 2).mul_(LEVELS / (LEVELS - dropped))
-        return input * factors.to(input.dtype)
+        last_dropped = dropped - LEVELS // 2 - 1
+        is_kept = levels.clamp_(last_dropped, last_dropped + 1).sub_(
+            last_dropped
+        )  # In place, as 0 or 1.
+        return input * is_kept.to(input.dtype).mul_(LEVELS / (LEVELS - dropped))
 
 
 class HopNetworkSettings(HopSettings, LoopSettings):
@@ -189,6 +192,8 @@ class EncoderNetwork(HopNetwork):
     The label hops, if any, are encoded side by side as one vector.
     """
 
+    classifier: nn.Linear
+
     def __init__(self, settings: EncoderSettings, shape: InputShape, num_outputs: int) -> None:
         super().__init__(settings, shape, settings.hidden)
         self.label_encoder = None
@@ -202,9 +207,13 @@ class EncoderNetwork(HopNetwork):
     def pool(self, hops: Tensor) -> Tensor:
         """(batch, length, width) to (batch, hidden)."""
 
+    def encode_labels(self, label_hops: Tensor) -> Tensor:
+        assert self.label_encoder is not None
+        return self.label_encoder(label_hops.flatten(1).unsqueeze(1)).squeeze(1)
+
     def embed(self, *tensors: Tensor) -> Tensor:
         pooled = self.pool(tensors[0])
         if self.label_encoder is not None:
-            pooled = pooled + self.label_encoder(tensors[1].flatten(1).unsqueeze(1)).squeeze(1)
+            pooled = pooled + self.encode_labels(tensors[1])
         embedding: Tensor = self.residuals(pooled)
         return embedding

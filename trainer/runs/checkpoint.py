@@ -19,6 +19,7 @@ from hopmill.wording import as_typed
 from trainer.devices import Loading, choose_device
 from trainer.metrics import metric_named
 from trainer.runs.folder import Run, find_finished_run
+from trainer.runs.migrations import with_added_settings
 from trainer.tasks.blending import Blend
 from trainer.tasks.scoring import mean_margin
 from trainer.training.catalog import MODELS
@@ -55,7 +56,9 @@ class Checkpoint:
     def restore(self, run: Run, bundle: Bundle, loading: Loading = "auto") -> Learner:
         """Its learner, on the CPU and ready to read `bundle`, unless that does not suit it."""
         model, trained_on = MODELS[self.model], Manifest.model_validate(self.manifest)
-        settings = model.settings_type(**self.settings, loading=loading)
+        settings = model.settings_type(
+            **with_added_settings(self.model, self.settings), loading=loading
+        )
         learner = model.new_learner(settings, trained_on, self.seed)
         load_from(self.weights, learner.inputs)
         learner.load_weights(self.weights)

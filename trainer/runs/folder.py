@@ -21,6 +21,7 @@ from hopmill.files import write_text
 from hopmill.layout import DatasetFolder
 from hopmill.progress import say
 from trainer.metrics import metric_named
+from trainer.runs.migrations import with_added_settings
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -38,7 +39,7 @@ class RunRecord(runs.BundleReference):
     def identity(self) -> dict[str, Any]:
         """What must agree for a second `fit` to be the same run."""
         what = {"model": self.model, "bundle": self.bundle_fingerprint, "--refit": self.refit}
-        return what | self.settings
+        return what | with_added_settings(self.model, self.settings)
 
 
 class Run:

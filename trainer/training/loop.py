@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from hopmill.allocator import reusing_freed_memory
 from hopmill.progress import say
 from hopmill.stopping import uninterrupted
 from trainer.data.batches import Batch, Tensors, flattened
@@ -98,7 +99,8 @@ class TorchLearner(Learner):
         return f"{nodes}, in batches of {self.settings.batch_size:,}"
 
     def precision(self, device: torch.device) -> str:
-        return choose_precision(self.settings.precision, device)
+        assert self.settings.batch_size is not None, "settings must be adapted first"
+        return choose_precision(self.settings.precision, device, self.settings.batch_size)
 
     def attention(self, *tensors: Tensor) -> Tensor | None:
         return self.network.attention(*tensors)
@@ -166,6 +168,7 @@ class Loop:
             self._pool = data.unlabelled_rows()
             self._pool_loader = learner.inputs.loader(data.train_bundle, self._pool)
 
+    @reusing_freed_memory()
     def run(self) -> History:
         """Leaves the network with the weights that validated best."""
         with self._control.resuming(self._state, self._resume), self._display.live:

@@ -1,0 +1,32 @@
+"""When the C library hands freed memory back to the system. Only glibc can be told."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # As in malloc.h.
+# Left alone, glibc has these once it has freed a large block.
+USUAL = {M_TRIM_THRESHOLD: 64 << 20, M_MMAP_THRESHOLD: 32 << 20, M_MMAP_MAX: 65536}
+
+
+def tune_malloc(options: dict[int, int]) -> None:
+    """It also hands back all that is free now."""
+    if platform.libc_ver()[0] == "glibc":
+        glibc = ctypes.CDLL(None)
+        for option, value in options.items():
+            glibc.mallopt(option, value)
+        glibc.malloc_trim(0)
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """For steps that make the same large arrays over and over.
+
+    Each would otherwise get fresh pages, which can take as long as the arithmetic on them.
+    """
+    tune_malloc({M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0})
+    try:
+        yield
+    finally:
+        tune_malloc(USUAL)
