@@ -1,4 +1,4 @@
-"""The README's example for a user's own tables, as it is written there."""
+"""The examples of a user's own tables in the README and docs/node-types.md, as they are written."""
 
 import re
 import shlex
@@ -6,37 +6,75 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from sklearn.metrics import roc_auc_score
 
-README = (Path(__file__).parents[1] / "README.md").read_text()
+CHECKOUT = Path(__file__).parents[1]
 ACCOUNTS = 600
+IDS = np.array([f"a{number}" for number in range(ACCOUNTS)])
+IS_KNOWN = np.arange(ACCOUNTS) < 500
 
 
-def test_the_example_finds_fraud_by_its_device_and_its_amounts(hopmill, tmp_path, monkeypatch):
-    blocks = re.findall(r"```\w*\n(.*?)```", README, re.DOTALL)
-    tables, description, commands = (block for block in blocks if "exports/fraud" in block)
-    paths, headers = (line.split() for line in tables.splitlines()[:2])
-
-    # Half of the frauds show only in who shares their device, and half only in what they pay.
-    rng, ids = np.random.default_rng(0), np.array([f"a{number}" for number in range(ACCOUNTS)])
-    devices, pays_much = rng.integers(100, size=ACCOUNTS), rng.random(ACCOUNTS) < 0.15
-    is_fraud, is_known = (devices < 15) | pays_much, np.arange(ACCOUNTS) < 500
-    bios = np.where((devices < 15) & (rng.random(ACCOUNTS) < 0.7), "Buy cheap watches", "Teacher")
-    labels = np.where(is_known, np.where(is_fraud, "yes", "no"), "")
-    payers, countries = np.arange(ACCOUNTS).repeat(2), rng.choice(["FR", "DE", ""], ACCOUNTS)
-    amounts = rng.lognormal(2 + 4 * pays_much[payers], 0.5).round(2)
-    columns = [
-        [ids, labels, rng.integers(18, 90, ACCOUNTS), countries, bios, [f"d{d}" for d in devices]],
-        [ids[payers], rng.choice(ids, len(payers)), amounts],
-    ]
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (folder := Path(paths[0]).parent).mkdir(parents=True)
-    (folder / "dataset.yaml").write_text(description)
-    for path, header, values in zip(paths, headers, columns, strict=True):
+
+
+def blocks_with(word, page):
+    blocks = re.findall(r"```\w*\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
+    return [block for block in blocks if word in block]
+
+
+def write_tables(shown, *tables):
+    """With the paths and the headers that the page shows side by side."""
+    paths, headers = (line.split() for line in shown.splitlines()[:2])
+    Path(paths[0]).parent.mkdir(parents=True)
+    for path, header, values in zip(paths, headers, tables, strict=True):
         pd.DataFrame(dict(zip(header.split(","), values, strict=True))).to_csv(path, index=False)
 
+
+def payments(rng, pays_much):
+    payers = np.arange(ACCOUNTS).repeat(2)
+    amounts = rng.lognormal(2 + 4 * pays_much[payers], 0.5).round(2)
+    return [IDS[payers], rng.choice(IDS, len(payers)), amounts]
+
+
+def ages_and_countries(rng):
+    return [rng.integers(18, 90, ACCOUNTS), rng.choice(["FR", "DE", ""], ACCOUNTS)]
+
+
+def run_lines(hopmill, commands):
     for line in commands.splitlines():
         hopmill.invoke(*shlex.split(line, comments=True))
+
+
+def test_two_plain_tables_lead_to_explained_scores(hopmill):
+    tables, commands = blocks_with("fraud", "README.md")
+    rng = np.random.default_rng(0)
+    is_fraud = rng.random(ACCOUNTS) < 0.2  # It shows only in what an account pays.
+    labels = np.where(IS_KNOWN, np.where(is_fraud, "fraud", "ok"), "")
+    write_tables(tables, [IDS, labels, *ages_and_countries(rng)], payments(rng, is_fraud))
+
+    run_lines(hopmill, commands)
+    scores = pd.read_csv("scores.csv").set_index("id").loc[IDS]
+    assert roc_auc_score(is_fraud[~IS_KNOWN], scores.probability_fraud[~IS_KNOWN]) > 0.9
+    assert scores.reasons[is_fraud].str.contains("edges.out.amount").mean() > 0.9
+    assert Path("report.html").exists()
+
+
+def test_node_types_find_fraud_by_its_device_and_its_amounts(hopmill):
+    tables, description, commands = blocks_with("exports/fraud", "docs/node-types.md")
+    # Half of the frauds show only in who shares their device, and half only in what they pay.
+    rng = np.random.default_rng(0)
+    devices, pays_much = rng.integers(100, size=ACCOUNTS), rng.random(ACCOUNTS) < 0.15
+    is_fraud = (devices < 15) | pays_much
+    bios = np.where((devices < 15) & (rng.random(ACCOUNTS) < 0.7), "Buy cheap watches", "Teacher")
+    labels = np.where(IS_KNOWN, np.where(is_fraud, "yes", "no"), "")
+    accounts = [IDS, labels, *ages_and_countries(rng), bios, [f"d{d}" for d in devices]]
+    write_tables(tables, accounts, payments(rng, pays_much))
+    Path("exports/fraud/dataset.yaml").write_text(description)
+
+    run_lines(hopmill, commands)
     scores = pd.read_parquet("scores.parquet").set_index("id")
-    assert sorted(scores.index) == sorted(ids)
-    assert roc_auc_score(is_fraud[~is_known], scores.probability_yes[ids[~is_known]]) > 0.9
+    assert sorted(scores.index) == sorted(IDS)
+    assert roc_auc_score(is_fraud[~IS_KNOWN], scores.probability_yes[IDS[~IS_KNOWN]]) > 0.9
