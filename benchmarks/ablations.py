@@ -1,6 +1,6 @@
 """The SEIGNN paper's ablations, as Markdown tables.
 
-python -m benchmarks.ablations GRAPH...
+python -m benchmarks.ablations [--seeds N] GRAPH...
 
 Each GRAPH is a folder in OGB's layout.
 """
@@ -8,24 +8,38 @@ Each GRAPH is a folder in OGB's layout.
 import argparse
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.harness import Command, one_thread_each, scratch
+from benchmarks.harness import Command, conclude, one_thread_each, scratch
 
-SEEDS = 3
-SAMPLERS = ("ppr", "cluster", "neighbor", "full")
-SOLVERS = ("stochastic", "neumann", "iterative")
-COARSE = {"with": "true", "without": "false"}
-DEFAULT = ("with", "ppr", "stochastic")
+# The bundle's variant, and the setting coarse_trust.
+COARSE = {"learned": ("with", "learned"), "trusted": ("with", 1), "none": ("without", 1)}
 
 
-def train(root: Path, graph: str, case: tuple[str, str, str]) -> dict:
-    coarse, sampler, solver = case
-    options = ["--dataset", graph, "--root", root, "--variant", coarse, "--seeds", SEEDS]
-    settings = ["--set", f"sampler={sampler}", "--set", f"solver={solver}"]
-    fit = Command("trainer", "fit", *options, *settings).finish()
-    report = fit.report | {"seconds": fit.seconds / SEEDS}
-    if case[1:] == DEFAULT[1:]:
+class Case(NamedTuple):
+    coarse: str = "learned"
+    sampler: str = "ppr"
+    solver: str = "chebyshev"
+
+
+BY_TRUST = [Case(coarse) for coarse in COARSE]
+BY_SAMPLER = [
+    Case(coarse, sampler)
+    for sampler, coarse in product(("cluster", "neighbor", "full"), ("learned", "none"))
+]
+BY_SOLVER = [
+    Case("trusted", solver=solver) for solver in ("chebyshev", "stochastic", "neumann", "iterative")
+]
+
+
+def train(root: Path, seeds: int, graph: str, case: Case) -> dict:
+    variant, trust = COARSE[case.coarse]
+    options = ["--dataset", graph, "--root", root, "--variant", variant, "--seeds", seeds]
+    settings = f"sampler={case.sampler}", f"solver={case.solver}", f"coarse_trust={trust}"
+    report = Command("trainer", "fit", *options, *(f"--set={s}" for s in settings)).finish().report
+    if case in BY_TRUST:
         report |= Command("trainer", "evaluate", report["run"], "--by-degree").finish().report
+    print(graph, *case, score(report), f"valid {100 * report['valid']:.1f}", flush=True)
     return report
 
 
@@ -35,41 +49,46 @@ def table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def score(report: dict) -> str:
-    return f"{100 * report['test']:.1f} ± {100 * report['test_deviation']:.1f}"
-
-
-def cost(report: dict) -> str:
-    epochs = sum(seed["epochs"] for seed in report["seeds"]) / len(report["seeds"])
-    return f"{score(report)}, {report['seconds'] / epochs:.2f} s"
+    spread = f" ± {100 * report['test_deviation']:.1f}" if len(report["seeds"]) > 1 else ""
+    return f"{100 * report['test']:.1f}{spread}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graphs", type=Path, nargs="+")
-    graphs = {path.name: path for path in parser.parse_args().graphs}
-    cases = [(coarse, sampler, DEFAULT[2]) for coarse, sampler in product(COARSE, SAMPLERS)]
-    cases += [(*DEFAULT[:2], solver) for solver in SOLVERS[1:]]
+    parser.add_argument("--seeds", type=int, default=5)
+    arguments = parser.parse_args()
+    graphs = {path.name: path for path in arguments.graphs}
+    cases = dict.fromkeys([*BY_TRUST, *BY_SOLVER, *BY_SAMPLER])
 
     with scratch(needed_gb=2) as root, one_thread_each() as pool:
-        for graph, (variant, enabled) in product(graphs, COARSE.items()):
+        for graph, variant in product(graphs, ("with", "without")):
             job = ["--dataset", graphs[graph], "--root", root, "--variant", variant]
-            setting = f"coarsen.enabled={enabled}"
+            setting = f"coarsen.enabled={variant == 'with'}"
             Command("pipeline", "run", *job, "--stage", "ppr", "--set", setting).finish()
-        started = {key: pool.submit(train, root, *key) for key in product(graphs, cases)}
+        jobs = product(graphs, cases)
+        started = {key: pool.submit(train, root, arguments.seeds, *key) for key in jobs}
         found = {key: future.result() for key, future in started.items()}
 
-    rows = [[case[1], case[0], *(score(found[g, case]) for g in graphs)] for case in cases[:-2]]
-    table(
-        ["Sampler", "Coarse nodes", *graphs], sorted(rows, key=lambda row: SAMPLERS.index(row[0]))
-    )
-    rows = [[case[2], *(cost(found[g, case]) for g in graphs)] for case in (DEFAULT, *cases[-2:])]
-    table(["Solver", *graphs], rows)
+    def scores(case: Case) -> list[str]:
+        return [score(found[graph, case]) for graph in graphs]
+
+    rows = [[case.sampler, case.coarse, *scores(case)] for case in BY_TRUST + BY_SAMPLER]
+    table(["Sampler", "Coarse nodes", *graphs], rows)
+    table(["Solver", *graphs], [[case.solver, *scores(case)] for case in BY_SOLVER])
     rows = []
-    for graph, coarse in product(graphs, COARSE):
-        groups = found[graph, (coarse, *DEFAULT[1:])]["by_degree"]
+    for graph, case in product(graphs, BY_TRUST):
+        groups = found[graph, case]["by_degree"]
         cells = (f"{100 * g['test']:.1f} ({g['min_degree']}-{g['max_degree']})" for g in groups)
-        rows.append([graph, coarse, *cells])
+        rows.append([graph, case.coarse, *cells])
     table(["Graph", "Coarse nodes", "Lowest", "2nd", "3rd", "4th", "Highest"], rows)
+    gaps = {g: found[g, Case()]["test"] - found[g, Case("none")]["test"] for g in graphs}
+    conclude(
+        {
+            f"{graph}: coarse nodes cost at most half a point ({100 * gap:+.1f})": gap >= -0.005
+            for graph, gap in gaps.items()
+        }
+    )
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def as_images(hops: Tensor) -> Tensor:
     """
     if spare := -len(hops) % IMAGE_WIDTH:
         hops = functional.pad(hops, (0, 0, 0, 0, 0, spare))
-    lines = hops.unflatten(0, (-1, IMAGE_WIDTH)).transpose(1, 2).contiguous()
+    lines: Tensor = hops.unflatten(0, (-1, IMAGE_WIDTH)).transpose(1, 2).contiguous()
     return lines.permute(0, 3, 1, 2)
 
 
@@ -88,9 +88,8 @@ class Conv(EncoderNetwork):
         super().__init__(settings, shape, num_outputs)
         self.encoder = HopEncoder(shape.length, shape.width, settings)
         self._layers = [NearIdentityConv(settings.hidden, settings.kernel_size) for _ in range(2)]
-        self.convolutions = nn.ModuleDict(
-            zip("02", self._layers, strict=True)
-        )  # As checkpoints do.
+        # Checkpoints name the two by their places on either side of the ReLU.
+        self.convolutions = nn.ModuleDict({"0": self._layers[0], "2": self._layers[1]})
 
     def pool(self, hops: Tensor) -> Tensor:
         return self._mapped(hops, *self._layers[1].mean_kernel(hops.shape[1]))
