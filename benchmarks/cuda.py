@@ -1,51 +1,146 @@
-"""Epoch time and device memory on a GPU: a bundle of papers100M's size, and SEIGNN on products'.
+"""Checks a GPU against the CPU, times the papers' recipes on it, and profiles their steps.
 
-python -m benchmarks.cuda [--device D]
+python -m benchmarks.cuda [--hops BUNDLE] [--subgraphs BUNDLE] [--device D]
+
+Given bundles, it needs only the trainer's dependencies. Without, it runs the pipeline for synthetic
+ones of papers100M's and products' sizes, which are those that the targets are for.
 """
 
 import argparse
+import time
+from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
-from benchmarks.harness import Command, conclude, papers_bundle, scratch
+import torch
+from torch.nn import functional
+from torch.utils.data import DataLoader
+
+from benchmarks.device_checks import check_network
+from benchmarks.harness import PAPERS_RECIPE, Command, conclude, papers_bundle, scratch
+from benchmarks.plain_conv import PlainConv, StockRows
+from hopmill.bundle import Bundle
+from hopmill.limits import core_limit
+from trainer.devices import choose_device
+from trainer.experiments import recipes
+from trainer.training.catalog import MODELS, Setup
+from trainer.training.state import Control, OutOfTimeError
 
 GB = 10**9
+NETWORKS = {"hops": ("conv", "attn", "mlp", "sgc", "sign", "gamlp"), "subgraphs": ("seignn",)}
+CONV = recipes.named(PAPERS_RECIPE).settings_of("conv") | {"label_hops": 0}
+SEIGNN = recipes.named("seignn-products").settings_of("seignn")
+BRIEFLY = {"epochs": 4, "scored_nodes": 20_000}
+# These bound the whole command to under 10 minutes, however slow the device is.
+FIT_MINUTES, PLAIN_SECONDS = 1, 30
+PROFILED_EPOCHS, PROFILED_SECONDS, PROFILED_LINES = 2, 10, 12
 
 
-def fit(name: str, root: Path, bundle: Path, device: str, *settings: str) -> tuple[dict, int]:
-    options = ["--bundle", bundle, "--root", root, "--device", device]
-    report = Command("trainer", "fit", *options, *(f"--set={s}" for s in settings)).finish().report
+def fit(root: Path, bundle: Bundle, device: str, model: str, settings: dict) -> tuple[float, int]:
+    """An epoch's seconds, and the device's peak bytes, in a process of its own."""
+    options = ["--bundle", bundle.path, "--root", root, "--device", device, "--model", model]
+    options += ["--recipe", "none", "--minutes", FIT_MINUTES]
+    options += [f"--set={key}={value}" for key, value in (settings | BRIEFLY).items()]
+    report = Command("trainer", "fit", *options).finish().report
     speed, hardware = report["speed"], report["hardware"]
     peak_bytes = hardware["peak_device_bytes"] or 0
     print(
-        f"{name}, on {hardware['device']} in {speed['precision']}: "
-        f"{speed['epoch_seconds']:.2f} s an epoch, {speed['waiting_share']:.0%} of it waiting "
-        f"for data, {peak_bytes / GB:.1f} GB; test accuracy {report['test']:.3f}",
+        f"{model}, loading={settings.get('loading', 'auto')}, on {hardware['device']} in "
+        f"{speed['precision']}: {speed['epoch_seconds']:.2f} s an epoch, "
+        f"{speed['waiting_share']:.0%} of it waiting for data, {peak_bytes / GB:.1f} GB; "
+        f"valid {report['valid']:.3f} after {report['seeds'][0]['epochs']} epochs",
         flush=True,
     )
-    return speed, peak_bytes
+    return speed["epoch_seconds"], peak_bytes
+
+
+def plain_epoch_seconds(bundle: Bundle, device: torch.device) -> float:
+    """Of the paper's form in float32, with a stock DataLoader. A long epoch is projected."""
+    setup = Setup(MODELS["conv"], CONV | {"inputs": "raw"}, bundle, device)
+    learner, rows = (
+        setup.model.new_learner(setup.settings, bundle.manifest, 0),
+        setup.data.train_rows,
+    )
+    network = PlainConv(learner.network).to(device)
+    optimizer = torch.optim.Adam(network.parameters(), CONV["learning_rate"])
+    loader = DataLoader(
+        StockRows(setup.data.train_bundle.path, learner.inputs.hops, rows),
+        CONV["batch_size"],
+        shuffle=True,
+        num_workers=min(core_limit(), 16),
+        pin_memory=device.type == "cuda",
+        persistent_workers=True,
+    )
+    epochs, deadline = [], time.perf_counter() + PLAIN_SECONDS
+    while len(epochs) < BRIEFLY["epochs"] and (started := time.perf_counter()) < deadline:
+        seen = 0
+        for hops, labels in loader:
+            outputs = network(hops.to(device, torch.float32, non_blocking=True))
+            loss = functional.cross_entropy(outputs, labels.to(device, torch.int64))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            seen += len(labels)
+            if time.perf_counter() > deadline:
+                break
+        loss.item()  # It waits for the device.
+        epochs.append((time.perf_counter() - started) * len(rows) / seen)
+    return median(epochs)
+
+
+def profile(model: str, settings: dict, bundle: Bundle, device: torch.device) -> None:
+    setup = Setup(MODELS[model], settings | BRIEFLY | {"epochs": PROFILED_EPOCHS}, bundle, device)
+    learner = setup.model.new_learner(setup.settings, bundle.manifest, seed=0).to(device)
+    learner.inputs.fit(setup.data.train_bundle, setup.data.train_rows)
+    with setup.working(), torch.profiler.profile() as profiler, suppress(OutOfTimeError):
+        learner.fit(setup.data, Control(model, deadline=time.monotonic() + PROFILED_SECONDS))
+    key = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
+    print(f"{model}:\n{profiler.key_averages().table(sort_by=key, row_limit=PROFILED_LINES)}")
+
+
+def measure_conv(root: Path, bundle: Bundle, device: torch.device) -> dict[str, bool]:
+    kept, _ = fit(root, bundle, str(device), "conv", CONV | {"loading": "device"})
+    streamed, peak_bytes = fit(root, bundle, str(device), "conv", CONV | {"loading": "background"})
+    plain = plain_epoch_seconds(bundle, device)
+    print(f"The plain form: {plain:.2f} s an epoch, {plain / streamed:.1f} times conv's, streamed")
+    profile("conv", CONV, bundle, device)
+    return {
+        "conv takes under 1 s an epoch with its rows on the device": kept < 1,
+        "it takes under 2 s streamed": streamed < 2,
+        "and then under 4 GB of the device": 0 < peak_bytes < 4 * GB,
+    }
+
+
+def measure_seignn(root: Path, bundle: Bundle, device: torch.device) -> dict[str, bool]:
+    seconds, peak_bytes = fit(root, bundle, str(device), "seignn", SEIGNN)
+    profile("seignn", SEIGNN, bundle, device)
+    return {
+        "seignn takes under 3 s an epoch": seconds < 3,
+        "and under 10 GB of the device": 0 < peak_bytes < 10 * GB,
+    }
+
+
+def synthetic_bundles(root: Path) -> list[Path]:
+    job = ["--dataset", "synthetic:products", "--root", root, "--stage", "ppr"]
+    subgraphs = Command("pipeline", "run", *job).finish().report["bundles"]["subgraphs"]
+    return [papers_bundle(root), Path(subgraphs)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hops", type=Path, help="A bundle whose nodes have one class each.")
+    parser.add_argument("--subgraphs", type=Path)
     parser.add_argument("--device", default="cuda")
-    device = parser.parse_args().device
-    with scratch(needed_gb=16) as root:
-        bundle = papers_bundle(root)
-        speed, peak_bytes = fit(
-            "conv, streamed", root, bundle, device, "epochs=5", "loading=background"
-        )
-        fit("conv, kept on the device", root, bundle, device, "epochs=5", "loading=device")
-        job = ["--dataset", "synthetic:products", "--root", root, "--stage", "ppr"]
-        subgraphs = Command("pipeline", "run", *job).finish().report["bundles"]["subgraphs"]
-        _, seignn_bytes = fit("seignn", root, subgraphs, device, "epochs=2", "scored_nodes=20000")
-    conclude(
-        {
-            "a streamed epoch takes under 2 s": speed["epoch_seconds"] < 2,
-            "it takes under 4 GB of the device": 0 < peak_bytes < 4 * GB,
-            "it waits for data under 10% of the time": speed["waiting_share"] < 0.1,
-            "SEIGNN takes under 10 GB of the device": 0 < seignn_bytes < 10 * GB,
-        }
-    )
+    arguments = parser.parse_args()
+    device, targets = choose_device(arguments.device), {}
+    given = [path for path in (arguments.hops, arguments.subgraphs) if path]
+    with scratch(needed_gb=0 if given else 16) as root:
+        for bundle in map(Bundle, given or synthetic_bundles(root)):
+            kind = bundle.manifest.kind
+            for model in NETWORKS[kind]:
+                targets |= check_network(model, bundle, device)
+            targets |= (measure_conv if kind == "hops" else measure_seignn)(root, bundle, device)
+    conclude(targets)
 
 
 if __name__ == "__main__":

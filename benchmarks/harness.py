@@ -22,7 +22,8 @@ from hopmill.repeating import repeating
 
 PRODUCTS = "synthetic:products,features=128"
 # As many rows as ogbn-papers100M has targets. The rest of that graph leaves no trace in a bundle.
-PAPERS_ROWS = "synthetic:papers100M,nodes=1546782,targets=1546782"
+PAPERS_ROWS = 1_546_782
+PAPERS_RECIPE = "neighbor2seq-papers100M"
 # A user's own tables would get more by default than the peers compute.
 AS_THE_PEERS = [
     f"--set={setting}"
@@ -80,11 +81,11 @@ def watching_disk(folder: Path, free_before: int) -> Iterator[list[int]]:
         yield used
 
 
-def papers_bundle(root: Path) -> Path:
-    """Hops 0 to 4, of 128 columns."""
-    job = ["--dataset", PAPERS_ROWS, "--root", root, "--stage", "neighbor2seq"]
-    report = Command("pipeline", "run", *job, "--set", "neighbor2seq.hops=4").finish().report
-    return Path(report["bundles"]["hops"])
+def papers_bundle(root: Path, rows: int = PAPERS_ROWS, hops: int = 3) -> Path:
+    """Synthetic, with that dataset's columns and classes."""
+    job = ["--dataset", f"synthetic:papers100M,nodes={rows},targets={rows}", "--root", root]
+    options = ["--stage", "neighbor2seq", "--set", f"neighbor2seq.hops={hops}"]
+    return Path(Command("pipeline", "run", *job, *options).finish().report["bundles"]["hops"])
 
 
 def one_thread_each() -> ThreadPoolExecutor:

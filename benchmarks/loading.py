@@ -15,9 +15,10 @@ from statistics import median
 import numpy as np
 import psutil
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from benchmarks.harness import conclude, papers_bundle, scratch
+from benchmarks.plain_conv import StockRows
 from hopmill.bundle import Bundle, Split
 from hopmill.limits import core_limit
 from trainer.api import HopDataset
@@ -27,23 +28,6 @@ from trainer.data.hop_inputs import HopLoader, HopSettings
 BATCH_SIZE, HOPS, ROUNDS = 12_288, range(5), 3
 SCARCE_BYTES, SCARCE_SECONDS = 2 * 10**9, 30
 CPU = torch.device("cpu")
-
-
-class Stock(Dataset):
-    def __init__(self, path: Path, rows: np.ndarray) -> None:
-        # As plain arrays, since indexing a np.memmap is slower.
-        names = [*(f"hop_{hop}" for hop in HOPS), "labels"]
-        *self.hops, self.labels = (
-            np.asarray(np.load(path / f"{n}.npy", mmap_mode="r")) for n in names
-        )
-        self.rows = rows
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.integer]:
-        row = self.rows[index]
-        return np.stack([hop[row] for hop in self.hops]), self.labels[row]
 
 
 def ours(bundle: Bundle, **options: str):
@@ -73,9 +57,11 @@ def main() -> None:
     parser.add_argument("--scarce", action="store_true")
     is_scarce = parser.parse_args().scarce
     with scratch(needed_gb=10) as root:
-        (bundle := Bundle(path := papers_bundle(root))).verify()  # Which also fills the cache.
+        (
+            bundle := Bundle(path := papers_bundle(root, hops=HOPS[-1]))
+        ).verify()  # Which also fills the cache.
         rows, rng = bundle.labelled_rows(Split.TRAIN), np.random.default_rng(0)
-        stock, threaded = Stock(path, rows), ours(bundle)
+        stock, threaded = StockRows(path, HOPS, rows), ours(bundle)
         alone, scaled = ours(bundle, loading="foreground"), HopDataset(path)
         batch = next(threaded(rows, BATCH_SIZE, rng))
         expected = [stock[index][0] for index in rows.searchsorted(batch.rows)]

@@ -14,6 +14,7 @@ from tests.support.oracle import adjacency, transition, with_coarse_nodes
 from trainer.data import graph as graph_module
 from trainer.data.graph import Graph
 from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
+from trainer.models.adjacency import Adjacency
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["coarse", "plain"])
@@ -42,19 +43,21 @@ def nodes_of(batch, bundle):
 def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monkeypatch):
     monkeypatch.setattr(graph_module, "PIECE_ENTRIES", 37)  # Pieces end inside rows.
     monkeypatch.setattr(graph_module, "DEVICE_PIECE_ENTRIES", 37)
-    monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 64)  # Nodes share their low bits.
+    if seed is not None:
+        monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 64)  # Nodes share their low bits.
     bundle, graph, matrix = built
     rows, part, covered = np.arange(5, 90), bundle.array("part"), []
     rng = None if seed is None else np.random.default_rng(seed)
     batches = subgraph_batches(bundle, sampler=sampler, fanout=3, sampled_hops=1, loading=loading)
     for batch in batches(rows, 20, rng):
-        _, is_coarse, places, indptr, indices, weights = (x.numpy() for x in batch.tensors)
+        _, is_coarse, places, indptr, indices = (x.numpy() for x in batch.tensors)
         nodes, targets = nodes_of(batch, bundle), bundle.array("node_index")[batch.rows]
         np.testing.assert_array_equal(nodes[places], targets)
         np.testing.assert_array_equal(batch.labels, graph.labels[targets, 0])
         np.testing.assert_array_equal(is_coarse, nodes >= graph.nodes)
         assert is_coarse.any() == (matrix.shape[0] > graph.nodes)
         expected = transition(matrix[nodes][:, nodes], "symmetric", self_loops=True)
+        weights = Adjacency.of(*batch.tensors[3:], batch.tensors[1], torch.ones(())).weights
         found = sparse.csr_array((weights, indices, indptr), shape=expected.shape)
         np.testing.assert_allclose(found.toarray(), expected.toarray(), rtol=1e-6)
 
@@ -95,7 +98,7 @@ def test_a_hub_costs_a_batch_no_memory(subgraphs, tmp_path, monkeypatch):
     monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 4096)
     graph = Graph(Bundle(subgraphs.bundle()))
     tracemalloc.start()
-    *_, indptr, _, _ = graph.subgraph(np.array([0]), np.array([5, 299_999]))
+    *_, indptr, _ = graph.subgraph(np.array([0]), np.array([5, 299_999]))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert indptr.tolist() == [0, 3, 5, 7]

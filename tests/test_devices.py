@@ -119,11 +119,39 @@ def test_mixed_precision_trains_to_nearly_the_same_float32_model(built, model, d
         assert built.trainer("evaluate")["seeds"] == mixed["seeds"]
 
 
+@pytest.mark.parametrize(
+    ("is_native", "batch_size", "dtype"),
+    [(True, 512, "bfloat16"), (True, 256, "float32"), (False, 512, "float32")],
+)
+def test_a_cpu_mixes_precision_where_it_gains(built, monkeypatch, is_native, batch_size, dtype):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
+    result = built.trainer(*fit_options("conv", epochs=1, batch_size=batch_size))
+    assert result["speed"]["precision"] == dtype
+
+
+def test_the_gpu_benchmark_needs_only_bundles_and_the_trainer(built, monkeypatch, capsys):
+    from benchmarks import cuda
+
+    for module in ("pipeline", "dask", "zarr", "numba"):
+        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setitem(cuda.CONV, "hidden", 8)
+    monkeypatch.setitem(cuda.BRIEFLY, "epochs", 1)
+    bundles = built.root / "multiclass" / "bundles"
+    options = [f"--{kind}={bundles / kind}" for kind in ("hops", "subgraphs")]
+    monkeypatch.setattr(sys, "argv", ["cuda", "--device=cpu", *options])
+    with pytest.raises(SystemExit):
+        cuda.main()
+    said = capsys.readouterr().out
+    assert len(re.findall("^met: .* differ by", said, re.MULTILINE)) == 7 * 4
+    assert "The plain form" in said
+    assert "MISSED: and under 10 GB of the device" in said  # A CPU's memory is not measured.
+
+
 @pytest.mark.parametrize(("generation", "dtype"), [(6, "float32"), (7, "float16"), (9, "bfloat16")])
 def test_precision_and_room_follow_the_cuda_device(monkeypatch, generation, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (8 * 10**9, 24 * 10**9))
-    assert devices.choose_precision("auto", CUDA) == dtype
+    assert devices.choose_precision("auto", CUDA, 64) == dtype
     assert devices.should_keep(3 * 10**9, CUDA, "auto")
     assert not devices.should_keep(5 * 10**9, CUDA, "auto")
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from tests.support.commands import BOTH_BUNDLES, digests, ran
+from trainer.runs.folder import Run
 
 ARCHIVE = Path(__file__).parent / "fixtures" / "version-1.zip"
 AS_MADE = {
@@ -47,3 +48,13 @@ def test_a_checkpoint_predicts_as_it_did_and_its_bundle_trains(old, tmp_path, mo
     assert old.trainer("fit", "--dataset", "tiny", "--model", model, settings={"epochs": 1})[
         "seeds"
     ]
+
+
+def test_a_run_from_before_trust_was_learned_can_be_taken_up_again(old):
+    (run,) = (path for path in old.root.rglob("seignn") if path.is_dir())
+    recorded = Run(run).record().settings
+    chosen = {key: value for key, value in recorded.items() if value is not None}
+    command = ["fit", "--dataset", "tiny", "--model", "seignn", "--out", run]
+    assert "coarse_trust was 1.0" in old.trainer(*command, settings=chosen, status=2)
+    before = old.trainer("evaluate", run)["seeds"]
+    assert old.trainer(*command, settings=chosen | {"coarse_trust": 1})["seeds"] == before

@@ -3,11 +3,16 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.special import softmax
 
+from benchmarks.plain_conv import PlainConv
 from hopmill.bundle import FileRecord, Manifest
+from trainer.data.inputs import InputShape
 from trainer.data.scaling import HopScaling, Moments, means_and_log_mass
 from trainer.models.base import Dropout, EncoderSettings
+from trainer.models.neighbor2seq import Conv, ConvSettings
 from trainer.training.catalog import MODELS
 
 MANIFEST = Manifest(
@@ -86,6 +91,31 @@ def test_conv_follows_its_equation(size, label_hops):
 
     encoded = model.encode("encoder", model.hops)
     model.assert_ends_with(convolve(convolve(encoded, 0).clip(0), 2).mean(axis=1))
+
+
+@settings(max_examples=25)
+@given(
+    batch=st.integers(1, 40),
+    length=st.integers(1, 6),
+    size=st.sampled_from([1, 3, 5, 9]),
+    outputs=st.sampled_from([1, 5, 9]),
+)
+def test_conv_has_the_outputs_and_gradients_of_stock_layers(batch, length, size, outputs):
+    torch.manual_seed(0)
+    chosen = ConvSettings(hidden=6, kernel_size=size, dropout=0)
+    conv = Conv(chosen, InputShape(3, length), outputs).double()
+    for parameter in conv.parameters():
+        parameter.data.normal_()
+    plain = PlainConv(conv).double()
+    hops = torch.randn(batch, length, 3, dtype=torch.float64, requires_grad=True)
+
+    def results(network):
+        found = network(hops)
+        inputs = hops, *network.convolutions.parameters(), *network.classifier.parameters()
+        return found, *torch.autograd.grad(found.square().sum(), inputs)
+
+    torch.testing.assert_close(results(conv), results(plain), rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(conv.classifier(conv.embed(hops)), conv(hops))
 
 
 @pytest.mark.parametrize("positional", [True, False])

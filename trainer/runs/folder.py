@@ -39,7 +39,7 @@ class RunRecord(runs.BundleReference):
     def identity(self) -> dict[str, Any]:
         """What must agree for a second `fit` to be the same run."""
         what = {"model": self.model, "bundle": self.bundle_fingerprint, "--refit": self.refit}
-        return what | with_added_settings(self.model, self.settings)
+        return what | self.settings
 
 
 class Run:
@@ -162,6 +162,7 @@ def changes_between(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         return [f"its model is {old['model']}"]
     if old["bundle"] != new["bundle"]:
         return ["it is of another bundle, or of this one before it was rebuilt"]
+    old = with_added_settings(old["model"], old)
     return [
         f"{key} was {old.get(key)}, and is now {now}"
         for key, now in new.items()
