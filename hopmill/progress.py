@@ -14,12 +14,24 @@ Track = Callable[[str, int, str], AbstractContextManager[Callable[[int], None]]]
 
 # Shared by all work, so that a long series of short pieces is not silent.
 _last_said = time.monotonic()
+_footer: Callable[[], str] | None = None
 
 
 def say(message: str) -> None:
     global _last_said
     _last_said = time.monotonic()
     print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def footer(describe: Callable[[], str]) -> Iterator[None]:
+    """Within it, all progress also shows this word on the command as a whole."""
+    global _footer
+    before, _footer = _footer, describe
+    try:
+        yield
+    finally:
+        _footer = before
 
 
 def describe_pace(done: int, total: int, noun: str, seconds: float) -> str:
@@ -42,7 +54,7 @@ def progress(title: str, total: int, noun: str) -> Iterator[Callable[[int], None
         done += count
         if not is_terminal:
             if done < total and time.monotonic() - _last_said >= LOG_INTERVAL_S:
-                say(f"{title}: {pace()}")
+                say(f"{title}: {pace()}" + (f"; {_footer()}" if _footer else ""))
         elif time.monotonic() - started >= BAR_DELAY_S:
             draw = draw or stack.enter_context(_bar(title, total))
             draw(done, pace())
@@ -53,11 +65,18 @@ def progress(title: str, total: int, noun: str) -> Iterator[Callable[[int], None
 
 @contextmanager
 def _bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
-    from rich.console import Console
+    from rich.console import Console, RenderableType
     from rich.progress import BarColumn, Progress, TextColumn
+    from rich.text import Text
+
+    class Bar(Progress):
+        def get_renderables(self) -> Iterator[RenderableType]:
+            yield from super().get_renderables()
+            if describe := _footer:
+                yield Text(f"  {describe()}")
 
     console = Console(stderr=True)
-    with Progress(
+    with Bar(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=max(min(console.width - len(title) - 50, 40), 4)),
         TextColumn("{task.fields[pace]}", markup=False),

@@ -100,11 +100,11 @@ def fit(
     **options: Any,
 ) -> None:
     """Train a model, choose it on the validation split, and score it."""
-    finish_by = moment_after(minutes)
+    started, finish_by = time.monotonic(), moment_after(minutes)
     from trainer.experiments.choice import Choice
     from trainer.experiments.fit import fit
 
-    result = fit(Choice(**options), range(seed, seed + seeds), out, refit, finish_by)
+    result = fit(Choice(**options), range(seed, seed + seeds), out, refit, finish_by, started)
     print_json(result) if as_json else click.echo(text.of_scores(result))
 
 
@@ -134,12 +134,12 @@ def tune(
 
     Those given with --config or --set stay fixed. Repeat the command to resume it.
     """
-    deadline = moment_after(minutes)
+    started, deadline = time.monotonic(), moment_after(minutes)
     from trainer.experiments.choice import Choice
     from trainer.experiments.tune import Search
 
     search = Search(Choice(**options), seed, out)
-    result = search.run(trials or (None if minutes else TRIALS), deadline)
+    result = search.run(trials or (None if minutes else TRIALS), deadline, started)
     print_json(result) if as_json else click.echo(text.of_search(result))
 
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -22,12 +23,14 @@ from trainer.runs.checkpoint import Checkpoint
 from trainer.runs.folder import Run, RunRecord, new_run, reference
 from trainer.runs.training_data import TrainingData
 from trainer.training.catalog import Setup
+from trainer.training.forecast import Forecast, Part
 from trainer.training.learner import Learner
 from trainer.training.state import Control, Weights, on_cpu, save_state
 
 # Part of a bounded time is left for scoring. A training row costs about as much as so many scored.
 SCORED_ROWS_PER_TRAINING_ROW = 12
 LEAST_SCORING_SHARE, MOST_SCORING_SHARE = 0.15, 0.6
+TRAINING = Part("training")
 
 
 def fit(
@@ -36,8 +39,9 @@ def fit(
     out: Path | None,
     refit: bool = False,
     finish_by: float = math.inf,
+    started: float | None = None,
 ) -> dict[str, Any]:
-    """`finish_by` is on the monotonic clock. The seeds share the time until then."""
+    """`started` and `finish_by` are on the monotonic clock. The seeds share the time until then."""
     setup, bundle = choice.setup, choice.setup.bundle
     run = Run(out) if out else new_run(choice.folder, choice.model)
     record = RunRecord(
@@ -65,22 +69,15 @@ def fit(
         if not setup.data.train_bundle.array("degree")[setup.data.train_rows].any():
             when = " before its time" if bundle.manifest.is_timed else ""
             say(f"Warning: no training node has a neighbour{when}. Check the ids of the edges.")
-        advice = f"To go on from it, give --out {run.path}."
-        finish_by = time.monotonic() + (1 - _scoring_share(setup)) * (finish_by - time.monotonic())
-        for number, seed in enumerate(seeds, start=1):
-            title = f"seed {seed}" + (f" ({number} of {len(seeds)})" if len(seeds) > 1 else "")
-            whole = Control(title, run.resume_path(seed), resume_advice=advice, finish_by=finish_by)
-            control = whole.within(1 / (len(seeds) - number + 1))
-            if run.checkpoint_path(seed).exists():
-                say(f"{title}: already trained")
-            elif not refit:
-                _train_seed(setup, run, seed, control)
-            else:
-                if not run.checkpoint_path(seed, before_refit=True).exists():
-                    _train_seed(setup, run, seed, control.within(0.5))
-                _refit_seed(setup, run, seed, control.part("refit"))
-            control.forget()
-        result, details = evaluate(run, bundle, setup.device, setup.settings.loading)
+        splits = scored_splits(bundle, setup.settings.scored_nodes)
+        scored, now = sum(map(len, splits.values())), time.monotonic()
+        finish_by = now + (1 - _scoring_share(setup, scored)) * (finish_by - now)
+        rows_a_seed = len(splits["valid"]) if refit else scored
+        forecast = Forecast(started, finish_by, len(seeds) * rows_a_seed)
+        with forecast.shown():
+            _train_seeds(setup, run, finish_by, forecast)
+            forecast.begin_scoring()
+            result, details = evaluate(run, bundle, setup.device, setup.settings.loading)
         result |= {"speed": _speed(setup, run, result), "hardware": describe_hardware(setup.device)}
         write_json(run.details_path, details)
         write_json(run.metrics_path, result)
@@ -88,8 +85,50 @@ def fit(
     return result
 
 
-def _scoring_share(setup: Setup) -> float:
-    scored = sum(map(len, scored_splits(setup.bundle, setup.settings.scored_nodes).values()))
+def _train_seeds(setup: Setup, run: Run, finish_by: float, forecast: Forecast) -> None:
+    """All that an earlier command has not."""
+    record, advice = run.record(), f"To go on from it, give --out {run.path}."
+    count, parts = len(record.seeds), _parts_left(setup, run)
+    for number, seed in enumerate(record.seeds, start=1):
+        title = f"seed {seed}" + (f" ({number} of {count})" if count > 1 else "")
+        whole = Control(
+            title,
+            run.resume_path(seed),
+            resume_advice=advice,
+            finish_by=finish_by,
+            forecast=forecast,
+        )
+        control = whole.within(1 / (count - number + 1))
+        if not parts[seed]:
+            say(f"{title}: already trained")
+        while parts[seed]:
+            part = parts[seed].pop(0)
+            with forecast.part(part, later=[*chain(*parts.values())]):
+                if part == TRAINING:
+                    _train_seed(setup, run, seed, control.within(0.5 if record.refit else 1))
+                else:
+                    _refit_seed(setup, run, seed, control.part("refit"))
+        control.forget()
+
+
+def _parts_left(setup: Setup, run: Run) -> dict[int, list[Part]]:
+    """By seed. Its training and its refit each end in a checkpoint."""
+    record, data = run.record(), setup.data
+    refit = []
+    if record.refit:
+        rows = len(data.with_every_label().train_rows)
+        refit = [Part("refit", rows / (len(data.train_rows) + len(data.valid_rows)))]
+
+    def left_of(seed: int) -> list[Part]:
+        if run.checkpoint_path(seed).exists():
+            return []
+        is_trained = run.checkpoint_path(seed, before_refit=record.refit).exists()
+        return [*refit] if is_trained else [TRAINING, *refit]
+
+    return {seed: left_of(seed) for seed in record.seeds}
+
+
+def _scoring_share(setup: Setup, scored: int) -> float:
     share = scored / (scored + SCORED_ROWS_PER_TRAINING_ROW * len(setup.data.train_rows))
     return min(max(share, LEAST_SCORING_SHARE), MOST_SCORING_SHARE)
 

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -25,10 +26,12 @@ from trainer.experiments.choice import Choice
 from trainer.metrics import metric_named
 from trainer.runs.folder import changes_between, check_unused, read_record
 from trainer.settings import Range, SearchSpace
+from trainer.training.forecast import Forecast, Part
 from trainer.training.learner import DivergedError
 from trainer.training.state import Control, OutOfTimeError
 
 RECORD_NAME = "trials.json"
+TRIAL = Part("trial")
 RANDOM_TRIALS = 6
 DIGITS = 3  # More would only make the settings harder to read.
 
@@ -77,13 +80,19 @@ class Search:
         self._path = out or self._default_folder()
         self._record_path, self._config_path = self._path / RECORD_NAME, self._path / "best.yaml"
 
-    def run(self, trials: int | None, deadline: float = math.inf) -> dict[str, Any]:
-        most = trials or math.inf
-        with locks.writing(self._path):
+    def run(
+        self, trials: int | None, deadline: float = math.inf, started: float | None = None
+    ) -> dict[str, Any]:
+        """`started` and `deadline` are on the monotonic clock."""
+        most, forecast = trials or sys.maxsize, Forecast(started, deadline)
+        with locks.writing(self._path), forecast.shown():
             self._begin()
+            for trial in self._record.trials:
+                forecast.remember(TRIAL, trial.seconds)
             try:
-                while len(self._record.trials) < most and time.monotonic() < deadline:
-                    self._try_next(trials, deadline)
+                while (left := most - len(self._record.trials)) > 0 and time.monotonic() < deadline:
+                    with forecast.part(TRIAL, later=[TRIAL._replace(share=left - 1)]):
+                        self._try_next(trials, deadline, forecast)
             except OutOfTimeError:
                 say("The time is up. Repeat the command to go on.")
             self._save()
@@ -116,11 +125,11 @@ class Search:
             + (f" {done} trials are done." if done else "")
         )
 
-    def _try_next(self, trials: int | None, deadline: float) -> None:
+    def _try_next(self, trials: int | None, deadline: float, forecast: Forecast) -> None:
         record, started = self._record, time.monotonic()
         number = len(record.trials) + 1
         title = f"trial {number}" + (f" of {trials}" if trials else "")
-        control = Control(title, self._path / f".trial-{number}.pt", deadline)
+        control = Control(title, self._path / f".trial-{number}.pt", deadline, forecast=forecast)
         if record.under_way is None:
             control.forget()  # It could only be another search's.
             record.under_way = self._propose()
@@ -140,7 +149,8 @@ class Search:
         outcome = str(trial.failure) if trial.valid is None else self._show(trial.valid)
         if trial is record.best:
             outcome += ", the best so far"
-        say(f"{title}: {outcome} ({' '.join(assigned(trial.settings))})")
+        timing = f"; {forecast.describe()}" if forecast.is_long() else ""
+        say(f"{title}: {outcome} ({' '.join(assigned(trial.settings))}){timing}")
 
     def _propose(self) -> dict[str, Any]:
         """The defaults come first, so that the best is never worse than they are."""

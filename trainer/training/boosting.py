@@ -21,7 +21,7 @@ from hopmill.stopping import uninterrupted
 from trainer.data.rows import Rows, fixed_sample
 from trainer.training.display import Display
 from trainer.training.forest import Matrix
-from trainer.training.learner import Epoch, History, Outputs
+from trainer.training.learner import Epoch, History, Outputs, Stopping
 from trainer.training.state import Control, State
 from trainer.training.training_set import TrainingSet
 from trainer.training.trees import Trees, as_matrix
@@ -61,21 +61,24 @@ class Boosting:
     def __init__(
         self, learner: Trees, data: TrainingSet, control: Control, epochs: int | None = None
     ) -> None:
-        """With `epochs` it takes just so many, and validates none."""
-        self._learner, self._control, self._is_refit = learner, control, epochs is not None
+        """A refit takes just so many `epochs`, and its data has no validation rows."""
+        self._learner, self._control = learner, control
         settings, task, labels = learner.settings, learner.task, data.train_bundle.array("labels")
         self._history = History(metric=str(settings.metric), goes_by_loss=True)
-        self._display = Display(control.title, str(settings.metric))
         self._done, self._best = list[str](), list[str]()
 
         row_bytes = 4 * learner.inputs.shape.values + BYTES_PER_SCORE * task.num_outputs
         rows = fixed_sample(data.train_rows, most_rows := max(MOST_BYTES // row_bytes, 1))
         if len(rows) < len(data.train_rows):
-            self._history.remark = f"To bound their memory, the trees took {len(rows):,} nodes."
+            taken = f"{len(rows):,} {data.train_bundle.manifest.row_noun}"
+            self._history.remark = f"To bound their memory, the trees took {taken}."
         self._rounds = self._plan(len(rows), epochs)
+        most = math.ceil(self._rounds.most / EPOCH_ROUNDS)
+        self._stopping = Stopping(most, epochs or PATIENCE, control)
+        self._display = Display(self._stopping, EPOCH_ROUNDS)
         self._train = self._load(data.train_bundle, rows, None)
         self._every = [self._train]
-        if not self._is_refit:
+        if len(data.valid_rows):
             rows = data.valid_sample(most_rows // VALID_SHARE)
             self._every.append(self._load(data.valid_bundle, rows, self._train.binned))
         self._data = data
@@ -90,8 +93,11 @@ class Boosting:
             # No input varies, which LightGBM refuses. With no tree, the outputs are a constant.
             self._history.add(self._epoch([nodes.scores for nodes in self._every], seconds=0.0))
             return self._history
-        with self._control.resuming(self._state, self._resume), self._display.live:
-            while self._epochs_left(self._history):
+        with (
+            self._control.resuming(self._state, self._resume),
+            self._display.training(self._history),
+        ):
+            while self._stopping.epochs_left(self._history):
                 self._run_booster()
                 self._control.save(self._state)
         if self._control.is_time_up():
@@ -143,12 +149,6 @@ class Boosting:
         scores = torch.zeros(len(rows), learner.task.free_outputs)
         return Nodes(rows, binned, torch.from_numpy(bundle.array("labels")[rows]), scores)
 
-    def _epochs_left(self, history: History) -> int:
-        most = math.ceil(self._rounds.most / EPOCH_ROUNDS)
-        if history.epochs and self._control.is_time_up():
-            return 0
-        return history.epochs_left(most, PATIENCE, most if self._is_refit else None)
-
     def _run_booster(self) -> None:
         """The state changes only at its end, so a stop loses the whole booster and nothing else."""
         history, rounds = copy.deepcopy(self._history), self._rounds
@@ -167,8 +167,8 @@ class Boosting:
             scores = self._scores(booster)
             if history.add(self._epoch(scores, time.perf_counter() - started)):
                 best_round = booster.current_iteration()
-            self._display.show(history, self._epochs_left(history))
-            if not self._epochs_left(history):
+            self._display.show(history)
+            if not self._stopping.epochs_left(history):
                 break
         with uninterrupted():
             if best_round is not None:

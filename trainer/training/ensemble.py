@@ -24,6 +24,7 @@ from trainer.data.narrowed import Narrowed, Sight
 from trainer.data.rows import Rows, fixed_places
 from trainer.metrics import metric_named
 from trainer.tasks.blending import Blend
+from trainer.training.forecast import Part
 from trainer.training.learner import History, Learner, Outputs, Predictor
 from trainer.training.state import Control, State, Weights, on_cpu, prefixed, under
 from trainer.training.training_set import TrainingSet
@@ -95,7 +96,8 @@ class Ensemble(Learner):
         self._epochs = torch.tensor([history.best_epoch + 1 for history in histories])
         lead = replace(histories[0], remark="")
         shares = self._blend(data)
-        lead.final = self.validate(self.inputs.loader(data.valid_bundle), data)
+        with control.forecast.validating(len(data.valid_rows)):
+            lead.final = self.validate(self.inputs.loader(data.valid_bundle), data)
         lead.members = [
             {"name": name, "valid": history.epochs[history.best_epoch]["valid"]}
             | {"share": share, "seconds": each["seconds"]}
@@ -120,14 +122,19 @@ class Ensemble(Learner):
         self, names: list[str], train: Callable[[str, Control], State], control: Control
     ) -> list[State]:
         """What `train` returns for each member. A finished one is saved, and not trained again."""
-        done = control.saved()
-        for place, name in enumerate(names):
-            learner, _, share = self.members[name]
+        done, forecast = control.saved(), control.forecast
+        turns = [Part(name, self.members[name].share) for name in names]
+        for place, turn in enumerate(turns):
+            name, learner = turn.name, self.members[turn.name].learner
             if name in done:
                 learner.load_weights(done[name]["weights"])
+                if seconds := done[name].get("seconds"):  # A refit's are not saved.
+                    forecast.remember(turn, seconds)
+                    forecast.resume(seconds)
                 continue
-            waiting = BLENDING_SHARE + sum(self.members[other].share for other in names[place:])
-            found = train(name, part := control.part(name).within(share / waiting))
+            waiting = BLENDING_SHARE + sum(other.share for other in turns[place:])
+            with forecast.part(turn, turns[place + 1 :]):
+                found = train(name, part := control.part(name).within(turn.share / waiting))
             done[name] = found | {"weights": on_cpu(learner.weights())}
             control.save(done.copy)
             part.forget()

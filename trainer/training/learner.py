@@ -53,11 +53,9 @@ class History:
             self.best_epoch = len(self.epochs) - 1
         return is_best
 
-    def epochs_left(self, most: int, patience: int, fixed: int | None = None) -> int:
-        """How many more to run, if none of them validates better. A refit's are `fixed`."""
-        if fixed is not None:
-            return fixed - len(self.epochs)
-        scores = [epoch["valid"] for epoch in self.epochs]
+    def epochs_left(self, most: int, patience: int) -> int:
+        """How many more to run, if none of them validates better."""
+        scores = [epoch.get("valid", math.nan) for epoch in self.epochs]
         perfect = metric_named(self.metric).perfect
         # After a perfect score the loss alone could go on improving for ever.
         last_gain = scores.index(perfect) if perfect in scores else self.best_epoch
@@ -67,6 +65,20 @@ class History:
         # A small validation set often ties on the metric.
         merit, loss = metric_named(self.metric).merit(epoch["valid"]), epoch["valid_loss"]
         return (-loss, merit) if self.goes_by_loss else (merit, -loss)
+
+
+class Stopping(NamedTuple):
+    """When a training ends. A refit's patience is all of its epochs."""
+
+    most: int
+    patience: int
+    control: Control
+
+    def epochs_left(self, history: History) -> int:
+        """As the history's. None once the time is up, but every training takes one."""
+        if history.epochs and self.control.is_time_up():
+            return 0
+        return history.epochs_left(self.most, self.patience)
 
 
 class Outputs(NamedTuple):
@@ -149,7 +161,7 @@ class Predictor(ABC):
     @torch.no_grad()
     def outputs(self, loader: Loader, rows: Rows, track: Track = progress) -> Iterator[Outputs]:
         """`loader` is from its inputs."""
-        with track("predicting", len(rows), "nodes") as advance:
+        with track("predicting", len(rows), self.inputs.trained_on.row_noun) as advance:
             for batch in loader(rows, self.scoring_batch_size):
                 yield Outputs(
                     batch.rows, *self.predict(*batch.tensors), batch.labels, batch.tensors

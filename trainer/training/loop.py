@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import repeat
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ from trainer.devices import choose_precision, random_states, set_random_states
 from trainer.models.base import Network
 from trainer.settings import LoopSettings
 from trainer.training.display import Display
-from trainer.training.learner import DivergedError, Epoch, History, Learner
+from trainer.training.learner import DivergedError, Epoch, History, Learner, Stopping
 from trainer.training.state import Control, State, Weights, load_from, on_cpu
 from trainer.training.training_set import TrainingSet
 
@@ -122,18 +123,18 @@ class Loop:
     def __init__(
         self, learner: TorchLearner, data: TrainingSet, control: Control, epochs: int | None = None
     ) -> None:
-        """With `epochs` it takes just so many, and validates none."""
-        self._fixed_epochs = epochs
+        """A refit takes just so many `epochs`, and its data has no validation rows."""
         self._learner, self._data, self._control = learner, data, control
         settings, network, device = learner.settings, learner.network, learner.inputs.device
         assert settings.batch_size is not None, "settings must be adapted first"
         assert settings.patience is not None
         most = int(min(settings.epochs, max(learner.most_rows / len(data.train_rows), 2)))
-        self._batch_size, self._limits = settings.batch_size, (most, settings.patience)
+        self._batch_size = settings.batch_size
+        self._stopping = Stopping(epochs or most, epochs or settings.patience, control)
         self._network, self._device = network, device
         self._history = History(metric=str(settings.metric))
         self._best_weights, self._position = Weights(), Position()
-        self._display = Display(control.title, str(settings.metric))
+        self._display = Display(self._stopping, len(data.train_rows), len(data.valid_rows))
 
         # A moving average of the weights is what gets validated and kept: it has less of the
         # steps' noise, so that the best epoch is less often just the luckiest.
@@ -168,15 +169,17 @@ class Loop:
 
     def run(self) -> History:
         """Leaves the network with the weights that validated best."""
-        with self._control.resuming(self._state, self._resume), self._display.live:
-            history = self._history
-            while self._epochs_left():
+        with (
+            self._control.resuming(self._state, self._resume),
+            self._display.training(history := self._history),
+        ):
+            while self._stopping.epochs_left(history):
                 self.run_epoch()
-                self._display.show(history, self._epochs_left())
+                self._display.show(history)
                 self._control.save(self._state, SAVE_INTERVAL_S)
         self._learner.load_weights(self._best_weights)
         history.remark = f"Batches were {self._loader.description}."
-        if history.epochs_left(*self._limits, self._fixed_epochs):
+        if history.epochs_left(self._stopping.most, self._stopping.patience):
             history.remark += " Its time ran out."
         elif history.best_epoch + 1 == self._learner.settings.epochs:
             history.remark += (
@@ -184,11 +187,6 @@ class Loop:
                 "Try a run with more `epochs`."
             )
         return history
-
-    def _epochs_left(self) -> int:
-        if self._history.epochs and self._control.is_time_up():
-            return 0
-        return self._history.epochs_left(*self._limits, self._fixed_epochs)
 
     def run_epoch(self) -> None:
         epoch = self._train(len(self._history.epochs)) | self._validate()
@@ -207,8 +205,8 @@ class Loop:
                 position.random_states = []
         rows, started, waits = self._data.train_rows, time.perf_counter(), list[float]()
         self._network.train()
-        seen = 0
-        with self._display.track(f"epoch {epoch + 1}", len(rows), "nodes") as advance:
+        seen, noun = 0, self._data.train_bundle.manifest.row_noun
+        with self._display.track(f"epoch {epoch + 1}", len(rows), noun) as advance:
             for step, (batch, unlabelled) in enumerate(_timed(self._batches(rng), waits)):
                 if step == position.steps:  # Those before it were taken by an earlier command.
                     with uninterrupted():
@@ -217,6 +215,8 @@ class Loop:
                         position.steps += 1
                     self._control.check_deadline()
                     self._control.save(self._state, MID_EPOCH_SAVE_INTERVAL_S)
+                else:
+                    self._display.pace.ignore_step()
                 advance(len(batch.rows))
                 seen += len(batch.rows)
                 if self._control.is_time_up():
@@ -277,9 +277,10 @@ class Loop:
 
     def _validate(self) -> Epoch:
         self._copy_buffers()
-        if self._fixed_epochs:
+        if not len(self._data.valid_rows):
             return {}
-        return self._validator.validate(self._valid_loader, self._data, self._display.track)
+        track = partial(self._display.track, is_validation=True)
+        return self._validator.validate(self._valid_loader, self._data, track)
 
     def _state(self) -> State:
         states = self._position.random_states or random_states(self._device)

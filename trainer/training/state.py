@@ -17,6 +17,7 @@ from hopmill.errors import InputError
 from hopmill.files import replacing
 from hopmill.progress import say
 from hopmill.stopping import uninterrupted
+from trainer.training.forecast import Forecast
 
 FORMAT_VERSION = 1
 
@@ -37,6 +38,7 @@ class Control:
     deadline: float = math.inf  # On the monotonic clock. After it, `fit` raises OutOfTimeError.
     resume_advice: str = ""
     finish_by: float = math.inf  # On that clock too. After it, `fit` ends with the best so far.
+    forecast: Forecast = field(default_factory=Forecast)  # Of the whole command.
     _saved_at: float = field(default_factory=time.monotonic, init=False)
 
     def within(self, share: float) -> Self:
