@@ -1,5 +1,7 @@
 """Cells as dates, and those as days since the start of 1970. A time with no zone is in UTC."""
 
+from contextlib import suppress
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,7 +26,9 @@ MONTH, DAY = rf"({'|'.join(MONTHS)})(?:{MONTH_ENDINGS})?\.?", r"(\d\d?)(?:st|nd|
 NAMED = {rf"{DAY}[ /-]{MONTH}": r"\2/\1", rf"{MONTH} {DAY}": r"\1/\2"}
 NO_DATE = "0000-00-00"  # As MySQL writes a missing one.
 YEAR_AND_MONTH = r"\d{4}-(0[1-9]|1[0-2])$"
-SHORT_FORMS = r"\d{4}-\d\d$|\d{8}(\.0)?$"
+# Digits alone, as in 20200328, 202003281430 and 20200328143000.
+PACKED_DAY, PACKED_TIME = r"\d{8}(\.0)?$", r"\d{12}(\d\d)?(\.0)?$"
+SHORT_FORMS = rf"\d{{4}}-\d\d$|{PACKED_DAY}|{PACKED_TIME}"
 # A year of two digits between these two could be a birth or a loan's end, and is refused.
 LAST_SHORT_YEAR, FIRST_SHORT_YEAR = 35, 69
 SECONDS_A_DAY = 86_400
@@ -35,6 +39,14 @@ Floats = NDArray[np.float64]
 
 def is_date_type(kind: pa.DataType) -> bool:
     return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind))
+
+
+def as_text(cells: pa.Array) -> pa.Array:
+    """Of text or numbers. Arrow alone would write the float 20200328143000 with an exponent."""
+    if pa.types.is_floating(cells.type):
+        with suppress(pa.ArrowInvalid):  # Some are not whole.
+            cells = pc.if_else(pc.is_nan(cells), None, cells).cast(pa.int64())
+    return pc.utf8_trim_whitespace(cells.cast(pa.string()))
 
 
 def look_like_dates(cells: pa.Array) -> bool:
@@ -69,7 +81,7 @@ def as_seconds(cells: pa.Array, day_first: bool | None, place: Place) -> Floats:
         return _stamps_as_seconds(cells)
     if not is_text(cells.type) and not is_number(cells.type):
         raise RowError(f"{place(0)}: it holds {cells.type}, and no date", ADVICE)
-    text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    text = as_text(cells)
     text = pc.if_else(are_missing(text) | matches(text, NO_DATE), None, text)
     for zone in (None, "UTC"):
         try:
@@ -94,7 +106,9 @@ def _in_full(cells: pa.Array) -> pa.Array:
     """With the year first, where a date names its month or has only one, or has no separators."""
     if matches(cells, SHORT_FORMS).any():
         cells = pc.replace_substring_regex(cells, r"^(\d{4}-\d\d)$", r"\1-01")
-        cells = pc.replace_substring_regex(cells, r"^(\d{4})(\d\d)(\d\d)(\.0)?$", r"\1-\2-\3")
+        for time, written in (("", ""), (r"(\d\d)" * 2, r" \4:\5"), (r"(\d\d)" * 3, r" \4:\5:\6")):
+            packed = rf"^(\d{{4}})(\d\d)(\d\d){time}(\.0)?$"
+            cells = pc.replace_substring_regex(cells, packed, rf"\1-\2-\3{written}")
     if not matches(cells, rf"(?i)(\d.{{1,3}})?{MONTH}").any():
         return cells
     for pattern, order in NAMED.items():

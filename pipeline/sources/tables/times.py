@@ -14,7 +14,7 @@ from hopmill.wording import show
 from pipeline.sources.base import RowError
 from pipeline.sources.clock import DAY, LARGEST_TIME, SECOND, Clock
 from pipeline.sources.tables.cells import Place, is_number, is_text, matches
-from pipeline.sources.tables.dates import Floats, as_seconds
+from pipeline.sources.tables.dates import PACKED_TIME, Floats, as_seconds, as_text
 from pipeline.sources.tables.numbers import NUMBER, NumberReader
 from pipeline.sources.tables.pieces import Piece
 from pipeline.sources.tables.schema import Columns
@@ -55,9 +55,9 @@ def are_within_days(times: Floats, clock: Clock) -> NDArray[np.bool_]:
 
 def are_bare_days(cells: pa.Array) -> NDArray[np.bool_]:
     """Of dates: whether each is written with no time of day."""
-    if is_text(cells.type):
-        return ~matches(cells, r".*(:|\dT\d)")
-    return np.full(len(cells), pa.types.is_date(cells.type) or is_number(cells.type))
+    if is_text(cells.type) or is_number(cells.type):
+        return ~matches(as_text(cells), rf".*(:|\dT\d)|{PACKED_TIME}")
+    return np.full(len(cells), pa.types.is_date(cells.type))
 
 
 def just_after(time: float, clock: Clock) -> float:

@@ -10,7 +10,7 @@ from hopmill.errors import InputError
 from hopmill.history import AS_OF, SCORE_NOW, TIMED_ROWS
 from hopmill.wording import show
 from pipeline.sources.clock import Clock
-from pipeline.sources.tables.cells import Place
+from pipeline.sources.tables.cells import Place, is_number
 from pipeline.sources.tables.infer.times import likely_times
 from pipeline.sources.tables.schema import Columns, EdgeTable, Schema
 from pipeline.sources.tables.times import TimeReader, are_bare_days, are_within_days, parse_time
@@ -119,7 +119,10 @@ def _has_only_days(columns: Columns) -> bool:
     if columns.spec.time_format != "dates" or columns.spec.day_end is not None:
         return False
     (index,) = columns.find("time")
-    return bool(are_bare_days(columns.sample.values([index])[index]).all())
+    cells = columns.sample.values([index])[index]
+    if is_number(cells.type):  # Of such a column, `values` has no cells.
+        cells = columns.sample.cells(index)
+    return bool(are_bare_days(cells).all())
 
 
 def _timeless(schema: Schema) -> str:

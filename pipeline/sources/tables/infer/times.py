@@ -9,13 +9,14 @@ from hopmill.errors import InputError
 from hopmill.wording import show
 from pipeline.sources.clock import Clock
 from pipeline.sources.tables.cells import is_number, is_text, matches
-from pipeline.sources.tables.dates import look_like_dates
+from pipeline.sources.tables.dates import as_text, look_like_dates
 from pipeline.sources.tables.description import Description
 from pipeline.sources.tables.infer.kinds import holds_numbers, infer_day_first
 from pipeline.sources.tables.schema import Columns, Schema
 from pipeline.sources.tables.times import DATE_ADVICE, UNIX_UNITS, ZONE_ADVICE, have_zones, in_utc
 
-PACKED_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\.0)?$"  # As in 20200328.
+# As in 20200328 and 20200328143000. With the hour alone, it could as well be Unix seconds.
+PACKED_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([0-2]\d([0-6]\d){1,2})?(\.0)?$"
 TIME_NAME = re.compile(r"(?i)(^|[\W_])(time|timestamp|datetime|date|ts)$|._at$")
 
 
@@ -83,7 +84,7 @@ def _infer_format(columns: Columns, index: int) -> None:
 def _are_packed_dates(columns: Columns, index: int) -> bool:
     cells = columns.sample.cells(index)
     is_plain = is_text(cells.type) or is_number(cells.type)
-    return is_plain and bool(matches(cells.cast(pa.string()), PACKED_DATE).all())
+    return is_plain and bool(matches(as_text(cells), PACKED_DATE).all())
 
 
 def likely_times(columns: Columns) -> list[int]:
