@@ -147,6 +147,14 @@ def check_known(name: str, known: Collection[str], what: str) -> None:
     raise InputError(f"Unknown {what} {name!r}.{advice}")
 
 
+def reason_of(error: ValidationError) -> str:
+    """The end of a message that refuses a value. Our validators give a clause, not a sentence."""
+    problem = error.errors()[0]
+    if problem["type"] == "value_error":
+        return f": {problem['ctx']['error']}."
+    return f". {problem['msg']}."
+
+
 def validate(model: type[SettingsT], values: Mapping[str, Any], prefix: str = "") -> SettingsT:
     for key in values:
         check_known(f"{prefix}{key}", [prefix + field for field in model.model_fields], "setting")
@@ -155,5 +163,5 @@ def validate(model: type[SettingsT], values: Mapping[str, Any], prefix: str = ""
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(
-            f"{prefix}{problem['loc'][0]} cannot be {problem['input']!r}. {problem['msg']}."
+            f"{prefix}{problem['loc'][0]} cannot be {problem['input']!r}{reason_of(error)}"
         ) from error

@@ -72,6 +72,12 @@ def times_of(hopmill):
         (("14/03/2020", "15/03/2020"), ("3/14/2020 12:00 AM", "3/15/2020"), "", "2020-03-14"),
         (("20200314", "20200315"), ("14 Mar 2020", "March 15 2020"), "", "2020-03-14"),
         (
+            ("20200314143005", "202003151430"),
+            ("2020-03-14 14:30:05", "2020-03-15 14:30"),
+            "",
+            "2020-03-14 14:30:05",
+        ),
+        (
             ("2020-03-14T10:00:00.123456+02:00", "2020-03-14 03:00:00.123457-05:00"),
             ("2020-03-14T08:00:00.123456Z", "2020-03-14 08:00:00.123457 UTC"),
             "",
@@ -104,6 +110,15 @@ def test_parquet_and_unix_times_are_compared_with_text(hopmill, toy):
     assert times_of(hopmill)[0] == stamps[0]
 
 
+@pytest.mark.parametrize("kind", ["str", "int64", "float64"])
+def test_digits_with_a_time_of_day_are_no_bare_days(hopmill, toy, kind):
+    packed, description = (20200314080000, 20200315100000), TIMED.replace("edges.csv", "e.parquet")
+    small(toy, packed, [f"{day} 09:00" for day in DAYS], description)
+    pd.read_csv(toy / "edges.csv").astype({"when": kind}).to_parquet(toy / "e.parquet")
+    hopmill.run(toy, settings=WHOLE)
+    assert np.load(hopmill.bundle() / "degree.npy").tolist() == [1, 1, 1, 1]
+
+
 ZONED = ("2020-03-14T00:00Z", "2020-03-15T00:00Z")
 
 
@@ -117,6 +132,7 @@ ZONED = ("2020-03-14T00:00Z", "2020-03-15T00:00Z")
         ({"edges": (1, 2)}, ["edges.time holds numbers", "time_format: unix_seconds"]),
         ({"edges": (DAYS[0], "")}, ["edges.csv, line 3", "the time is empty"]),
         ({"edges": (DAYS[0], "2020-02-30")}, ["line 3", "'2020-02-30' cannot be read"]),
+        ({"edges": (20200228143000, 20200230143000)}, ["line 3", "'20200230143000' cannot be"]),
         ({"edges": ("soon", "later")}, ["'soon', which is neither a date nor a number"]),
         ({"edges": (1, "inf"), "labels": (1, 2)}, ["line 3", "out of range"]),
         ({"labels": (DAYS[0], DAYS[0])}, ["all have one time", "ingest.as_of"]),
@@ -143,7 +159,7 @@ def test_a_zone_that_first_appears_far_down_is_refused(refused, toy):
     [
         ("neighbor2seq.label_hops", 2, "would leak"),
         ("neighbor2seq.dtype", "float16", "wider range"),
-        ("neighbor2seq.half_lives", "soon", "s, min, h or d"),
+        ("neighbor2seq.half_lives", "soon", "'soon': it must be auto, or up to 8"),
         ("inductive", True, "nothing after its time"),
         ("ingest.edge_counts", True, "after a row's time"),
         ("ingest.timed_rows", False, "The labels have `time`"),

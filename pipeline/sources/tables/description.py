@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from hopmill.errors import InputError
-from hopmill.settings import Settings, check_known, key_lines, parse_yaml
+from hopmill.settings import Settings, check_known, key_lines, parse_yaml, reason_of
 from hopmill.wording import show, some
 from pipeline.sources.archives import Bytes
 from pipeline.sources.folders import Entry, Folder
@@ -241,7 +241,7 @@ def read_description(file: Bytes) -> Description:
         problem = error.errors()[0]
         depth = 3 if problem["loc"][0] in GROUPS.values() else 2
         key = ".".join(map(str, problem["loc"][:depth]))
-        raise located.error(key, f"is not valid. {problem['msg']}.") from error
+        raise located.error(key, f"is not valid{reason_of(error)}") from error
     description._file, description._lines = located._file, located._lines
     _check_groups(description)
     return description
