@@ -19,16 +19,18 @@ class Sight(IntEnum):
 
     NOTHING = 0
     OWN = 1  # A node's own columns, without any that the edges decide.
-    EDGES = 2  # All of hop 0, which has the statistics of the node's edges too.
+    EDGES = 2  # Also the statistics of the node's own edges. That is still not all of hop 0.
     HOPS = 3
     LABELS = 4
 
 
 def features_in(sight: Sight, manifest: Manifest) -> list[int]:
     """The places of those that a sight of hop 0 has."""
+    if sight < Sight.EDGES:
+        return manifest.own_features if sight == Sight.OWN else []
     columns = enumerate(manifest.columns or ())
     of_edges = [at for at, c in columns if c.of_edges or (c.history and c.history.direction)]
-    return [*manifest.own_features * (sight >= Sight.OWN), *of_edges * (sight >= Sight.EDGES)]
+    return manifest.own_features + of_edges
 
 
 class Narrowed(Inputs):

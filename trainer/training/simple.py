@@ -14,18 +14,22 @@ from trainer.training.state import Control, Weights
 from trainer.training.training_set import TrainingSet
 
 
-class Constant(Learner):
-    """Every node gets the training labels' shares, or their mean."""
-
-    def __init__(self, settings: object, inputs: Inputs, seed: int) -> None:
-        super().__init__(settings, inputs, seed)
-        self._outputs = torch.zeros(self.task.num_outputs)
+class Simple(Learner):
+    """It learns all that it needs in `refit`, in one go, and is then validated once."""
 
     def fit(self, data: TrainingSet, control: Control) -> History:
         started = time.perf_counter()
         self.refit(data, 1, control)
         scores = self.validate(self.inputs.loader(data.valid_bundle), data)
         return History([{"seconds": time.perf_counter() - started} | scores])
+
+
+class Constant(Simple):
+    """Every node gets the training labels' shares, or their mean."""
+
+    def __init__(self, settings: object, inputs: Inputs, seed: int) -> None:
+        super().__init__(settings, inputs, seed)
+        self._outputs = torch.zeros(self.task.num_outputs)
 
     def refit(self, data: TrainingSet, epochs: int, control: Control) -> None:
         labels = data.train_bundle.array("labels")
@@ -46,17 +50,26 @@ class Constant(Learner):
         self._outputs = weights["outputs"]
 
 
-class Propagation(Constant):
+class Propagation(Simple):
     """A node gets the shares, or the mean, of the training labels that reach it."""
 
     inputs: Narrowed
+
+    def refit(self, data: TrainingSet, epochs: int, control: Control) -> None:
+        """The label hops hold all that it knows."""
+
+    def weights(self) -> Weights:
+        return {}
+
+    def load_weights(self, weights: Weights) -> None:
+        """It has none."""
 
     def infer(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.task.outputs_of_shares(self.inputs.whole.label_shares(tensors[1][:, -1]))
         return outputs, outputs[:, :0]
 
     def contributions(self, tensors: Tensors, direction: Tensor, typical: Tensors) -> Tensor:
-        found = super().contributions(tensors, direction, typical)
+        found = direction.new_zeros(len(direction), self.inputs.shape.values)
         moved = self.infer(*tensors)[0] - self.infer(*typical)[0].mean(dim=0)
         found[:, -self.inputs.shape.label_width] = (moved * direction).sum(dim=1)
         return found
