@@ -54,7 +54,8 @@ class Display:
         def advance(count: int) -> None:
             self._done += count
             self.pace.advance(self.pace.validation if is_validation else self.pace.training, count)
-            self._forecast.announce(self._title)
+            if announcement := self._forecast.announcement():
+                self._say(f"{self._title}: {announcement}")
             if log:
                 log(count)
 
@@ -81,11 +82,12 @@ class Display:
                 lines.append(f"{best}; stops in {self.pace.epochs_left.least} unless it improves")
             self._scores = [*map(_indented, lines)]
         elif time.monotonic() - self._said >= LOG_INTERVAL_S:
-            self._said = time.monotonic()
-            say(
-                f"{self._title}, epoch {len(history.epochs)}: {', '.join(scores.values())}; "
-                f"{self._forecast.describe()}"
-            )
+            line = f"{self._title}, epoch {len(history.epochs)}: {', '.join(scores.values())}"
+            self._say(self._forecast.after(line))
+
+    def _say(self, line: str) -> None:
+        self._said = time.monotonic()
+        say(line)
 
     def _begin_epoch(self, history: History) -> None:
         least = self._stopping.epochs_left(history)

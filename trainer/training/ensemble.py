@@ -20,7 +20,7 @@ from hopmill.bundle import Bundle
 from hopmill.progress import say
 from trainer.data.batches import Tensors
 from trainer.data.label_summary import SummaryInputs, scaled_weight
-from trainer.data.narrowed import Narrowed, Sight
+from trainer.data.narrowed import Narrowed, Sight, features_in
 from trainer.data.rows import Rows, fixed_places
 from trainer.metrics import metric_named
 from trainer.tasks.blending import Blend
@@ -61,7 +61,7 @@ class Ensemble(Learner):
         has = {
             Sight.LABELS: inputs.shape.label_hops > 0,
             Sight.HOPS: True,
-            Sight.OWN: bool(inputs.trained_on.own_features),
+            Sight.OWN: bool(features_in(Sight.OWN, inputs.trained_on)),
         }
         self.sights = [sight for sight in has if has[sight]]  # From the widest down.
         self.members: dict[str, Member] = {}
@@ -88,7 +88,7 @@ class Ensemble(Learner):
         def train(name: str, part: Control) -> State:
             started, history = time.perf_counter(), self.members[name].learner.fit(data, part)
             score = f"valid {self.settings.metric} {show(history.best['valid'])}"
-            say(f"{part.title}: {score}. {history.remark}".rstrip())
+            say(f"{part.title}: {control.forecast.after(score)}. {history.remark}".rstrip())
             return {"history": vars(history), "seconds": time.perf_counter() - started}
 
         found = self._in_turn([*self.members], train, control)

@@ -157,21 +157,21 @@ class Forecast:
             pace.begin_epoch(Span(0, 0))
             self._row_seconds = self._row_seconds | {self._key: pace.scored_row_seconds()}
 
-    def is_long(self) -> bool:
-        """Whether the command has proved long enough to be worth a word on its time."""
-        return time.monotonic() >= self._quiet_until
+    def after(self, line: str) -> str:
+        """The line, with the forecast if the command has proved to be a long one."""
+        return f"{line}; {self.describe()}" if time.monotonic() >= self._quiet_until else line
 
-    def announce(self, title: str) -> None:
-        """Once, as soon as the command is long and a pace is measured."""
-        if self._has_announced or self._pace is None or not self.is_long():
-            return
+    def announcement(self) -> str | None:
+        """Given once, as soon as the command is a long one and a pace is measured."""
+        if self._has_announced or self._pace is None or time.monotonic() < self._quiet_until:
+            return None
         if (seconds := self._pace.epoch_seconds()) is None:
-            return
+            return None
         self._has_announced, (least, most) = True, self._pace.epochs_left
         epochs = f"{most:,}" if least == most else f"{least:,} to {most:,}"
         each = format_duration(seconds) if seconds >= 0.1 else f"{1000 * seconds:.0f} ms"
         why = "" if least == most else ", as validation decides"
-        say(f"{title}: about {each} an epoch, for {epochs} more{why}; {self.describe()}")
+        return self.after(f"about {each} an epoch, for {epochs} more{why}")
 
     @contextmanager
     def validating(self, rows: int) -> Iterator[None]:
@@ -231,7 +231,7 @@ class Forecast:
     def _scoring_seconds(self) -> float | None:
         """An ensemble is at least as slow as its slowest member."""
         pace = self._pace
-        each = (*self._row_seconds.values(), pace and pace.scored_row_seconds())
+        each = (*self._row_seconds.values(), pace.scored_row_seconds() if pace else None)
         measured = [seconds for seconds in each if seconds is not None]
         return self._scored_rows * max(measured) if measured else None
 
