@@ -32,6 +32,7 @@ from hopmill.columns import (
 from hopmill.errors import InputError
 from hopmill.progress import progress
 from hopmill.sizes import MEGABYTE
+from hopmill.wording import row_noun
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -97,7 +98,7 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def row_noun(self) -> str:
-        return "rows" if self.is_timed else "nodes"
+        return row_noun(self.is_timed)
 
     @property
     def masks(self) -> set[str]:

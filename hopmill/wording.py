@@ -13,6 +13,11 @@ def some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + more
 
 
+def row_noun(is_timed: bool) -> str:
+    """What a bundle's rows are called. A timed row is a node at one of its times."""
+    return "rows" if is_timed else "nodes"
+
+
 def as_typed(value: object) -> str:
     """A setting's value as --set takes it."""
     return str(value).lower() if isinstance(value, bool) else str(value)

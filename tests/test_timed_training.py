@@ -90,6 +90,18 @@ def test_predictions_have_times_and_the_report_the_score_over_time(shop, browser
         assert score == f"{100 * metrics.roc_auc_score(rows.label, rows.probability):.1f}"
 
 
+def test_the_report_and_the_progress_call_them_rows(shop, tmp_path, monkeypatch):
+    monkeypatch.setattr("hopmill.progress.LOG_INTERVAL_S", 0)
+    options = ["--dataset", "shop", "--model", "sign", "--set=epochs=1", "--set=batch_size=256"]
+    said = shop[0].invoke("trainer", "fit", *options).output
+    assert re.search(r"epoch 1: \d+/[\d,]+ rows", said)
+    said += shop[0].invoke("trainer", "tune", *options, "--trials", 1).output
+    shop[0].invoke("trainer", "report", "churn", "--output", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "labelled rows" in page
+    assert not re.findall(r"(?i).{0,30}\bnodes\b", said + page)
+
+
 def test_a_later_export_is_scored_on_its_new_rows_and_its_old_ones_stay(shop, tmp_path):
     hopmill = shop[0]
     write_shop(tmp_path / "later", MONTHS + 2)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hopmill.sizes import format_duration
 from hopmill.text_tables import table
-from hopmill.wording import assigned
+from hopmill.wording import assigned, row_noun
 from trainer.metrics import metric_named
 
 if TYPE_CHECKING:
@@ -21,14 +21,14 @@ OTHER_METRICS = ("average_precision", "precision", "recall", "r2", "mae", "rmse"
 def of_scores(result: dict[str, Any]) -> str:
     lines, show = [], metric_named(result["metric"]).show
     noun = "value" if metric_named(result["metric"]).is_of_numbers else "class"
-    rows = "rows" if result["is_timed"] else "nodes"
+    rows = row_noun(result["is_timed"])
     for split in ("valid", "test"):
         line = f"{split} {result['metric']}: "
         if split == "test" and result["refit"] and not result["test_nodes"]:
             lines.append(f"{line}none, as the model was refitted on all the labels")
             continue
         if result[split] is None:
-            line += f"none, as the scored nodes have no labels or only one {noun}"
+            line += f"none, as the scored {rows} have no labels or only one {noun}"
         else:
             line += show(result[split])
             if len(result["seeds"]) > 1:
@@ -55,7 +55,7 @@ def of_scores(result: dict[str, Any]) -> str:
         score = f"none, as it has one {noun}" if group["test"] is None else show(group["test"])
         lines.append(
             f"  degree {group['min_degree']:,} to {group['max_degree']:,}, "
-            f"{group['nodes']:,} nodes: {score}"
+            f"{group['nodes']:,} {rows}: {score}"
         )
     if members := [each for each in result.get("members", ()) if each["share"] >= 0.005]:
         members.sort(key=lambda each: -each["share"])
@@ -72,7 +72,8 @@ def of_search(result: dict[str, Any]) -> str:
     has_gained = first is not None and result["best_trial"] > 1
     return (
         f"valid {result['metric']}: {show(result['valid'])} on {result['valid_nodes']:,} "
-        f"labelled nodes, in trial {result['best_trial']} of {result['trials']}"
+        f"labelled {row_noun(result['is_timed'])}, "
+        f"in trial {result['best_trial']} of {result['trials']}"
         + (f"; {show(first)} in the first" if has_gained else "")
         + "\n"
         f"settings: {result['config']}\n"

@@ -149,8 +149,7 @@ class Search:
         outcome = str(trial.failure) if trial.valid is None else self._show(trial.valid)
         if trial is record.best:
             outcome += ", the best so far"
-        timing = f"; {forecast.describe()}" if forecast.is_long() else ""
-        say(f"{title}: {outcome} ({' '.join(assigned(trial.settings))}){timing}")
+        say(forecast.after(f"{title}: {outcome} ({' '.join(assigned(trial.settings))})"))
 
     def _propose(self) -> dict[str, Any]:
         """The defaults come first, so that the best is never worse than they are."""
@@ -190,6 +189,7 @@ class Search:
             "metric": self._first.metric,
             "valid": best.valid,
             "valid_nodes": len(self._first.data.valid_rows),
+            "is_timed": self._choice.bundle.manifest.is_timed,
             "default_valid": trials[0].valid,
             "trials": len(trials),
             "best_trial": trials.index(best) + 1,

@@ -15,7 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from hopmill.errors import InputError
 from hopmill.files import write_text
 from hopmill.sizes import format_duration
-from hopmill.wording import as_typed
+from hopmill.wording import as_typed, row_noun
 from trainer.metrics import METRICS, Metric, metric_named
 from trainer.results.charts import Line, chart
 from trainer.runs.folder import Run
@@ -62,6 +62,7 @@ def write_report(run: Run, output: Path | None) -> Path:
         "duration": format_duration,
         "typed": as_typed,
     }
+    noun = row_noun(metrics.get("is_timed", False))
     by_degree = [group[details["split"]] for group in details["by_degree"]]
     score_unit = _chart_unit(metric, metrics["valid"])
     page = environment.get_template("page.html").render(
@@ -70,6 +71,7 @@ def write_report(run: Run, output: Path | None) -> Path:
         metrics=metrics,
         details=details,
         metric=metric.title,
+        row_noun=noun,
         in_percent=metric.kind == "share",
         other_scores=_other_scores(metrics),
         degree_bars=_bar_lengths(metric, by_degree),
@@ -84,7 +86,7 @@ def write_report(run: Run, output: Path | None) -> Path:
         matrix=confusion_matrix(details),
         time_bars=_bar_lengths(metric, [period["score"] for period in details.get("by_time", [])]),
         headline=_headline(metric, metrics, details["split"]),
-        verdict=_verdict(metric, metrics, details["split"]),
+        verdict=_verdict(metric, metrics, details["split"], noun),
         **_ranking_charts(details),
     )
     write_text(output, page)
@@ -212,12 +214,12 @@ def _headline(metric: Metric, metrics: dict[str, Any], split: str) -> list[dict[
     ]
 
 
-def _verdict(metric: Metric, metrics: dict[str, Any], split: str) -> str | None:
+def _verdict(metric: Metric, metrics: dict[str, Any], split: str, noun: str) -> str | None:
     """Whether the baselines lie outside the score's interval."""
     if split == "valid":
         return (
-            "The model was chosen on these nodes, so their score is too high, and with few of them "
-            "far too high. Only test labels can tell whether the graph helps."
+            f"The model was chosen on these {noun}, so their score is too high, and with few of "
+            "them far too high. Only test labels can tell whether the graph helps."
         )
     if not (interval := metrics.get("test_interval")) or "baselines" not in metrics:
         return None
