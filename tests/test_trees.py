@@ -92,6 +92,38 @@ def test_contributions_add_up_and_for_stumps_are_shapley_values():
             np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("leaves", "rounds", "threads"), [(2, 3, 1), (31, 60, 3), (300, 2, 1)])
+@pytest.mark.parametrize("has_seen_nan", [False, True])
+def test_the_forest_scores_as_lightgbm_does(leaves, rounds, threads, has_seen_nan, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    rng = np.random.default_rng(0)
+    inputs, labels = rng.standard_normal((1001, 7), np.float32), rng.integers(3, size=1001)
+    inputs[:, 0], inputs[:, 1], inputs[:, 6] = inputs[:, 0].round(), inputs[:, 1] * 1e30, 0
+    with_gaps = np.where(rng.random(inputs.shape) < 0.1, np.nan, inputs)
+    options = {"objective": "multiclass", "num_class": 3, "verbose": -1, "num_threads": 1}
+    boosters = [
+        lightgbm.train(
+            options | {"num_leaves": leaves, "min_data_in_leaf": least},
+            lightgbm.Dataset(
+                with_gaps if has_seen_nan else inputs, labels, params={"feature_pre_filter": False}
+            ),
+            rounds,
+        )
+        for least in (1, 1000, 200)  # Trees of every size, and some with no split.
+    ]
+    # The float32 nearest to a threshold may lie on either side of it.
+    limits = boosters[0].trees_to_dataframe().threshold.dropna().clip(-1e38, 1e38)
+    on_limits = rng.choice(limits, inputs.shape).astype(np.float32)
+    forest = Forest([booster.model_to_string() for booster in boosters], 3)
+    for rows in (inputs, with_gaps, on_limits, inputs[:1]):
+        expected = sum(booster.predict(rows, raw_score=True, num_threads=1) for booster in boosters)
+        np.testing.assert_allclose(forest.scores(rows), expected, atol=1e-6, rtol=1e-6)
+    trained_on, direction = with_gaps if has_seen_nan else inputs, np.eye(3, dtype="f")[labels]
+    scores, found = forest.scores(trained_on), forest.contributions(trained_on, direction)
+    moved = (scores - scores.mean(dim=0))[np.arange(1001), labels]
+    np.testing.assert_allclose(found.sum(dim=1), moved, atol=1e-4)
+
+
 def test_a_large_training_set_is_sampled_and_the_checkpoint_has_only_tensors(
     every_task, monkeypatch, tmp_path
 ):

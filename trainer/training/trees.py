@@ -1,11 +1,11 @@
 """Gradient-boosted trees, on a row's inputs side by side.
 
-LightGBM is imported only when it is needed. That takes a second and, on a Mac, OpenMP's library.
+LightGBM is imported only to grow them. That takes a second and, on a Mac, OpenMP's library.
 """
 
 import zlib
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,12 +20,10 @@ from trainer.data.batches import Tensors, flattened
 from trainer.data.hop_inputs import HopSettings
 from trainer.data.inputs import Inputs
 from trainer.settings import Range, SearchSpace
+from trainer.training.forest import Forest
 from trainer.training.learner import History, Learner
 from trainer.training.state import Control, Weights
 from trainer.training.training_set import TrainingSet
-
-if TYPE_CHECKING:
-    from trainer.training.forest import Forest
 
 
 class TreeSettings(HopSettings):
@@ -71,9 +69,7 @@ class Trees(Learner):
         vars(self).pop("forest", None)
 
     @cached_property
-    def forest(self) -> "Forest":
-        from trainer.training.forest import Forest
-
+    def forest(self) -> Forest:
         return Forest(self._texts, self.task.free_outputs)
 
     def fit(self, data: TrainingSet, control: Control) -> History:
