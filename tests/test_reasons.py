@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +133,34 @@ def test_probabilities_are_calibrated_and_the_predictions_stay(binary, tmp_path)
 
 def margins_as_outputs(margins):
     return torch.tensor(np.stack([0 * margins, margins], axis=-1), dtype=torch.float32)
+
+
+def test_the_optimisers_step_as_torch_s_own_do_and_never_import_its_compiler():
+    script = """
+import sys, torch
+from trainer.tasks.eager import eager
+
+def fitted(kind):
+    weights = torch.arange(3.0, requires_grad=True)
+    optimizer = kind([weights], lr=0.1)
+
+    def objective():
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            (loss := weights.cosh().sum()).backward()
+        return loss
+
+    for _ in range(2):
+        optimizer.step(objective)
+        optimizer.load_state_dict(optimizer.state_dict())
+    return weights.tolist()
+
+kinds = torch.optim.LBFGS, torch.optim.AdamW
+found = [fitted(eager(kind)) for kind in kinds]
+assert "torch._dynamo" not in sys.modules
+assert found == [*map(fitted, kinds)]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_with_many_labels_a_blend_is_a_logistic_regression(binary):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.tasks.base import Task
+from trainer.tasks.eager import eager
 
 # The deviations of normal priors, which keep a fit to a few labels close to an even, plain mean.
 SCALE_DEVIATION, SHARE_DEVIATION, OFFSET_DEVIATION = 0.7, 1.0, 0.5
@@ -46,7 +47,9 @@ def fit_blend(
 
     nats = task.nats_per_loss(loss().item())
     deviations = SCALE_DEVIATION, SHARE_DEVIATION, OFFSET_DEVIATION
-    optimizer = torch.optim.LBFGS(parameters, max_iter=MOST_STEPS, line_search_fn="strong_wolfe")
+    optimizer = eager(torch.optim.LBFGS)(
+        parameters, max_iter=MOST_STEPS, line_search_fn="strong_wolfe"
+    )
 
     def objective() -> Tensor:
         optimizer.zero_grad()
