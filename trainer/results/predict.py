@@ -1,9 +1,9 @@
 """`trainer predict`: one line for each row of a bundle, streamed to a Parquet or CSV file."""
 
 from collections.abc import Iterator
-from itertools import chain
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,7 @@ from trainer.runs.training_data import SPLIT_NAMES, compare_with_training
 from trainer.training.averaged import Averaged
 from trainer.training.learner import Outputs, Predictor
 
-WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
+SUFFIXES = ".parquet", ".csv"
 # Each write is a row group in Parquet, and readers are slow on many small ones.
 WRITE_BYTES = 1 << 24
 # A formula may also start after spaces, or with the full-width forms that some spreadsheets accept.
@@ -128,8 +128,8 @@ def _every_output(learner: Predictor, bundle: Bundle, loader: Loader) -> Iterato
 
 
 def check_output(path: Path) -> None:
-    if path.suffix.lower() not in WRITERS:
-        raise InputError(f"--output {path} must end in {' or '.join(WRITERS)}.")
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"--output {path} must end in {' or '.join(SUFFIXES)}.")
     if path.exists() and path.stat().st_size and not _holds_predictions(path):
         raise InputError(f"{path} holds something other than predictions. Give another --output.")
 
@@ -139,15 +139,34 @@ def write_predictions(path: Path, tables: Iterator[pa.Table]) -> None:
     if suffix == ".csv":
         tables = map(csv.flatten, tables)
     first = next(tables)
-    with replacing(path) as file, WRITERS[suffix](file, first.schema) as writer:
-        for table in chain([first], tables):
-            writer.write_table(table)
+    new_writer = pyarrow.csv.CSVWriter if suffix == ".csv" else _parquet_writer
+    with (
+        replacing(path) as file,
+        new_writer(file, first.schema) as writer,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        # Arrow writes on one core, so each table is written while the next is predicted.
+        writing = pool.submit(writer.write_table, first)
+        for table in tables:
+            writing.result()
+            writing = pool.submit(writer.write_table, table)
+        writing.result()
     if csv.escaped:
         what = "ids or class names" + ", or reasons," * ("reasons" in first.column_names)
         say(
             f"Escaped {csv.escaped:,} {what} with a leading ', as a spreadsheet would "
             "run them as formulas. A .parquet output has them exactly."
         )
+
+
+def _parquet_writer(file: IO[bytes], schema: pa.Schema) -> pyarrow.parquet.ParquetWriter:
+    """Ids and scores hardly repeat, so to try a dictionary on them would only cost time."""
+    repeating = [
+        f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name
+        for field in schema
+        if not (field.name in ("id", "embedding") or pa.types.is_floating(field.type))
+    ]
+    return pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=repeating)
 
 
 def _joined(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
