@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import datetime
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +18,7 @@ from trainer.data.batches import Loader, Tensors
 from trainer.data.rows import Rows, fixed_sample, read_times
 from trainer.metrics import metric_named
 from trainer.results.quality import interval_offsets, quality
-from trainer.results.reasons import Reasons, typical_rows
+from trainer.results.reasons import Reasons, added_by_place, numbered, typical_rows
 from trainer.runs.folder import Run
 from trainer.tasks.base import Task
 from trainer.tasks.scoring import ClassCounts, PredictionGroup, Scores
@@ -110,27 +111,18 @@ class Details:
         """A column's importance at a hop is the mean size of its part in the rows' reasons."""
         if not learner.can_explain or not len(self._valid_rows):
             return
-        reasons, places = (
-            Reasons(learner, self._bundle, typical_rows(run, learner, self._bundle)),
-            dict[tuple[str, int, bool], int](),
-        )
-        keys = ((cause.column, cause.hop, cause.is_up_to_hop) for cause in reasons.causes)
-        column_of = torch.tensor([places.setdefault(key, len(places)) for key in keys])
+        reasons = Reasons(learner, self._bundle, typical_rows(run, learner, self._bundle))
+        columns, column_of = numbered((c.column, c.hop, c.is_up_to_hop) for c in reasons.causes)
         loader = learner.inputs.loader(self._bundle)
         for batch in learner.outputs(loader, fixed_sample(self._valid_rows, WEIGHED_ROWS)):
-            effects = reasons.effects(batch)
-            by_column = effects.new_zeros(len(effects), len(places)).index_add_(
-                1, column_of, effects
-            )
-            self._columns.update(
-                dict(zip(places, by_column.abs().sum(dim=0).tolist(), strict=True))
-            )
+            sizes = added_by_place(reasons.effects(batch), column_of, len(columns)).abs().sum(dim=0)
+            self._columns.update(dict(zip(columns, sizes.tolist(), strict=True)))
 
     def headline(self, score: float | None) -> dict[str, Any]:
         """The keys of a result that say how much its score means."""
         if score is None:
             return {}
-        task, metric, (outputs, labels) = self._task, metric_named(self._metric), self._averaged()
+        task, metric, (outputs, labels) = self._task, metric_named(self._metric), self._averaged
         offsets = interval_offsets(
             task, self._metric, self._threshold, outputs, labels, len(self._rows)
         )
@@ -138,8 +130,9 @@ class Details:
         interval = offsets and [min(max(score + offset, low), high) for offset in offsets]
         return {f"{self.split}_interval": interval, "base_rate": task.base_rate(labels)}
 
+    @cached_property
     def _averaged(self) -> tuple[Tensor, Tensor]:
-        """The outputs that `predict` would give, and their labels."""
+        """The outputs that `predict` would give, and their labels, once every seed is scored."""
         labels = torch.from_numpy(self._bundle.array("labels")[self._held_rows])
         return self._task.average(torch.stack(self._held)), labels
 
@@ -147,18 +140,17 @@ class Details:
         """Periods with about equal counts of rows. Rows of one time stay together."""
         if not (self._manifest.is_timed and self._held):
             return []
-        times, (outputs, labels) = read_times(self._bundle).take(self._held_rows), self._averaged()
+        times, (outputs, labels) = read_times(self._bundle).take(self._held_rows), self._averaged
         earlier_rows = pc.rank(times, tiebreaker="min").to_numpy().astype(np.int64) - 1
         count = min(max(len(times) // LEAST_PERIOD_ROWS, 2), MOST_PERIODS)
         period_of, periods = earlier_rows * count // len(times), []
         for rows in (np.flatnonzero(period_of == period) for period in np.unique(period_of)):
-            scorer = self._task.scorer(self._metric, self._threshold)
-            scorer.add(outputs[rows], labels[rows])
+            score = self._task.score(self._metric, self._threshold, outputs[rows], labels[rows])
             ends = (_show_time(end.as_py()) for end in pc.min_max(times.take(rows)).values())
             periods.append(
                 dict(zip(("first", "last"), ends, strict=True))
                 | {"nodes": len(rows), "base_rate": self._task.base_rate(labels[rows])}
-                | {"score": scorer.scores().by_metric.get(self._metric)}
+                | {"score": score}
             )
         return periods
 
@@ -196,7 +188,7 @@ class Details:
             ],
             "by_time": self._by_time(),
             "ranked_nodes": len(self._held_rows),
-        } | (quality(self._task, *self._averaged()) if self._held else {})
+        } | (quality(self._task, *self._averaged) if self._held else {})
 
 
 def _show_time(time: datetime | float) -> str:

@@ -33,9 +33,7 @@ def interval_offsets(
     """
 
     def score(rows: NDArray[np.int64]) -> float | None:
-        scorer = task.scorer(metric, threshold)
-        scorer.add(outputs[rows], labels[rows])
-        return scorer.scores().by_metric.get(metric)
+        return task.score(metric, threshold, outputs[rows], labels[rows])
 
     most = max(RESAMPLED_OUTPUTS // outputs.shape[1], LEAST_RESAMPLED_ROWS)
     sample, rng = fixed_places(len(labels), most), np.random.default_rng(0)

@@ -1,6 +1,8 @@
 """Why a model scored a row as it did, in the names of the user's own columns."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +21,16 @@ from trainer.training.state import load_state, save_state
 MOST_REASONS = 3
 LEAST_SHARE = 0.1  # Of a row's first reason. A smaller one is not worth reading.
 TYPICAL_ROWS = 256
+
+Key = TypeVar("Key")
+
+
+class Wording(NamedTuple):
+    """What a reason says of a value that is at most the middle, and of one above it."""
+
+    middle: float
+    low: str
+    high: str
 
 
 def keep_typical_rows(run: Run, model: Predictor, bundle: Bundle, train_rows: Rows) -> None:
@@ -48,11 +60,12 @@ class Reasons:
     def __init__(self, model: Predictor, bundle: Bundle, typical: Tensors) -> None:
         assert isinstance(model.inputs, HopInputs)
         self._model, self._inputs, self._degrees = model, model.inputs, bundle.array("degree")
-        self._typical, self._means = typical, flattened(typical).mean(dim=0)
-        places: dict[Cause, int] = {}
-        cause_of = [places.setdefault(cause, len(places)) for cause in causes_of(self._inputs)]
-        self.causes, self._cause_of = [*places], torch.tensor(cause_of)
-        self._first_cells = np.unique(cause_of, return_index=True)[1]
+        self._typical = typical
+        places, self._cause_of = numbered(causes_of(self._inputs))
+        self.causes = [*places]
+        self._first_cells = np.unique(self._cause_of.numpy(), return_index=True)[1]
+        means = flattened(typical).mean(dim=0).cpu()[self._first_cells].tolist()
+        self._wordings = [*map(_wording, self.causes, means)]
 
         # With no neighbour, a hop holds the node's own values, or else nothing.
         manifest = model.inputs.trained_on
@@ -70,9 +83,9 @@ class Reasons:
         """(rows, causes), on the CPU."""
         direction, units = self._model.task.explained(batch.values), self._inputs.label_units
         by_cell = self._model.explain(batch.tensors, direction, self._typical).cpu().double()
-        effects = _added(by_cell, self._cause_of, len(self.causes))
+        effects = added_by_place(by_cell, self._cause_of, len(self.causes))
         is_alone = torch.from_numpy(self._degrees[batch.rows] == 0)
-        effects[is_alone] = _added(effects[is_alone], self._if_alone, len(self.causes))
+        effects[is_alone] = added_by_place(effects[is_alone], self._if_alone, len(self.causes))
         own = batch.tensors[0][:, 0].cpu()
         for column, flag in self._gaps:  # A value that was filled in is neither high nor low.
             is_missing = own[:, self._first_cells[flag]] > 0
@@ -85,48 +98,56 @@ class Reasons:
         effects, task = self.effects(batch), self._model.task
         chosen = effects.abs().topk(min(MOST_REASONS, len(self.causes)), dim=1).indices
         classes = task.explained(batch.values).argmax(dim=1).tolist()
-        values, means = flattened(batch.tensors).cpu().numpy(), self._means.cpu().numpy()
+        cells = torch.from_numpy(self._first_cells)[chosen]
+        values = flattened(batch.tensors).cpu().gather(1, cells).tolist()
         label_slices = {span[-1]: place for place, span in enumerate(self._inputs.label_spans)}
         if label_slices:
             shares = self._inputs.label_shares(batch.tensors[1]).cpu().numpy()
-            is_reached = self._inputs.is_reached(batch.tensors[1]).cpu().numpy()
+            is_reached = self._inputs.is_reached(batch.tensors[1]).tolist()
 
-        def words(row: int, place: int) -> str:
-            cause, cell = self.causes[place], self._first_cells[place]
-            if cause.kind != "labels":
-                return _describe(cause, values[row, cell], means[cell])
-            if not is_reached[row, (at := label_slices[cause.hop])]:
-                return f"no {cause.subject}" if cause.hop > 1 else "no labelled neighbour"
-            if not task.has_classes:
-                return f"{cause.subject} are {'high' if values[row, cell] > means[cell] else 'low'}"
-            share, name = shares[row, at, classes[row]], task.classes[classes[row]]
-            return f"{cause.subject} are {share:.0%} {name}"
+        def words(row: int, place: int, value: float) -> str:
+            if (cause := self.causes[place]).kind == "labels":
+                if not is_reached[row][at := label_slices[cause.hop]]:
+                    return f"no {cause.subject}" if cause.hop > 1 else "no labelled neighbour"
+                if task.has_classes:
+                    share, name = shares[row, at, classes[row]], task.classes[classes[row]]
+                    return f"{cause.subject} are {share:.0%} {name}"
+            middle, low, high = self._wordings[place]
+            return high if value > middle else low
 
         lines, sizes = [], effects.gather(1, chosen).tolist()
         for row, (places, found) in enumerate(zip(chosen.tolist(), sizes, strict=True)):
             line = "; ".join(
-                f"{words(row, place)} ({_signed(size)})"
-                for place, size in zip(places, found, strict=True)
+                f"{words(row, place, value)} ({_signed(size)})"
+                for place, value, size in zip(places, values[row], found, strict=True)
                 if abs(size) > LEAST_SHARE * abs(found[0])
             )
-            # With several labels a node, nothing else says which of them is meant.
-            is_named = line and task.name == "multilabel"
+            is_named = line and task.names_explained_class
             lines.append(f"for {task.classes[classes[row]]}: {line}" if is_named else line)
         return lines
 
 
-def _added(values: Tensor, places: Tensor, count: int) -> Tensor:
+def numbered(keys: Iterable[Key]) -> tuple[dict[Key, int], Tensor]:
+    """A place for each distinct key, in the order that they come in; and every key's place."""
+    places: dict[Key, int] = {}
+    return places, torch.tensor([places.setdefault(key, len(places)) for key in keys])
+
+
+def added_by_place(values: Tensor, places: Tensor, count: int) -> Tensor:
     """Each column added into its place among so many."""
     return values.new_zeros(len(values), count).index_add_(1, places, values)
 
 
-def _describe(cause: Cause, value: float, mean: float) -> str:
+def _wording(cause: Cause, mean: float) -> Wording:
     if cause.kind == "unsigned":
-        return cause.subject
+        return Wording(mean, cause.subject, cause.subject)
     if cause.kind == "yes or no" and not cause.hop:  # Scaling leaves a 0/1 column's 0 as it is.
-        return cause.subject if value > 0 else f"not {cause.subject}"
-    return f"{cause.subject} is {'high' if value > mean else 'low'}"
+        return Wording(0.0, f"not {cause.subject}", cause.subject)
+    verb = "are" if cause.kind == "labels" else "is"
+    return Wording(mean, f"{cause.subject} {verb} low", f"{cause.subject} {verb} high")
 
 
 def _signed(size: float) -> str:
+    if "e" not in (text := f"{size:+.2g}"):  # This is far quicker, but may have an exponent.
+        return text
     return np.format_float_positional(size, 2, fractional=False, trim="-", sign=True)

@@ -23,6 +23,7 @@ class Task(ABC):
     metrics: ClassVar[tuple[str, ...]]  # The first is the default. See trainer/metrics.py.
     has_threshold: ClassVar[bool] = False
     has_classes: ClassVar[bool] = False  # Class weights and self-training need them.
+    names_explained_class: ClassVar[bool] = False  # As no prediction says which one that is.
     label_noun: ClassVar[str] = "class"  # As in "the nodes are all of one class".
 
     def __init__(self, manifest: Manifest) -> None:
@@ -106,6 +107,12 @@ class Task(ABC):
     @abstractmethod
     def scorer(self, metric: str, threshold: float | None) -> Scorer:
         """With no threshold, a task that has one takes the best for `metric`."""
+
+    def score(self, metric: str, threshold: float, outputs: Tensor, labels: Tensor) -> float | None:
+        """Of rows that are all at hand. None if they do not define the metric."""
+        scorer = self.scorer(metric, threshold)
+        scorer.add(outputs, labels)
+        return scorer.scores().by_metric.get(metric)
 
     def summary(self) -> dict[str, Any]:
         """What a reader of the scores must know about the labels, as keys of `--json`."""

@@ -253,6 +253,7 @@ class Multilabel(Classification):
 
     metrics = ("micro_f1", "macro_f1")
     has_threshold = True
+    names_explained_class = True
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         targets = self.targets(labels)
