@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from scipy import sparse
 
 # For one thread, so that its work stays in the cache. A path is one row's, in one tree.
-TESTS_AT_ONCE, TREES_AT_ONCE, LEAVES_AT_ONCE, PATHS_AT_ONCE = 256, 256, 1 << 16, 1 << 17
+TESTS_AT_ONCE, TREES_AT_ONCE, LEAVES_AT_ONCE, PATHS_AT_ONCE = 128, 128, 1 << 16, 1 << 17
 # Of LightGBM's decision_type.
 DEFAULT_IS_LEFT, HAS_SEEN_NAN = 2, 8
 NEAR_ZERO = np.float32(1e-35)  # LightGBM reads a value of at most this size as 0.
