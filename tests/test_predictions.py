@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import torch
@@ -26,6 +27,7 @@ from trainer.data import inputs
 from trainer.data.hop_files import HopFiles
 from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
 from trainer.models.neighbor2seq import Conv
+from trainer.results.predict import write_predictions
 
 ONE_BLOCK = {"store.chunk_bytes": "1MB"}
 QUICK = {"epochs": 2, "hidden": 8, "batch_size": 25}
@@ -265,6 +267,20 @@ def test_batches_and_writes_are_sized_by_bytes(hopmill, tmp_path, monkeypatch):
     file = pyarrow.parquet.ParquetFile(tmp_path / "out.parquet")
     rows = max(file.metadata.row_group(at).num_rows for at in range(file.num_row_groups))
     assert 40_000 < rows * 4 * 500 <= 70_000
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_a_write_that_fails_in_the_background_leaves_no_file(tmp_path, monkeypatch, failing):
+    def write_table(_writer, table):
+        if table["id"][0].as_py() == failing:
+            raise OSError("the disk is full")
+
+    monkeypatch.setattr("trainer.results.predict.WRITE_BYTES", 1)
+    monkeypatch.setattr("pyarrow.parquet.ParquetWriter.write_table", write_table)
+    tables = (pa.table({"id": [row], "prediction": [0.5]}) for row in range(3))
+    with pytest.raises(OSError, match="the disk is full"):
+        write_predictions(tmp_path / "out.parquet", tables)
+    assert not [*tmp_path.iterdir()]
 
 
 def test_an_output_that_is_not_finite_is_an_error_that_names_the_row(
