@@ -257,7 +257,8 @@ def main(sizes: list[int]) -> None:
     with scratch(needed_gb=4) as folder:
         # The first fills the compile cache.
         child(write_tables, folder / "first", NODES[0])
-        Command("pipeline", "run", "--dataset", folder / "first", "--root", folder / "r").finish()
+        job = "--dataset", folder / "first", "--root", folder / "root", "--stage", "neighbor2seq"
+        Command("pipeline", "run", *job).finish()
         for nodes in sizes:
             (folder / str(nodes)).mkdir()
             by_size[nodes] = [*measure(folder / str(nodes), nodes)]
