@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from pipeline.stages.neighbor2seq import step
+from pipeline.stages.neighbor2seq import reach, step
 from tests.support.commands import Hopmill, assignments, digests, lasting_files, ran, slabs_of
 from tests.support.graphs import random_graph
 from tests.support.oracle import assert_bundle_matches
@@ -147,3 +147,29 @@ def test_a_forgotten_setting_and_ctrl_c_cost_nothing(hopmill, graph, raw, monkey
     assert ran(hopmill.run(raw, settings=meant)) == []
     hopmill.trainer("fit", settings={"epochs": 1})
     assert hopmill.states(raw)["neighbor2seq"] == "partial"
+
+
+@pytest.mark.parametrize("began_searching", [True, False])
+def test_a_small_graph_resumes_with_the_rows_that_it_began_with(
+    hopmill, tmp_path, monkeypatch, began_searching
+):
+    """Hopmill 0.1 searched every graph for the rows that its hops need."""
+    graph = random_graph(0, nodes=300, edges=400, targets=6)
+    raw = graph.write_binary(tmp_path / "toy")
+    chosen = {"store.chunk_bytes": "1MiB", "store.lost_seconds": 0}
+    with monkeypatch.context() as patch:
+        if began_searching:
+            patch.setattr(reach, "LEAST_SEARCHED_BLOCKS", 0)
+        rows = reach.Reach.rows
+
+        def until_the_last_hop(self, hop, block):
+            if hop == 3:
+                raise OSError
+            return rows(self, hop, block)
+
+        patch.setattr(reach.Reach, "rows", until_the_last_hop)
+        hopmill.run(raw, settings=chosen, status=1)
+    stored = {path.name for path in hopmill.store().glob("neighbor2seq*/*")}
+    assert ("hop2-lane0-others" in stored, "within1" in stored) == (True, began_searching)
+    hopmill.run(raw, settings=chosen)
+    assert_bundle_matches(hopmill.bundle(), graph)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from numpy.typing import NDArray
 
+from hopmill.arrow import start_without_pandas
 from hopmill.bundle import IDS_NAME, Bundle
 from hopmill.half import FLOAT32_MAX
 from hopmill.wording import show
@@ -16,6 +17,8 @@ from trainer.data.matching import places_of
 
 Rows = NDArray[np.int64]  # Row numbers in a bundle. They are not the numbers of the rows' nodes.
 EXTREME_SIZE = FLOAT32_MAX**0.5 / 1000  # A sum of such values' squares can overflow.
+
+start_without_pandas()
 
 
 def even_batches(rows: Rows, most: int, rng: np.random.Generator | None = None) -> Iterator[Rows]:

@@ -245,7 +245,8 @@ class Ensemble(Learner):
         for (learner, inputs, _), rows, weights in self._used(tensors, self._sights_of(tensors)):
             own = tuple(tensor[rows] for tensor in inputs.narrow(*tensors))
             found = learner.contributions(own, weights * direction[rows], inputs.narrow(*typical))
-            total[rows[:, None], inputs.cells] += found
+            by_cell = found.new_zeros(len(rows), total.shape[1])  # Far faster than one 2-D index.
+            total.index_add_(0, rows, by_cell.index_copy_(1, inputs.cells, found))
         return total
 
     def baselines(self) -> dict[str, tuple[Predictor, float]]:

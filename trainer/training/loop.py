@@ -23,6 +23,7 @@ from trainer.data.rows import extreme_value_advice
 from trainer.devices import choose_precision, random_states, set_random_states
 from trainer.models.base import Network
 from trainer.settings import LoopSettings
+from trainer.tasks.eager import eager
 from trainer.training.display import Display
 from trainer.training.learner import DivergedError, Epoch, History, Learner, Stopping
 from trainer.training.state import Control, State, Weights, load_from, on_cpu
@@ -31,7 +32,7 @@ from trainer.training.training_set import TrainingSet
 SAVE_INTERVAL_S = 5.0
 MID_EPOCH_SAVE_INTERVAL_S = 60.0
 
-OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
+OPTIMIZERS = {"adamw": eager(torch.optim.AdamW), "adam": eager(torch.optim.Adam)}
 FIRST_LOSS_SCALE = 1024.0  # From torch's 65,536 the first steps overflow, and are skipped.
 ROWS_PER_LABEL = 3  # Unlabelled ones, in each step of self-training.
 PATHS = 8  # For a row's contributions.

@@ -3,7 +3,6 @@
 An index numbers a column of the table, and a position numbers a column of one of its files.
 """
 
-import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,23 +13,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-
-class _WithoutPandas:
-    @staticmethod
-    def find_spec(name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-
+from hopmill.arrow import start_without_pandas
 
 # Arrow's own pool keeps what it frees, which the memory budget could not account for.
 pa.set_memory_pool(pa.system_memory_pool())
-# On its first use Arrow imports pandas, which takes 50 MB and longer than reading a small graph.
-# So pandas is hidden for that first use. Arrow still finds it for a data frame.
-sys.meta_path.insert(0, _finder := _WithoutPandas())
-try:
-    pa.array([])
-finally:
-    sys.meta_path.remove(_finder)
+start_without_pandas()
 
 
 @dataclass(frozen=True)

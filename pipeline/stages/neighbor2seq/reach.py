@@ -19,6 +19,8 @@ from pipeline.stages.graph import Graph
 from pipeline.stages.targets import Targets
 
 UNREACHED = np.iinfo(np.uint8).max
+# In a smaller graph, a hop of every row is quicker than storing one step of the search.
+LEAST_SEARCHED_BLOCKS = 2
 
 
 class _Depths:
@@ -45,8 +47,11 @@ class Reach:
         self._graph, self._targets, self._hops = graph, targets, hops
         self._depths, self._groups = Shared(_Depths, targets), graph.csr.block_groups()
         layout = ArrayLayout.ragged("uint8", len(self._groups), size := ceil_div(graph.nodes, 8))
+        # A build that has searched must go on so, as its checkpoints hold only the rows found.
+        has_searched = f"{prefix}reach1" in build.record.arrays
+        self._is_searched = has_searched or len(graph.csr.blocks) >= LEAST_SEARCHED_BLOCKS
         # Hop 1 reads every node's features, so the farthest step is not needed.
-        steps = range(1, hops if targets.total < graph.nodes else 0)
+        steps = range(1, hops if self._is_searched and targets.total < graph.nodes else 0)
         self._found = [  # By each group of blocks.
             build.new_scratch(f"{prefix}reach{step}", layout, len(self._groups) * size)
             for step in steps
@@ -69,7 +74,9 @@ class Reach:
         depths = self._depths.get().after(self.marks)[self._graph.csr.rows(block)]
         if hop == self._hops:
             return [np.flatnonzero(depths == 0)]
-        is_needed = (depths > 0) & (depths <= self._hops - hop)
+        is_needed = (depths > 0) & (
+            depths <= (self._hops - hop if self._is_searched else UNREACHED)
+        )
         return [np.flatnonzero(depths == 0), np.flatnonzero(is_needed)]
 
     def targets_and_others(self, nodes: slice) -> list[NDArray[np.int64]]:
@@ -85,7 +92,8 @@ class Reach:
         for _ in range(self._hops - hop):
             missed = math.exp(-reached / nodes * self._graph.csr.entries / nodes)
             reached = nodes - (nodes - targets) * missed
-        return [targets, reached - targets][: 1 + (hop < self._hops)]
+        others = (reached if self._is_searched else nodes) - targets
+        return [targets, others][: 1 + (hop < self._hops)]
 
     def _mark(self, step: int, group: int) -> Receipt:
         csr, depths = self._graph.csr, self._depths.get().after(self.marks[: step - 1])
