@@ -7,7 +7,7 @@ Both are trained by the same loop, from the same first weights, so only the arit
 
 from statistics import median
 
-from benchmarks.harness import PAPERS_RECIPE, conclude, papers_bundle, scratch
+from benchmarks.harness import PAPERS100M_RECIPE, conclude, papers_bundle, scratch
 from benchmarks.plain_conv import PlainConv
 from hopmill.bundle import Bundle
 from trainer import api
@@ -22,7 +22,7 @@ TARGETS = {"float32": 1.6, "bfloat16": 4}
 
 
 def main() -> None:
-    settings = recipes.named(PAPERS_RECIPE).settings_of("conv") | BRIEFLY
+    settings = recipes.named(PAPERS100M_RECIPE).settings_of("conv") | BRIEFLY
     with scratch(needed_gb=1) as root:
         bundle, histories = Bundle(papers_bundle(root, ROWS)), {}
         for precision in TARGETS if has_bfloat16() else ["float32"]:

@@ -7,7 +7,10 @@ ones of papers100M's and products' sizes, which are those that the targets are f
 """
 
 import argparse
+import shutil
 import time
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -17,7 +20,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from benchmarks.device_checks import check_network
-from benchmarks.harness import PAPERS_RECIPE, Command, conclude, papers_bundle, scratch
+from benchmarks.harness import PAPERS100M_RECIPE, Command, conclude, papers_bundle, scratch
 from benchmarks.plain_conv import PlainConv, StockRows
 from hopmill.bundle import Bundle
 from hopmill.limits import core_limit
@@ -27,8 +30,9 @@ from trainer.training.catalog import MODELS, Setup
 from trainer.training.state import Control, OutOfTimeError
 
 GB = 10**9
+MOST_WORKERS = 16
 NETWORKS = {"hops": ("conv", "attn", "mlp", "sgc", "sign", "gamlp"), "subgraphs": ("seignn",)}
-CONV = recipes.named(PAPERS_RECIPE).settings_of("conv") | {"label_hops": 0}
+CONV = recipes.named(PAPERS100M_RECIPE).settings_of("conv") | {"label_hops": 0}
 SEIGNN = recipes.named("seignn-products").settings_of("seignn")
 BRIEFLY = {"epochs": 4, "scored_nodes": 20_000}
 # These bound the whole command to under 10 minutes, however slow the device is.
@@ -57,19 +61,20 @@ def fit(root: Path, bundle: Bundle, device: str, model: str, settings: dict) -> 
 def plain_epoch_seconds(bundle: Bundle, device: torch.device) -> float:
     """Of the paper's form in float32, with a stock DataLoader. A long epoch is projected."""
     setup = Setup(MODELS["conv"], CONV | {"inputs": "raw"}, bundle, device)
-    learner, rows = (
-        setup.model.new_learner(setup.settings, bundle.manifest, 0),
-        setup.data.train_rows,
-    )
+    learner = setup.model.new_learner(setup.settings, bundle.manifest, seed=0)
+    rows = setup.data.train_rows
     network = PlainConv(learner.network).to(device)
     optimizer = torch.optim.Adam(network.parameters(), CONV["learning_rate"])
+    # Each worker holds a few batches in shared memory, of which a container may have little.
+    worker_bytes = 3 * 4 * CONV["batch_size"] * learner.inputs.shape.values
+    workers = min(core_limit(), MOST_WORKERS, shutil.disk_usage("/dev/shm").free // worker_bytes)
     loader = DataLoader(
         StockRows(setup.data.train_bundle.path, learner.inputs.hops, rows),
         CONV["batch_size"],
         shuffle=True,
-        num_workers=min(core_limit(), 16),
+        num_workers=workers,
         pin_memory=device.type == "cuda",
-        persistent_workers=True,
+        persistent_workers=workers > 0,
     )
     epochs, deadline = [], time.perf_counter() + PLAIN_SECONDS
     while len(epochs) < BRIEFLY["epochs"] and (started := time.perf_counter()) < deadline:
@@ -126,6 +131,15 @@ def synthetic_bundles(root: Path) -> list[Path]:
     return [papers_bundle(root), Path(subgraphs)]
 
 
+def attempt(name: str, part: Callable[..., dict[str, bool]], *arguments: object) -> dict[str, bool]:
+    """Time on a GPU may be scarce, so one failure does not lose the other parts."""
+    try:
+        return part(*arguments)
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        return {f"{name} come to an end": False}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hops", type=Path, help="A bundle whose nodes have one class each.")
@@ -138,8 +152,9 @@ def main() -> None:
         for bundle in map(Bundle, given or synthetic_bundles(root)):
             kind = bundle.manifest.kind
             for model in NETWORKS[kind]:
-                targets |= check_network(model, bundle, device)
-            targets |= (measure_conv if kind == "hops" else measure_seignn)(root, bundle, device)
+                targets |= attempt(f"the checks of {model}", check_network, model, bundle, device)
+            measure = measure_conv if kind == "hops" else measure_seignn
+            targets |= attempt(f"the timings on {kind}", measure, root, bundle, device)
     conclude(targets)
 
 

@@ -23,7 +23,7 @@ from hopmill.repeating import repeating
 PRODUCTS = "synthetic:products,features=128"
 # As many rows as ogbn-papers100M has targets. The rest of that graph leaves no trace in a bundle.
 PAPERS_ROWS = 1_546_782
-PAPERS_RECIPE = "neighbor2seq-papers100M"
+PAPERS100M_RECIPE = "neighbor2seq-papers100M"
 # A user's own tables would get more by default than the peers compute.
 AS_THE_PEERS = [
     f"--set={setting}"

@@ -57,9 +57,8 @@ def main() -> None:
     parser.add_argument("--scarce", action="store_true")
     is_scarce = parser.parse_args().scarce
     with scratch(needed_gb=10) as root:
-        (
-            bundle := Bundle(path := papers_bundle(root, hops=HOPS[-1]))
-        ).verify()  # Which also fills the cache.
+        bundle = Bundle(path := papers_bundle(root, hops=HOPS[-1]))
+        bundle.verify()  # Which also fills the cache.
         rows, rng = bundle.labelled_rows(Split.TRAIN), np.random.default_rng(0)
         stock, threaded = StockRows(path, HOPS, rows), ours(bundle)
         alone, scaled = ours(bundle, loading="foreground"), HopDataset(path)

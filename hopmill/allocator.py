@@ -20,12 +20,13 @@ def tune_malloc(options: dict[int, int]) -> None:
 
 
 @contextmanager
-def reusing_freed_memory() -> Iterator[None]:
-    """For steps that make the same large arrays over and over.
+def reusing_freed_memory(has_fixed_sizes: bool) -> Iterator[None]:
+    """For steps that make large arrays over and over.
 
-    Each would otherwise get fresh pages, which can take as long as the arithmetic on them.
+    Each would otherwise get fresh pages, which can take as long as the arithmetic on them. If
+    their sizes vary, the largest are still handed back, or the gaps between them would grow.
     """
-    tune_malloc({M_TRIM_THRESHOLD: -1, M_MMAP_MAX: 0})
+    tune_malloc(USUAL | {M_TRIM_THRESHOLD: -1} | ({M_MMAP_MAX: 0} if has_fixed_sizes else {}))
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """Other devices and precisions against float32 on the CPU."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -19,13 +20,14 @@ from hopmill.errors import InputError
 from tests.support.commands import BOTH_BUNDLES, Hopmill, assignments
 from tests.support.graphs import random_graph
 from tests.test_resume import failing_after
-from trainer import devices
+from trainer import api, devices
 from trainer.data.hop_files import HopFiles
 from trainer.data.hop_inputs import HopLoader, HopSettings
 from trainer.data.subgraph_inputs import SubgraphLoader, SubgraphSettings
 from trainer.runs.folder import Run
 from trainer.training import catalog
 from trainer.training.loop import Loop
+from trainer.training.state import Control
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 TASKS = ["binary", "multiclass", "multilabel"]
@@ -129,20 +131,35 @@ def test_a_cpu_mixes_precision_where_it_gains(built, monkeypatch, is_native, bat
     assert result["speed"]["precision"] == dtype
 
 
-def test_the_gpu_benchmark_needs_only_bundles_and_the_trainer(built, monkeypatch, capsys):
-    from benchmarks import cuda
+def test_a_users_module_stays_in_float32_on_a_cpu(built, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    module, dtypes = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4 * 9, 4)), set()
+    module.register_forward_hook(lambda _, __, outputs: dtypes.add(outputs.dtype))
+    api.fit(module, built.bundle("multiclass"), epochs=1, batch_size=512)
+    assert dtypes == {torch.float32}
 
-    for module in ("pipeline", "dask", "zarr", "numba"):
-        monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.setitem(cuda.CONV, "hidden", 8)
-    monkeypatch.setitem(cuda.BRIEFLY, "epochs", 1)
+
+def test_an_epoch_that_is_cut_short_is_projected_to_a_whole_one(built, monkeypatch):
+    monkeypatch.setattr(Control, "is_time_up", lambda _: True)
+    result = built.trainer(*fit_options("sgc", batch_size=12))  # Of 96 training rows.
+    (epoch,) = Run(Path(result["run"])).history(0)
+    assert result["speed"]["epoch_seconds"] == pytest.approx(8 * epoch["seconds"])
+
+
+def test_the_gpu_benchmark_needs_only_bundles_and_the_trainer(built, tmp_path):
+    for module in ("dask", "zarr", "numba"):
+        (tmp_path / f"{module}.py").write_text("raise ImportError")
     bundles = built.root / "multiclass" / "bundles"
     options = [f"--{kind}={bundles / kind}" for kind in ("hops", "subgraphs")]
-    monkeypatch.setattr(sys, "argv", ["cuda", "--device=cpu", *options])
-    with pytest.raises(SystemExit):
-        cuda.main()
-    said = capsys.readouterr().out
-    assert len(re.findall("^met: .* differ by", said, re.MULTILINE)) == 7 * 4
+    script = "from benchmarks.cuda import *; CONV['hidden'] = 8; BRIEFLY['epochs'] = 1; main()"
+    said = subprocess.run(
+        [sys.executable, "-c", script, "--device=cpu", *options],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        cwd=Path(__file__).parents[1],
+        stdout=subprocess.PIPE,
+        text=True,
+    ).stdout
+    assert len(re.findall("^met: .* differ by", said, re.MULTILINE)) == 7 * 5
     assert "The plain form" in said
     assert "MISSED: and under 10 GB of the device" in said  # A CPU's memory is not measured.
 
@@ -151,7 +168,7 @@ def test_the_gpu_benchmark_needs_only_bundles_and_the_trainer(built, monkeypatch
 def test_precision_and_room_follow_the_cuda_device(monkeypatch, generation, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (8 * 10**9, 24 * 10**9))
-    assert devices.choose_precision("auto", CUDA, 64) == dtype
+    assert devices.choose_precision("auto", CUDA, False) == dtype
     assert devices.should_keep(3 * 10**9, CUDA, "auto")
     assert not devices.should_keep(5 * 10**9, CUDA, "auto")
 

@@ -170,6 +170,6 @@ def test_a_small_graph_resumes_with_the_rows_that_it_began_with(
         patch.setattr(reach.Reach, "rows", until_the_last_hop)
         hopmill.run(raw, settings=chosen, status=1)
     stored = {path.name for path in hopmill.store().glob("neighbor2seq*/*")}
-    assert ("hop2-lane0-others" in stored, "within1" in stored) == (True, began_searching)
+    assert ("hop2-mass-others" in stored, "within1" in stored) == (True, began_searching)
     hopmill.run(raw, settings=chosen)
     assert_bundle_matches(hopmill.bundle(), graph)

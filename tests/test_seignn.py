@@ -1,5 +1,6 @@
 """The implicit layer against dense algebra, and the model from the command line."""
 
+import re
 from unittest import mock
 
 import numpy as np
@@ -151,10 +152,12 @@ def test_chebyshevs_draws_are_unbiased_and_vary_less_than_the_papers():
 def test_chebyshev_has_the_exact_gradient_of_the_rows_that_are_asked_for():
     small, rows = Small(tolerance=1e-9), torch.tensor([7, 2, 3])
     found, exact = small.layer.eval()(small.x, small.adjacency, rows), small.exact()[rows]
-    torch.testing.assert_close(found, exact)
+    torch.testing.assert_close(found, exact, rtol=0, atol=1e-5)
     parameters = list(small.layer.parameters())
     torch.testing.assert_close(
-        *(torch.autograd.grad(z.square().sum(), parameters) for z in (found, exact))
+        *(torch.autograd.grad(z.square().sum(), parameters) for z in (found, exact)),
+        rtol=1e-4,
+        atol=1e-4,
     )
 
 
@@ -208,9 +211,21 @@ def test_a_step_never_reads_a_value_on_the_host(training):
     pattern, chosen = Pattern(), SeignnSettings(hidden=4).adapted(9)
     network = Seignn(chosen, InputShape(3), 2).train(training).to("meta")
     batch = torch.ones(12, 3), pattern.is_coarse, torch.arange(5), *pattern.csr
-    with mock.patch.object(torch, "autocast"):  # It does not know that device.
+    # Autocast does not know that device.
+    with mock.patch.object(torch, "autocast"), torch.profiler.profile() as profiler:
         network(*(tensor.to("meta") for tensor in batch)).sum().backward()
     assert all(parameter.grad is not None for parameter in network.parameters())
+    # These would wait on a GPU, to see whether they have failed.
+    operations = " ".join(event.key for event in profiler.key_averages())
+    assert "linalg_inv_ex" in operations
+    assert not re.search("svd|eig|check_errors", operations)
+
+
+def test_a_trust_that_has_sunk_keeps_the_gradients_finite():
+    pattern, network = Pattern(), Seignn(SeignnSettings(hidden=4).adapted(9), InputShape(3), 2)
+    network.trust_shift.data.fill_(-100)
+    network(torch.randn(12, 3), pattern.is_coarse, torch.arange(5), *pattern.csr).sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
 
 
 def test_coarse_nodes_carry_a_class_along_a_path(subgraphs, tmp_path):

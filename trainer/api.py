@@ -47,6 +47,10 @@ class UserSettings(HopNetworkSettings):
     # Label hops only if asked for, as they are one more argument to the module.
     DEFAULTS: ClassVar[Defaults] = {"label_hops": 0}
 
+    def is_mixed_on_cpu(self) -> bool:
+        """A module that was written for a CPU may well fail under autocast."""
+        return False
+
 
 class UserModule(HopNetwork):
     """outputs = module(hops), or module(hops, label hops)."""

@@ -17,7 +17,6 @@ Loading = Literal["auto", "device", "background", "foreground"]
 DEVICE_SHARE = 0.5  # Of its free memory, for data. The rest is for the steps.
 # On a CPU the mapped files are nearly as fast as a copy, and the system can take their pages back.
 CPU_COPY_BYTES = 256 * 10**6
-LEAST_MIXED_BATCH = 512  # On a CPU, converting the weights costs a smaller one what it gains.
 WHEEL_GUIDE = "https://pytorch.org/get-started/locally"
 # Of torch 2.13's wheels, only these have kernels below compute capability 7.5.
 OLDER_CUDA_WHEELS = "https://download.pytorch.org/whl/cu126"
@@ -79,12 +78,12 @@ def as_current(device: torch.device) -> torch.cuda.device:
     return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
-def choose_precision(name: str, device: torch.device, batch_size: int) -> str:
+def choose_precision(name: str, device: torch.device, is_mixed_on_cpu: bool) -> str:
     """The name of a dtype. `auto` is mixed on a device that has hardware for it."""
     if name != "auto":
         return name
     if device.type == "cpu":
-        return "bfloat16" if batch_size >= LEAST_MIXED_BATCH and has_bfloat16() else "float32"
+        return "bfloat16" if is_mixed_on_cpu and has_bfloat16() else "float32"
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     return "bfloat16" if generation >= 8 else "float16" if generation == 7 else "float32"
 

@@ -13,6 +13,7 @@ from trainer.devices import Loading
 
 MIN_BATCH_SIZE = 64  # Below this many rows, a step's fixed cost outweighs its arithmetic.
 MAX_BATCH_SIZE = 8192
+LEAST_MIXED_BATCH = 512  # On a CPU, converting the weights costs a smaller one most of its gain.
 PATIENCE_STEPS = 400
 MIN_PATIENCE = 8
 MAX_PATIENCE = 60
@@ -120,6 +121,11 @@ class LoopSettings(ModelSettings):
         batch_size = self.batch_size or min(max(power_of_two, MIN_BATCH_SIZE), MAX_BATCH_SIZE)
         epochs = math.ceil(PATIENCE_STEPS / math.ceil(num_train / batch_size))
         return {"batch_size": batch_size, "patience": min(max(epochs, MIN_PATIENCE), MAX_PATIENCE)}
+
+    def is_mixed_on_cpu(self) -> bool:
+        """Whether precision=auto means bfloat16 on a CPU that has it."""
+        assert self.batch_size is not None, "settings must be adapted first"
+        return self.batch_size >= LEAST_MIXED_BATCH
 
     def search_space(self, manifest: Manifest) -> SearchSpace:
         # In Adam the decay is a term of the loss, and far stronger.

@@ -36,6 +36,7 @@ class Graph:
         self._coarse_features = place(bundle.array("coarse_features"))
         smaller, larger = bundle.array("coarse_edges").T  # The pairs are sorted.
         parts = np.arange(len(self._coarse_features) + 1, dtype=smaller.dtype)
+        larger = np.ascontiguousarray(larger)  # Or `take` would copy it whole, for every piece.
         self._coarse_csr = place(np.searchsorted(smaller, parts)), place(larger)
         self._xp, self._device = array_namespace(self._part), device(self._part)
         self._piece_entries = PIECE_ENTRIES if on_device is None else DEVICE_PIECE_ENTRIES

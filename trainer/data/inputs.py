@@ -49,6 +49,7 @@ class Inputs(nn.Module, ABC):
 
     bundle_kind: ClassVar[str]
     pipeline_settings: ClassVar[tuple[str, ...]]  # Those that give its tensors their meaning.
+    has_fixed_sizes: ClassVar[bool] = True  # Its tensors' sizes follow from a batch's rows alone.
     shape: InputShape
 
     def __init__(self, settings: Any, manifest: Manifest) -> None:

@@ -44,6 +44,7 @@ class SubgraphInputs(Inputs):
     """A batch's tensors are its nodes' scaled features, and the rest of `Graph.subgraph`."""
 
     bundle_kind = "subgraphs"
+    has_fixed_sizes = False
     pipeline_settings = ("coarsen.enabled", "ppr.top_k", "ppr.alpha", "ppr.epsilon")
 
     def __init__(self, settings: SubgraphSettings, manifest: Manifest) -> None:

@@ -187,7 +187,7 @@ def _speed(setup: Setup, run: Run, result: dict[str, Any]) -> dict[str, Any]:
     seconds = sum(epoch["seconds"] for epoch in epochs)
     of_members = len(result["seeds"]) * sum(each["seconds"] for each in result.get("members", ()))
     return {
-        "epoch_seconds": median(epoch["seconds"] for epoch in epochs),
+        "epoch_seconds": median(e["seconds"] / (e.get("timed_share") or 1) for e in epochs),
         "training_seconds": of_members or seconds,
         "waiting_share": sum(epoch["waiting_seconds"] for epoch in epochs) / (seconds or 1),
         "precision": setup.precision,

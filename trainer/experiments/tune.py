@@ -24,7 +24,7 @@ from hopmill.wording import assigned
 from trainer.devices import DeviceMemoryError
 from trainer.experiments.choice import Choice
 from trainer.metrics import metric_named
-from trainer.runs.folder import changes_between, check_unused, read_record
+from trainer.runs.folder import OTHER_WORK_ADVICE, changes_between, check_unused, read_record
 from trainer.settings import Range, SearchSpace
 from trainer.training.forecast import Forecast, Part
 from trainer.training.learner import DivergedError
@@ -103,7 +103,8 @@ class Search:
         searches, model = self._choice.folder.searches, self._choice.model
         for path in sorted(searches.glob(f"{model}-*/{RECORD_NAME}")):
             with suppress(InputError):
-                if read_record(SearchRecord, path, "search").identity == self._record.identity:
+                earlier = read_record(SearchRecord, path, "search").identity
+                if not changes_between(earlier, self._record.identity):
                     return path.parent
         digest = xxhash.xxh32_hexdigest(self._record.model_dump_json().encode())
         return searches / f"{model}-{digest}"
@@ -113,7 +114,7 @@ class Search:
             earlier = read_record(SearchRecord, self._record_path, "search")
             if changes := changes_between(earlier.identity, self._record.identity):
                 raise InputError(
-                    f"{self._path} holds another search: {'; '.join(changes)}. Give another --out."
+                    f"{self._path} holds another search: {'; '.join(changes)}. {OTHER_WORK_ADVICE}"
                 )
             self._record = earlier
         else:

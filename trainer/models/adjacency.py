@@ -22,13 +22,13 @@ class Adjacency(NamedTuple):
         Q_i^2 is node i's count over that of its whole neighbourhood. With a trust of 1, S is the
         usual D^-1/2 (A + I) D^-1/2. Towards 0, it is that of the real nodes alone.
         """
-        degrees, marks = indptr.diff(), is_coarse.to(trust.dtype).unsqueeze(1)
-        coarse = _sum_rows(indptr, indices, None, marks).squeeze(1)
-        counts = torch.where(is_coarse, trust, 1.0)
-        squares = counts / (degrees - coarse + trust * coarse)
-        scale = squares.detach().sqrt()
+        degrees, coarse_flags = indptr.diff(), is_coarse.to(trust.dtype).unsqueeze(1)
+        coarse_degrees = _sum_rows(indptr, indices, None, coarse_flags).squeeze(1)
+        neighbourhoods = degrees - coarse_degrees + trust * coarse_degrees
+        shares = torch.where(is_coarse, trust, 1.0) / neighbourhoods
+        scale = shares.detach().sqrt()
         by_row = scale.repeat_interleave(degrees, output_size=len(indices))
-        return cls(indptr, indices, by_row * scale.index_select(0, indices), squares.log() / 2)
+        return cls(indptr, indices, by_row * scale.index_select(0, indices), shares.log() / 2)
 
     def to(self, dtype: torch.dtype) -> Self:
         return self._replace(weights=self.weights.to(dtype))

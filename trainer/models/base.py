@@ -88,9 +88,8 @@ class Dropout(nn.Dropout):
         draws = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
         levels = draws.view(torch.int16)[: input.numel()].view(input.shape)
         last_dropped = dropped - LEVELS // 2 - 1
-        is_kept = levels.clamp_(last_dropped, last_dropped + 1).sub_(
-            last_dropped
-        )  # In place, as 0 or 1.
+        # As 0 or 1. Two passes in place are quicker than a comparison.
+        is_kept = levels.clamp_(last_dropped, last_dropped + 1).sub_(last_dropped)
         return input * is_kept.to(input.dtype).mul_(LEVELS / (LEVELS - dropped))
 
 

@@ -54,6 +54,10 @@ class SgcSettings(HopNetworkSettings):
     ONLY_LAST_HOP = True
     DEFAULTS: ClassVar[Defaults] = {"label_hops": 0, "learning_rate": 1e-2}
 
+    def is_mixed_on_cpu(self) -> bool:
+        """One small product gains nothing, and with no dropout its rounding would show."""
+        return False
+
 
 class Sgc(HopNetwork):
     """outputs = z_L W + b: one linear layer on the last hop, and on any label hops."""

@@ -17,8 +17,10 @@ from trainer.models.base import INITIAL_SCALE, Dropout, HiddenSettings, Network
 from trainer.settings import Defaults, LoopSettings, Range, SearchSpace
 
 NEGLIGIBLE = 1e-7  # A term this much smaller than the first is lost in float32.
+MOST_MIXED_GAMMA = 0.95  # Above it, the series magnifies the rounding of bfloat16 too much.
 # Coarse nodes blur a node's own neighbourhood, so they start faint and must earn more.
 FIRST_TRUST = 0.1
+LEAST_TRUST = 1e-6  # At 0 it would have no gradient.
 TRUST_GAIN = 10.0  # Adam moves a number by about the learning rate a step, too slowly for this one.
 
 
@@ -27,7 +29,7 @@ def _decay(solver: str | None, gamma: float) -> float:
 
 
 class SeignnSettings(HiddenSettings, SubgraphSettings, LoopSettings):
-    MEMORY_SETTINGS = ("batch_size", "hidden", "layers")
+    MEMORY_SETTINGS = ("batch_size", "hidden", "layers", "gamma")
     DEFAULTS: ClassVar[Defaults] = {
         "learning_rate": 2e-3,
         "averaging": 0.9,
@@ -40,7 +42,7 @@ class SeignnSettings(HiddenSettings, SubgraphSettings, LoopSettings):
     norm: Literal["spectral", "frobenius"] = Field(
         "spectral", description="What bounds a layer's weight: spectral, or the paper's frobenius."
     )
-    coarse_trust: Annotated[float, Field(ge=1e-6, le=1)] | Literal["learned"] = Field(
+    coarse_trust: Annotated[float, Field(ge=LEAST_TRUST, le=1)] | Literal["learned"] = Field(
         "learned", description="How much a coarse node counts, beside a real one. The paper's is 1."
     )
     solver: Literal["chebyshev", "stochastic", "neumann", "iterative"] = Field(
@@ -72,7 +74,10 @@ class SeignnSettings(HiddenSettings, SubgraphSettings, LoopSettings):
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
         # The rate at which the terms shrink is safely above its square.
         continuation = _decay(self.solver, self.gamma) if self.norm == "spectral" else 0.5
-        return super().adaptive_defaults(num_train) | {"continuation": continuation}
+        return super().adaptive_defaults(num_train) | {"continuation": float(f"{continuation:.6g}")}
+
+    def is_mixed_on_cpu(self) -> bool:
+        return super().is_mixed_on_cpu() and self.gamma <= MOST_MIXED_GAMMA
 
     def _dropout_for_classes(self, num_train: int) -> float:
         """Less than for the hop models, as it applies after every layer."""
@@ -115,7 +120,8 @@ class ImplicitLayer(nn.Module):
         self, mapped: Tensor, adjacency: Adjacency, weight: Tensor, rows: Tensor | None
     ) -> Tensor:
         settings = self.settings
-        most = solvers.terms_until(settings.tolerance, solvers.chebyshev_decay(settings.gamma))
+        decay = solvers.chebyshev_decay(settings.gamma)
+        most = solvers.terms_until(max(settings.tolerance, NEGLIGIBLE), decay)
         factors = self._drawn_factors(most) if self.training else [1.0] * most
         maps = [each.to(mapped.dtype) for each in solvers.chebyshev_maps(weight, factors, most)]
         return solvers.chebyshev(partial(spread, adjacency), spread(adjacency, mapped), maps, rows)
@@ -185,15 +191,15 @@ class Seignn(Network):
         if self._fixed_trust is not None:
             return self.classifier.weight.new_full((), self._fixed_trust)
         first_odds = math.log(FIRST_TRUST / (1 - FIRST_TRUST))
-        return torch.sigmoid(first_odds + TRUST_GAIN * self.trust_shift)
+        return torch.sigmoid(first_odds + TRUST_GAIN * self.trust_shift).clamp(min=LEAST_TRUST)
 
     def embed(self, *tensors: Tensor) -> Tensor:
         x, is_coarse, targets, indptr, indices = tensors
         adjacency = Adjacency.of(indptr, indices, is_coarse, self.trust())
         # Of the last layer, only the targets' rows are read.
-        all_rows = [None] * (len(self.layers) - 1)
+        rows_read = [*[None] * (len(self.layers) - 1), targets]
         h: Tensor = self.shortcut(x)
-        for layer, norm, rows in zip(self.layers, self.norms, [*all_rows, targets], strict=True):
+        for layer, norm, rows in zip(self.layers, self.norms, rows_read, strict=True):
             residual = h if rows is None else h.index_select(0, rows)
             x = h = self.dropout(residual + norm(layer(x, adjacency, rows)).relu())
         return h

@@ -17,7 +17,7 @@ SQUARINGS = 20  # So many give the norm to float32's precision, however close it
 
 
 def spectral_norm(matrix: Tensor) -> Tensor:
-    """By power iteration, which on a GPU does not wait for the host as an SVD does.
+    """By power iteration, as an SVD would make the host wait for a GPU.
 
     A layer's weight is near the identity, where iterating on a vector takes thousands of steps.
     Squaring the matrix doubles the steps each time, and needs no vector kept between batches.
@@ -63,7 +63,7 @@ def chebyshev_maps(weight: Tensor, factors: Sequence[float], iterations: int) ->
     for _ in range(iterations):
         ratio = torch.addmm(half, half, ratio @ ratio)
     identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
-    power = torch.linalg.inv_ex(identity - weight @ ratio).inverse  # `inv` would wait for the host.
+    power = torch.linalg.inv_ex(identity - weight @ ratio).inverse  # `inv` would wait for a GPU.
     maps = [power]
     for factor in factors:
         power = power @ ratio

@@ -25,6 +25,8 @@ from trainer.runs.migrations import with_added_settings
 
 Record = TypeVar("Record", bound=BaseModel)
 
+OTHER_WORK_ADVICE = "Give another --out or, to go on with that one, its own options and settings."
+
 
 class RunRecord(runs.BundleReference):
     model: str
@@ -117,7 +119,7 @@ class Run:
                 changes.append(f"its seeds were {earlier.seeds}, and are now {record.seeds}")
             if changes:
                 raise InputError(
-                    f"{self.path} holds another run: {'; '.join(changes)}. Give another --out."
+                    f"{self.path} holds another run: {'; '.join(changes)}. {OTHER_WORK_ADVICE}"
                 )
         write_text(self._record_path, record.model_dump_json(indent=2))
 

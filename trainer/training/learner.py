@@ -25,7 +25,7 @@ from trainer.training.training_set import TrainingSet
 
 HELD_OUTPUTS = 1 << 21  # Of one model, to blend or to calibrate. Past it the rows are a sample.
 
-# Its keys: train_loss, seconds and waiting_seconds, and those of `Learner.validate`.
+# Its keys: train_loss, seconds, waiting_seconds, a network's timed_share, and those of `validate`.
 Epoch = dict[str, float]
 
 

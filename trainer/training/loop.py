@@ -101,8 +101,7 @@ class TorchLearner(Learner):
         return f"{nodes}, in batches of {self.settings.batch_size:,}"
 
     def precision(self, device: torch.device) -> str:
-        assert self.settings.batch_size is not None, "settings must be adapted first"
-        return choose_precision(self.settings.precision, device, self.settings.batch_size)
+        return choose_precision(self.settings.precision, device, self.settings.is_mixed_on_cpu())
 
     def attention(self, *tensors: Tensor) -> Tensor | None:
         return self.network.attention(*tensors)
@@ -170,10 +169,10 @@ class Loop:
             self._pool = data.unlabelled_rows()
             self._pool_loader = learner.inputs.loader(data.train_bundle, self._pool)
 
-    @reusing_freed_memory()
     def run(self) -> History:
         """Leaves the network with the weights that validated best."""
         with (
+            reusing_freed_memory(self._learner.inputs.has_fixed_sizes),
             self._control.resuming(self._state, self._resume),
             self._display.training(history := self._history),
         ):
@@ -209,7 +208,7 @@ class Loop:
                 position.random_states = []
         rows, started, waits = self._data.train_rows, time.perf_counter(), list[float]()
         self._network.train()
-        seen, noun = 0, self._data.train_bundle.manifest.row_noun
+        seen, stepped, noun = 0, 0, self._data.train_bundle.manifest.row_noun
         with self._display.track(f"epoch {epoch + 1}", len(rows), noun) as advance:
             for step, (batch, unlabelled) in enumerate(_timed(self._batches(rng), waits)):
                 if step == position.steps:  # Those before it were taken by an earlier command.
@@ -217,6 +216,7 @@ class Loop:
                         loss = self._step(batch, unlabelled, is_first=epoch == step == 0)
                         position.loss = position.loss + loss * len(batch.rows)
                         position.steps += 1
+                    stepped += len(batch.rows)
                     self._control.check_deadline()
                     self._control.save(self._state, MID_EPOCH_SAVE_INTERVAL_S)
                 else:
@@ -234,6 +234,7 @@ class Loop:
             "train_loss": total / seen,
             "seconds": time.perf_counter() - started,
             "waiting_seconds": sum(waits),
+            "timed_share": stepped / len(rows),  # Less than 1 if it was resumed, or cut short.
         }
 
     def _batches(self, rng: np.random.Generator) -> Iterator[BatchPair]:
