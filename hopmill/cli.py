@@ -61,20 +61,23 @@ root_option = click.option(
     envvar="HOPMILL_ROOT",
     default="data",
     metavar="DIR",
-    help="The folder that holds all datasets. Default: $HOPMILL_ROOT, else ./data.",
+    help="The folder that holds all datasets. Default: $HOPMILL_ROOT, or else ./data.",
 )
 config_option = click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A YAML file of settings, laid over the defaults.",
+    help="A YAML file of settings that override the defaults.",
 )
 set_option = click.option(
     "--set",
     "assignments",
     multiple=True,
     metavar="KEY=VALUE",
-    help="One setting, laid over --config. May be repeated.",
+    help="Change one setting. It overrides --config, and may be repeated.",
 )
 json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON object on standard output."
+    "--json",
+    "as_json",
+    is_flag=True,
+    help="Print the result as one JSON object on standard output.",
 )

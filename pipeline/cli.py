@@ -34,28 +34,33 @@ dataset_option = click.option(
     "--dataset",
     required=True,
     metavar="D",
-    help="A path, a URL, a known name such as ogbn-papers100M, a dataset under the root, "
-    "or synthetic:demo|arxiv|products|papers100M[,KEY=VALUE]...",
+    help="The graph to read: a path, a URL, a known dataset such as ogbn-papers100M, a dataset "
+    "under the root, or synthetic:demo|arxiv|products|papers100M[,KEY=VALUE]...",
 )
-name_option = click.option("--name", metavar="NAME", help="Another name for the dataset's folder.")
+name_option = click.option(
+    "--name",
+    metavar="NAME",
+    help="The name of the dataset's folder under the root. Default: taken from --dataset.",
+)
 memory_option = click.option(
     "--memory",
     "memory_bytes",
     callback=_parse_size,
     metavar="SIZE",
-    help="The most memory to use, such as 8GB. Default: 75% of what is available.",
+    help="The memory limit, such as 8GB. Default: 75% of the available memory.",
 )
 workers_option = click.option(
     "--workers",
     type=click.IntRange(1, 4096),
     metavar="N",
-    help="The most threads to compute on. Default: one for each core.",
+    help="The number of threads that compute. Default: one for each core.",
 )
 scratch_option = click.option(
     "--scratch",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
-    help="Where working data goes, such as a node's local disk. Losing it is safe.",
+    help="Put temporary data in this folder, such as on a fast local disk. If it is lost, it is "
+    "rebuilt.",
 )
 
 
@@ -68,17 +73,21 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             "stages",
             multiple=True,
             metavar="S",
-            help="This stage and those it needs. May be repeated. Default: all, or with "
-            "--like those that make its kind of bundle.",
+            help="Include only this stage and the stages that it needs. May be repeated. Default: "
+            "every stage or, with --like, those that make the same kind of bundle.",
         ),
         root_option,
         name_option,
-        click.option("--variant", metavar="V", help="Keep this bundle beside the default one."),
+        click.option(
+            "--variant",
+            metavar="V",
+            help="Keep the bundle under this name, beside the default one.",
+        ),
         click.option(
             "--like",
             metavar="RUN",
-            help="Prepare the data as this run's bundle was: its settings, columns, fills and "
-            "scales. A run's path or name, or a bundle's path.",
+            help="Prepare new data in the same way as a run's training data, so that the run can "
+            "score it. Give the run's path or name, or a bundle's path.",
         ),
         config_option,
         set_option,
@@ -88,7 +97,8 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--scheduler",
             metavar="ADDRESS",
-            help="Run on this Dask cluster, whose workers share the root's file system.",
+            help="Run on the Dask cluster at this address. Its workers must share the root's file "
+            "system.",
         ),
         json_option,
     ]
@@ -115,14 +125,21 @@ def _show(report: dict[str, Any], as_json: bool) -> None:
 @click.group(cls=Commands, context_settings=HELP_OPTIONS)
 @click.version_option(package_name="hopmill")
 def main() -> None:
-    """Turn a raw graph into a bundle for `trainer`, inside a memory budget."""
+    """Turn a graph's raw files into a bundle: the folder of arrays that `trainer` trains on."""
 
 
 @main.command()
 @job_options
-@click.option("--wait", is_flag=True, help="If another run is writing a stage, wait for it.")
+@click.option(
+    "--wait",
+    is_flag=True,
+    help="If another command is writing the same stage, wait for it instead of stopping.",
+)
 def run(as_json: bool, **options: Any) -> None:
-    """Bring stages up to date. Repeat the command to resume it."""
+    """Run the stages that are not up to date.
+
+    If it stops, repeat the command and it continues from its saved work.
+    """
     from pipeline.jobs.run import run
 
     report = run(_request(**options))
@@ -133,7 +150,7 @@ def run(as_json: bool, **options: Any) -> None:
 @main.command()
 @job_options
 def plan(as_json: bool, **options: Any) -> None:
-    """Say what `run` would do and why, with its memory, disk and rough time."""
+    """Show what `run` would do and why, and estimate its memory, disk and time."""
     from pipeline.jobs.plan import plan
 
     _show(plan(_request(**options)), as_json)
@@ -142,7 +159,7 @@ def plan(as_json: bool, **options: Any) -> None:
 @main.command()
 @job_options
 def status(as_json: bool, **options: Any) -> None:
-    """Say whether each stage is done, partial, stale or missing."""
+    """Show whether each stage is done, partial, stale or missing."""
     from pipeline.jobs.status import status
 
     _show(status(_request(**options)), as_json)
@@ -163,7 +180,10 @@ def settings(as_json: bool) -> None:
 @root_option
 @name_option
 def inspect(dataset: str, root: Path, name: str | None) -> None:
-    """Print how the files will be read, as a dataset.yaml to edit and save beside them."""
+    """Show how the files will be read.
+
+    The output is a dataset.yaml, which you can edit and save beside the files.
+    """
     from pipeline.commands.inspect import inspect
 
     click.echo(inspect(dataset, root, name))
@@ -182,11 +202,14 @@ def inspect(dataset: str, root: Path, name: str | None) -> None:
     default=16,
     show_default=True,
     metavar="ROWS",
-    help="How many rows of each bundle to compute again, by another method.",
+    help="The number of rows of each bundle to check by recomputing them with another method.",
 )
 @json_option
 def verify(as_json: bool, sample: int, **options: Any) -> None:
-    """Check every file. Exits with 1 if any is damaged, missing or stale; `run` then repairs it."""
+    """Check the store and the bundles for damage.
+
+    The exit status is 1 if a file is damaged, missing or stale. `pipeline run` then repairs it.
+    """
     from pipeline.verify.dataset import verify
 
     _show(report := verify(_request(**options), sample), as_json)
@@ -200,16 +223,28 @@ def verify(as_json: bool, sample: int, **options: Any) -> None:
     "stages",
     multiple=True,
     metavar="S",
-    help="Also remove this stage, with its bundle, even if it is finished. May be repeated.",
+    help="Also delete this stage's results and its bundle, even if it is finished. May be "
+    "repeated.",
 )
 @root_option
 @name_option
-@click.option("--variant", metavar="V", help="The variant whose stage to remove.")
-@click.option("--unfinished", is_flag=True, help="Also remove work that a run could resume.")
+@click.option(
+    "--variant",
+    metavar="V",
+    help="Make --stage delete this variant's results, instead of the default one's.",
+)
+@click.option(
+    "--unfinished",
+    is_flag=True,
+    help="Also delete unfinished work that `pipeline run` could resume.",
+)
 @scratch_option
 @json_option
 def clean(as_json: bool, unfinished: bool, **options: Any) -> None:
-    """Free scratch data and stale work. Raw files and trained runs are never touched."""
+    """Delete temporary data and stale results.
+
+    Raw files and trained runs are never deleted.
+    """
     from pipeline.jobs.clean import clean
 
     _show(clean(_request(**options), unfinished), as_json)
@@ -219,7 +254,7 @@ def clean(as_json: bool, unfinished: bool, **options: Any) -> None:
 @root_option
 @json_option
 def datasets(root: Path, as_json: bool) -> None:
-    """List the datasets that are known by name, and those under the root."""
+    """List the known datasets, which can be downloaded, and those under the root."""
     from pipeline.commands.datasets import datasets
 
     _show(datasets(root), as_json)
@@ -229,9 +264,10 @@ def datasets(root: Path, as_json: bool) -> None:
 @click.argument("name")
 @root_option
 def download(name: str, root: Path) -> None:
-    """Fetch a known dataset. Repeat the command to resume it.
+    """Download a known dataset, which `pipeline datasets` lists.
 
-    With $HOPMILL_MIRROR set, files come from $HOPMILL_MIRROR/NAME/FILE.
+    If it stops, repeat the command to resume. If $HOPMILL_MIRROR is set, the files come from
+    $HOPMILL_MIRROR/NAME/FILE.
     """
     from pipeline.download import download
 
@@ -246,10 +282,15 @@ def download(name: str, root: Path) -> None:
     type=click.Choice(["ogb-csv", "ogb-binary", "parquet"]),
     default="ogb-csv",
     show_default=True,
+    help="The format of the files to write.",
 )
-@click.option("--compress", is_flag=True, help="Deflate the .npz files of ogb-binary, as OGB does.")
+@click.option(
+    "--compress",
+    is_flag=True,
+    help="Compress the .npz files of the ogb-binary layout, as OGB does.",
+)
 def generate(dataset: str, folder: Path, layout: str, compress: bool) -> None:
-    """Write a synthetic graph as raw files."""
+    """Write a synthetic graph to the folder DIR, as raw files."""
     from pipeline.commands.generate import generate
 
     generate(dataset, folder, layout, compress)

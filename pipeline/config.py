@@ -41,22 +41,30 @@ class StoreSettings(Settings):
     chunk_bytes: ByteSize = Field(
         ge=256,
         le=1 << 30,
-        description="The least size that units are cut to. Changing it rebuilds everything.",
+        description="The minimum size of the pieces that work is cut into. Changing it rebuilds "
+        "everything.",
     )
     keep_bytes: ByteSize = Field(
-        description="Up to this size, features are copied into the store, and scratch that a later "
-        "run might reuse is kept."
+        description="Features up to this size are copied into the store, and reusable temporary "
+        "data up to this size is kept."
     )
     lost_seconds: float = Field(
         ge=0,
-        description="Work that stays in memory is stored too, once a kill would lose this much.",
+        description="The most seconds of work that may be lost if the process is killed. With 0, "
+        "every step is saved.",
     )
-    check_disk: bool = Field(description="Refuse to run if the plan needs more disk than is free.")
-    check_files: bool = Field(description="Refuse to ingest again if a raw file has vanished.")
+    check_disk: bool = Field(
+        description="Whether to refuse a pipeline run that needs more disk space than is free."
+    )
+    check_files: bool = Field(
+        description="Whether to refuse to ingest again when some of the raw files have disappeared."
+    )
 
 
 class ModeSettings(Settings):
-    inductive: bool = Field(description="Training nodes see only one another, in every stage.")
+    inductive: bool = Field(
+        description="Whether training sees only the training nodes and the edges between them."
+    )
 
 
 class _RowSettings(Settings):

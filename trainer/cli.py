@@ -31,4 +31,4 @@ class TrainerCommands(Commands):
 )
 @click.version_option(package_name="hopmill")
 def main() -> None:
-    """Train node classifiers on the bundles that `pipeline run` writes."""
+    """Train models on the bundles that `pipeline run` writes, and predict with them."""

@@ -38,21 +38,30 @@ class ModelSettings(Settings):
     DEFAULTS: ClassVar[Defaults] = {}  # This model's own, for settings that it inherits.
 
     metric: str | None = Field(
-        None, description="The validation score to go by. Unset: accuracy, roc_auc, micro_f1 or r2."
+        None,
+        description="The score that chooses the best epoch and is reported. Default: accuracy, "
+        "roc_auc, micro_f1 or r2, depending on the labels.",
     )
     threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["validation"] = Field(
         "validation",
-        description="The probability above which a class is predicted. With validation: the one "
-        "that scores best there.",
+        description="A class is predicted if its probability is above this. `validation` picks the "
+        "threshold that scores best on the validation split.",
     )
     class_weights: Literal["none", "sqrt", "balanced"] = Field(
-        "none", description="How much more rare classes count in the loss: none, sqrt or balanced."
+        "none",
+        description="Extra weight for rare classes in the loss: `none`, `balanced` (every "
+        "class has the same total weight) or `sqrt` (half way).",
     )
     scored_nodes: int | None = Field(
-        None, ge=1, description="Score only a fixed sample of so many nodes of each split."
+        None,
+        ge=1,
+        description="Score only a fixed sample of this many validation nodes, and of this many "
+        "test nodes. Default: all of them.",
     )
     loading: Loading = Field(
-        "auto", description="Where batches are made: auto, device, background or foreground."
+        "auto",
+        description="How batches are loaded: kept on the `device`, or read from the files in "
+        "the `background` or `foreground`. `auto` keeps them on the device if they fit.",
     )
 
     @model_validator(mode="before")
@@ -93,24 +102,40 @@ class LoopSettings(ModelSettings):
     """What every network has, since the torch loop trains them all."""
 
     optimizer: Literal["adamw", "adam"] = Field(
-        "adamw", description="adamw, or adam, whose weight decay is a term of the loss."
+        "adamw",
+        description="The optimiser: `adamw`, or `adam`, in which weight decay is a term of the "
+        "loss.",
     )
     learning_rate: float = Field(1e-3, gt=0, description="The optimiser's step size.")
-    weight_decay: float = Field(0.01, ge=0, description="How hard weights are pulled towards zero.")
-    averaging: float = Field(
-        0.98, ge=0, lt=1, description="The decay of the weights' moving average; 0 is off."
+    weight_decay: float = Field(
+        0.01, ge=0, description="How strongly the weights are pulled towards zero."
     )
-    epochs: int = Field(500, ge=1, description="The most passes over the training nodes.")
+    averaging: float = Field(
+        0.98,
+        ge=0,
+        lt=1,
+        description="The decay per step of the moving average of the weights. 0 turns "
+        "averaging off.",
+    )
+    epochs: int = Field(
+        500, ge=1, description="The maximum number of epochs, or passes over the training nodes."
+    )
     batch_size: int | None = Field(
-        None, ge=1, description="Nodes in a batch. Unset, it grows with the training set."
+        None,
+        ge=1,
+        description="The number of training nodes in a batch. If unset, it grows with the "
+        "training set.",
     )
     patience: int | None = Field(
         None,
         ge=1,
-        description="Epochs to wait for a better validation score. Unset: more on smaller data.",
+        description="Training stops after this many epochs without a better validation score. If "
+        "unset, a smaller training set gets more epochs.",
     )
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="The arithmetic of training: auto, float32, bfloat16 or float16."
+        "auto",
+        description="The number format used in training: `float32`, `bfloat16`, `float16`, or "
+        "`auto` to suit the device.",
     )
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:

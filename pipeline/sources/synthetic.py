@@ -43,8 +43,12 @@ class SyntheticSpec(Settings):
     edges: int = Field(ge=0, description="The number of edges, before repeats are merged.")
     features: int = Field(ge=1, description="The number of feature columns.")
     classes: int = Field(ge=2, description="The number of classes.")
-    targets: int = Field(ge=0, description="The number of nodes in a split, which have labels.")
-    seed: int = Field(default=0, ge=0, lt=2**62, description="Another seed gives another graph.")
+    targets: int = Field(
+        ge=0, description="The number of labelled nodes, which are divided among the splits."
+    )
+    seed: int = Field(
+        default=0, ge=0, lt=2**62, description="The random seed from which the graph is generated."
+    )
 
 
 @dataclass

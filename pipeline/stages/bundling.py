@@ -27,8 +27,8 @@ from pipeline.stages.views import TRAINING, WHOLE, View
 WhichRows = Annotated[
     Literal["split", "all"],
     Field(
-        description="The nodes that get a row: those in train, valid or test (split), or all, "
-        "which is the default for your own data."
+        description="Which nodes get a row in the bundle, and so can be scored: the training, "
+        "validation and test nodes (`split`), or `all`, the default for your own data."
     ),
 ]
 ROW_OUTPUTS = ("ids", "labels", "split", "columns")  # Of ingest. Every bundle reads them.

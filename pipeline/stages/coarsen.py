@@ -29,7 +29,9 @@ CORE_SECONDS_PER_VALUE = 2e-9
 
 
 class CoarsenSettings(Settings):
-    enabled: bool = Field(description="Whether to add a coarse node for each part.")
+    enabled: bool = Field(
+        description="Whether to add a coarse node for each part of the partition, as SEIGNN does."
+    )
 
 
 class CoarseNodes(UnweightedResult, frozen=True):

@@ -39,10 +39,20 @@ CORE_SECONDS_PER_EDGE_PUSHED = 0.7e-9
 
 
 class PprSettings(Settings):
-    top_k: int = Field(ge=1, le=4096, description="How many nodes are listed for each target.")
-    alpha: float = Field(ge=0.001, le=1, description="The chance that a walk starts again.")
+    top_k: int = Field(
+        ge=1,
+        le=4096,
+        description="The number of nodes in each target node's list, ranked by personalised "
+        "PageRank (PPR).",
+    )
+    alpha: float = Field(
+        ge=0.001, le=1, description="The probability that PPR's random walk restarts at each step."
+    )
     epsilon: float = Field(
-        ge=1e-12, le=1, description="A score is short by at most this times its node's degree."
+        ge=1e-12,
+        le=1,
+        description="The accuracy of PPR. A node's score is too low by at most this times its "
+        "degree.",
     )
     rows: WhichRows
 

@@ -21,8 +21,8 @@ Direction = Literal["undirected", "in", "out"]
 
 class CsrSettings(Settings):
     direction: Direction = Field(
-        description="A node's neighbours: both ends of its edges (undirected), the sources of its "
-        "incoming edges (in), or the targets of its outgoing ones (out)."
+        description="Which nodes count as a node's neighbours: those at the other end of any of "
+        "its edges (`undirected`), of its incoming edges (`in`), or of its outgoing edges (`out`)."
     )
 
 

@@ -21,9 +21,12 @@ bundle_option = click.option(
     "bundle_path",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     metavar="DIR",
-    help="A bundle's folder, wherever it is.",
+    help="Use the bundle in this folder, which need not be under the root.",
 )
-device_option = click.option("--device", help="Such as cpu or cuda:1. Default: CUDA when present.")
+device_option = click.option(
+    "--device",
+    help="The device to compute on, such as cpu or cuda:1. Default: a CUDA GPU, if there is one.",
+)
 Decorator = Callable[[Any], Any]
 
 TRIALS = 30
@@ -50,20 +53,28 @@ def moment_after(minutes: float | None) -> float:
 
 run_options = stacked(run_argument, bundle_option, root_option, device_option)  # Of `open_run`.
 choice_options = stacked(  # Of a `Choice`.
-    click.option("--dataset", metavar="NAME", help="Default: the one most recently finished."),
-    click.option("--variant", metavar="V", help="Use the bundle of `pipeline run --variant V`."),
+    click.option(
+        "--dataset",
+        metavar="NAME",
+        help="The dataset to train on. Default: the one that the pipeline finished most recently.",
+    ),
+    click.option(
+        "--variant", metavar="V", help="Use the bundle that `pipeline run --variant V` made."
+    ),
     bundle_option,
     root_option,
     click.option(
         "--model",
         metavar="M",
-        help="auto, trees, conv, attn, mlp, sgc, sign, gamlp or seignn. Default: auto for your "
-        "own tables, and else conv; or seignn if there is no hops bundle.",
+        help="The model to train: auto, trees, conv, attn, mlp, sgc, sign, gamlp or seignn. "
+        "Default: auto for your own tables, conv for other data, or seignn if there is no hops "
+        "bundle.",
     ),
     click.option(
         "--recipe",
         metavar="NAME",
-        help="One of `trainer recipes`, or none. Default: the dataset's own, if it has one.",
+        help="Use a paper's training settings: a name from `trainer recipes`, or none. Default: "
+        "the dataset's own recipe, if it has one.",
     ),
     config_option,
     set_option,
@@ -73,21 +84,32 @@ choice_options = stacked(  # Of a `Choice`.
 
 @click.command()
 @choice_options
-@click.option("--seed", type=SEED, default=0, metavar="N", help="The first seed.")
 @click.option(
-    "--seeds", type=click.IntRange(1), default=1, metavar="COUNT", help="How many to train."
+    "--seed",
+    type=SEED,
+    default=0,
+    metavar="N",
+    help="The random seed. With --seeds, it is the first of them. Default: 0.",
+)
+@click.option(
+    "--seeds",
+    type=click.IntRange(1),
+    default=1,
+    metavar="COUNT",
+    help="Train the model this many times, with consecutive seeds. Default: 1.",
 )
 @click.option(
     "--out",
     type=FOLDER,
     metavar="RUN",
-    help="The run's folder; give it again to resume. Default: a new one in the dataset's runs/.",
+    help="The folder for the run. Give the same one again to resume. Default: a new folder in the "
+    "dataset's runs/.",
 )
-@minutes_option("End in about so long, with the best model so far.")
+@minutes_option("Finish in about this many minutes, and keep the best model so far.")
 @click.option(
     "--refit",
     is_flag=True,
-    help="Then learn again from all the labels, for use. Such a run has no test score.",
+    help="After choosing the model, retrain it on all the labels. Such a run has no test score.",
 )
 @json_option
 def fit(
@@ -99,7 +121,10 @@ def fit(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Train a model, choose it on the validation split, and score it."""
+    """Train a model and score it.
+
+    It keeps the version with the best validation score, in a folder called a run.
+    """
     started, finish_by = time.monotonic(), moment_after(minutes)
     from trainer.experiments.choice import Choice
     from trainer.experiments.fit import fit
@@ -114,12 +139,21 @@ def fit(
     "--trials",
     type=click.IntRange(1),
     metavar="N",
-    help=f"Stop when the search has so many. Default: {TRIALS}, unless --minutes is given.",
+    help=f"Stop after this many trials in all. Default: {TRIALS}, unless --minutes is given.",
 )
-@minutes_option("Stop when this command has run so long. The trial under way is saved.")
-@click.option("--seed", type=SEED, default=0, metavar="N", help="Of the search and its trainings.")
+@minutes_option("Stop after this many minutes. The current trial is saved, and can be resumed.")
 @click.option(
-    "--out", type=FOLDER, metavar="DIR", help="Default: a folder in the dataset's searches/."
+    "--seed",
+    type=SEED,
+    default=0,
+    metavar="N",
+    help="The random seed of the search, and of each trial's training. Default: 0.",
+)
+@click.option(
+    "--out",
+    type=FOLDER,
+    metavar="DIR",
+    help="The folder for the search. Default: one in the dataset's searches/.",
 )
 @json_option
 def tune(
@@ -130,9 +164,10 @@ def tune(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Search settings on the validation split, and write the best for `fit --config`.
+    """Search for the settings with the best validation score.
 
-    Those given with --config or --set stay fixed. Repeat the command to resume it.
+    It writes them to a file for `trainer fit --config`. Settings given with --config or --set stay
+    fixed. If it stops, repeat the command to resume.
     """
     started, deadline = time.monotonic(), moment_after(minutes)
     from trainer.experiments.choice import Choice
@@ -144,7 +179,9 @@ def tune(
 
 
 @click.command()
-@click.option("--model", metavar="M", default="conv", help="Whose settings. Default: conv.")
+@click.option(
+    "--model", metavar="M", default="conv", help="The model whose settings to list. Default: conv."
+)
 @json_option
 def settings(model: str, as_json: bool) -> None:
     """List a model's settings, which --set and --config can change."""
@@ -163,7 +200,7 @@ def settings(model: str, as_json: bool) -> None:
 
 @click.command()
 def recipes() -> None:
-    """List the papers' settings, which --recipe can name."""
+    """List the recipes for --recipe: the training settings that the papers used."""
     from trainer.experiments.recipes import every_recipe
 
     click.echo("\n\n".join(map(text.of_recipe, every_recipe().values())))
@@ -171,10 +208,17 @@ def recipes() -> None:
 
 @click.command()
 @run_options
-@click.option("--by-degree", is_flag=True, help="Also score five equal groups of the test nodes.")
+@click.option(
+    "--by-degree",
+    is_flag=True,
+    help="Also score the test nodes in five equal groups, from the lowest degree to the highest.",
+)
 @json_option
 def evaluate(by_degree: bool, as_json: bool, **options: Any) -> None:
-    """Score RUN, by default the latest, on the validation and test splits."""
+    """Score a run on the validation and test splits.
+
+    RUN is a run's path or name. The default is the latest run.
+    """
     from trainer.results.evaluate import evaluate
     from trainer.runs.checkpoint import open_run
 
@@ -186,16 +230,27 @@ def evaluate(by_degree: bool, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @run_options
-@click.option("--output", required=True, type=FILE, help="A .parquet or .csv file.")
-@click.option("--explain", is_flag=True, help="Add `reasons`: what moved each node's score most.")
-@click.option("--probabilities", is_flag=True, help="Add every class's probability.")
+@click.option("--output", required=True, type=FILE, help="The .parquet or .csv file to write.")
 @click.option(
-    "--embeddings", is_flag=True, help="Add each node's embedding: the classifier's input."
+    "--explain",
+    is_flag=True,
+    help="Add the column `reasons`: the inputs that affected each score most.",
+)
+@click.option(
+    "--probabilities", is_flag=True, help="Add a column with the probability of each class."
+)
+@click.option(
+    "--embeddings",
+    is_flag=True,
+    help="Add each node's embedding, which is the input to the network's last layer.",
 )
 def predict(
     output: Path, explain: bool, probabilities: bool, embeddings: bool, **options: Any
 ) -> None:
-    """Write the prediction of RUN, by default the latest, for each node of the bundle."""
+    """Write a run's prediction for each row of the bundle.
+
+    RUN is a run's path or name. The default is the latest run.
+    """
     from trainer.results.predict import Extras, predict
     from trainer.runs.checkpoint import open_run
 
@@ -206,11 +261,14 @@ def predict(
 
 @click.command()
 @click.argument("run_names", metavar="[RUN]...", nargs=-1)
-@click.option("--dataset", metavar="NAME", help="Only this dataset's runs.")
+@click.option("--dataset", metavar="NAME", help="List only the runs on this dataset.")
 @root_option
 @json_option
 def runs(run_names: tuple[str, ...], dataset: str | None, root: Path, as_json: bool) -> None:
-    """Compare runs, by default all under the root, with the best on validation first."""
+    """Compare runs, with the best validation score first.
+
+    Each RUN is a run's path or name. The default is every run that was made with this root.
+    """
     from trainer.experiments.datasets import find_dataset
     from trainer.runs.folder import compare_runs
 
@@ -222,10 +280,13 @@ def runs(run_names: tuple[str, ...], dataset: str | None, root: Path, as_json: b
 @run_argument
 @root_option
 @click.option(
-    "--output", type=FILE, help="An .html file. Default: report.html in the run's folder."
+    "--output", type=FILE, help="The .html file to write. Default: report.html in the run's folder."
 )
 def report(run_name: str | None, root: Path, output: Path | None) -> None:
-    """Write one self-contained HTML page about RUN, by default the latest."""
+    """Write a self-contained HTML page about a run.
+
+    RUN is a run's path or name. The default is the latest run.
+    """
     from trainer.results.report import write_report
     from trainer.runs.folder import find_finished_run
 

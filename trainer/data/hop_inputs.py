@@ -36,19 +36,23 @@ class HopSettings(ModelSettings):
     RAW_LIMIT: ClassVar[float] = 1e17
 
     hops: int | None = Field(
-        None, ge=0, description="Read hops 0 to this one. Unset: all in the bundle."
+        None, ge=0, description="Use only hops 0 to this one. Default: all the hops in the bundle."
     )
     label_hops: int | None = Field(
         None,
         ge=0,
-        description="Read label hops 1 to this one. Unset: all in the bundle, but for a network "
-        "none that the pipeline chose.",
+        description="Use only label hops 1 to this one. If unset, all in the bundle are used, "
+        "except that a single network ignores those from neighbor2seq.label_hops=auto.",
     )
     inputs: Literal["scaled", "raw"] = Field(
-        "scaled", description="scaled: standardised means and the log of their mass. Or raw."
+        "scaled",
+        description="`scaled` gives the model each hop as standardised means, with the log of "
+        "its mass. `raw` gives it the hops as they are stored.",
     )
     shuffle: Literal["auto", "rows", "blocks"] = Field(
-        "auto", description="rows; or blocks of rows, for a bundle larger than memory; or auto."
+        "auto",
+        description="Whether to shuffle single `rows`, or `blocks` of rows, which is faster "
+        "for a bundle larger than memory. `auto` chooses by the bundle's size.",
     )
 
 

@@ -31,10 +31,20 @@ Sample = tuple[Rows, NDArray[np.int64]]  # Target rows, and nodes in any order, 
 
 class SubgraphSettings(ModelSettings):
     sampler: Literal["ppr", "cluster", "neighbor", "full"] = Field(
-        "ppr", description="Which nodes join a batch's targets: ppr, cluster, neighbor or full."
+        "ppr",
+        description="How the subgraph around a batch's target nodes is chosen: by their `ppr` "
+        "lists, by `cluster`, by `neighbor` sampling, or the `full` graph.",
     )
-    fanout: int = Field(5, ge=1, description="Neighbours a node, with sampler=neighbor.")
-    sampled_hops: int = Field(2, ge=1, description="Hops to sample, with sampler=neighbor.")
+    fanout: int = Field(
+        5,
+        ge=1,
+        description="With sampler=neighbor, the number of neighbours sampled for each node.",
+    )
+    sampled_hops: int = Field(
+        2,
+        ge=1,
+        description="With sampler=neighbor, the number of hops over which neighbours are sampled.",
+    )
 
     def memory_advice(self, device: torch.device) -> str:
         return super().memory_advice(device) + MEMORY_ADVICE.get(self.sampler, "")

@@ -50,12 +50,15 @@ class Network(nn.Module, ABC):
 class HiddenSettings(ModelSettings):
     """What every network with hidden layers has."""
 
-    hidden: int = Field(128, ge=1, le=MAX_HIDDEN, description="The width of the layers.")
+    hidden: int = Field(
+        128, ge=1, le=MAX_HIDDEN, description="The width of the network's hidden layers."
+    )
     dropout: float | None = Field(
         None,
         ge=0,
         lt=1,
-        description="The layers' dropout. Unset: less on more nodes, and for regression.",
+        description="The dropout rate in the hidden layers. If unset, it is lower for a larger "
+        "training set, and for a regression.",
     )
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:
@@ -97,9 +100,14 @@ class Dropout(nn.Dropout):
 class HopNetworkSettings(HopSettings, LoopSettings):
     MEMORY_SETTINGS: ClassVar[tuple[str, ...]] = ("batch_size", "hops")
 
-    input_dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the features.")
+    input_dropout: float = Field(
+        0.0, ge=0, lt=1, description="The dropout rate on the input features."
+    )
     self_training: float = Field(
-        0.0, ge=0, description="The weight of the loss on unlabelled nodes; 0 is off."
+        0.0,
+        ge=0,
+        description="The weight of an extra loss on unlabelled nodes, whose targets are the "
+        "model's own predictions. 0 turns it off.",
     )
 
     def adapted(self, num_train: int) -> Self:
@@ -136,7 +144,10 @@ class EncoderSettings(HiddenSettings, HopNetworkSettings):
 
 class LayeredSettings(EncoderSettings):
     residual_layers: int | None = Field(
-        None, ge=0, description="Layers before the classifier. Unset: 1, or 0 with few labels."
+        None,
+        ge=0,
+        description="The number of residual layers before the last layer. Default: 1, or 0 if "
+        "there are few training nodes.",
     )
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:

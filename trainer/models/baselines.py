@@ -28,7 +28,9 @@ class MlpSettings(LayeredSettings):
     MEMORY_SETTINGS = ("batch_size", "hidden")
     DEFAULTS: ClassVar[Defaults] = {"label_hops": 0}
 
-    hops: int | None = Field(0, description="Always 0: this model does not see the graph.")
+    hops: int | None = Field(
+        0, description="The last hop to use. It is always 0, because this model ignores the graph."
+    )
 
     @field_validator("hops")
     @classmethod

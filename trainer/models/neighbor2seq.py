@@ -17,7 +17,11 @@ IMAGE_WIDTH = 16  # Narrower ones slow the forward pass, and wider ones the weig
 
 
 class ConvSettings(EncoderSettings):
-    kernel_size: int = Field(5, ge=1, description="How many hops a convolution spans. It is odd.")
+    kernel_size: int = Field(
+        5,
+        ge=1,
+        description="The number of hops that a convolution spans in `conv`. It must be odd.",
+    )
 
     @field_validator("kernel_size")
     @classmethod
@@ -115,7 +119,9 @@ class Conv(EncoderNetwork):
 
 
 class AttnSettings(EncoderSettings):
-    positional: bool = Field(True, description="Tell the attention each hop's number.")
+    positional: bool = Field(
+        True, description="Whether `attn` adds an encoding of the hop number to each hop."
+    )
 
 
 class Attn(EncoderNetwork):

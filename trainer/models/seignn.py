@@ -36,27 +36,59 @@ class SeignnSettings(HiddenSettings, SubgraphSettings, LoopSettings):
     }
 
     layers: int = Field(2, ge=1, description="The number of implicit layers.")
-    gamma: float = Field(0.8, gt=0, le=0.99, description="How much of a signal survives each hop.")
+    gamma: float = Field(
+        0.8,
+        gt=0,
+        le=0.99,
+        description="The fraction of a signal that survives each hop. A larger one reaches "
+        "further.",
+    )
     norm: Literal["spectral", "frobenius"] = Field(
-        "spectral", description="What bounds a layer's weight: spectral, or the paper's frobenius."
+        "spectral",
+        description="The norm that a layer's weight matrix is divided by: `spectral`, or "
+        "`frobenius` as in the paper.",
     )
     coarse_trust: Annotated[float, Field(ge=1e-6, le=1)] | Literal["learned"] = Field(
-        "learned", description="How much a coarse node counts, beside a real one. The paper's is 1."
+        "learned",
+        description="The weight of a coarse node relative to a real one: `learned`, or a "
+        "number up to 1. The paper uses 1.",
     )
     solver: Literal["chebyshev", "stochastic", "neumann", "iterative"] = Field(
         "chebyshev",
-        description="How a fixed point is found: chebyshev, or the paper's stochastic, neumann or "
-        "iterative.",
+        description="How a layer's fixed point is found: `chebyshev`, or the paper's `stochastic`, "
+        "`neumann` or `iterative`.",
     )
-    terms: int = Field(3, ge=0, description="Terms after the first that the series always has.")
+    terms: int = Field(
+        3,
+        ge=0,
+        description="The number of terms of the solver's series, after the first, that are always "
+        "computed.",
+    )
     continuation: float | None = Field(
-        None, gt=0, lt=1, description="The chance of each further term. Unset, it suits the solver."
+        None,
+        gt=0,
+        lt=1,
+        description="The probability that the solver computes each further term. If unset, it "
+        "is chosen to suit the solver.",
     )
-    tolerance: float = Field(1e-3, gt=0, lt=1, description="The relative change that ends a solve.")
+    tolerance: float = Field(
+        1e-3,
+        gt=0,
+        lt=1,
+        description="The solver stops when the relative change in its result falls below this.",
+    )
     phantom_steps: int = Field(
-        5, ge=1, description="Damped iterations that carry the gradient of the paper's solvers."
+        5,
+        ge=1,
+        description="The number of damped iterations that the gradient passes through. Only "
+        "the paper's solvers use them.",
     )
-    damping: float = Field(0.5, gt=0, le=1, description="How far each of those iterations moves.")
+    damping: float = Field(
+        0.5,
+        gt=0,
+        le=1,
+        description="The step size of the damped iterations that phantom_steps counts.",
+    )
 
     @field_validator("continuation")
     @classmethod

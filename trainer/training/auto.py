@@ -31,7 +31,9 @@ class AutoSettings(TreeSettings, LayeredSettings, ConvSettings, AttnSettings):
     MEMORY_SETTINGS: ClassVar[tuple[str, ...]] = LayeredSettings.MEMORY_SETTINGS
 
     network: Literal["sign", "conv", "attn", "gamlp"] = Field(
-        "sign", description="sign, conv, attn or gamlp. With a kernel_size, conv."
+        "sign",
+        description="The neural network in the blend: `sign`, `conv`, `attn` or `gamlp`. "
+        "Setting kernel_size selects `conv`, and setting positional selects `attn`.",
     )
 
     @model_validator(mode="before")

@@ -30,17 +30,30 @@ if TYPE_CHECKING:
 
 class TreeSettings(HopSettings):
     rounds: int | None = Field(
-        None, ge=1, description="The most rounds of boosting. Unset: fewer on larger data."
+        None,
+        ge=1,
+        description="The maximum number of boosting rounds. If unset, larger data gets fewer.",
     )
     shrinkage: float | None = Field(
-        None, gt=0, le=1, description="The weight of each round. Unset: more with fewer rounds."
+        None,
+        gt=0,
+        le=1,
+        description="The learning rate of the boosted trees. If unset, it is higher when there "
+        "are fewer rounds.",
     )
-    leaves: int = Field(31, ge=2, le=4096, description="The most in a tree.")
+    leaves: int = Field(31, ge=2, le=4096, description="The maximum number of leaves in a tree.")
     leaf_size: int | None = Field(
-        None, ge=1, description="The fewest nodes in a leaf. Unset: 3 to 20, by the training set."
+        None,
+        ge=1,
+        description="The minimum number of training nodes in a tree's leaf. Default: 1% of the "
+        "training nodes, kept between 3 and 20.",
     )
     column_share: float | None = Field(
-        None, gt=0, le=1, description="Of the inputs, for each tree. Unset: less if there are many."
+        None,
+        gt=0,
+        le=1,
+        description="The fraction of the inputs that each tree may use. If unset, it is lower "
+        "when there are more inputs.",
     )
 
     def adaptive_defaults(self, num_train: int) -> dict[str, Any]:

@@ -64,7 +64,9 @@ class TableSpec(Settings):
     The fields' order and defaults are part of a stored dataset's fingerprint.
     """
 
-    files: Names | dict[str, Names] | None = _key("Files, folders or patterns; or those by split.")
+    files: Names | dict[str, Names] | None = _key(
+        "The table's files, folders or patterns, as one list or as one for each split."
+    )
     id: str | None = _key("The column of node ids. With none, row i is node i.")
     source: str | None = _key("The column of each edge's source.")
     target: str | None = _key("The column of each edge's target.")
@@ -73,32 +75,52 @@ class TableSpec(Settings):
     features: Names | None = _key("The columns of numbers.")
     vectors: dict[str, PositiveInt] | None = _key("The length of each feature that is a vector.")
     ignore: Names = Field(default_factory=list, description="Columns to leave out.")
-    bipartite: bool | None = _key("Sources and targets are two kinds of node, numbered apart.")
-    first_id: int | None = _key("The number of the first node, if none has an id.", ge=0, lt=2**62)
-    whole_ids: bool | None = _key("Every endpoint is a whole number, so 7.0 is 7.")
+    bipartite: bool | None = _key(
+        "Whether sources and targets are two kinds of node, numbered separately."
+    )
+    first_id: int | None = _key(
+        "The number of the first node, if the nodes have no ids.", ge=0, lt=2**62
+    )
+    whole_ids: bool | None = _key(
+        "Whether every endpoint is a whole number, so that 7.0 is the node 7."
+    )
 
     separator: str | None = _key("What separates fields: one character, tab or whitespace.")
     header: bool | None = _key("Whether a line names the columns.")
-    skip_lines: int = Field(default=0, ge=0, le=1000, description="Title lines in each file.")
-    header_line: int | None = _key("The header's line in the first file.", ge=1)
-    row_names: bool | None = _key("Each row starts with a field that the header does not name.")
-    comments: Comments | None = _key("Lines that start with # or % are comments. spaced: `# a` is.")
-    quotes: Quotes | None = _key("How a quote is written inside quotes. none: quotes are text.")
+    skip_lines: int = Field(
+        default=0, ge=0, le=1000, description="The number of title lines to skip in each file."
+    )
+    header_line: int | None = _key("The line number of the header in the first file.", ge=1)
+    row_names: bool | None = _key(
+        "Whether each row starts with a field that the header does not name."
+    )
+    comments: Comments | None = _key(
+        "Whether lines that start with # or % are comments. With `spaced`, only if a space follows."
+    )
+    quotes: Quotes | None = _key(
+        "How a quote is escaped inside quotes. With `none`, quotes are ordinary text."
+    )
     decimal: Mark | None = _key("The decimal mark. With none, 1,234 and 1.234 are refused.")
     decimal_commas: Names | None = _key("The columns that have decimal commas, if not all do.")
-    thousands: bool | None = _key("The mark that is not the decimal one separates thousands.")
+    thousands: bool | None = _key(
+        "Whether numbers have a thousands separator, as in 1,234.5 or 1.234,5."
+    )
     encoding: str | None = _key("The encoding of text, if it is not UTF-8.")
 
     categorical: Names | None = _key("The columns of categories.")
     text: Names | None = _key("The columns of free text, or of tags.")
     dates: Names | None = _key("The columns of dates, with or without times.")
-    day_first: bool | None = _key("03/04/2020 is the third of April.")
+    day_first: bool | None = _key(
+        "Whether dates put the day first, so that 03/04/2020 is in April."
+    )
     weight: str | None = _key("The column of each edge's weight in the hops.")
     between: tuple[str, str] | None = _key("The node types of the source and the target.")
     node_type: str | None = _key("The type of the nodes that a separate table is about.")
     time: str | None = _key("The column of each edge's or label's time. It is never guessed.")
     time_format: TimeFormat | None = _key("Whether the times are dates, or which kind of number.")
-    day_end: bool | None = _key("A time that is only a day is the end of that day, not its start.")
+    day_end: bool | None = _key(
+        "Whether a date with no time means the end of that day, not its start."
+    )
 
     @field_validator("files")
     @classmethod
@@ -151,27 +173,44 @@ class TableName(NamedTuple):
 
 
 class Description(Settings):
-    folder: str = Field(default=".", description="Where the files are: a path from here, or a URL.")
+    folder: str = Field(
+        default=".", description="The folder of the files: a path relative to this file, or a URL."
+    )
     layout: Literal["tables", "fixed"] = Field(
-        default="tables", description="Fixed is for a known layout, such as OGB's or Zarr."
+        default="tables",
+        description="How the files are laid out: as `tables`, or in a `fixed` layout such as "
+        "OGB's or Zarr.",
     )
     nodes: TableSpec | None = _key("The table that lists the nodes.")
     edges: TableSpec | None = _key("The table with a row for each edge.")
     features: TableSpec | None = _key("A separate table of features.")
     labels: TableSpec | None = _key("A separate table of labels.")
     split: TableSpec | None = _key("A separate table of splits.")
-    node_types: dict[str, TableSpec] | None = _key("In place of nodes: a table for each type.")
-    relations: dict[str, TableSpec] | None = _key("In place of edges: a table for each relation.")
+    node_types: dict[str, TableSpec] | None = _key(
+        "A table for each node type, used in place of `nodes`."
+    )
+    relations: dict[str, TableSpec] | None = _key(
+        "A table for each relation, used in place of `edges`."
+    )
 
     task: Literal["multiclass", "multilabel", "regression"] | None = _key(
         "Whether a node has one class, several, or a number."
     )
-    positive: str | None = _key("Of two classes, the one whose probability is predicted.")
+    positive: str | None = _key(
+        "Which of two classes is the positive one, whose probability is predicted."
+    )
     unlabelled: Names | None = _key("The labels that mean that a node has none.")
-    label_separator: str | None = _key("What joins several labels of one node.", min_length=1)
-    labels_as_written: bool = Field(default=False, description="Accept labels that look mistyped.")
+    label_separator: str | None = _key(
+        "The text that separates several labels of one node.", min_length=1
+    )
+    labels_as_written: bool = Field(
+        default=False, description="Whether to accept labels that look mistyped."
+    )
     time_zone: str | None = _key("The zone of the times that are written without one.")
-    settings: dict[str, Any] = Field(default_factory=dict, description="As for --set.")
+    settings: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Pipeline settings for this dataset, as --set would give them.",
+    )
 
     _file: str = PrivateAttr("dataset.yaml")
     _lines: dict[str, int] = PrivateAttr(default_factory=dict)  # Of each key, as in `nodes.id`.

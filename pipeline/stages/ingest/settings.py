@@ -18,46 +18,71 @@ OF_TABLES = (
 
 class IngestSettings(Settings):
     unknown_endpoints: Literal["error", "drop"] = Field(
-        description="For an edge whose end is not a node: stop, or leave it out and count it."
+        description="What to do with an edge that names an unknown node: stop with an `error`, or "
+        "`drop` it and report how many were dropped."
     )
     undirected_edges: bool = Field(
-        description="Each stored edge stands for both directions, whatever csr.direction is."
+        description="Whether each edge in the files stands for both directions, whatever "
+        "csr.direction is."
     )
     encode: bool = Field(
-        description="Rank or rescale the feature columns that need it. True for your own tables."
+        description="Whether to rank or rescale the feature columns that need it. The default is "
+        "true for your own tables."
     )
     missing_features: Literal["error", "mean", "flag"] | float = Field(
-        description="For a missing value: error; the column's mean over the training nodes; flag, "
-        "which is that mean and a feature that says so; or a number to put there."
+        description="What to do with a missing value: stop with an `error`, fill in the training "
+        "nodes' `mean`, `flag` it (the mean, plus a feature that marks the gap), or fill in a "
+        "given number."
     )
     numbers_only: bool = Field(
-        description="Leave out categories, text and dates, and take no statistics of the edges."
+        description="Whether to leave out categories, text and dates, and compute no edge "
+        "statistics."
     )
-    category_features: int = Field(ge=2, le=4096, description="The most for a column of those.")
-    text_features: int = Field(ge=2, le=16384, description="The most for a column of text.")
+    category_features: int = Field(
+        ge=2,
+        le=4096,
+        description="The maximum number of features made from one column of categories.",
+    )
+    text_features: int = Field(
+        ge=2, le=16384, description="The maximum number of features made from one column of text."
+    )
     edge_counts: bool | Literal["auto"] = Field(
-        description="Each node's counts of incoming and outgoing rows, before repeats merge. auto: "
-        "an encoded table's edge list gives them as a relation does. true: add them as they are."
+        description="Whether each node's counts of incoming and outgoing edges, including "
+        "duplicates, become features. `auto` adds them for your own tables, encoded like other "
+        "columns. `true` adds them unencoded, for any data."
     )
     copy_features: bool = Field(
-        description="Copy the features into the store however large they are, so that the raw "
-        "files can be deleted."
+        description="Whether to copy the features into the store however large they are, so that "
+        "you can delete the raw files."
     )
-    random_features: int = Field(ge=1, le=4096, description="How many, if the data has none.")
-    valid_share: float = Field(gt=0, lt=1, description="Of the nodes, if the data has no split.")
-    test_share: float = Field(ge=0, lt=1, description="Of the nodes, if the data has no split.")
-    seed: int = Field(ge=0, lt=2**62, description="Of those random features, and of that split.")
+    random_features: int = Field(
+        ge=1,
+        le=4096,
+        description="The number of random features to create if the data has no features.",
+    )
+    valid_share: float = Field(
+        gt=0, lt=1, description="The fraction of nodes for validation, if the data has no split."
+    )
+    test_share: float = Field(
+        ge=0, lt=1, description="The fraction of nodes for testing, if the data has no split."
+    )
+    seed: int = Field(
+        ge=0,
+        lt=2**62,
+        description="The random seed for the split and the features that are created if the data "
+        "has none.",
+    )
     timed_rows: bool = Field(
-        description="A row is a node at a time. It is true where the labels have `time`, and with "
-        "--like a run whose labels had."
+        description="Whether each row is a node at a given time. It is set for you if the labels "
+        "have a `time`, or if those of the --like run had one."
     )
     as_of: str = Field(
-        description="Leave out the edges at or after this time. Timed rows with no labels are made "
-        "as of it. latest: just after the last edge."
+        description="Edges at or after this time are left out, and timed rows without labels are "
+        "made at this time. `latest` means just after the last edge."
     )
     score_now: bool = Field(
-        description="With --like a run of timed rows: pass over the labels, and make one row for "
-        "every node, as of ingest.as_of."
+        description="Whether to ignore the labels, and make one row for every node at the time "
+        "ingest.as_of. It needs --like, with a run on timed rows."
     )
 
     @field_validator("as_of", mode="before")

@@ -12,26 +12,35 @@ MAX_HALF_LIVES = 8
 
 
 class Neighbor2SeqSettings(Settings):
-    hops: int = Field(ge=0, le=MAX_HOPS, description="How many times the operator is applied.")
+    hops: int = Field(
+        ge=0,
+        le=MAX_HOPS,
+        description="The number of hops: how many times the features are aggregated over "
+        "neighbours.",
+    )
     operator: Literal["walk", "symmetric", "mean"] = Field(
-        description="How a hop combines neighbours: their sum (walk), their mean, or their sum "
-        "with each divided by the square roots of both degrees (symmetric)."
+        description="How a hop combines neighbours: their sum (`walk`), their `mean`, or their sum "
+        "normalised by the degrees at both ends of each edge (`symmetric`)."
     )
     self_loops: bool = Field(description="Whether a node counts as its own neighbour.")
     rows: WhichRows
     label_hops: Annotated[int, Field(ge=0, le=MAX_HOPS)] | Literal["auto"] = Field(
-        description="Also take the training labels through so many hops. auto: as many as are "
-        "affordable, up to 10."
+        description="The number of hops through which the training labels are spread, as an extra "
+        "input. `auto` computes as many as are affordable, up to 10."
     )
     label_folds: int = Field(
-        ge=2, le=MAX_FOLDS, description="A training node gets the labels of the other folds alone."
+        ge=2,
+        le=MAX_FOLDS,
+        description="The number of folds for the label hops. A training node sees only the "
+        "other folds' labels, so it never sees its own.",
     )
     dtype: Literal["float32", "float16"] = Field(
-        description="How the bundle stores the hops. They are computed in float32 either way."
+        description="The number format of the stored hops. `float16` halves their size. They are "
+        "always computed in `float32`."
     )
     half_lives: str = Field(
-        description="For timed rows, such as 12h,7d,90d, or plain numbers where the times are. "
-        "auto: three, from the pace of the training period."
+        description="For timed rows, the ages at which an edge's weight halves, such as 12h,7d,90d "
+        "(plain numbers if the times are). `auto` chooses three from the training period."
     )
 
     @field_validator("half_lives", mode="before")

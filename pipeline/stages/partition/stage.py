@@ -30,13 +30,14 @@ class PartitionSettings(Settings):
     parts: int | None = Field(
         ge=1,
         le=MAX_PARTS,
-        description="How many. With auto: 100, or one for every 20 nodes if that is fewer.",
+        description="The number of parts to divide the graph into. `auto` is 100, or one for every "
+        "20 nodes if that is fewer.",
     )
     method: Literal["auto", "metis", "multilevel"] = Field(
-        description="metis holds the whole graph in memory, and multilevel a few numbers a node. "
-        "With auto: metis up to 1.5M nodes plus edges."
+        description="How to partition the graph. `metis` holds all of it in memory, and "
+        "`multilevel` only a few numbers per node. `auto` uses metis up to 1.5M nodes plus edges."
     )
-    seed: int = Field(ge=0, lt=2**30, description="Another seed gives other parts.")
+    seed: int = Field(ge=0, lt=2**30, description="The random seed of the partition.")
 
     @field_validator("parts", mode="before")
     @classmethod
