@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+ANSWER_WORDS = {"yes", "no", "true", "false"}
+
 
 def show(text: str) -> str:
     """Quoted, short, and with no control characters."""
@@ -11,6 +13,18 @@ def show(text: str) -> str:
 def some(names: Sequence[str], most: int = 8) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """As in "1 node" and "2,000 nodes". Give `plural` if it is not the noun with an s."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def class_in_prose(name: str | int) -> str:
+    """A name such as `fraud` speaks for itself. One such as `1`, `B` or `yes` needs "class"."""
+    text = str(name)
+    is_clear = sum(map(str.isalpha, text)) > 1 and text.lower() not in ANSWER_WORDS
+    return text if is_clear else f"class {text}"
 
 
 def row_noun(is_timed: bool) -> str:

@@ -150,7 +150,10 @@ def run(as_json: bool, **options: Any) -> None:
 @main.command()
 @job_options
 def plan(as_json: bool, **options: Any) -> None:
-    """Show what `run` would do and why, and estimate its memory, disk and time."""
+    """Show what `run` would do, and why.
+
+    It also estimates the memory, the disk space and the time.
+    """
     from pipeline.jobs.plan import plan
 
     _show(plan(_request(**options)), as_json)
@@ -254,7 +257,7 @@ def clean(as_json: bool, unfinished: bool, **options: Any) -> None:
 @root_option
 @json_option
 def datasets(root: Path, as_json: bool) -> None:
-    """List the known datasets, which can be downloaded, and those under the root."""
+    """List the known datasets, and those under the root."""
     from pipeline.commands.datasets import datasets
 
     _show(datasets(root), as_json)

@@ -34,7 +34,17 @@ def test_each_column_has_its_role_and_some_values_and_nothing_runs(hopmill, toy)
     assert nodes.items() >= (dialect | roles).items()
     assert edges.items() >= {"separator": "tab", "source": "src", "features": ["amount"]}.items()
     assert "- name  # 'Ann', 'Bo'" in printed
+    assert "labels: none  # no separate labels table; taken from 'nodes.csv'" in printed
+    assert "split: none  # no separate split table\n" in printed
     assert not hopmill.root.exists()
+
+
+def test_a_missing_label_has_a_hint_and_an_estimate_is_rounded(hopmill, toy):
+    edges = "source,target\n" + "a,b\n" * 523_195
+    write_files(toy, nodes_csv="id,banned\na,0\nb,1\n", edges_csv=edges)
+    printed = hopmill.invoke("pipeline", "inspect", "--dataset", toy).stdout
+    assert "  label: none  # to train a model, name the column" in printed
+    assert "edges.csv  # about 520,000 rows" in printed
 
 
 @pytest.mark.parametrize(("old", "new"), [("    - f1 ", "#"), ("edges:", "  ignore: f1\nedges:")])

@@ -3,6 +3,7 @@
 import decimal
 import gzip
 import json
+import re
 import shutil
 
 import numpy as np
@@ -284,18 +285,19 @@ def test_the_run_says_what_it_took_and_left(hopmill, toy):
     )
     said = hopmill.invoke("pipeline", "run", "--dataset", toy, "--stage", "csr").stderr
     for part in (
-        "4 nodes, 5 edges, 12 features, 2 classes, 1 nodes without a label",
+        "4 nodes, 5 edges, 12 features, 2 classes, 1 node without a label",
         "column 'ID' of nodes.csv",
-        "column 'Label' of nodes.csv; classes 'ok', 'fraud', of which the second is the positive",
+        "column 'Label' of nodes.csv; classes 'ok', 'fraud', of which 'fraud' is the positive",
         "features: column 'age' of nodes.csv",
         "dates:    column 'joined' of nodes.csv",
         "with statistics of 'amount'",
         "left out: column 'name' of nodes.csv",
-        "can flatter data that has a time order",
+        "random split can overstate the score",
         "1 blank line in edges.csv",
-        "2 repeated edges merged, 1 self loops removed",
+        "2 repeated edges merged, 1 self loop removed",
     ):
         assert part in said
+    assert re.search(r"\ntoy +4 +5 +12 ", hopmill.invoke("pipeline", "datasets").stdout)
 
 
 def test_a_node_keeps_its_split_and_random_features_in_the_next_export(hopmill, tmp_path):

@@ -4,6 +4,7 @@ from typing import Any
 
 from hopmill.sizes import format_bytes, format_duration
 from hopmill.text_tables import table
+from hopmill.wording import counted
 from pipeline.download import DOWNLOAD_BYTES_PER_S
 from pipeline.jobs.plan import describe_cost
 
@@ -24,11 +25,11 @@ def plan(report: dict[str, Any]) -> str:
     lines.append(_graph(graph))
     hops = report["stages"].get("neighbor2seq", {})
     if columns := hops.get("slab_columns"):
-        lines.append(f"The hops are computed {columns:,} columns at a time.")
+        lines.append(f"The hops are computed {counted(columns, 'column')} at a time.")
     if lanes := hops.get("lanes"):
         lines.append(
             f"The {hops['timed_rows']:,} timed rows have {hops['timed_features']:,} features in "
-            f"all, which take {lanes:,} passes over the edges."
+            f"all, which take {counted(lanes, 'pass', 'passes')} over the edges."
         )
     before = {step: each for step, each in report["seconds_before_stages"].items() if each >= 1}
     if before:
@@ -47,7 +48,7 @@ def plan(report: dict[str, Any]) -> str:
 
 
 def _graph(counts: dict[str, int]) -> str:
-    nodes, edges, features = (f"{counts[key]:,} {key}" for key in ("nodes", "edges", "features"))
+    nodes, edges, features = (counted(counts[f"{n}s"], n) for n in ("node", "edge", "feature"))
     if counts["node_types"] > 1:
         nodes += f" of {counts['node_types']} types"
     if counts["relations"] > 1:
@@ -78,8 +79,8 @@ def verify(report: dict[str, Any]) -> str:
     problems = report["problems"]
     lines = [f"{each['kind']}: {each['path']}. {each['detail']}".rstrip() for each in problems]
     checked = (
-        f"Checked {report['builds']} builds and {report['bundles']} bundles, and recomputed "
-        f"{report['rows_recomputed']} rows"
+        f"Checked {counted(report['builds'], 'build')} and {counted(report['bundles'], 'bundle')}, "
+        f"and recomputed {counted(report['rows_recomputed'], 'row')}"
     )
     if not problems and (skipped := ", ".join(report["not_recomputed"])):
         return f"{checked}. The checksums hold, but no row of {skipped} could be recomputed."
@@ -107,7 +108,7 @@ def clean(report: dict[str, Any]) -> str:
 def datasets(report: dict[str, Any]) -> str:
     rows = [["name", "nodes", "edges", "features", "state", "from"]]
     for name, fields in report["datasets"].items():
-        counts = (f"{fields[key]:,}" for key in rows[0][1:4])
+        counts = ("-" if fields[key] is None else f"{fields[key]:,}" for key in rows[0][1:4])
         rows.append([name, *counts, fields["state"], fields["from"]])
     return table(rows, "<>>><<")
 

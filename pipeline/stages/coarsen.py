@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from hopmill.settings import Settings
+from hopmill.wording import counted
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div, join_lanes
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
@@ -106,7 +107,8 @@ class Coarsen(GraphStage[CoarseNodes]):
 
     def describe(self, result: CoarseNodes) -> str:
         return result.with_weights_note(
-            f"{result.coarse_nodes:,} coarse nodes, {result.coarse_edges:,} coarse edges."
+            f"{counted(result.coarse_nodes, 'coarse node')}, "
+            f"{counted(result.coarse_edges, 'coarse edge')}."
         )
 
 

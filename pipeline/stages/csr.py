@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hopmill.wording import counted
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
@@ -116,10 +117,11 @@ class Csr(GraphStage[StoredCsr]):
 
     def describe(self, result: StoredCsr) -> str:
         weighted = "weighted " if result.is_weighted else ""
+        entries = counted(result.entries, f"{weighted}entry", f"{weighted}entries")
         return (
-            f"{result.entries:,} {weighted}entries, direction {result.direction}, largest degree "
-            f"{result.max_degree:,}; {result.repeated_edges:,} repeated edges merged, "
-            f"{result.self_loops:,} self loops removed."
+            f"{entries}, direction {result.direction}, largest degree {result.max_degree:,}; "
+            f"{counted(result.repeated_edges, 'repeated edge')} merged, "
+            f"{counted(result.self_loops, 'self loop')} removed."
         )
 
 

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from hopmill.bundle import TRAINING_PREFIX
 from hopmill.settings import Settings
+from hopmill.wording import counted
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div, ceil_power_of_two
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
@@ -152,7 +153,8 @@ class Ppr(BundleStage[PprLists]):
         if count is not None:
             coarse = f" {count / result.targets:.0%} with a coarse node among them,"
         return result.with_weights_note(
-            f"The top {result.top_k} of {result.targets:,} nodes,{coarse} in {self.bundle_path}."
+            f"Lists of the top {result.top_k} by PPR for {counted(result.targets, 'node')},"
+            f"{coarse} in {self.bundle_path}."
         )
 
     def _pushing(

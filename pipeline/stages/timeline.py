@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopmill.history import TIMED_ROWS
+from hopmill.wording import counted
 from pipeline.engine.arrays import ArrayLayout, ChunkRecord, StoredArray, ceil_div
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
@@ -103,8 +104,9 @@ class Timeline(GraphStage[StoredTimeline]):
         )
 
     def describe(self, result: StoredTimeline) -> str:
-        timeless = f", after {result.timeless_edges:,} timeless ones" * bool(result.timeless_edges)
-        return f"{result.edges - result.timeless_edges:,} edges in the order of time{timeless}."
+        timeless = result.timeless_edges
+        after = f", after {counted(timeless, 'edge')} with no time" if timeless else ""
+        return f"{counted(result.edges - timeless, 'edge')} sorted by time{after}."
 
 
 class _Fields:

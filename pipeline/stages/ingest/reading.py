@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from hopmill.columns import Vocabulary
-from hopmill.wording import show, some
+from hopmill.wording import counted, show, some
 from pipeline.engine.builds import Build
 from pipeline.sources.base import RawGraph, RawRelation
 from pipeline.sources.tables.schema import Columns, EdgeTable, Schema
@@ -35,11 +35,9 @@ def describe_reading(
     own_tables = [*schema.node_tables, *(e.columns for e in schema.relations if not e.reads_keys)]
     left_out = list(dict.fromkeys(c.show(c.unused) for c in own_tables if c.unused))
     if unmatched := build.total("unmatched"):
-        left_out.append(f"{unmatched:,} rows whose id is no node's")
+        left_out.append(f"{counted(unmatched, 'row')} whose id matches no node")
     lines = [
-        ", ".join(
-            f"{count:,} {kind} line{'s' if count > 1 else ''}" for kind, count in counts.items()
-        )
+        ", ".join(counted(count, f"{kind} line") for kind, count in counts.items())
         + f" in {columns.path}"
         for columns in schema.tables
         if (counts := skipped[columns.key])
@@ -88,8 +86,12 @@ def _describe_edges(table: EdgeTable, relation: RawRelation) -> str:
 
 
 def _describe_words(vocabulary: Vocabulary) -> str:
-    words = "categories" if vocabulary.kind == "categorical" else "words"
-    return f"{show(vocabulary.column)} ({len(vocabulary.words):,} frequent {words})"
+    count = len(vocabulary.words)
+    if vocabulary.kind == "categorical":
+        frequent = counted(count, "frequent category", "frequent categories")
+    else:
+        frequent = counted(count, "frequent word")
+    return f"{show(vocabulary.column)} ({frequent})"
 
 
 def _matching(columns: Columns) -> str:
@@ -104,5 +106,5 @@ def _describe_classes(graph: RawGraph) -> str:
     names = [show(name) if isinstance(name, str) else str(name) for name in graph.classes or ()]
     text = f"; classes {some(names)}" if names else ", which is empty"
     if graph.shape.label_columns > 1:
-        return f"{text}, several a node"
-    return f"{text}, of which the second is the positive one" if len(names) == 2 else text
+        return f"{text}, several per node"
+    return f"{text}, of which {names[1]} is the positive class" if len(names) == 2 else text

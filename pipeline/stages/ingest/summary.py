@@ -1,31 +1,33 @@
 """What a run says of a finished ingest, whatever its source."""
 
 from hopmill.columns import COUNT_NAMES
-from hopmill.wording import show, some
+from hopmill.wording import counted, show, some
 from pipeline.sources.synthetic import SyntheticSource
 from pipeline.stages.base import Context
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingested import Ingested
 
 CURVE_WORDS = {
-    "ranked": "replaced by the normal scores of their ranks, for a heavy tail or outliers",
-    "rescaled": "centred and rescaled, for their offset or size",
+    "ranked": "values replaced by their ranks, because of a long tail or outliers",
+    "rescaled": "values centred and rescaled, because of their extreme size or offset",
 }
+# The keys of `reading` are stored, and are in --json. These are printed under another heading.
+HEADINGS = {"words": "one-hot"}
 
 
 def describe_ingested(stored: Ingested) -> str:
-    shape, dropped, unlabelled = stored.shape, stored.dropped_edges, stored.unlabelled_nodes
-    edges = f"{shape.edges - stored.empty_keys - stored.later_edges:,} edges"
-    classes = "a number to predict" if stored.is_regression else f"{len(stored.classes):,} classes"
+    shape, dropped = stored.shape, stored.dropped_edges
+    edges = counted(shape.edges - stored.empty_keys - stored.later_edges, "edge")
     if dropped:
         edges += f" ({dropped:,} dropped for an unknown endpoint)"
-    if unlabelled:
-        classes += f", {unlabelled:,} {'rows' if stored.timed_rows else 'nodes'} without a label"
     splits = ", ".join(_describe_split(stored, name) for name in ("train", "valid", "test"))
     rows = stored.timed_rows
-    made = f"{rows.count:,} timed rows" if rows else f"{shape.features:,} features"
-    counts = f"{shape.nodes:,} nodes, {edges}, {made}, {classes}; {splits}."
-    lines = [counts, *(f"  {key + ':':<10}{text}." for key, text in stored.reading.items())]
+    made = counted(rows.count, "timed row") if rows else counted(shape.features, "feature")
+    nodes = counted(shape.nodes, "node")
+    lines = [f"{nodes}, {edges}, {made}, {_describe_labels(stored)}; {splits}."]
+    lines += [
+        f"  {HEADINGS.get(key, key) + ':':<10}{text}." for key, text in stored.reading.items()
+    ]
     if names := stored.giveaways:
         lines.append(
             f"Warning: among the training nodes, the label can all but be read off "
@@ -39,6 +41,18 @@ def describe_ingested(stored: Ingested) -> str:
             "`labels: {split: none}` in dataset.yaml."
         )
     return "\n".join(lines)
+
+
+def _describe_labels(stored: Ingested) -> str:
+    if stored.is_regression:
+        text = "a number to predict"
+    elif stored.classes:
+        text = counted(len(stored.classes), "class", "classes")
+    else:
+        return "no labels"
+    if count := stored.unlabelled_nodes:
+        text += f", {counted(count, 'row' if stored.timed_rows else 'node')} without a label"
+    return text
 
 
 def _describe_split(stored: Ingested, name: str) -> str:
@@ -72,14 +86,19 @@ def with_what_was_made_up(
     elif stored.made_split == "all":
         add(
             "split",
-            f"none was given, so it is random, {hashed}. A random split can flatter data that "
-            "has a time order: for that, give one in which the test nodes are the latest",
+            f"none was given, so it is random, {hashed}. If the data has a time order, a "
+            "random split can overstate the score, so give one in which the test nodes are the "
+            "latest",
         )
     elif stored.made_split:
-        add("split", f"it has no valid nodes, so some train nodes became those, {hashed}")
+        add(
+            "split",
+            f"it has no valid nodes, so some train nodes are used for validation, chosen {hashed}",
+        )
     if stored.has_random_features:
         given = "the run had none" if stored.given_features else "none were given"
-        add("features", f"{given}, so {settings.random_features} random ones, {hashed}")
+        made = counted(settings.random_features, "random feature")
+        add("features", f"{given}, so Hopmill made {made}, {hashed}")
     if stored.in_place and isinstance(context.dataset.source, SyntheticSource):
         add("features", "generated as they are read, and not stored")
     elif stored.in_place:
@@ -91,7 +110,7 @@ def with_what_was_made_up(
     if filled := stored.filled_values:
         fill = settings.missing_features
         how = "filled and flagged" if fill == "flag" else f"filled with {fill}"
-        add("features", f"{filled:,} missing, {how}")
+        add("features", f"{counted(filled, 'missing value')}, {how}")
     if settings.adds_plain_counts:
         add("features", f"the counts {' and '.join(COUNT_NAMES)}")
     if context.like:
@@ -103,7 +122,7 @@ def with_what_was_made_up(
             add("columns", f"{some(names)}: {words}")
     if count := stored.clipped_values:
         clipped = some(list(map(show, stored.clipped_features)))
-        values = "1 value" if count == 1 else f"{count:,} values"
+        values = counted(count, "value")
         add("columns", f"{clipped}: {values} far outside the range of the training nodes, clipped")
     if extra := stored.left_out_features:
         add("left out", f"{some(list(map(show, extra)))}, which the run did not have")

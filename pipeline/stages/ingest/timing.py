@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from hopmill.columns import Preparation
 from hopmill.errors import InputError
 from hopmill.history import AS_OF, SCORE_NOW, TIMED_ROWS
-from hopmill.wording import show
+from hopmill.wording import counted, show
 from pipeline.sources.clock import Clock
 from pipeline.sources.tables.cells import Place, is_number
 from pipeline.sources.tables.infer.times import likely_times
@@ -90,7 +90,7 @@ class Timing:
         said = [c.show(c.find("time")) for c in schema.tables if c.find("time")]
         if self.clock and self.as_of is not None:
             as_of = self.clock.show(self.as_of)
-            said.append(f"{later_edges:,} edges at or after {as_of} are left out")
+            said.append(f"{counted(later_edges, 'edge')} at or after {as_of} left out")
         elif self.clock and not self.has_timed_rows:
             said.append(
                 f"the labels have none, so every edge counts. If they tell what came after some "

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from hopmill.bundle import Split
 from hopmill.columns import COUNT_NAMES, ENCODE, Column, Preparation
 from hopmill.errors import InputError
+from hopmill.wording import counted
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
 from pipeline.engine.bundle_files import Blocks
@@ -151,8 +152,10 @@ class TrainingIngest(GraphStage[Ingested]):
 
     def describe(self, result: Ingested) -> str:
         shape = result.shape
-        others = f", {shape.other_nodes:,} nodes of other types" if shape.other_nodes else ""
-        return f"{result.train:,} training nodes{others}, and {shape.edges:,} edges between them."
+        nodes = counted(result.train, "training node")
+        if shape.other_nodes:
+            nodes += f", {counted(shape.other_nodes, 'node')} of other types"
+        return f"{nodes}, and {counted(shape.edges, 'edge')} between them."
 
 
 def _statistics(whole: Ingested) -> list[Column]:

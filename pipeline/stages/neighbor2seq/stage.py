@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from hopmill.errors import InputError
+from hopmill.wording import counted
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, input_name
 from pipeline.engine.bundle_files import BundleArray
@@ -102,11 +103,12 @@ class Neighbor2Seq(BundleStage[Hops]):
     def describe(self, result: Hops) -> str:
         labels = f", and label hops 1 to {result.label_hops}," if result.label_hops else ""
         summary = (
-            f"Hops 0 to {result.hops}{labels} of {result.targets:,} nodes, operator "
+            f"Hops 0 to {result.hops}{labels} of {counted(result.targets, 'node')}, operator "
             f"{result.operator}, in {self.bundle_path}."
         )
         if reason := result.label_hops_reason:
-            summary += f" It has {result.label_hops or 'no'} label hops: {reason}."
+            has = counted(result.label_hops, "label hop") if result.label_hops else "no label hops"
+            summary += f" It has {has}: {reason}."
         return summary
 
     def _label_hops(self, graph: Graph) -> LabelHopCount:

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from hopmill.errors import InputError
 from hopmill.settings import Settings
+from hopmill.wording import counted
 from pipeline import metis
 from pipeline.engine.arrays import ArrayLayout
 from pipeline.engine.budget import Memory
@@ -135,9 +136,9 @@ class Partition(GraphStage[Parts]):
         return {"parts": fingerprint([result.build.fingerprint, part.checksums()])}
 
     def describe(self, result: Parts) -> str:
-        empty = f" ({result.empty_parts:,} more were left empty)" if result.empty_parts else ""
+        empty = f" ({result.empty_parts:,} more left empty)" if result.empty_parts else ""
         return result.with_weights_note(
-            f"{result.parts:,} part{'s' * (result.parts > 1)}{empty} by {result.method}; "
+            f"{counted(result.parts, 'part')}{empty} by {result.method}; "
             f"{result.cut:.1%} of edges are cut, and the largest part is {result.balance:.2f} "
             "times the mean."
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from hopmill.columns import Column
 from hopmill.errors import InputError
-from hopmill.wording import as_typed
+from hopmill.wording import as_typed, counted
 from pipeline.engine.arrays import floor_power_of_two
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build
@@ -123,8 +123,9 @@ class TimedHops(BundleStage[TimedHopsResult]):
 
     def describe(self, result: TimedHopsResult) -> str:
         summary = (
-            f"Hops 0 to {result.hops} of {result.targets:,} timed rows, with {result.features:,} "
-            f"features and the half-lives {', '.join(result.half_lives)}, in {self.bundle_path}."
+            f"Hops 0 to {result.hops} of {counted(result.targets, 'timed row')}, with "
+            f"{counted(result.features, 'feature')} and the half-lives "
+            f"{', '.join(result.half_lives)}, in {self.bundle_path}."
         )
         unused = (f"{self.name}.{key}" for key in ("operator", "self_loops", "label_folds"))
         if given := [key for key in unused if key in self.context.config.given]:
