@@ -11,6 +11,7 @@ from scipy import special, stats
 from sklearn import calibration, linear_model, metrics
 
 from hopmill.bundle import Bundle
+from hopmill.wording import class_in_prose
 from tests.support.commands import Hopmill
 from tests.support.planted import LABELS, NO_LABEL_HOPS, planted, prepare, trained
 from tests.test_results import browser, cells, open_report  # noqa: F401
@@ -53,9 +54,9 @@ def test_the_reasons_and_the_report_name_the_column_and_the_hop(caused, browser,
     assert table.reasons.str.startswith("for ").all() == (task == "multilabel")
 
     open_report(hopmill, browser, result["run"])
-    assert cells(browser, "columns")[0][:2] == ["rejected_rate", "neighbours', hop 1"]
+    assert cells(browser, "columns")[0][:2] == ["rejected_rate", "neighbours (hop 1)"]
     rows = cells(browser, "baselines")
-    assert [row[0] for row in rows] == ["This model", "With no graph", "A constant"]
+    assert [row[0] for row in rows] == ["This model", "With no graph", "A constant prediction"]
     shown = float(rows[1][1]) / (1 if task == "regression" else 100)
     assert shown == pytest.approx(result["baselines"]["no_graph"]["test"], abs=1e-3)
     assert "The graph helps" in browser.find_element("id", "verdict").text
@@ -73,6 +74,11 @@ def test_the_reasons_and_the_report_name_the_column_and_the_hop(caused, browser,
     else:
         assert len(cells(browser, "calibration")) == 10
         assert browser.find_elements("css selector", "#precision-recall polyline")
+
+
+def test_a_class_is_called_one_only_where_its_name_would_be_unclear():
+    said = [*map(class_in_prose, [1, "-1", "B", "Yes", "fraud", "ok"])]
+    assert said == ["class 1", "class -1", "class B", "class Yes", "fraud", "ok"]
 
 
 def test_a_linear_model_s_reasons_add_up_to_its_log_odds(hopmill, toy, tmp_path):

@@ -1,5 +1,6 @@
 """The trainer on rows that are nodes at times, by the commands of docs/time.md."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -11,6 +12,7 @@ from sklearn import metrics
 
 from tests.support.commands import Hopmill, assignments
 from tests.support.planted import BRIEF, briefly
+from tests.support.tables import manifest_of
 from tests.test_results import browser, cells, open_report  # noqa: F401
 from trainer.training.catalog import MODELS
 
@@ -58,6 +60,10 @@ def test_the_page_leads_to_next_month_s_scores(shop):
     hopmill, labels, said = shop
     assert "labelled rows" in said
     assert "Warning" not in said
+    assert said.count("Batches were") == 1
+    assert " 0 classes" not in said
+    listed = json.loads(hopmill.invoke("pipeline", "datasets", "--json").stdout)["datasets"]
+    assert listed["shop"]["features"] == len(manifest_of(hopmill.bundle("shop"))["feature_names"])
     scores = pd.read_parquet(hopmill.root.parent / "scores.parquet").set_index("id")
     assert len(scores) == CUSTOMERS
     assert scores.time.nunique() == 1
@@ -96,6 +102,7 @@ def test_the_report_and_the_progress_call_them_rows(shop, tmp_path, monkeypatch)
     said = shop[0].invoke("trainer", "fit", *options).output
     assert re.search(r"epoch 1: \d+/[\d,]+ rows", said)
     said += shop[0].invoke("trainer", "tune", *options, "--trials", 1).output
+    said += shop[0].invoke("trainer", "runs", "churn").output
     shop[0].invoke("trainer", "report", "churn", "--output", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "labelled rows" in page

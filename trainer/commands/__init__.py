@@ -200,7 +200,7 @@ def settings(model: str, as_json: bool) -> None:
 
 @click.command()
 def recipes() -> None:
-    """List the recipes for --recipe: the training settings that the papers used."""
+    """List the papers' training settings, for use with --recipe."""
     from trainer.experiments.recipes import every_recipe
 
     click.echo("\n\n".join(map(text.of_recipe, every_recipe().values())))

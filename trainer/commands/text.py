@@ -106,7 +106,8 @@ def _run_cells(row: dict[str, Any]) -> list[str]:
         if row[split] is None:
             return "unfinished" if not row["finished"] else "refitted" if row["refit"] else "none"
         deviation = f" ± {show(row[f'{split}_deviation'])}" if row["seeds"] > 1 else ""
-        return f"{show(row[split])}{deviation} on {row[f'{split}_nodes']:,} nodes"
+        scored = f"{row[f'{split}_nodes']:,} {row_noun(row['is_timed'])}"
+        return f"{show(row[split])}{deviation} on {scored}"
 
     return [
         Path(row["run"]).name,

@@ -89,6 +89,7 @@ def _train_seeds(setup: Setup, run: Run, finish_by: float, forecast: Forecast) -
     """All that an earlier command has not."""
     record, advice = run.record(), f"To go on from it, give --out {run.path}."
     count, parts = len(record.seeds), _parts_left(setup, run)
+    remarks: set[str] = set()
     for number, seed in enumerate(record.seeds, start=1):
         title = f"seed {seed}" + (f" ({number} of {count})" if count > 1 else "")
         whole = Control(
@@ -97,6 +98,7 @@ def _train_seeds(setup: Setup, run: Run, finish_by: float, forecast: Forecast) -
             resume_advice=advice,
             finish_by=finish_by,
             forecast=forecast,
+            remarks=remarks,
         )
         control = whole.within(1 / (count - number + 1))
         if not parts[seed]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hopmill.bundle import Bundle
 from hopmill.errors import InputError
+from hopmill.wording import class_in_prose
 from trainer.data.batches import Tensors, flattened
 from trainer.data.hop_inputs import HopInputs
 from trainer.data.rows import Rows, fixed_sample
@@ -100,7 +101,7 @@ class Reasons:
             if not task.has_classes:
                 return f"{cause.subject} are {'high' if values[row, cell] > means[cell] else 'low'}"
             share, name = shares[row, at, classes[row]], task.classes[classes[row]]
-            return f"{cause.subject} are {share:.0%} {name}"
+            return f"{cause.subject} are {share:.0%} {class_in_prose(name)}"
 
         lines, sizes = [], effects.gather(1, chosen).tolist()
         for row, (places, found) in enumerate(zip(chosen.tolist(), sizes, strict=True)):
@@ -111,7 +112,8 @@ class Reasons:
             )
             # With several labels a node, nothing else says which of them is meant.
             is_named = line and task.name == "multilabel"
-            lines.append(f"for {task.classes[classes[row]]}: {line}" if is_named else line)
+            prefix = f"for {class_in_prose(task.classes[classes[row]])}: " if is_named else ""
+            lines.append(prefix + line)
         return lines
 
 

@@ -26,7 +26,7 @@ MOST_ROWS = 500
 MOST_IN_MATRIX = 40
 MOST_WITH_NUMBERS = 16
 OTHERS = -1
-BASELINE_TITLES = {"no_graph": "With no graph", "constant": "A constant"}
+BASELINE_TITLES = {"no_graph": "With no graph", "constant": "A constant prediction"}
 
 
 def write_report(run: Run, output: Path | None) -> Path:
@@ -218,18 +218,18 @@ def _verdict(metric: Metric, metrics: dict[str, Any], split: str, noun: str) -> 
     """Whether the baselines lie outside the score's interval."""
     if split == "valid":
         return (
-            f"The model was chosen on these {noun}, so their score is too high, and with few of "
-            "them far too high. Only test labels can tell whether the graph helps."
+            f"The validation {noun} were used to choose the model, so this score is optimistic, "
+            "especially if they are few. Only test labels can tell whether the graph helps."
         )
     if not (interval := metrics.get("test_interval")) or "baselines" not in metrics:
         return None
     least = min(map(metric.merit, interval))
     no_graph, constant = (metric.merit(each[split]) for each in metrics["baselines"].values())
     if constant >= least:
-        return "The model is not clearly better than a constant."
+        return "The model is not clearly better than a constant prediction."
     if no_graph >= least:
-        return "The graph adds nothing clear: a node's own columns do about as well."
-    return "The graph helps: without it, the score lies outside this interval."
+        return "The graph does not clearly help: a node's own columns score about as well."
+    return "The graph helps: the score with no graph is worse than this model's whole 95% interval."
 
 
 def _ranking_charts(details: dict[str, Any]) -> dict[str, Any]:

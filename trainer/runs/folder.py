@@ -100,6 +100,7 @@ class Run:
             "seeds": len(record.seeds),
             "finished": bool(metrics),
             "refit": record.refit,
+            "is_timed": metrics.get("is_timed", False),
             "settings": {key: v for key, v in record.changed_settings.items() if key != "metric"},
         }
 

@@ -181,9 +181,9 @@ class Loop:
                 self._display.show(history)
                 self._control.save(self._state, SAVE_INTERVAL_S)
         self._learner.load_weights(self._best_weights)
-        history.remark = f"Batches were {self._loader.description}."
+        history.remark = self._control.once(f"Batches were {self._loader.description}.")
         if history.epochs_left(self._stopping.most, self._stopping.patience):
-            history.remark += " Its time ran out."
+            history.remark = f"{history.remark} Its time ran out.".lstrip()
         elif history.best_epoch + 1 == self._learner.settings.epochs:
             history.remark += (
                 f"\n{self._control.title}: it was still improving at the last epoch. "

@@ -39,6 +39,7 @@ class Control:
     resume_advice: str = ""
     finish_by: float = math.inf  # On that clock too. After it, `fit` ends with the best so far.
     forecast: Forecast = field(default_factory=Forecast)  # Of the whole command.
+    remarks: set[str] = field(default_factory=set)  # Those that `once` has let through.
     _saved_at: float = field(default_factory=time.monotonic, init=False)
 
     def within(self, share: float) -> Self:
@@ -51,6 +52,12 @@ class Control:
         path = self.resume_path
         path = path and path.with_stem(f"{path.stem}-{name.replace(' ', '-')}")
         return replace(self, title=f"{self.title}, {name}", resume_path=path)
+
+    def once(self, remark: str) -> str:
+        """The remark, or nothing if a training that shares these `remarks` has made it already."""
+        is_new = remark not in self.remarks
+        self.remarks.add(remark)
+        return remark if is_new else ""
 
     def check_deadline(self) -> None:
         if time.monotonic() >= self.deadline:
