@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from hopmill.settings import Settings
+from hopmill.wording import counted
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div, join_lanes
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
@@ -29,7 +30,9 @@ CORE_SECONDS_PER_VALUE = 2e-9
 
 
 class CoarsenSettings(Settings):
-    enabled: bool = Field(description="Whether to add a coarse node for each part.")
+    enabled: bool = Field(
+        description="Whether to add a coarse node for each part of the partition, as SEIGNN does."
+    )
 
 
 class CoarseNodes(UnweightedResult, frozen=True):
@@ -104,7 +107,8 @@ class Coarsen(GraphStage[CoarseNodes]):
 
     def describe(self, result: CoarseNodes) -> str:
         return result.with_weights_note(
-            f"{result.coarse_nodes:,} coarse nodes, {result.coarse_edges:,} coarse edges."
+            f"{counted(result.coarse_nodes, 'coarse node')}, "
+            f"{counted(result.coarse_edges, 'coarse edge')}."
         )
 
 

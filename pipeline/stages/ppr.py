@@ -15,6 +15,7 @@ from pydantic import Field
 
 from hopmill.bundle import TRAINING_PREFIX
 from hopmill.settings import Settings
+from hopmill.wording import counted
 from pipeline.engine.arrays import ArrayLayout, StoredArray, ceil_div, ceil_power_of_two
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
@@ -39,10 +40,20 @@ CORE_SECONDS_PER_EDGE_PUSHED = 0.7e-9
 
 
 class PprSettings(Settings):
-    top_k: int = Field(ge=1, le=4096, description="How many nodes are listed for each target.")
-    alpha: float = Field(ge=0.001, le=1, description="The chance that a walk starts again.")
+    top_k: int = Field(
+        ge=1,
+        le=4096,
+        description="The number of nodes in each target node's list, ranked by personalised "
+        "PageRank (PPR).",
+    )
+    alpha: float = Field(
+        ge=0.001, le=1, description="The probability that PPR's random walk restarts at each step."
+    )
     epsilon: float = Field(
-        ge=1e-12, le=1, description="A score is short by at most this times its node's degree."
+        ge=1e-12,
+        le=1,
+        description="The accuracy of PPR. A node's score is too low by at most this times its "
+        "degree.",
     )
     rows: WhichRows
 
@@ -142,7 +153,8 @@ class Ppr(BundleStage[PprLists]):
         if count is not None:
             coarse = f" {count / result.targets:.0%} with a coarse node among them,"
         return result.with_weights_note(
-            f"The top {result.top_k} of {result.targets:,} nodes,{coarse} in {self.bundle_path}."
+            f"Lists of the top {result.top_k} by PPR for {counted(result.targets, 'node')},"
+            f"{coarse} in {self.bundle_path}."
         )
 
     def _pushing(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hopmill.bundle import Bundle
 from hopmill.errors import InputError
+from hopmill.wording import class_in_prose
 from trainer.data.batches import Tensors, flattened
 from trainer.data.hop_inputs import HopInputs
 from trainer.data.rows import Rows, fixed_sample
@@ -111,7 +112,7 @@ class Reasons:
                     return f"no {cause.subject}" if cause.hop > 1 else "no labelled neighbour"
                 if task.has_classes:
                     share, name = shares[row, at, classes[row]], task.classes[classes[row]]
-                    return f"{cause.subject} are {share:.0%} {name}"
+                    return f"{cause.subject} are {share:.0%} {class_in_prose(name)}"
             middle, low, high = self._wordings[place]
             return high if value > middle else low
 
@@ -123,7 +124,9 @@ class Reasons:
                 if abs(size) > LEAST_SHARE * abs(found[0])
             )
             is_named = line and task.names_explained_class
-            lines.append(f"for {task.classes[classes[row]]}: {line}" if is_named else line)
+            lines.append(
+                f"for {class_in_prose(task.classes[classes[row]])}: {line}" if is_named else line
+            )
         return lines
 
 

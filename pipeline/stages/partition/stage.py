@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from hopmill.errors import InputError
 from hopmill.settings import Settings
+from hopmill.wording import counted
 from pipeline import metis
 from pipeline.engine.arrays import ArrayLayout
 from pipeline.engine.budget import Memory
@@ -30,13 +31,14 @@ class PartitionSettings(Settings):
     parts: int | None = Field(
         ge=1,
         le=MAX_PARTS,
-        description="How many. With auto: 100, or one for every 20 nodes if that is fewer.",
+        description="The number of parts to divide the graph into. `auto` is 100, or one for every "
+        "20 nodes if that is fewer.",
     )
     method: Literal["auto", "metis", "multilevel"] = Field(
-        description="metis holds the whole graph in memory, and multilevel a few numbers a node. "
-        "With auto: metis up to 1.5M nodes plus edges."
+        description="How to partition the graph. `metis` holds all of it in memory, and "
+        "`multilevel` only a few numbers per node. `auto` uses metis up to 1.5M nodes plus edges."
     )
-    seed: int = Field(ge=0, lt=2**30, description="Another seed gives other parts.")
+    seed: int = Field(ge=0, lt=2**30, description="The random seed of the partition.")
 
     @field_validator("parts", mode="before")
     @classmethod
@@ -134,9 +136,9 @@ class Partition(GraphStage[Parts]):
         return {"parts": fingerprint([result.build.fingerprint, part.checksums()])}
 
     def describe(self, result: Parts) -> str:
-        empty = f" ({result.empty_parts:,} more were left empty)" if result.empty_parts else ""
+        empty = f" ({result.empty_parts:,} more left empty)" if result.empty_parts else ""
         return result.with_weights_note(
-            f"{result.parts:,} part{'s' * (result.parts > 1)}{empty} by {result.method}; "
+            f"{counted(result.parts, 'part')}{empty} by {result.method}; "
             f"{result.cut:.1%} of edges are cut, and the largest part is {result.balance:.2f} "
             "times the mean."
         )
