@@ -20,7 +20,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from benchmarks.device_checks import check_network
-from benchmarks.harness import PAPERS100M_RECIPE, Command, conclude, papers_bundle, scratch
+from benchmarks.harness import PAPERS100M_RECIPE, PAPERS_ROWS, Command, conclude, papers_bundle, scratch
 from benchmarks.plain_conv import PlainConv, StockRows
 from hopmill.bundle import Bundle
 from hopmill.limits import core_limit
@@ -103,25 +103,34 @@ def profile(model: str, settings: dict, bundle: Bundle, device: torch.device) ->
     print(f"{model}:\n{profiler.key_averages().table(sort_by=key, row_limit=PROFILED_LINES)}")
 
 
+def has_targets(bundle: Bundle, device: torch.device) -> bool:
+    """They are for a GPU, and would mean nothing on a small bundle."""
+    return device.type == "cuda" and bundle.num_rows >= PAPERS_ROWS
+
+
 def measure_conv(root: Path, bundle: Bundle, device: torch.device) -> dict[str, bool]:
     kept, _ = fit(root, bundle, str(device), "conv", CONV | {"loading": "device"})
     streamed, peak_bytes = fit(root, bundle, str(device), "conv", CONV | {"loading": "background"})
     plain = plain_epoch_seconds(bundle, device)
     print(f"The plain form: {plain:.2f} s an epoch, {plain / streamed:.1f} times conv's, streamed")
     profile("conv", CONV, bundle, device)
+    if not has_targets(bundle, device):
+        return {}
     return {
         "conv takes under 1 s an epoch with its rows on the device": kept < 1,
-        "it takes under 2 s streamed": streamed < 2,
-        "and then under 4 GB of the device": 0 < peak_bytes < 4 * GB,
+        "conv takes under 2 s an epoch streamed": streamed < 2,
+        "conv, streamed, uses under 4 GB of the GPU": peak_bytes < 4 * GB,
     }
 
 
 def measure_seignn(root: Path, bundle: Bundle, device: torch.device) -> dict[str, bool]:
     seconds, peak_bytes = fit(root, bundle, str(device), "seignn", SEIGNN)
     profile("seignn", SEIGNN, bundle, device)
+    if not has_targets(bundle, device):
+        return {}
     return {
         "seignn takes under 3 s an epoch": seconds < 3,
-        "and under 10 GB of the device": 0 < peak_bytes < 10 * GB,
+        "seignn uses under 10 GB of the GPU": peak_bytes < 10 * GB,
     }
 
 

@@ -152,16 +152,14 @@ def test_the_gpu_benchmark_needs_only_bundles_and_the_trainer(built, tmp_path):
     bundles = built.root / "multiclass" / "bundles"
     options = [f"--{kind}={bundles / kind}" for kind in ("hops", "subgraphs")]
     script = "from benchmarks.cuda import *; CONV['hidden'] = 8; BRIEFLY['epochs'] = 1; main()"
-    said = subprocess.run(
+    said = subprocess.check_output(
         [sys.executable, "-c", script, "--device=cpu", *options],
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
         cwd=Path(__file__).parents[1],
-        stdout=subprocess.PIPE,
         text=True,
-    ).stdout
+    )
     assert len(re.findall("^met: .* differ by", said, re.MULTILINE)) == 7 * 5
     assert "The plain form" in said
-    assert "MISSED: and under 10 GB of the device" in said  # A CPU's memory is not measured.
 
 
 @pytest.mark.parametrize(("generation", "dtype"), [(6, "float32"), (7, "float16"), (9, "bfloat16")])

@@ -75,6 +75,14 @@ def test_members_are_guessed_by_their_shares_and_then_known_by_their_names(clock
         assert forecast.left().most == pytest.approx(90 + 7)
 
 
+def test_a_quick_member_does_not_hide_that_the_next_may_be_slow(clock):
+    forecast = Forecast()
+    forecast.remember(Part("network"), 100)
+    forecast.remember(Part("trees"), 10)
+    with forecast.part(Part("propagation"), [Part("another network")]):
+        assert forecast.left() == pytest.approx((55 + 55, 55 + 100))
+
+
 def test_scoring_follows_a_bounded_time_at_the_pace_of_validation(clock):
     forecast = Forecast(finish_by=300, scored_rows=600)
     with forecast.following(pace := pace_of(clock, (1, 50), valid_rows=30)):
@@ -179,7 +187,7 @@ def test_every_forecast_of_a_steady_command_is_near_its_end(said, clock, options
 
 def test_early_stopping_makes_it_a_range_that_holds_the_end(said, clock):
     messages = said("fit", "--model", "sign", **NETWORK | {"epochs": 40, "patience": 1})
-    assert "for 2 to 40 more, as validation decides" in messages
+    assert "for 2 to 40 more, depending on early stopping" in messages
     least, most = next(ends_foreseen(messages))
     assert least < clock.now < most
 

@@ -87,7 +87,7 @@ def test_a_file_names_the_class_and_each_rows_split_and_label(trained, tmp_path,
     table, nodes = pd.read_parquet(tmp_path / "out.parquet"), accounts().nodes.set_index("id")
     assert list(table)[:4] == ["id", "prediction", "probability", "probability_=fraud"]
     assert table["probability"].equals(table["probability_=fraud"])
-    assert "`probability` is that of '=fraud'" in said
+    assert "`probability` is for '=fraud'" in said
     table = table.set_index(table.id.astype(int))
     assert_same_cells(table.split, nodes.split)
     assert_same_cells(table.label, nodes.label)

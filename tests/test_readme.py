@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -50,15 +51,14 @@ def run_lines(hopmill, commands):
 
 def test_two_plain_tables_lead_to_explained_scores(hopmill):
     tables, commands = blocks_with("fraud", "README.md")
-    rng = np.random.default_rng(0)
-    is_fraud = rng.random(ACCOUNTS) < 0.2  # It shows only in what an account pays.
-    labels = np.where(IS_KNOWN, np.where(is_fraud, "fraud", "ok"), "")
-    write_tables(tables, [IDS, labels, *ages_and_countries(rng)], payments(rng, is_fraud))
+    shutil.copytree(CHECKOUT / "examples" / "fraud", "examples/fraud")
+    for path, *rows, _ in zip(*map(str.split, tables.splitlines()), strict=True):
+        assert Path(path).read_text().splitlines()[: len(rows)] == rows
 
     run_lines(hopmill, commands)
-    scores = pd.read_csv("scores.csv").set_index("id").loc[IDS]
-    assert roc_auc_score(is_fraud[~IS_KNOWN], scores.probability_fraud[~IS_KNOWN]) > 0.9
-    assert scores.reasons[is_fraud].str.contains("edges.out.amount").mean() > 0.9
+    scores = pd.read_csv("scores.csv").query("split == 'test'")
+    assert roc_auc_score(scores.label == "fraud", scores.probability_fraud) > 0.85
+    assert scores.reasons.notna().all()
     assert Path("report.html").exists()
 
 

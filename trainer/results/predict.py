@@ -97,7 +97,7 @@ def predict(run: Run, bundle: Bundle, device: torch.device, output: Path, extras
 def _prepare_for(extras: Extras, learner: Predictor, model: str) -> None:
     if extras.explain and not learner.can_explain:
         raise InputError(
-            f"{model} cannot give reasons, since the rows of its batches share their inputs. "
+            f"{model} cannot give reasons, since a node's score depends on the rest of its batch. "
             "Leave out --explain, or train --model auto on a hops bundle."
         )
     if extras.probabilities and not learner.task.has_classes:

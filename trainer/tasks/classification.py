@@ -205,7 +205,7 @@ class Binary(Multiclass):
 
     def prediction_notes(self, threshold: float) -> list[str]:
         positive, least = show(str(self.classes[1])), probability_of(threshold)
-        return [f"`probability` is that of {positive}, which is predicted above {least:.3g}."]
+        return [f"`probability` is for {positive}. That class is predicted above {least:.3g}."]
 
     def _score_margins(
         self, metric: str, threshold: float | None, margins: NDArray[Any], labels: NDArray[Any]

@@ -79,7 +79,8 @@ class Display:
             ]
             if "valid" in last:
                 best = f"best {show(history.best['valid'])} in epoch {history.best_epoch + 1}"
-                lines.append(f"{best}; stops in {self.pace.epochs_left.least} unless it improves")
+                left = self.pace.epochs_left.least
+                lines.append(f"{best}; stops after {left} more epochs unless it improves")
             self._scores = [*map(_indented, lines)]
         elif time.monotonic() - self._said >= LOG_INTERVAL_S:
             line = f"{self._title}, epoch {len(history.epochs)}: {', '.join(scores.values())}"

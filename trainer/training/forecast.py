@@ -170,7 +170,7 @@ class Forecast:
         self._has_announced, (least, most) = True, self._pace.epochs_left
         epochs = f"{most:,}" if least == most else f"{least:,} to {most:,}"
         each = format_duration(seconds) if seconds >= 0.1 else f"{1000 * seconds:.0f} ms"
-        why = "" if least == most else ", as validation decides"
+        why = "" if least == most else ", depending on early stopping"
         return self.after(f"about {each} an epoch, for {epochs} more{why}")
 
     @contextmanager
@@ -222,11 +222,13 @@ class Forecast:
             guess = max(part.share * rates.get(part.key[-1], seconds / shares) - spent, 0)
             own = Span(guess, guess)
 
-        def with_later(left: float) -> float:
-            mean_rate = (seconds + spent + left) / (shares + part.share)
-            return left + sum(share * rates.get(name, mean_rate) for name, share in part.later)
+        def with_later(left: float, usual_rate: float) -> float:
+            return left + sum(share * rates.get(name, usual_rate) for name, share in part.later)
 
-        return Span(*map(with_later, own))
+        # A part that is unlike any so far may go at their mean pace, or as slowly as the slowest.
+        mean_rate = (seconds + spent + own.least) / (shares + part.share)
+        slowest_rate = max([(spent + own.most) / part.share, *rates.values()])
+        return Span(with_later(own.least, mean_rate), with_later(own.most, slowest_rate))
 
     def _scoring_seconds(self) -> float | None:
         """An ensemble is at least as slow as its slowest member."""

@@ -183,7 +183,7 @@ class Loop:
         self._learner.load_weights(self._best_weights)
         history.remark = self._control.once(f"Batches were {self._loader.description}.")
         if history.epochs_left(self._stopping.most, self._stopping.patience):
-            history.remark = f"{history.remark} Its time ran out.".lstrip()
+            history.remark = f"{history.remark} It was stopped by --minutes.".lstrip()
         elif history.best_epoch + 1 == self._learner.settings.epochs:
             history.remark += (
                 f"\n{self._control.title}: it was still improving at the last epoch. "

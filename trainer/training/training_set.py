@@ -30,9 +30,10 @@ class TrainingSet(NamedTuple):
                 "dataset.yaml, and repeat `pipeline run`."
             )
         if not len(train_rows := train_bundle.labelled_rows(Split.TRAIN)):
+            labelled = np.count_nonzero(has_label(bundle.array("labels")))
             raise InputError(
-                f"{bundle.path} has no labelled training node. Label more nodes, or change the "
-                "split."
+                f"{bundle.path} has no labelled training node, and {labelled:,} labelled in all. "
+                "Label more nodes, or change the split."
             )
         if not task.can_train(train_bundle.array("labels"), train_rows):
             note = " Note that a label of -1 means no label." if task.has_classes else ""
