@@ -20,7 +20,14 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from benchmarks.device_checks import check_network
-from benchmarks.harness import PAPERS100M_RECIPE, PAPERS_ROWS, Command, conclude, papers_bundle, scratch
+from benchmarks.harness import (
+    PAPERS100M_RECIPE,
+    PAPERS_ROWS,
+    Command,
+    conclude,
+    papers_bundle,
+    scratch,
+)
 from benchmarks.plain_conv import PlainConv, StockRows
 from hopmill.bundle import Bundle
 from hopmill.limits import core_limit

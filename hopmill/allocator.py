@@ -2,12 +2,15 @@
 
 import ctypes
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # As in malloc.h.
 # Left alone, glibc has these once it has freed a large block.
 USUAL = {M_TRIM_THRESHOLD: 64 << 20, M_MMAP_THRESHOLD: 32 << 20, M_MMAP_MAX: 65536}
+
+_reusing = threading.Lock()
 
 
 def tune_malloc(options: dict[int, int]) -> None:
@@ -20,14 +23,18 @@ def tune_malloc(options: dict[int, int]) -> None:
 
 
 @contextmanager
-def reusing_freed_memory(has_fixed_sizes: bool) -> Iterator[None]:
+def reusing_freed_memory(has_fixed_sizes: bool = False) -> Iterator[None]:
     """For steps that make large arrays over and over.
 
     Each would otherwise get fresh pages, which can take as long as the arithmetic on them. If
     their sizes vary, the largest are still handed back, or the gaps between them would grow.
     """
-    tune_malloc(USUAL | {M_TRIM_THRESHOLD: -1} | ({M_MMAP_MAX: 0} if has_fixed_sizes else {}))
+    if not _reusing.acquire(blocking=False):  # As for the validation within a training.
+        yield
+        return
     try:
+        tune_malloc(USUAL | {M_TRIM_THRESHOLD: -1} | ({M_MMAP_MAX: 0} if has_fixed_sizes else {}))
         yield
     finally:
         tune_malloc(USUAL)
+        _reusing.release()

@@ -15,6 +15,8 @@ def resident():
 
 before = resident()
 with reusing_freed_memory(has_fixed_sizes=sys.argv[1] == "True"):
+    with reusing_freed_memory():
+        pass
     numpy.ones(100 * 10**6, "uint8")
     print(resident() - before)
 print(resident() - before)

@@ -88,6 +88,22 @@ def test_batches_are_fixed_without_a_generator_and_vary_with_one(built, sampler)
     assert not torch.equal(*(first(np.random.default_rng(seed)) for seed in (0, 1)))
 
 
+def test_padding_adds_only_nodes_without_edges(built, monkeypatch):
+    def subgraph():
+        return Graph(built[0]).subgraph(np.array([9, 7]), np.arange(0, built[2].shape[0], 3))
+
+    *exact, indptr, indices = subgraph()
+    monkeypatch.setattr(graph_module, "PADDED_FROM", 0)
+    monkeypatch.setattr(graph_module, "SIZE_BITS", 2)
+    *padded, padded_indptr, padded_indices = subgraph()
+    count = len(indptr) - 1
+    assert len(padded[0]) == 192 > count
+    torch.testing.assert_close([each[:count] for each in padded], exact)
+    assert not padded[1][count:].any()
+    assert padded_indptr.diff().tolist() == indptr.diff().tolist() + [1] * (192 - count)
+    assert padded_indices.tolist() == [*indices.tolist(), *range(count, 192)]
+
+
 def test_a_hub_costs_a_batch_no_memory(subgraphs, tmp_path, monkeypatch):
     leaves = 300_000
     star = tiny_graph(np.stack([np.zeros(leaves), 1 + np.arange(leaves)], 1), np.ones(leaves + 1))

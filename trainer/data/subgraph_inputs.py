@@ -11,6 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from hopmill.bundle import Bundle, Manifest, Split
+from hopmill.limits import core_limit
 from trainer.data.batches import Batch, Loader, Prepare, Tensors, prefetch
 from trainer.data.graph import FILES, Graph
 from trainer.data.inputs import Inputs, InputShape
@@ -20,6 +21,7 @@ from trainer.data.scaling import NodeScaling
 from trainer.devices import should_keep
 from trainer.settings import ModelSettings
 
+FEW_CORES = 2
 MEMORY_ADVICE = {
     "cluster": " A batch holds at least one whole part: raise partition.parts.",
     "neighbor": " A batch also grows with fanout and sampled_hops.",
@@ -100,6 +102,9 @@ class SubgraphLoader:
         size_bytes = sum(bundle.array(name).nbytes for name in FILES)
         is_kept = not is_host and should_keep(size_bytes, device, settings.loading)
         self.description = "built on the device" if is_kept else "built from the files"
+        # Where torch has only a core or two, a thread that takes one stalls every operation.
+        is_crowded = is_host and core_limit() <= torch.get_num_threads() <= FEW_CORES
+        self._threads = 0 if is_crowded or settings.loading == "foreground" else 1
         self._graph = Graph(bundle, device if is_kept else None)
         self._indptr, self._indices = bundle.array("indptr"), bundle.array("indices")
         self._part, self._node_index = bundle.array("part"), bundle.array("node_index")
@@ -109,14 +114,14 @@ class SubgraphLoader:
         self, rows: Rows, batch_size: int, rng: Generator | None = None
     ) -> Iterator[Batch]:
         samples = getattr(self, self._settings.sampler)(rows, batch_size, rng)
-        labels, threads = self._bundle.array("labels"), int(self._settings.loading != "foreground")
+        labels = self._bundle.array("labels")
 
         def build(sample: Sample) -> Batch:
             targets, others = sample
             tensors = self._graph.subgraph(self._node_index[targets], others)
             return Batch(targets, tensors, torch.from_numpy(labels[targets]))
 
-        for batch in prefetch(samples, build, self._device, threads):
+        for batch in prefetch(samples, build, self._device, self._threads):
             yield batch._replace(tensors=self._prepare(*batch.tensors))
 
     def ppr(self, rows: Rows, batch_size: int, rng: Generator | None) -> Iterator[Sample]:

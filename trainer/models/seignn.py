@@ -1,7 +1,6 @@
 """SEIGNN. Liu et al., "Scalable and Effective Implicit Graph Neural Networks on Large Graphs"."""
 
 import math
-from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -156,7 +155,7 @@ class ImplicitLayer(nn.Module):
         most = solvers.terms_until(max(settings.tolerance, NEGLIGIBLE), decay)
         factors = self._drawn_factors(most) if self.training else [1.0] * most
         maps = [each.to(mapped.dtype) for each in solvers.chebyshev_maps(weight, factors, most)]
-        return solvers.chebyshev(partial(spread, adjacency), spread(adjacency, mapped), maps, rows)
+        return solvers.chebyshev(adjacency, spread(adjacency, mapped), maps, rows)
 
     def _as_the_paper(self, f: Tensor, adjacency: Adjacency, weight: Tensor) -> Tensor:
         settings = self.settings

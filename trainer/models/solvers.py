@@ -11,6 +11,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from trainer.models.adjacency import Adjacency, spread
+
 LinearMap = Callable[[Tensor], Tensor]
 
 SQUARINGS = 20  # So many give the norm to float32's precision, however close its rivals are.
@@ -71,9 +73,11 @@ def chebyshev_maps(weight: Tensor, factors: Sequence[float], iterations: int) ->
     return maps
 
 
-def chebyshev(spread: LinearMap, f: Tensor, maps: Sequence[Tensor], rows: Tensor | None) -> Tensor:
-    """These rows of Z, or all. `spread` is S @ X, and only it has to work on the other rows."""
-    bases = islice(_chebyshev_bases(spread, f), len(maps))
+def chebyshev(
+    adjacency: Adjacency, f: Tensor, maps: Sequence[Tensor], rows: Tensor | None
+) -> Tensor:
+    """These rows of Z, or all. Only the products with S have to work on the other rows."""
+    bases = islice(_chebyshev_bases(adjacency, f), len(maps))
     wanted = bases if rows is None else (basis.index_select(0, rows) for basis in bases)
     z = next(wanted) @ maps[0]
     for basis, each in zip(wanted, maps[1:], strict=True):
@@ -81,13 +85,13 @@ def chebyshev(spread: LinearMap, f: Tensor, maps: Sequence[Tensor], rows: Tensor
     return z
 
 
-def _chebyshev_bases(spread: LinearMap, f: Tensor) -> Iterator[Tensor]:
+def _chebyshev_bases(adjacency: Adjacency, f: Tensor) -> Iterator[Tensor]:
     """P_0 = 1, P_1 = s, and P_(k+1) = 2 s P_k - P_(k-1)."""
     yield (previous := f)
-    latest = spread(f)
+    latest, doubled = spread(adjacency, f), adjacency._replace(weights=2 * adjacency.weights)
     while True:
         yield latest
-        previous, latest = latest, torch.lerp(previous, spread(latest), 2)
+        previous, latest = latest, spread(doubled, latest) - previous
 
 
 def iterative(operator: LinearMap, f: Tensor, tolerance: float, most_terms: int) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hopmill.allocator import reusing_freed_memory
 from hopmill.bundle import Bundle
 from hopmill.errors import HopmillError, InputError
 from hopmill.progress import Track, progress
@@ -161,7 +162,10 @@ class Predictor(ABC):
     @torch.no_grad()
     def outputs(self, loader: Loader, rows: Rows, track: Track = progress) -> Iterator[Outputs]:
         """`loader` is from its inputs."""
-        with track("predicting", len(rows), self.inputs.trained_on.row_noun) as advance:
+        with (
+            reusing_freed_memory(),
+            track("predicting", len(rows), self.inputs.trained_on.row_noun) as advance,
+        ):
             for batch in loader(rows, self.scoring_batch_size):
                 yield Outputs(
                     batch.rows, *self.predict(*batch.tensors), batch.labels, batch.tensors
