@@ -43,6 +43,7 @@ def nodes_of(batch, bundle):
 def test_each_batch_is_the_induced_subgraph(built, sampler, seed, loading, monkeypatch):
     monkeypatch.setattr(graph_module, "PIECE_ENTRIES", 37)  # Pieces end inside rows.
     monkeypatch.setattr(graph_module, "DEVICE_PIECE_ENTRIES", 37)
+    monkeypatch.setattr(graph_module, "PADDED_FROM", 1000)
     if seed is not None:
         monkeypatch.setattr(graph_module, "MAX_FILTER_SIZE", 64)  # Nodes share their low bits.
     bundle, graph, matrix = built
@@ -94,7 +95,6 @@ def test_padding_adds_only_nodes_without_edges(built, monkeypatch):
 
     *exact, indptr, indices = subgraph()
     monkeypatch.setattr(graph_module, "PADDED_FROM", 0)
-    monkeypatch.setattr(graph_module, "SIZE_BITS", 2)
     *padded, padded_indptr, padded_indices = subgraph()
     count = len(indptr) - 1
     assert len(padded[0]) == 192 > count

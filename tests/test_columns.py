@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.stats import norm, rankdata
 from sklearn.metrics import roc_auc_score
@@ -261,6 +261,7 @@ numbers = st.floats(-1e300, 1e300) | st.integers(-3, 3).map(float)
 
 @settings(max_examples=150)
 @given(st.lists(numbers, min_size=1, max_size=60), st.lists(numbers, max_size=20))
+@example([3e-115], [1.0])
 def test_any_column_keeps_its_order_and_fits_float32(sample, others):
     found = encoded(sample, sorted(sample + others))
     assert (np.diff(found) >= -1e-9).all()

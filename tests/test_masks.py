@@ -120,6 +120,7 @@ def test_seignn_scales_a_column_by_the_nodes_that_have_it(typed):
         expected[:, column] = np.nan_to_num((means[:, column] - np.nanmean(real)) / np.nanstd(real))
     lengths = np.linalg.norm(expected, axis=1)
     expected[NODES:] *= (lengths[:NODES].mean() / lengths[NODES:])[:, None]
+    expected[:NODES] = expected[part.argsort(kind="stable")]  # A batch is in the parts' order.
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert len(found) > NODES
 

@@ -236,5 +236,5 @@ def test_sigterm_saves_the_very_step_that_training_was_at(
         weights_of(tmp_path / "run"), weights_of(tmp_path / "calm"), rtol=0, atol=0
     )
     resumed, calm = (Run(tmp_path / run).history(0) for run in ("run", "calm"))
-    untimed = {"seconds": 0, "waiting_seconds": 0}
+    untimed = {"seconds": 0, "waiting_seconds": 0, "timed_share": 0}
     assert [epoch | untimed for epoch in resumed] == [epoch | untimed for epoch in calm]

@@ -21,9 +21,9 @@ Array = Any  # NumPy's or torch's.
 PIECE_ENTRIES = 1 << 17  # A piece's arrays stay in the cache.
 DEVICE_PIECE_ENTRIES = 1 << 23  # There each piece waits for the device several times.
 MAX_FILTER_SIZE = 1 << 23
-# A larger batch is padded to one of 32 sizes for each doubling. oneDNN compiles and keeps code for
-# every size that it meets, which would otherwise come to gigabytes.
-PADDED_FROM, SIZE_BITS = 1024, 6
+# A larger batch is padded to one of at most 32 sizes for each doubling. oneDNN compiles and keeps
+# code for every size that it meets, which would otherwise come to gigabytes.
+PADDED_FROM, LEAST_STEP, SIZE_BITS = 256, 64, 6
 FILES = ("indptr", "indices", "part", "features", "coarse_features", "coarse_edges")
 
 
@@ -149,5 +149,5 @@ class Graph:
 
 
 def _padded(count: int) -> int:
-    step = 1 if count < PADDED_FROM else 1 << max(count.bit_length() - SIZE_BITS, 0)
+    step = 1 if count < PADDED_FROM else max(1 << count.bit_length() >> SIZE_BITS, LEAST_STEP)
     return -(-count // step) * step

@@ -99,6 +99,12 @@ class Outputs(NamedTuple):
         return Outputs(self.rows[is_kept], values, embeddings, labels)
 
 
+def joined_on_cpu(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """Of each batch's outputs and labels."""
+    outputs, labels = (torch.cat(pieces).cpu() for pieces in zip(*batches, strict=True))
+    return outputs, labels
+
+
 class DivergedError(HopmillError):
     pass
 
@@ -186,6 +192,8 @@ class Learner(Predictor):
         """The settings are adapted. Every random draw must follow from the seed."""
         super().__init__(settings, inputs)
         self.seed = seed
+        # What `held_outputs` would give, if `fit` has it from its best epoch.
+        self.best_outputs: tuple[Tensor, Tensor] | None = None
 
     @abstractmethod
     def fit(self, data: TrainingSet, control: Control) -> History:
@@ -234,9 +242,7 @@ class Learner(Predictor):
     def held_outputs(self, loader: Loader, data: TrainingSet) -> tuple[Tensor, Tensor]:
         """Its outputs for the validation rows, and their labels, on the CPU."""
         batches = self.outputs(loader, data.valid_sample(HELD_OUTPUTS // self.task.num_outputs))
-        pairs = [(batch.values.cpu(), batch.labels.cpu().clone()) for batch in batches]
-        outputs, labels = map(torch.cat, zip(*pairs, strict=True))
-        return outputs, labels
+        return joined_on_cpu([(batch.values, batch.labels.clone()) for batch in batches])
 
     def blend_of(self, outputs: Tensor, labels: Tensor, offsets: int, data: TrainingSet) -> Blend:
         """As `fit_blend`. It undoes the class weights if a chosen threshold will do their work."""
@@ -259,7 +265,7 @@ class Learner(Predictor):
         if not self.task.has_classes:
             return
         loader = self.inputs.loader(data.valid_bundle)
-        outputs, labels = self.held_outputs(loader, data)
+        outputs, labels = self.best_outputs or self.held_outputs(loader, data)
         self.calibration = self.calibration_of(outputs, labels, data)
         weight, offsets = self.calibration
         if self.settings.threshold == "validation":

@@ -25,7 +25,16 @@ from trainer.models.base import Network
 from trainer.settings import LoopSettings
 from trainer.tasks.eager import eager
 from trainer.training.display import Display
-from trainer.training.learner import DivergedError, Epoch, History, Learner, Stopping
+from trainer.training.learner import (
+    HELD_OUTPUTS,
+    DivergedError,
+    Epoch,
+    History,
+    Learner,
+    Outputs,
+    Stopping,
+    joined_on_cpu,
+)
 from trainer.training.state import Control, State, Weights, load_from, on_cpu
 from trainer.training.training_set import TrainingSet
 
@@ -136,6 +145,7 @@ class Loop:
         self._network, self._device = network, device
         self._history = History(metric=str(settings.metric))
         self._best_weights, self._position = Weights(), Position()
+        self._held: list[tuple[Tensor, Tensor]] = []  # The latest validation's outputs and labels.
         self._display = Display(self._stopping, len(data.train_rows), len(data.valid_rows))
 
         # A moving average of the weights is what gets validated and kept: it has less of the
@@ -196,6 +206,7 @@ class Loop:
         with uninterrupted():
             if self._history.add(epoch):
                 self._best_weights = on_cpu(self._averaged.state_dict())
+                self._learner.best_outputs = joined_on_cpu(self._held) if self._held else None
             self._position = Position()
 
     def _train(self, epoch: int) -> Epoch:
@@ -285,7 +296,17 @@ class Loop:
         if not len(self._data.valid_rows):
             return {}
         track = partial(self._display.track, is_validation=True)
-        return self._validator.validate(self._valid_loader, self._data, track)
+        outputs = self._validator.outputs(self._valid_loader, self._data.valid_rows, track)
+        return self._validator.judge(self._holding(outputs), self._data)
+
+    def _holding(self, outputs: Iterator[Outputs]) -> Iterator[Outputs]:
+        """Calibration needs the best epoch's, and would otherwise score the rows again."""
+        has_room = len(self._data.valid_rows) * self._learner.task.num_outputs <= HELD_OUTPUTS
+        self._held = []
+        for batch in outputs:
+            if has_room:
+                self._held.append((batch.values, batch.labels.clone()))
+            yield batch
 
     def _state(self) -> State:
         states = self._position.random_states or random_states(self._device)

@@ -41,7 +41,8 @@ SHARES = np.array([NormalDist().cdf(score) for score in SCORES])
 def choose_encoding(sample: Values, most_points: int) -> tuple[tuple[float, float], Curve | None]:
     """The column's limits, and its curve if it needs one. `sample` is sorted, finite, not empty."""
     low, median, high = (float(sample[place]) for place in (0, len(sample) // 2, -1))
-    size = max(-low, high) or 1.0
+    # A tiny constant is no unit for a later export's values, which would be magnified past float32.
+    size = max(-low, high, 1.0 if low == high else 0.0)
     # In units of the largest value, no difference or square can overflow.
     units = sample / size
     width, deviation = float(units[-1] - units[0]), float(units.std())
