@@ -16,7 +16,9 @@ from benchmarks.versus_scripts import generate
 GRAPH = "synthetic:products,nodes=200000,edges=2000000,features=320,targets=20000"
 SETTINGS = ["partition.method=multilevel", "store.chunk_bytes=2MiB", "store.keep_bytes=0"]
 KILLS = 200
-KILL_AFTER_S = (0.5, 3.5)
+SOONEST_KILL_S, LATEST_KILL_S = 0.5, 3.5
+# A hop of a few seconds is not worth saving. If no kill came later than it, all would hit that hop.
+LATER_PER_KILL_S = 0.2
 HANG_S = 300
 
 
@@ -45,12 +47,14 @@ def main() -> None:
         generate(GRAPH, root / "graph", "--compress")
         subprocess.run(command(root), check=True)
         expected, kills, finished, wrong, failures = manifests(root), 0, 0, 0, 0
+        kills_before_run = 0
         start_afresh(root)
         while kills < KILLS or (root / "graph" / "store").exists():
             root = root.rename(folder / f"root-{kills}-{finished}-{failures}")
             memory = rng.choice(["690MB", "750MB", "4GB"])  # The first is near the minimum.
             options = ["--memory", memory, "--workers", rng.randint(1, 4)]
-            limit_s = rng.uniform(*KILL_AFTER_S) if kills < KILLS else HANG_S
+            latest_s = LATEST_KILL_S + LATER_PER_KILL_S * (kills - kills_before_run)
+            limit_s = rng.uniform(SOONEST_KILL_S, latest_s) if kills < KILLS else HANG_S
             try:  # A timeout sends SIGKILL.
                 done = subprocess.run(command(root, *options), capture_output=True, timeout=limit_s)
             except subprocess.TimeoutExpired:
@@ -63,6 +67,7 @@ def main() -> None:
             else:
                 finished += 1
                 wrong += manifests(root) != expected
+            kills_before_run = kills
             start_afresh(root)
             print(f"{kills} kills, {finished} runs finished", flush=True)
     conclude(
