@@ -92,9 +92,9 @@ def test_only_training_and_validation_rows_are_kept_and_test_rows_are_read_once(
         return [set(counts[bundle.array("split") == split]) for split in Split]
 
     # Training rows are also read for their statistics, and as typical ones. Validation rows
-    # are read for the calibration, the final score, the hops' weights and the columns'.
-    assert reads_by_split(needed_bytes) == [{0}, {3}, {5}, {1}]
-    assert reads_by_split(needed_bytes - 1) == [{0}, {11}, {13}, {1}]
+    # are read for the final score, the hops' weights and the columns', but not for calibration.
+    assert reads_by_split(needed_bytes) == [{0}, {3}, {4}, {1}]
+    assert reads_by_split(needed_bytes - 1) == [{0}, {11}, {12}, {1}]
 
 
 def test_rows_that_exceed_memory_are_shuffled_in_blocks(built, monkeypatch):
