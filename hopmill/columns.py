@@ -80,6 +80,7 @@ class Column(BaseModel, frozen=True):
     mask: str | None = None
     flag_of: str | None = None  # It is 1 where the column of this name is missing.
     of_edges: bool = False  # It is a statistic of the node's edges.
+    of_both_ends: bool = False  # It counts them all, whether its name says `in` or `out`.
     vocabulary: Vocabulary | None = None  # On the last of the features that it makes.
     history: History | None = None  # If it is made for each timed row, and not by ingest.
 

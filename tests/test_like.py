@@ -197,7 +197,7 @@ def test_a_released_ingest_that_needs_work_is_made_again_as_it_was(old, harm):
     else:
         chosen = AS_MADE | {"ingest.unknown_endpoints": "drop"}
     assert set(ran(old.run("tiny", settings=chosen))) <= {"ingest"}
-    assert ingest_version(old) == (2, False)
+    assert ingest_version(old) == (3, False)
     assert digests(old.bundle("tiny")) == expected
     assert old.problems("tiny") == {}
     assert ran(old.run("tiny", settings=chosen)) == []

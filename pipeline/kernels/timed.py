@@ -29,7 +29,8 @@ COLUMN = np.dtype(
         ("kind", "i4"),
         ("totals", "i4"),  # Where they start in a node's state.
         ("relation", "i4"),
-        ("end", "i4"),  # Of an edge: 0 for the source's statistic, and 1 for the target's.
+        ("first_end", "i4"),  # Of an edge: 0 if it counts for its source, and 1 for its target.
+        ("last_end", "i4"),
         ("value", "i4"),  # Its row among the values.
         ("decays", "i4"),  # Whether the totals do. The hops always do, at the lane's rate.
         ("first_node", "i8"),  # Only one type of node has the statistic.
@@ -223,8 +224,10 @@ def sweep(
                     )
         for place in range(count):
             column = columns[place]
-            if column.relation == relations[edge]:
-                kind, totals = column.kind, pairs[edge, column.end] * width + column.totals
+            if column.relation != relations[edge]:
+                continue
+            for end in range(column.first_end, column.last_end + 1):
+                kind, totals = column.kind, pairs[edge, end] * width + column.totals
                 if kind == COUNT:
                     state[totals] += 1
                 elif kind == AGE:

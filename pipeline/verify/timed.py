@@ -181,21 +181,24 @@ class _Walks:
 
     def _features(self, node: int, time: float) -> Floats:
         own, names = self._own[node], self._graph.ingested.feature_names
-        added = [column.history for column in self._columns if column.history]
+        added = [
+            (column.history, column.of_both_ends) for column in self._columns if column.history
+        ]
         values, is_had = np.zeros(len(added)), np.ones(len(added), bool)
-        for place, history in enumerate(added):
+        for place, (history, of_both_ends) in enumerate(added):
             if history.direction is None:
                 values[place] = own[names.index(history.of)]
                 continue
             end, (_, relation) = DIRECTIONS.index(history.direction), self._relations[history.of]
             is_had[place] = self._type_ends.searchsorted(node, "right") == relation.between[end]
             if is_had[place]:
-                values[place] = self._statistic(history, end, self._edges[node], time)
+                ends = [0, 1] if of_both_ends else [end]
+                values[place] = self._statistic(history, ends, self._edges[node], time)
         return np.append(own, self._encoder.encode(values[None])[0][0] * is_had)
 
-    def _statistic(self, history: History, end: int, edges: Edges, time: float) -> float:
+    def _statistic(self, history: History, ends: list[int], edges: Edges, time: float) -> float:
         number, relation = self._relations[history.of]
-        is_counted = (edges.relations == number) & (edges.ends == end) & (edges.times < time)
+        is_counted = (edges.relations == number) & np.isin(edges.ends, ends) & (edges.times < time)
         ages, half_life = (time - edges.times[is_counted]) / self._unit, history.half_life or np.inf
         if history.value is None:
             if history.statistic == "count":

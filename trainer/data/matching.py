@@ -20,6 +20,7 @@ COLUMN_DIFFERENCES = {
     "vocabulary": "it has other categories or words for",
     "mask": "other nodes have the columns",
     "flag_of": "other missing values are flagged by",
+    "of_both_ends": "it counts other edges in",
 }
 
 

@@ -121,6 +121,9 @@ class TableSpec(Settings):
     day_end: bool | None = _key(
         "Whether a date with no time means the end of that day, not its start."
     )
+    directed_statistics: bool | None = _key(
+        "Whether a node's statistics tell its incoming edges from its outgoing ones."
+    )
 
     @field_validator("files")
     @classmethod
@@ -248,7 +251,7 @@ COLUMN_KEYS = {
     "nodes": {"id", "label", "split", "ignore", *FEATURE_KEYS},
     "edges": {
         *("source", "target", "between", "weight", "features", "ignore"),
-        *("bipartite", "first_id", "whole_ids", *TIME_KEYS),
+        *("bipartite", "first_id", "whole_ids", "directed_statistics", *TIME_KEYS),
     },
     "features": {"id", "node_type", "ignore", *FEATURE_KEYS},
     "labels": {"id", "node_type", "label", "split", "ignore", *TIME_KEYS},

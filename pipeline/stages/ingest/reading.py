@@ -8,6 +8,7 @@ from hopmill.wording import counted, show, some
 from pipeline.engine.builds import Build
 from pipeline.sources.base import RawGraph, RawRelation
 from pipeline.sources.tables.schema import Columns, EdgeTable, Schema
+from pipeline.stages.ingest.direction import describe_ordered
 from pipeline.stages.ingest.nodes import TARGET_PREFIX
 
 
@@ -45,6 +46,7 @@ def describe_reading(
     reading = {
         "id": ids,
         "edges": "; ".join(map(_describe_edges, schema.relations, graph.relations)),
+        "cycles": describe_ordered(build),
         "time": times,
         "label": label,
         "split": "the run's" if graph.carried else taken("split"),

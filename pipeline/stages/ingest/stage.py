@@ -29,7 +29,7 @@ from pipeline.stages.views import View
 if TYPE_CHECKING:
     from pipeline.stages.ingest.tables import TableIngest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Ingest(GraphStage[Ingested]):

@@ -18,9 +18,10 @@ from hopmill.errors import InputError
 from pipeline.engine.arrays import ChunkRecord, StoredArray
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Receipt
-from pipeline.engine.phases import Phase, Phases, unit
+from pipeline.engine.phases import Phase, Phases, unit, units
 from pipeline.engine.shared import Shared
 from pipeline.kernels.statistics import KNOWN, LARGEST, LEAST, NO_TOTALS, ROWS, SUM, add_to_totals
+from pipeline.stages.ingest import direction
 from pipeline.stages.ingest.encoding import ENCODING_BYTES_PER_VALUE, Encoder
 from pipeline.stages.ingest.parts import Draft, Part
 from pipeline.stages.ingest.storing import Storing
@@ -103,13 +104,14 @@ class Statistics:
         self.parts: list[Part] = []
 
     def phases(self, held_bytes: int) -> Phases[None]:
-        relations, edges = self._storing.graph.relations, self._edges
+        relations, edges = self._edges.relations, self._edges
         counted = [(at, each) for at, each in enumerate(relations) if each.has_statistics]
         if not counted:
             return
         span_bytes = edges.span_rows * (3 * edges.layout.row_bytes + 40)
         values = [(at, column) for at, each in counted for column in range(len(each.values))]
         scales = yield from self._scales(values, held_bytes, span_bytes)
+        yield from self._directions([at for at, _ in counted], held_bytes, span_bytes)
 
         work, seconds = [], 0.0
         for (at, relation), end in product(counted, (1, 0)):
@@ -120,7 +122,7 @@ class Statistics:
                 work.append(unit(name, partial(self._add_up, at, end, column, columns, draft)))
                 self.columns += columns
                 self.parts.append(Part(draft, [each.name for each in columns], nodes))
-                seconds += relation.rows * CORE_SECONDS_PER_EDGE
+                seconds += relation.rows * (1 + columns[0].of_both_ends) * CORE_SECONDS_PER_EDGE
                 seconds += len(nodes) * len(columns) * CORE_SECONDS_PER_VALUE
 
         most_nodes = max(len(part.nodes) for part in self.parts)
@@ -159,6 +161,27 @@ class Statistics:
         )
         return {pair: Scale(**self._build.found(name)) for pair, name in names.items()}
 
+    def _directions(self, places: Sequence[int], held_bytes: int, span_bytes: int) -> Phases[None]:
+        edges, nodes = self._edges, self._storing.graph.shape.nodes
+        doubtful = [at for at in places if direction.is_in_doubt(edges.relations[at])]
+        if self._takes_the_runs or not doubtful:
+            return
+
+        def search(at: int) -> Receipt:
+            spans = list(edges.spans_of(at))
+            return direction.search(
+                edges.relations[at], nodes, lambda: map(edges.read_pairs, spans)
+            )
+
+        rows = sum(edges.relations[at].rows for at in doubtful)
+        yield Phase(
+            "looking for cycles",
+            units("cycles", doubtful, search),
+            Memory(held_bytes, span_bytes + direction.search_bytes(nodes, rows)),
+            edges.arrays,
+            core_seconds=rows * direction.CORE_SECONDS_PER_EDGE,
+        )
+
     @property
     def _takes_the_runs(self) -> bool:
         like = self._storing.like
@@ -175,7 +198,7 @@ class Statistics:
 
     def _columns(self, relation: int, end: int, column: int, scale: Scale) -> list[Column]:
         """Those of one of the relation's values. The count of rows goes with the first."""
-        storing, edges = self._storing, self._storing.graph.relations[relation]
+        storing, edges = self._storing, self._edges.relations[relation]
         curves: dict[str, Curve] = {}
         if not column:
             curves[count_name(edges.name, DIRECTIONS[end])] = logarithmic(0, 1)
@@ -184,8 +207,9 @@ class Statistics:
             curves[total] = scale.sum_curve
             curves |= dict.fromkeys(others, scale.curve)
         mask = storing.mask_of(edges.between[end])
+        both = direction.counts_at_both_ends(edges, self._build)
         columns = [
-            Column(name=n, fill=scale.median, curve=c, mask=mask, of_edges=True)
+            Column(name=n, fill=scale.median, curve=c, mask=mask, of_edges=True, of_both_ends=both)
             for n, c in curves.items()
         ]
         if self._takes_the_runs:
@@ -199,9 +223,10 @@ class Statistics:
         has_values, nodes = bool(self._edges.relations[relation].values), draft.nodes
         totals = np.tile(NO_TOTALS, (len(nodes), 1))
         for span in self._edges.spans_of(relation):
-            ends = self._edges.read_pairs(span)[:, end] - nodes.start
-            values = self._edges.read_values(span, column) if has_values else np.zeros(len(ends))
-            add_to_totals(ends, values, totals)
+            pairs = self._edges.read_pairs(span)
+            values = self._edges.read_values(span, column) if has_values else np.zeros(len(pairs))
+            for each in (0, 1) if columns[0].of_both_ends else [end]:
+                add_to_totals(pairs[:, each] - nodes.start, values, totals)
 
         encoder, chunks = Encoder(columns), dict[str, ChunkRecord]()
         for block in draft.blocks:

@@ -73,6 +73,8 @@ class Storing:
         # Fitting may yet add flags. They change nothing but the layout of the features.
         self.geometry = self.geometry_with(len(names))
         relations = [each.stored() for each in graph.relations]
+        if settings.undirected_edges:
+            relations = [replace(each, has_direction=False) for each in relations]
         self.edges = StoredEdges(self.build, self.geometry.edges, relations, graph.is_weighted)
         labels = self.geometry.labels
         if graph.is_regression:

@@ -70,6 +70,7 @@ class EdgeReader:
             tuple(column.name for column in values),
             edges.weighted_by,
             self._is_timed,
+            edges.columns.spec.directed_statistics,
             table=ColumnTable(table, self._indices, width, fill, dtype),
             weight=self._weight,
             has_empty_keys=edges.reads_keys,

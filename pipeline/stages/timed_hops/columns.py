@@ -7,7 +7,7 @@ An edge with no time carries only what does not decay. So if there are such edge
 keep their own masks, and do not.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hopmill.columns import DIRECTIONS, Column, Preparation, type_mask
@@ -31,6 +31,7 @@ class TimedColumns:
     stored: Ingested
     clock: Clock
     half_lives: Sequence[float]  # In rising order.
+    undirected: Collection[str]  # The relations whose edges count at both their ends.
 
     def fitted(self, scales: Scales, has_statistics: bool, is_encoded: bool) -> list[Column]:
         own = [Column(**fields) for fields in self.stored.columns or []]
@@ -103,6 +104,7 @@ class TimedColumns:
             fill=fill,
             curve=curve,
             mask=self._usual(mask) if half_life is None else self._named(mask, half_life),
+            of_both_ends=relation in self.undirected,
             history=History(
                 statistic=statistic,
                 of=relation,

@@ -1,4 +1,4 @@
-"""Fits the half-lives and the statistics' scales to the edges of the training period."""
+"""Fits the half-lives, and the statistics' scales and directions, to the training period."""
 
 import math
 from collections.abc import Iterator
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from hopmill.errors import InputError
 from pipeline.engine.budget import Memory
 from pipeline.engine.builds import Build, Receipt
-from pipeline.engine.phases import Phase, unit
+from pipeline.engine.phases import Phase, unit, units
 from pipeline.kernels.timed import add_gaps
 from pipeline.stages.base import Context
 from pipeline.stages.graph import Graph
+from pipeline.stages.ingest import direction
 from pipeline.stages.ingest.statistics import BINS, CORE_SECONDS_PER_EDGE, Scale, measure
 from pipeline.stages.ingested import Ingested
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
@@ -39,6 +40,7 @@ class Fitter:
     timeline: StoredTimeline
     known_half_lives: list[float]  # From the setting or from --like.
     scale_units: dict[tuple[int, int], str]  # By the places of the relation and the column.
+    doubtful: list[int]  # The places of the relations to search for cycles.
 
     @classmethod
     def of(cls, build: Build, graph: Graph, context: Context) -> "Fitter":
@@ -59,16 +61,25 @@ class Fitter:
             for column in range(len(relation.values) if relation.is_timed and not like else 0)
         }
         half_lives = sorted({*filter(None, known)})
-        return cls(build, stored, stored.timed_rows, graph.result(Timeline), half_lives, names)
+        doubtful = [
+            place
+            for place, relation in enumerate(stored.relations)
+            if relation.is_timed and not like and direction.is_in_doubt(relation)
+        ]
+        timeline = graph.result(Timeline)
+        return cls(build, stored, stored.timed_rows, timeline, half_lives, names, doubtful)
 
     def phase(self) -> Phase:
         work = [] if self.known_half_lives else [unit("pace", self._find_half_lives)]
         pace_bytes = PACE_BYTES_PER_NODE * self.stored.shape.predicted_nodes * len(work)
         work += [unit(name, partial(self._scale, *pair)) for pair, name in self.scale_units.items()]
+        work += units("cycles", self.doubtful, self._search)
+        sizes = self.stored.shape.nodes, self.timeline.edges
+        fit_bytes = max(40 * BINS, direction.search_bytes(*sizes) if self.doubtful else 0)
         return Phase(
             "measuring the training period",
             work,
-            Memory(pace_bytes, 2 * self.timeline.block_bytes(values=1) + 40 * BINS),
+            Memory(pace_bytes, 2 * self.timeline.block_bytes(values=1) + fit_bytes),
             reads=self.timeline.arrays,
             guess={"half_lives": [1.0, 6.0, 30.0], "scale": asdict(Scale())},
             core_seconds=self.timeline.edges * len(work) * 2 * CORE_SECONDS_PER_EDGE,
@@ -82,6 +93,18 @@ class Fitter:
     def scales(self) -> Scales:
         names = self.scale_units
         return {pair: Scale(**self.build.found(name)["scale"]) for pair, name in names.items()}
+
+    @property
+    def undirected(self) -> list[str]:
+        relations = self.stored.relations
+        return [each.name for each in relations if direction.counts_at_both_ends(each, self.build)]
+
+    def _search(self, relation: int) -> Receipt:
+        def pieces() -> Iterator[direction.Pairs]:
+            for events, timed in self.timeline.before(self.rows.training_end):
+                yield events.pairs[timed][events.relations[timed] == relation]
+
+        return direction.search(self.stored.relations[relation], self.stored.shape.nodes, pieces)
 
     def _scale(self, relation: int, column: int) -> Receipt:
         def pieces() -> Iterator[NDArray[np.float64]]:

@@ -113,7 +113,8 @@ class LaneCutter:
                 continue
             relation = self._stored.relations[self._relations[history.of]]
             entry["relation"] = self._relations[history.of]
-            entry["end"] = end = DIRECTIONS.index(history.direction)
+            end = DIRECTIONS.index(history.direction)
+            entry["first_end"], entry["last_end"] = (0, 1) if column.of_both_ends else (end, end)
             entry["first_node"], entry["stop_node"] = self._type_ranges[relation.between[end]]
             entry["decays"], entry["fill"] = history.half_life is not None, column.fill or 0
             if history.value is not None:

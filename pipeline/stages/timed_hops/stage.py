@@ -16,6 +16,7 @@ from pipeline.engine.stage import Builds, Result
 from pipeline.stages import stored_rows
 from pipeline.stages.base import LIKE, Context
 from pipeline.stages.bundling import ROW_OUTPUTS, BundleStage, RowSet
+from pipeline.stages.ingest.direction import describe_ordered
 from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
 from pipeline.stages.stored_csr import configured_direction
@@ -130,11 +131,15 @@ class TimedHops(BundleStage[TimedHopsResult]):
         unused = (f"{self.name}.{key}" for key in ("operator", "self_loops", "label_folds"))
         if given := [key for key in unused if key in self.context.config.given]:
             summary += f" Timed rows make no use of {' or '.join(given)}."
+        if ordered := describe_ordered(result.build):
+            summary += f" In the training period {ordered}."
         return summary
 
     def _columns(self, fitter: Fitter) -> list[Column]:
         like, ingest = self.context.like, self.context.config.section("ingest", IngestSettings)
-        columns = TimedColumns(fitter.stored, fitter.rows.clock, fitter.half_lives)
+        columns = TimedColumns(
+            fitter.stored, fitter.rows.clock, fitter.half_lives, fitter.undirected
+        )
         if like and not fitter.stored.build.is_guess:
             return columns.of_run(like)
         return columns.fitted(fitter.scales, not ingest.numbers_only, ingest.encode)
