@@ -76,7 +76,7 @@ def test_pairs_listed_once_give_what_they_give_listed_both_ways(
     ]
     once, twice = (own_features(hopmill.bundle(name)) for name in ("once", "twice"))
     pd.testing.assert_frame_equal(once, twice)
-    assert ["cycles" in each["stages"]["ingest"]["reading"] for each in reports] == [True, False]
+    assert ["order" in each["stages"]["ingest"]["reading"] for each in reports] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -87,12 +87,24 @@ def test_pairs_listed_once_give_what_they_give_listed_both_ways(
         (ORDERED, "edges: {directed_statistics: true}", True),
         (random_pairs(), "edges: {directed_statistics: false}", False),
         (random_pairs(), "settings: {ingest: {undirected_edges: true}}", False),
-        (random_pairs() // 2 + [0, NODES // 2], "", True),  # No node is at both ends.
+        (np.vstack([ORDERED, random_pairs()[:20] // 2 * 2 + [1, 0]]), "", False),  # Added later.
+        (np.vstack([ORDERED, ORDERED[:20, ::-1]]), "", True),  # Answers.
+        (np.tile(np.arange(NODES).reshape(-1, 2), (2, 1)), "", False),  # Couples.
+        (ORDERED[:20], "", True),
     ],
 )
 def test_what_decides_whether_in_and_out_differ(hopmill, toy, pairs, description, is_directed):
     hopmill.run(write(toy, pairs, description), settings=SETTINGS)
     assert_counts(hopmill.bundle(), *(pairs.T if is_directed else (pairs, pairs)))
+
+
+def test_a_key_keeps_its_direction(hopmill, toy):
+    description = "relations: {edges: {files: nodes.csv, source: id, target: referrer}}"
+    nodes = pd.read_csv(write(toy, ORDERED, description) / "nodes.csv")
+    nodes.assign(referrer=nodes.id // 2).to_csv(toy / "nodes.csv", index=False)
+    (toy / "edges.csv").unlink()
+    hopmill.run(toy, settings=SETTINGS)
+    assert_counts(hopmill.bundle(), nodes.id.to_numpy(), nodes.id.to_numpy() // 2)
 
 
 def test_the_next_export_is_counted_as_the_runs_was(hopmill, tmp_path):

@@ -3,7 +3,8 @@
 An undirected graph is usually saved with each pair once, and the earlier node first. A node's share
 of outgoing edges then gives away its place in that order and, if the nodes were sorted by label,
 its label. Whatever the order was, such edges form no cycle, while nearly all directed graphs have
-one. So the statistics of a relation with no cycle count each edge at both of its ends.
+one. A few stray rows can add cycles, so the nodes' own order is tried too. The statistics of a
+relation that only follows an order count each edge at both of its ends.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,9 +19,8 @@ from pipeline.kernels.cycles import has_cycle
 from pipeline.sources.base import Relation
 from pipeline.stages.ingest.blocks import PIECE_VALUES, in_pieces
 
-# With fewer nodes that are both a source and a target, there may be no cycle by chance, or because
-# the two columns hold two kinds of things.
-LEAST_PASSED_NODES = 10
+LEAST_EDGES = 32  # Fewer may follow an order by chance.
+MOST_STRAY_SHARE = 0.1  # Of the pairs, those that may run against the nodes' order.
 # Of a larger relation, only the edges between its busiest nodes are searched. They are the
 # likeliest to be on a cycle, and missing one errs on the safe side.
 MOST_SEARCHED_EDGES = 1 << 18
@@ -59,8 +59,8 @@ def describe_ordered(build: Build) -> str:
     if not (names := sorted(build.all_found("ordered"))):
         return ""
     return (
-        f"there is no cycle in {' or '.join(map(show, names))}, as when each pair is listed once, "
-        "so the `in` and `out` statistics both count all of a node's edges. If the direction is "
+        f"the pairs of {' and '.join(map(show, names))} seem to be listed once and in order, so "
+        "the `in` and `out` statistics both count all of a node's edges. If their direction is "
         "real, give the table `directed_statistics: true` in dataset.yaml"
     )
 
@@ -75,15 +75,26 @@ def is_only_an_order(nodes: int, pieces: Callable[[], Iterator[Pairs]]) -> bool:
     for pairs in without_loops():
         for end in (0, 1):
             np.add.at(degrees[end], pairs[:, end], 1)
+    if degrees[0].sum() < LEAST_EDGES:
+        return False
     traffic = degrees.min(axis=0)
     del degrees
-    if np.count_nonzero(traffic) < LEAST_PASSED_NODES:
-        return False
     busiest = _Busiest(traffic)
     for pairs in without_loops():
         busiest.add(pairs)
     used, renumbered = np.unique(busiest.trim(), return_inverse=True)
-    return not has_cycle(renumbered.reshape(-1, 2), len(used))
+    searched = renumbered.reshape(-1, 2)
+    return not has_cycle(searched, len(used)) or _is_nearly_in_order(searched, len(used))
+
+
+def _is_nearly_in_order(pairs: Pairs, nodes: int) -> bool:
+    """Of distinct pairs. Those against the order are no strays if most are answers to others."""
+    against = np.count_nonzero(pairs[:, 0] > pairs[:, 1])
+    against = min(against, len(pairs) - against)
+    if against > MOST_STRAY_SHARE * len(pairs):
+        return False
+    answers = len(pairs) - len(np.unique(pairs.min(axis=1) * nodes + pairs.max(axis=1)))
+    return bool(2 * answers <= against)
 
 
 class _Busiest:
@@ -92,7 +103,7 @@ class _Busiest:
     def __init__(self, traffic: NDArray[np.int64]) -> None:
         self._ranks = traffic * len(traffic) + np.arange(len(traffic))  # Numbers break ties.
         self._is_busy = traffic > 0  # Any other node is on no cycle.
-        self._kept, self._count = list[Pairs](), 0
+        self._kept, self._count = [np.empty((0, 2), np.uint64)], 0
 
     def add(self, pairs: Pairs) -> None:
         is_kept = self._is_busy.take(pairs[:, 0]) & self._is_busy.take(pairs[:, 1])

@@ -46,7 +46,7 @@ def describe_reading(
     reading = {
         "id": ids,
         "edges": "; ".join(map(_describe_edges, schema.relations, graph.relations)),
-        "cycles": describe_ordered(build),
+        "order": describe_ordered(build),
         "time": times,
         "label": label,
         "split": "the run's" if graph.carried else taken("split"),

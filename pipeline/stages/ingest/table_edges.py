@@ -70,12 +70,20 @@ class EdgeReader:
             tuple(column.name for column in values),
             edges.weighted_by,
             self._is_timed,
-            edges.columns.spec.directed_statistics,
+            self._has_direction,
             table=ColumnTable(table, self._indices, width, fill, dtype),
             weight=self._weight,
             has_empty_keys=edges.reads_keys,
             has_later_rows=self.timing.cuts(edges.columns),
         )
+
+    @property
+    def _has_direction(self) -> bool | None:
+        """The ends of a key, or of an edge between two kinds of node, cannot be swapped."""
+        spec = self.edges.columns.spec
+        if spec.directed_statistics is None and (self.edges.reads_keys or spec.bipartite):
+            return True
+        return spec.directed_statistics
 
     def _read_piece(self, rows: Piece, out: NDArray[Any]) -> None:
         """An end that is no node is ABSENT, if such edges may be dropped."""

@@ -16,6 +16,7 @@ from pipeline.kernels.timed import add_gaps
 from pipeline.stages.base import Context
 from pipeline.stages.graph import Graph
 from pipeline.stages.ingest import direction
+from pipeline.stages.ingest.settings import IngestSettings
 from pipeline.stages.ingest.statistics import BINS, CORE_SECONDS_PER_EDGE, Scale, measure
 from pipeline.stages.ingested import Ingested
 from pipeline.stages.neighbor2seq.settings import Neighbor2SeqSettings
@@ -61,10 +62,11 @@ class Fitter:
             for column in range(len(relation.values) if relation.is_timed and not like else 0)
         }
         half_lives = sorted({*filter(None, known)})
+        is_searched = not like and not context.config.section("ingest", IngestSettings).numbers_only
         doubtful = [
             place
             for place, relation in enumerate(stored.relations)
-            if relation.is_timed and not like and direction.is_in_doubt(relation)
+            if is_searched and relation.is_timed and direction.is_in_doubt(relation)
         ]
         timeline = graph.result(Timeline)
         return cls(build, stored, stored.timed_rows, timeline, half_lives, names, doubtful)
