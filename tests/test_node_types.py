@@ -54,7 +54,8 @@ def account_statistics(bank):
 )
 def test_statistics_match_pandas(seed, payments, chunk_bytes, suffix, is_tight):
     bank, keys = Bank.random(seed, payments=payments), {"store.chunk_bytes": chunk_bytes} | AS_GIVEN
-    bank.keys["relations"]["pays"]["features"] = ["amount", "fee"]
+    # A few dozen payments may form no cycle, and would be taken for an undirected list.
+    bank.keys["relations"]["pays"] |= {"features": ["amount", "fee"], "directed_statistics": True}
     with tempfile.TemporaryDirectory() as folder:
         hopmill, raw = Hopmill(Path(folder) / "root"), bank.write(Path(folder) / "toy", suffix)
         budget = ["--memory", hopmill.least_budget(raw, settings=keys)] * is_tight
@@ -357,7 +358,7 @@ def test_a_logarithmic_scale_keeps_offsets_and_tails_apart(hopmill, toy):
     values = {"when": 1.7e9 + rng.permutation(nodes), "amount": 10.0 ** rng.uniform(-3, 12, nodes)}
     values["price"] = np.where(np.arange(nodes) % 25, 19.99, rng.uniform(20, 9e4, nodes))
     values["owed"] = np.where(np.arange(nodes) % 2, 1e-14, 1) * rng.uniform(1, 500, nodes)
-    edges = pd.DataFrame({"source": range(nodes), "target": np.roll(range(nodes), 1), **values})
+    edges = pd.DataFrame({"source": range(nodes), "target": rng.permutation(nodes), **values})
     write_files(toy, edges_csv=edges.to_csv(index=False))
     hopmill.run(toy)
     found = features_of(hopmill.bundle()).loc[edges.source.map(str)]
