@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from hopmill.bundle import Bundle
 from pipeline.stages.ingest import direction
 from tests.support import event_logs
+from tests.support.bank import features_of
 from tests.support.commands import Hopmill
 from tests.support.event_logs import Log, swept
-from tests.support.tables import by_id
 
 NODES = 40
 SETTINGS = {"store.chunk_bytes": 4096, "neighbor2seq.label_hops": 0}
@@ -50,16 +49,11 @@ def write(folder, pairs, description=""):
     return folder
 
 
-def own_features(bundle):
-    values = by_id(bundle, "hop_0")
-    values.columns, values.index = Bundle(bundle).manifest.feature_names, values.index.astype(int)
-    return values.sort_index()
-
-
 def assert_counts(bundle, outgoing, incoming):
+    found = features_of(bundle).loc[map(str, range(NODES))]
     for name, ends in {"edges.out.count": outgoing, "edges.in.count": incoming}.items():
         expected = np.arcsinh(np.bincount(ends.ravel(), minlength=NODES))
-        np.testing.assert_allclose(own_features(bundle)[name], expected, rtol=1e-6)
+        np.testing.assert_allclose(found[name], expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("inductive", [False, True])
@@ -74,7 +68,7 @@ def test_pairs_listed_once_give_what_they_give_listed_both_ways(
         hopmill.run(write(tmp_path / name, its), settings=SETTINGS | {"inductive": inductive})
         for name, its in {"once": pairs, "twice": np.vstack([pairs, pairs[:, ::-1]])}.items()
     ]
-    once, twice = (own_features(hopmill.bundle(name)) for name in ("once", "twice"))
+    once, twice = (features_of(hopmill.bundle(name)) for name in ("once", "twice"))
     pd.testing.assert_frame_equal(once, twice)
     assert ["order" in each["stages"]["ingest"]["reading"] for each in reports] == [True, False]
 

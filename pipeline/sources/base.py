@@ -157,7 +157,7 @@ class Relation:
     weighted_by: str | None = None  # The name of that column.
     # Its times are stored, for timed rows. Its statistics are then the sweep's, and not ingest's.
     is_timed: bool = False
-    has_direction: bool | None = None  # For its statistics, if the user has said so.
+    has_direction: bool | None = None  # For its statistics. None if only its edges can tell.
 
     @property
     def statistic_names(self) -> list[str]:

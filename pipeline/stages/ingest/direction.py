@@ -93,8 +93,15 @@ def _is_nearly_in_order(pairs: Pairs, nodes: int) -> bool:
     against = min(against, len(pairs) - against)
     if against > MOST_STRAY_SHARE * len(pairs):
         return False
-    answers = len(pairs) - len(np.unique(pairs.min(axis=1) * nodes + pairs.max(axis=1)))
+    answers = len(pairs) - len(_distinct(np.sort(pairs, axis=1), nodes))
     return bool(2 * answers <= against)
+
+
+def _distinct(pairs: Pairs, nodes: int) -> Pairs:
+    # np.unique hashes such keys, which takes dozens of times as long as sorting them.
+    keys = np.sort(pairs[:, 0] * nodes + pairs[:, 1])
+    keys = np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
+    return np.column_stack(np.divmod(keys, nodes))
 
 
 class _Busiest:
@@ -113,11 +120,8 @@ class _Busiest:
             self.trim()
 
     def trim(self) -> Pairs:
-        pairs, nodes = np.concatenate(self._kept), len(self._ranks)
         # Repeats go first, or those between two hubs could take every place.
-        keys = np.sort(pairs[:, 0] * nodes + pairs[:, 1])
-        keys = np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
-        pairs = np.column_stack(np.divmod(keys, nodes))
+        pairs = _distinct(np.concatenate(self._kept), len(self._ranks))
         if len(pairs) > MOST_SEARCHED_EDGES:
             least = np.minimum(self._ranks[pairs[:, 0]], self._ranks[pairs[:, 1]])
             floor = np.partition(least, -MOST_SEARCHED_EDGES - 1)[-MOST_SEARCHED_EDGES - 1]
